@@ -1,0 +1,57 @@
+# The one description of the native code. python/commlens/capture/build.py runs it for setup.py
+# and for the loader; `make test` runs it with COMMLENS_TESTS.
+cmake_minimum_required(VERSION 3.22)
+project(commlens LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Given by hand, because torch's own CMake package demands a CUDA toolkit that we don't need.
+set(COMMLENS_TORCH_DIR "" CACHE PATH "The directory of the torch package to build against")
+set(COMMLENS_PYTHON_INCLUDE "" CACHE PATH "The directory that holds Python.h")
+set(COMMLENS_CXX11_ABI 1 CACHE STRING "torch's _GLIBCXX_USE_CXX11_ABI")
+option(COMMLENS_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
+
+# NDEBUG must match torch's: it changes the layout of RecordFunction.
+add_compile_definitions(NDEBUG _GLIBCXX_USE_CXX11_ABI=${COMMLENS_CXX11_ABI})
+add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+if(COMMLENS_TESTS)
+  add_compile_options(-Werror)
+endif()
+include_directories(csrc)
+find_package(Threads REQUIRED)
+
+find_library(COMMLENS_C10 c10 HINTS "${COMMLENS_TORCH_DIR}/lib" REQUIRED)
+find_library(COMMLENS_TORCH_CPU torch_cpu HINTS "${COMMLENS_TORCH_DIR}/lib" REQUIRED)
+add_library(torch_headers INTERFACE) # pybind11 is among them
+target_include_directories(torch_headers SYSTEM INTERFACE
+  "${COMMLENS_TORCH_DIR}/include" "${COMMLENS_TORCH_DIR}/include/torch/csrc/api/include")
+
+file(GLOB record_sources CONFIGURE_DEPENDS csrc/record/*.cpp)
+add_library(commlens_record STATIC ${record_sources})
+target_link_libraries(commlens_record PUBLIC Threads::Threads)
+
+file(GLOB hook_sources CONFIGURE_DEPENDS csrc/hook/*.cpp)
+add_library(commlens_hook STATIC ${hook_sources})
+target_link_libraries(commlens_hook PUBLIC
+  commlens_record torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
+
+# Users wait for this build, and parsing headers is most of it. Linters need the files apart.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(commlens_record commlens_hook PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+add_library(_commlens MODULE csrc/bindings.cpp csrc/python/call_site.cpp csrc/python/frames.cpp)
+target_include_directories(_commlens SYSTEM PRIVATE "${COMMLENS_PYTHON_INCLUDE}")
+target_link_libraries(_commlens PRIVATE commlens_hook)
+# No run path: the module is only loaded after torch, and must use the libraries that torch did.
+set_target_properties(_commlens PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+
+if(COMMLENS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

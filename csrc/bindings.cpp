@@ -1,0 +1,72 @@
+// The extension module. Only commlens.capture calls it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hook/caller.h"
+#include "hook/hook.h"
+#include "hook/recorder.h"
+#include "python/call_site.h"
+
+namespace py = pybind11;
+
+namespace commlens {
+namespace {
+
+std::vector<std::string> installForPython(std::vector<std::string> plumbing_prefixes,
+                                          std::string c10d_file) {
+  python::setPlumbing(
+      {.prefixes = std::move(plumbing_prefixes), .c10d_file = std::move(c10d_file)});
+  setCallerFinder(python::findPythonCaller);
+  return install();
+}
+
+/// The live record, whose memory stays mapped for good. None before the first op.
+std::optional<py::memoryview> recordMemory() {
+  record::Writer* writer = Recorder::get().writerIfMade();
+  if (writer == nullptr) {
+    return std::nullopt;
+  }
+  writer->beat();
+  const record::Storage& storage = writer->storage();
+  return py::memoryview::from_memory(static_cast<const void*>(storage.data()),
+                                     static_cast<py::ssize_t>(storage.limitBytes()));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_commlens, module) {
+  module.def("install", &installForPython);
+  module.def("configure", [](const std::string& directory, size_t limit_bytes) {
+    Recorder::get().configure({.directory = directory, .limit_bytes = limit_bytes});
+  });
+  module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
+  module.def("set_region", &setRegion);
+  module.def("end_step", [] { Recorder::get().endStep(); });
+  module.def("mark_exit", [] { Recorder::get().markExit(record::kUnknownExitCode); });
+
+  module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
+                                 int64_t restart, bool late_import) {
+    declareWorld({.rank = rank,
+                  .size = size,
+                  .rendezvous = std::move(rendezvous),
+                  .restart = restart,
+                  .late_import = late_import});
+  });
+  module.def("declare_group", &declareGroup);
+  module.def("close_spans", &closeSpans, py::call_guard<py::gil_scoped_release>());
+  module.def("reopen_spans", &reopenSpans, py::call_guard<py::gil_scoped_release>());
+
+  module.def("record_memory", &recordMemory);
+  module.def("make_record", [] {
+    Recorder& recorder = Recorder::get();
+    return py::make_tuple(py::bytes(recorder.fileName()),
+                          py::bytes(recorder.writer().storage().path().string()));
+  });
+}
+
+}  // namespace commlens

@@ -1,0 +1,21 @@
+// How an event ends: the one thing that differs by backend.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+
+#include "hook/group_registry.h"
+#include "hook/operation.h"
+
+namespace commlens {
+
+/// The timing that row `op_index` of kOps is expected to get on this route.
+[[nodiscard]] record::Timing expectedTiming(const Route& route, size_t op_index);
+
+/// Sees to it that a dispatched op ends. `work` is what the backend returned, or null for an op
+/// that returns nothing; it is replaced where the caller's waiting must be seen.
+void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op_index,
+            c10::IValue* work);
+
+}  // namespace commlens

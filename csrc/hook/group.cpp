@@ -1,0 +1,47 @@
+#include "hook/group.h"
+
+#include <utility>
+
+#include "hook/fork.h"
+
+namespace commlens {
+
+Group::Group(record::Group fields, bool named, uint64_t prior_ops)
+    : fields_(std::move(fields)),
+      packed_(record::packGroup(fields_)),
+      named_(named),
+      collectives_(prior_ops) {}
+
+std::optional<int64_t> Group::globalRank(std::optional<int64_t> group_rank) const {
+  if (!group_rank || !fields_.members || *group_rank < 0 ||
+      *group_rank >= std::ssize(*fields_.members)) {
+    return std::nullopt;
+  }
+  return (*fields_.members)[*group_rank];
+}
+
+std::optional<uint64_t> Group::takeSeq(const Counter& counter) {
+  if (counter.lane == Lane::kCollective) {
+    return ++collectives_;
+  }
+  const std::scoped_lock lock(forkSafeMutex<Group>());
+  if (messages_.size() >= kMaxCounters && !messages_.contains(counter)) {
+    return std::nullopt;
+  }
+  return ++messages_[counter];
+}
+
+bool Group::returnSeq(const Counter& counter, uint64_t seq) {
+  if (counter.lane == Lane::kCollective) {
+    return collectives_.compare_exchange_strong(seq, seq - 1);
+  }
+  const std::scoped_lock lock(forkSafeMutex<Group>());
+  uint64_t& count = messages_.at(counter);
+  if (count != seq) {
+    return false;
+  }
+  --count;
+  return true;
+}
+
+}  // namespace commlens

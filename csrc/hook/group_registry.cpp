@@ -1,0 +1,189 @@
+#include "hook/group_registry.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include <map>
+#include <numeric>
+#include <sstream>
+#include <unordered_map>
+#include <utility>
+
+#include "hook/fork.h"
+#include "hook/hook.h"
+#include "hook/recorder.h"
+
+namespace commlens {
+namespace {
+
+using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+using Members = std::optional<std::vector<int64_t>>;
+
+/// FNV-1a, spelt out because every rank must get the same value, whatever it was built with.
+uint32_t hashMembers(const Members& members) {
+  uint32_t hash = 2166136261U;
+  for (const int64_t rank : members.value_or(std::vector<int64_t>{})) {
+    hash = (hash ^ static_cast<uint32_t>(rank)) * 16777619U;
+  }
+  return hash;
+}
+
+/// A group's label, and whether somebody chose it. torch describes the other groups by itself.
+std::pair<std::string, bool> labelOf(const c10d::ProcessGroup& process_group) {
+  const std::string& description = process_group.getGroupDesc();
+  if (description == "default_pg") {
+    return {"default", false};
+  }
+  if (description.empty() || description == "undefined" ||
+      description.find(":split:") != std::string::npos ||
+      description.find(":shrunk") != std::string::npos) {
+    return {"group_" + process_group.getGroupName().substr(0, 8), false};
+  }
+  return {description, true};
+}
+
+/// For a group that Python never declared. Some backends have no options, or wrong ones.
+Members membersFromBackend(c10d::ProcessGroup& process_group,
+                           const std::optional<record::World>& world) {
+  std::vector<int64_t> members(process_group.getSize());
+  std::iota(members.begin(), members.end(), 0);
+  try {
+    const auto options = process_group.getDefaultBackend()->getBackendOptions();
+    if (options && options->global_ranks_in_group.size() == members.size()) {
+      members.assign(options->global_ranks_in_group.begin(), options->global_ranks_in_group.end());
+    } else if (world) {
+      return std::nullopt;
+    }
+  } catch (const c10::Error&) {
+    if (world) {
+      return std::nullopt;
+    }
+  }
+  if (world && members.at(process_group.getRank()) != world->rank) {
+    return std::nullopt;
+  }
+  return members;
+}
+
+/// Every live process group. Any thread may call it.
+class GroupRegistry {
+ public:
+  static GroupRegistry& get() {
+    static auto* registry = new GroupRegistry;
+    return *registry;
+  }
+
+  void declareWorld(const record::World& world) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    generation_ += world_ ? 1 : 0;
+    world_ = world;
+    incarnations_.clear();
+  }
+
+  void declareGroup(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
+                    bool seq_aligned) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    if (!entries_.contains(process_group.get())) {
+      add(process_group, std::move(members), prior_ops, seq_aligned);
+    }
+  }
+
+  Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    const auto found = entries_.find(process_group.get());
+    Entry& entry = found != entries_.end()
+                       ? found->second
+                       : add(process_group, membersFromBackend(*process_group, world_), 0,
+                             !(world_ && world_->late_import));
+    if (!entry.group) {
+      // Only now, since a description can be set after the group is made.
+      auto [label, named] = labelOf(*process_group);
+      entry.fields.label = std::move(label);
+      entry.group = std::make_shared<Group>(std::move(entry.fields), named, entry.prior_ops);
+    }
+    Route& route = entry.routes[device];
+    if (!route.group) {
+      route.backend = backendName(*process_group, device);
+      route.followed = device == c10::kCPU && (route.backend == "gloo" || route.backend == "mpi");
+      route.group = entry.group;
+    }
+    return &route;
+  }
+
+ private:
+  struct Entry {
+    // Keeps the address from being reused, without keeping the group alive.
+    c10::weak_intrusive_ptr<c10d::ProcessGroup> process_group;
+    record::Group fields;
+    uint64_t prior_ops = 0;
+    std::shared_ptr<Group> group;
+    std::map<c10::DeviceType, Route> routes;
+  };
+
+  static std::string backendName(c10d::ProcessGroup& process_group, c10::DeviceType device) {
+    try {
+      return process_group.getBackend(device)->getBackendName();
+    } catch (const c10::Error&) {
+      return process_group.getBackendName();  // the op is about to fail, and will say why
+    }
+  }
+
+  Entry& add(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
+             bool seq_aligned) {
+    if (entries_.size() >= sweep_at_) {
+      std::erase_if(entries_, [](const auto& item) { return item.second.process_group.expired(); });
+      sweep_at_ = (2 * entries_.size()) + 1;
+    }
+    std::ostringstream id;
+    id << generation_ << ':' << process_group->getGroupName() << ':' << std::hex
+       << hashMembers(members);
+    // A name made from the members comes back when such a group is destroyed and made again.
+    if (const int earlier = incarnations_[std::hash<std::string>{}(id.str())]++) {
+      id << ':' << std::dec << earlier;
+    }
+    int64_t rank = process_group->getRank();
+    if (world_) {
+      rank = world_->rank;
+    } else if (members) {
+      rank = members->at(rank);
+    }
+    Entry entry{.process_group = c10::weak_intrusive_ptr<c10d::ProcessGroup>(process_group),
+                .fields = {.id = id.str(),
+                           .label = {},
+                           .rank = rank,
+                           .size = process_group->getSize(),
+                           .members = std::move(members),
+                           .generation = generation_,
+                           .seq_aligned = seq_aligned},
+                .prior_ops = prior_ops,
+                .group = {},
+                .routes = {}};
+    return entries_.emplace(process_group.get(), std::move(entry)).first->second;
+  }
+
+  std::optional<record::World> world_;
+  int64_t generation_ = 0;
+  std::unordered_map<const c10d::ProcessGroup*, Entry> entries_;
+  size_t sweep_at_ = 0;
+  std::unordered_map<size_t, int> incarnations_;
+};
+
+}  // namespace
+
+Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
+  return process_group->hasBackends() ? GroupRegistry::get().findRoute(process_group, device)
+                                      : nullptr;
+}
+
+void declareWorld(const record::World& world) {
+  GroupRegistry::get().declareWorld(world);
+  Recorder::get().setWorld(world);
+}
+
+void declareGroup(const std::string& name, Members members, uint64_t prior_ops, bool seq_aligned) {
+  const ProcessGroupPtr process_group = c10d::resolve_process_group(name);
+  if (process_group->hasBackends()) {
+    GroupRegistry::get().declareGroup(process_group, std::move(members), prior_ops, seq_aligned);
+  }
+}
+
+}  // namespace commlens

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "hook/group.h"
+
+namespace commlens {
+
+/// A group together with the backend that serves one device type.
+struct Route {
+  std::shared_ptr<Group> group;
+  std::string backend;
+  /// The host runs the ops, and we know how this backend's Work and futures behave.
+  bool followed = false;
+  /// Per row of kOps. getFuture() says no by throwing, which is too slow to ask twice.
+  std::array<std::atomic<bool>, kOps.size()> lacks_future{};
+};
+
+/// Valid for as long as `process_group` is. Null for a Python subclass, which has no backend.
+[[nodiscard]] Route* findRoute(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
+                               c10::DeviceType device);
+
+}  // namespace commlens

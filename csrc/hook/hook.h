@@ -1,0 +1,31 @@
+// What the hook offers to the Python bindings and to C++ programs. It needs no torch header.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "record/identity.h"
+
+namespace commlens {
+
+/// Registers a kernel for each communicating c10d op, on the first call, and returns the ops' names.
+/// The kernels stay for good: removing one while another thread issues ops throws into the job.
+const std::vector<std::string>& install();
+
+/// Starts a new generation of groups: the default group was made, or made again.
+void declareWorld(const record::World& world);
+
+/// Gives the members of the group that torch has registered under `name`. For a group older than
+/// the hook, `prior_ops` is the backend's count of its ops, and `seq_aligned` says whether our
+/// numbering can be trusted all the same.
+void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> members,
+                  uint64_t prior_ops, bool seq_aligned);
+
+/// Must enclose the call that stops a profiler, which frees what an open span would later write
+/// to. The first ends every open span and begins no more until the second.
+void closeSpans();
+void reopenSpans();
+
+}  // namespace commlens

@@ -1,0 +1,96 @@
+#include "hook/recorder.h"
+
+#include <cstdlib>
+#include <system_error>
+#include <utility>
+
+#include "hook/fault.h"
+#include "hook/fork.h"
+#include "record/clock.h"
+#include "record/heartbeat.h"
+
+namespace commlens {
+
+Recorder& Recorder::get() {
+  static auto* recorder = new Recorder;
+  return *recorder;
+}
+
+Recorder::Recorder() {
+  forkSafeMutex<Recorder>();
+  pthread_atfork(nullptr, nullptr, [] { get().forgetParent(); });
+  on_exit([](int status, void*) { get().markExit(status & 0xff); }, nullptr);
+}
+
+void Recorder::forgetParent() {
+  if (record::Writer* parents = writer_.exchange(nullptr)) {
+    parents->abandon();
+  }
+  steps_ = 0;
+}
+
+void Recorder::configure(Settings settings) {
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  settings_ = std::move(settings);
+}
+
+void Recorder::setWorld(const record::World& world) {
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  world_ = world;
+}
+
+record::Writer& Recorder::writer() {
+  if (record::Writer* made = writer_) {
+    return *made;
+  }
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  if (writer_ == nullptr) {
+    record::Writer& writer = *makeWriter().release();
+    writer.markSteps(steps(), std::nullopt);
+    writer_ = &writer;
+    if (!writer.storage().path().empty()) {
+      new record::Heartbeat(writer);
+    }
+  }
+  return *writer_;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): beats until the end
+}
+
+std::unique_ptr<record::Writer> Recorder::makeWriter() {
+  const record::Identity identity = record::identifyThisProcess(world_);
+  file_name_ = identity.file_name;
+  const auto path = settings_.directory / file_name_;
+  const auto on_full = [path](std::error_code error) {
+    warnOnce(path.string() + " can't grow, so it keeps fewer events", error.message());
+  };
+  if (!settings_.directory.empty()) {
+    try {
+      return std::make_unique<record::Writer>(record::Storage::inFile(path, settings_.limit_bytes),
+                                              identity.packed, on_full);
+    } catch (const std::system_error& error) {
+      warnOnce("can't write to " + settings_.directory.string() + ", so the record is in memory",
+               error.code().message());
+    }
+  }
+  return std::make_unique<record::Writer>(record::Storage::inMemory(settings_.limit_bytes),
+                                          identity.packed, on_full);
+}
+
+const std::string& Recorder::fileName() {
+  writer();
+  return file_name_;
+}
+
+void Recorder::endStep() {
+  const uint64_t steps = ++steps_;
+  if (record::Writer* writer = writer_) {
+    writer->markSteps(steps, enabled() ? std::optional(record::nowNs()) : std::nullopt);
+  }
+}
+
+void Recorder::markExit(int32_t exit_code) const {
+  if (record::Writer* writer = writer_) {
+    writer->markExit(exit_code);
+  }
+}
+
+}  // namespace commlens

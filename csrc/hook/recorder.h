@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "record/identity.h"
+#include "record/writer.h"
+
+namespace commlens {
+
+struct Settings {
+  std::filesystem::path directory;  // empty keeps the record in memory
+  size_t limit_bytes = size_t{64} << 20;
+};
+
+/// The process's record and the switches around it. Any thread may call it. Nothing here is ever
+/// destroyed, since a backend's threads may finish ops while the process exits.
+class Recorder {
+ public:
+  static Recorder& get();
+
+  /// Both take effect when the record is made.
+  void configure(Settings settings);
+  void setWorld(const record::World& world);
+
+  [[nodiscard]] bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
+  void setEnabled(bool enabled) { enabled_ = enabled; }
+
+  /// Makes the record on the first call: in memory if the directory can't hold it.
+  record::Writer& writer();
+  /// Null before the first op.
+  [[nodiscard]] record::Writer* writerIfMade() const { return writer_; }
+  /// What the record's file is called, or would be.
+  [[nodiscard]] const std::string& fileName();
+
+  [[nodiscard]] uint64_t steps() const { return steps_.load(std::memory_order_relaxed); }
+  void endStep();
+  void markExit(int32_t exit_code) const;
+
+ private:
+  Recorder();
+  std::unique_ptr<record::Writer> makeWriter();
+  void forgetParent();
+
+  std::atomic<bool> enabled_ = true;
+  std::atomic<uint64_t> steps_ = 0;
+  std::atomic<record::Writer*> writer_ = nullptr;
+  Settings settings_;
+  record::World world_;
+  std::string file_name_;
+};
+
+}  // namespace commlens

@@ -1,0 +1,66 @@
+#include "record/definitions.h"
+
+#include <functional>
+#include <utility>
+
+#include "record/packer.h"
+
+namespace commlens::record {
+namespace {
+
+void packShapes(Packer& packer, const std::vector<Shape>& shapes) {
+  packer.array(shapes.size());
+  for (const Shape shape : shapes) {
+    packer.put(shape);
+  }
+}
+
+/// First, stride and count for each arithmetic run: a mesh's group of any size is one run.
+std::vector<int64_t> runsOf(const std::vector<int64_t>& ranks) {
+  std::vector<int64_t> runs;
+  for (size_t first = 0; first < ranks.size();) {
+    size_t end = first + 1;
+    const int64_t stride = end < ranks.size() ? ranks[end] - ranks[first] : 1;
+    while (end < ranks.size() && ranks[end] - ranks[end - 1] == stride) {
+      ++end;
+    }
+    runs.insert(runs.end(), {ranks[first], stride, static_cast<int64_t>(end - first)});
+    first = end;
+  }
+  return runs;
+}
+
+}  // namespace
+
+Shared::Shared(std::string packed)
+    : payload(std::move(packed)), hash(std::hash<std::string>{}(payload)) {}
+
+void packCall(const Call& call, Detail detail, std::string& out) {
+  Packer packer(out);
+  packer.array(detail == Detail::kFull ? 15 : 11);
+  packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
+              call.async_op, call.peer, call.tag, call.root, call.bytes);
+  if (detail == Detail::kFull) {
+    packShapes(packer, call.input_shapes);
+    packShapes(packer, call.output_shapes);
+    packer.each(call.input_splits, call.output_splits);
+  }
+}
+
+Shared packGroup(const Group& group) {
+  std::string out;
+  Packer packer(out);
+  packer.array(7);
+  packer.each(group.id, std::string_view(group.label).substr(0, kMaxTextBytes), group.rank,
+              group.size, group.generation, group.seq_aligned,
+              group.members ? std::optional(runsOf(*group.members)) : std::nullopt);
+  return Shared(std::move(out));
+}
+
+Shared packText(std::string_view text) {
+  std::string out;
+  Packer(out).put(text.substr(0, kMaxTextBytes));
+  return Shared(std::move(out));
+}
+
+}  // namespace commlens::record

@@ -1,0 +1,63 @@
+// What repeats from event to event, and how it is packed. Each payload is a MessagePack array, so
+// a field can be appended to it without a new format version.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace commlens::record {
+
+using Shape = std::span<const int64_t>;
+
+/// The arguments of an op. It only views text and shapes, so it must not outlive the call.
+struct Call {
+  std::string_view op;
+  std::string_view variant;  // the dispatcher's name for it
+  std::string_view backend;
+  std::string_view device;
+  std::optional<std::string_view> dtype;
+  std::optional<std::string_view> reduce_op;
+  bool async_op = false;
+  std::optional<int64_t> peer;
+  std::optional<int64_t> tag;
+  std::optional<int64_t> root;
+  int64_t bytes = 0;
+  std::vector<Shape> input_shapes;
+  std::vector<Shape> output_shapes;
+  std::optional<std::vector<int64_t>> input_splits;
+  std::optional<std::vector<int64_t>> output_splits;
+};
+
+struct Group {
+  std::string id;
+  std::string label;
+  int64_t rank = 0;  // this process's global rank
+  int64_t size = 0;
+  std::optional<std::vector<int64_t>> members;  // global ranks, in the group's order
+  int64_t generation = 0;
+  bool seq_aligned = true;  // every op of the group was counted
+};
+
+/// A packed group, site, region or error, with a hash that stands for it in look-ups.
+struct Shared {
+  explicit Shared(std::string packed);
+
+  std::string payload;
+  uint64_t hash;
+};
+
+enum class Detail : uint8_t { kFull, kWithoutLists };
+
+/// Appends to `out`.
+void packCall(const Call& call, Detail detail, std::string& out);
+[[nodiscard]] Shared packGroup(const Group& group);
+/// Keeps the first kMaxTextBytes.
+[[nodiscard]] Shared packText(std::string_view text);
+
+inline constexpr size_t kMaxTextBytes = 2000;
+
+}  // namespace commlens::record

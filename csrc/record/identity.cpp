@@ -1,0 +1,77 @@
+#include "record/identity.h"
+
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <fstream>
+#include <random>
+#include <sstream>
+
+#include "record/clock.h"
+#include "record/packer.h"
+
+namespace commlens::record {
+namespace {
+
+constexpr size_t kMaxRendezvousBytes = 1024;
+
+std::string firstLine(const char* path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return line;
+}
+
+/// Zero outside a time namespace, and on kernels that have none.
+int64_t timeNamespaceOffsetNs() {
+  std::string clock;
+  int64_t seconds = 0;
+  int64_t nanoseconds = 0;
+  std::istringstream(firstLine("/proc/self/timens_offsets")) >> clock >> seconds >> nanoseconds;
+  return (seconds * kNsPerSecond) + nanoseconds;
+}
+
+int64_t processAgeNs() {
+  // The start is field 22 of proc_pid_stat(5). Field 2, the name, may hold spaces and brackets.
+  const std::string stat = firstLine("/proc/self/stat");
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 22; ++field) {
+    fields >> skipped;
+  }
+  int64_t start_ticks = 0;
+  fields >> start_ticks;
+  return readClockNs(CLOCK_BOOTTIME) - (start_ticks * (kNsPerSecond / sysconf(_SC_CLK_TCK)));
+}
+
+std::string randomId() {
+  std::random_device random;
+  std::string id(12, '0');
+  std::ranges::generate(id, [&] { return "0123456789abcdef"[random() % 16]; });
+  return id;
+}
+
+}  // namespace
+
+Identity identifyThisProcess(const World& world) {
+  utsname system{};
+  uname(&system);
+  std::string host = static_cast<const char*>(system.nodename);
+  const std::string id = randomId();
+  const int64_t created_unix_ns = unixNowNs();
+
+  Identity identity;
+  Packer packer(identity.packed);
+  packer.array(14);
+  packer.each(id, world.rank, world.size, host, getpid(), getppid(),
+              firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
+              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
+              world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import);
+
+  std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+  identity.file_name = "rank-" + std::to_string(world.rank) + "." + host + "." + id + ".commlens";
+  return identity;
+}
+
+}  // namespace commlens::record

@@ -1,0 +1,135 @@
+// The bytes of a record file. docs/record-format.md describes the same layout for readers, and
+// python/commlens/record/layout.py mirrors it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+namespace commlens::record {
+
+static_assert(std::endian::native == std::endian::little);
+
+inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr std::array<char, 16> kMagic = {'\x89', 'C', 'O',  'M',  'M',    'L',  'E',
+                                                'N',    'S', '\r', '\n', '\x1a', '\n'};
+inline constexpr size_t kHeaderBytes = 4096;
+inline constexpr size_t kCellBytes = 56;
+inline constexpr uint32_t kNoCell = UINT32_MAX;
+
+enum class ProcessState : uint32_t { kRunning, kExited, kSaved };
+inline constexpr int32_t kUnknownExitCode = -1;
+
+struct Header {
+  std::array<char, 16> magic;
+  uint32_t version;
+  uint32_t identity_bytes;
+  uint64_t cells;   // that the file holds now; grows up to the size limit
+  uint64_t events;  // ever begun, including those that were since dropped
+  uint64_t steps;
+  int64_t heartbeat_ns;
+  int64_t heartbeat_unix_ns;
+  ProcessState state;
+  int32_t exit_code;
+  std::array<char, 184> reserved;
+  std::array<char, kHeaderBytes - 256> identity;
+};
+static_assert(sizeof(Header) == kHeaderBytes);
+
+enum class Kind : uint8_t { kEmpty, kEvent, kDefinition, kContinuation, kSteps, kClaimed };
+enum class Status : uint8_t { kPending, kOk, kFailed };
+enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
+enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
+
+/// A run of bits in a cell's stamp.
+struct Bits {
+  int shift;
+  int width;
+
+  [[nodiscard]] constexpr uint64_t mask() const { return ((uint64_t{1} << width) - 1) << shift; }
+  template <typename T = uint64_t>
+  [[nodiscard]] constexpr T get(uint64_t stamp) const {
+    return static_cast<T>((stamp & mask()) >> shift);
+  }
+  template <typename T>
+  [[nodiscard]] constexpr uint64_t with(uint64_t stamp, T value) const {
+    return (stamp & ~mask()) | ((static_cast<uint64_t>(value) << shift) & mask());
+  }
+};
+
+// The stamp is a cell's first word. It is stored last, and says which other bytes mean anything.
+inline constexpr Bits kKindBits{0, 3};
+inline constexpr Bits kStatusBits{3, 2};
+inline constexpr Bits kTimingBits{5, 3};
+inline constexpr Bits kHasSeqBit{12, 1};
+inline constexpr Bits kHasSourceBit{13, 1};
+inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how the event ends
+inline constexpr Bits kStepCountBits{3, 3};
+inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
+inline constexpr Bits kNumberBits{16, 48};
+
+constexpr Bits hasMomentBit(Moment moment) { return {8 + static_cast<int>(moment), 1}; }
+
+constexpr uint64_t makeStamp(Kind kind, uint64_t number) {
+  return kNumberBits.with(kKindBits.with(0, kind), number);
+}
+
+/// A moment is a 48-bit offset from the launch: nanoseconds, or microseconds with this bit set.
+inline constexpr uint64_t kMicrosecondsFlag = uint64_t{1} << 47;
+
+struct EventBody {
+  int64_t launch_ns;
+  uint32_t call;
+  uint32_t outcome;  // the error's definition if failed, else the source of an any-source recv
+  uint32_t seq;
+  uint32_t step;
+  std::array<uint32_t, 4> moment_low;
+  std::array<uint16_t, 4> moment_high;
+};
+
+struct DefinitionBody {
+  uint32_t next;
+  uint32_t length;
+  uint32_t users;                // only the writer reads this
+  std::array<uint32_t, 3> uses;  // a call's group, site and region
+  std::array<char, 24> payload;
+};
+
+struct ContinuationBody {
+  uint32_t next;
+  std::array<char, 44> payload;
+};
+
+struct StepsBody {
+  std::array<int64_t, 6> end_ns;
+};
+
+struct Cell {
+  uint64_t stamp;
+  union {
+    EventBody event;
+    DefinitionBody definition;
+    ContinuationBody continuation;
+    StepsBody steps;
+  };
+
+  [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(stamp); }
+  [[nodiscard]] uint64_t number() const { return kNumberBits.get(stamp); }
+};
+static_assert(sizeof(Cell) == kCellBytes);
+
+/// Stores a word so that a reader who sees it also sees every earlier write.
+template <typename T>
+void publish(T& word, T value) {
+  std::atomic_ref<T>(word).store(value, std::memory_order_release);
+}
+
+/// Stores a stamp so that a reader who sees any later write also sees the stamp.
+inline void retract(Cell& cell, uint64_t stamp) {
+  publish(cell.stamp, stamp);
+  std::atomic_thread_fence(std::memory_order_release);
+}
+
+}  // namespace commlens::record

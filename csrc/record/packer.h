@@ -1,0 +1,88 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace commlens::record {
+
+/// Appends MessagePack values to a string. Text is packed as binary, since paths and error
+/// messages need not be UTF-8.
+class Packer {
+ public:
+  explicit Packer(std::string& out) : out_(out) {}
+
+  void nil() { byte(0xc0); }
+
+  void array(size_t size) {
+    if (size < 16) {
+      byte(0x90 | size);
+    } else {
+      tagged(0xdd, size, 4);
+    }
+  }
+
+  template <std::integral T>
+  void put(T value) {
+    const auto bits = static_cast<uint64_t>(value);
+    if constexpr (std::same_as<T, bool>) {
+      byte(value ? 0xc3 : 0xc2);
+    } else if (bits < 0x80) {
+      byte(bits);
+    } else if (bits <= UINT16_MAX) {
+      tagged(0xcd, bits, 2);
+    } else if (bits <= UINT32_MAX) {
+      tagged(0xce, bits, 4);
+    } else {
+      tagged(std::signed_integral<T> ? 0xd3 : 0xcf, bits, 8);
+    }
+  }
+
+  void put(std::string_view text) {
+    if (text.size() <= UINT8_MAX) {
+      tagged(0xc4, text.size(), 1);
+    } else {
+      tagged(0xc6, text.size(), 4);
+    }
+    out_.append(text);
+  }
+
+  void put(std::span<const int64_t> values) {
+    array(values.size());
+    for (const int64_t value : values) {
+      put(value);
+    }
+  }
+
+  template <typename T>
+  void put(const std::optional<T>& value) {
+    if (value) {
+      put(*value);
+    } else {
+      nil();
+    }
+  }
+
+  /// Packs several values, one after the other.
+  template <typename... T>
+  void each(const T&... values) {
+    (put(values), ...);
+  }
+
+ private:
+  void byte(uint64_t value) { out_.push_back(static_cast<char>(value)); }
+
+  void tagged(uint8_t tag, uint64_t value, int bytes) {
+    byte(tag);
+    for (int shift = (bytes - 1) * 8; shift >= 0; shift -= 8) {
+      byte(value >> shift);
+    }
+  }
+
+  std::string& out_;
+};
+
+}  // namespace commlens::record

@@ -1,0 +1,133 @@
+#include "record/ring.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace commlens::record {
+namespace {
+
+constexpr uint32_t cellsIn(size_t file_bytes) {
+  return static_cast<uint32_t>(std::min<size_t>((file_bytes - kHeaderBytes) / kCellBytes, kNoCell));
+}
+
+constexpr size_t bytesFor(uint32_t cells) { return kHeaderBytes + (size_t{cells} * kCellBytes); }
+
+// A short run leaves a small file, and a long one asks the file system once in 4,681 ops.
+constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;
+
+}  // namespace
+
+Ring::Ring(Storage& storage, std::function<void(std::error_code)> on_full)
+    : storage_(storage),
+      on_full_(std::move(on_full)),
+      header_(reinterpret_cast<Header*>(storage.data())),
+      cells_(reinterpret_cast<Cell*>(storage.data() + kHeaderBytes)),
+      limit_(cellsIn(storage.limitBytes())),
+      size_(cellsIn(kMinBytes)) {
+  if (storage.limitBytes() < kMinBytes) {
+    throw std::system_error(std::make_error_code(std::errc::invalid_argument));
+  }
+  if (const auto error = storage_.reserve(bytesFor(size_))) {
+    throw std::system_error(error);
+  }
+  header_->cells = size_;
+}
+
+uint32_t Ring::claim() {
+  for (;; ++skipped_) {
+    advance();
+    const uint32_t index = cursor_++;
+    Cell& cell = cells_[index];
+    const Kind kind = cell.kind();
+    const bool kept = kind == Kind::kEvent && kFollowedBit.get<bool>(cell.stamp) && !crowded_;
+    if (kind == Kind::kEmpty || kind == Kind::kSteps || (kind == Kind::kEvent && !kept)) {
+      evict(cell);
+      return index;
+    }
+  }
+}
+
+void Ring::advance() {
+  if (cursor_ < size_ || grow()) {
+    return;
+  }
+  // When followed events take nearly all the room, they too go for one lap. That keeps a claim's
+  // cost constant on average, and makes sure that there always is a cell to find.
+  crowded_ = skipped_ > size_ / 4 * 3;
+  skipped_ = 0;
+  cursor_ = 0;
+  ++laps_;
+}
+
+bool Ring::grow() {
+  if (size_ == limit_) {
+    return false;
+  }
+  const uint32_t size = size_ + std::min(kGrowthCells, limit_ - size_);
+  if (const auto error = storage_.reserve(bytesFor(size))) {
+    limit_ = size_;
+    on_full_(error);
+    return false;
+  }
+  size_ = size;
+  publish(header_->cells, uint64_t{size});
+  return true;
+}
+
+void Ring::evict(Cell& cell) {
+  const uint64_t stamp = cell.stamp;
+  retract(cell, makeStamp(Kind::kClaimed, 0));
+  if (kKindBits.get<Kind>(stamp) == Kind::kEvent) {
+    release(cell.event.call);
+    if (kStatusBits.get<Status>(stamp) == Status::kFailed) {
+      release(cell.event.outcome);
+    }
+  }
+}
+
+bool Ring::makeRoom(std::string_view payload) {
+  const size_t needed = payload.size() / sizeof(ContinuationBody::payload) * 8;
+  while (size_ < needed && needed <= limit_ && grow()) {
+  }
+  return size_ >= needed;
+}
+
+uint32_t Ring::define(std::string_view payload, const Uses& uses) {
+  const uint32_t head = claim();
+  DefinitionBody& body = cells_[head].definition;
+  body = {.next = kNoCell,
+          .length = static_cast<uint32_t>(payload.size()),
+          .users = 1,
+          .uses = uses,
+          .payload = {}};
+  payload.remove_prefix(payload.copy(body.payload.data(), body.payload.size()));
+
+  for (uint32_t* link = &body.next; !payload.empty();) {
+    *link = claim();
+    Cell& cell = cells_[*link];
+    ContinuationBody& part = cell.continuation;
+    part = {.next = kNoCell, .payload = {}};
+    payload.remove_prefix(payload.copy(part.payload.data(), part.payload.size()));
+    publish(cell.stamp, makeStamp(Kind::kContinuation, header_->events));
+    link = &part.next;
+  }
+  publish(cells_[head].stamp, kLapBits.with(makeStamp(Kind::kDefinition, header_->events), laps_));
+  return head;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): a call uses definitions that use nothing.
+void Ring::release(uint32_t definition) {
+  if (definition == kNoCell || --cells_[definition].definition.users > 0) {
+    return;
+  }
+  const DefinitionBody& body = cells_[definition].definition;
+  retract(cells_[definition], 0);
+  for (uint32_t part = body.next; part != kNoCell; part = cells_[part].continuation.next) {
+    retract(cells_[part], 0);
+  }
+  for (const uint32_t used : body.uses) {
+    release(used);
+  }
+}
+
+}  // namespace commlens::record

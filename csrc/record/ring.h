@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <system_error>
+
+#include "record/layout.h"
+#include "record/storage.h"
+
+namespace commlens::record {
+
+/// Hands out the cells of a record, oldest first once it is full. Nothing ever moves: the cursor
+/// steps over followed events and over definitions, which go when their last user does. So events
+/// and definitions share the space in whatever proportion the job needs. Not thread-safe.
+class Ring {
+ public:
+  using Uses = std::array<uint32_t, 3>;
+  static constexpr Uses kUsesNothing = {kNoCell, kNoCell, kNoCell};
+  static constexpr size_t kMinBytes = size_t{64} << 10;
+
+  /// Throws std::system_error if the first kMinBytes can't be had. If more can't be had later,
+  /// `on_full` is told, once, and the ring keeps the size it has.
+  Ring(Storage& storage, std::function<void(std::error_code)> on_full);
+
+  [[nodiscard]] Header& header() const { return *header_; }
+  [[nodiscard]] Cell& operator[](uint32_t index) const { return cells_[index]; }
+
+  /// A cell that is the caller's until it publishes another stamp there.
+  [[nodiscard]] uint32_t claim();
+
+  /// Whether a payload may be defined: at most an eighth of the ring, grown for it if need be, so
+  /// that the definitions of one event always fit together.
+  [[nodiscard]] bool makeRoom(std::string_view payload);
+  /// Writes a definition with one user. It takes over the caller's use of each of `uses`.
+  [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses);
+  void release(uint32_t definition);
+
+ private:
+  void advance();
+  bool grow();
+  void evict(Cell& cell);
+
+  Storage& storage_;
+  std::function<void(std::error_code)> on_full_;
+  Header* header_;
+  Cell* cells_;
+  uint32_t limit_;  // all in cells
+  uint32_t size_;
+  uint32_t cursor_ = 0;
+  uint32_t skipped_ = 0;  // in this lap
+  uint32_t laps_ = 0;
+  bool crowded_ = false;
+};
+
+}  // namespace commlens::record

@@ -1,0 +1,213 @@
+#include "record/writer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "record/clock.h"
+
+namespace commlens::record {
+namespace {
+
+std::string_view bytesOf(const uint64_t& word) {
+  return {reinterpret_cast<const char*>(&word), sizeof(word)};
+}
+
+/// Writes a moment that is not yet there, and returns the stamp that announces it.
+uint64_t withMoment(EventBody& event, uint64_t stamp, Moment moment, std::optional<int64_t> ns) {
+  const Bits has_moment = hasMomentBit(moment);
+  if (!ns || has_moment.get<bool>(stamp)) {
+    return stamp;
+  }
+  auto offset = static_cast<uint64_t>(std::max<int64_t>(*ns - event.launch_ns, 0));
+  if (offset >= kMicrosecondsFlag) {
+    offset = kMicrosecondsFlag | std::min(offset / 1000, kMicrosecondsFlag - 1);
+  }
+  const auto index = static_cast<size_t>(moment);
+  event.moment_low[index] = static_cast<uint32_t>(offset);
+  event.moment_high[index] = static_cast<uint16_t>(offset >> 32);
+  return has_moment.with(stamp, true);
+}
+
+}  // namespace
+
+Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
+               std::function<void(std::error_code)> on_full)
+    : storage_(std::move(storage)),
+      ring_(*storage_, std::move(on_full)),
+      calls_(ring_),
+      shared_(ring_) {
+  Header& header = ring_.header();
+  header.magic = kMagic;
+  header.version = kFormatVersion;
+  header.identity_bytes =
+      static_cast<uint32_t>(identity.copy(header.identity.data(), header.identity.size()));
+  header.exit_code = kUnknownExitCode;
+  beat();
+  storage_->reveal();
+}
+
+Ticket Writer::begin(const Launch& launch) {
+  if (abandoned_) {
+    return {};
+  }
+  const std::scoped_lock lock(mutex_);
+  // The event's cell comes first, so that the cursor frees its definitions before it meets them.
+  const Ticket ticket{.cell = ring_.claim(), .number = ring_.header().events};
+  Cell& cell = ring_[ticket.cell];
+  cell.event = {.launch_ns = launch.launch_ns,
+                .call = useCall(launch),
+                .outcome = kNoCell,
+                .seq = static_cast<uint32_t>(launch.seq.value_or(0)),
+                .step = static_cast<uint32_t>(launch.step),
+                .moment_low = {},
+                .moment_high = {}};
+
+  uint64_t stamp = makeStamp(Kind::kEvent, ticket.number);
+  stamp = kTimingBits.with(stamp, launch.timing);
+  stamp = kHasSeqBit.with(stamp, launch.seq.has_value());
+  stamp = kFollowedBit.with(stamp, true);
+  if (launch.timing == Timing::kFuture || launch.timing == Timing::kObserved) {
+    // The host runs these ops itself: they start at the call, which blocks unless it is async.
+    stamp = hasMomentBit(Moment::kStart).with(stamp, true);
+    stamp = hasMomentBit(Moment::kBlockedStart).with(stamp, !launch.call->async_op);
+  }
+  publish(cell.stamp, stamp);
+  publish(ring_.header().events, ticket.number + 1);
+  return ticket;
+}
+
+uint32_t Writer::useCall(const Launch& launch) {
+  key_.clear();
+  for (const Shared* shared : {launch.group, launch.site, launch.region}) {
+    key_.append(bytesOf(shared == nullptr ? 0 : shared->hash));
+  }
+  const size_t payload_at = key_.size();
+  const auto payload = [&] { return std::string_view(key_).substr(payload_at); };
+  packCall(*launch.call, Detail::kFull, key_);
+  if (!ring_.makeRoom(payload())) {
+    key_.resize(payload_at);
+    packCall(*launch.call, Detail::kWithoutLists, key_);
+  }
+  return calls_.use(key_, [&] {
+    return ring_.define(
+        payload(), {useShared(launch.group), useShared(launch.site), useShared(launch.region)});
+  });
+}
+
+uint32_t Writer::useShared(const Shared* shared) {
+  if (shared == nullptr) {
+    return kNoCell;
+  }
+  return shared_.use(bytesOf(shared->hash), [&] {
+    return ring_.makeRoom(shared->payload) ? ring_.define(shared->payload, Ring::kUsesNothing)
+                                           : kNoCell;
+  });
+}
+
+Cell* Writer::find(Ticket ticket, Kind kind) const {
+  Cell& cell = ring_[ticket.cell];
+  return cell.kind() == kind && cell.number() == ticket.number ? &cell : nullptr;
+}
+
+void Writer::update(Ticket ticket, const Update& update) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  uint32_t error = kNoCell;
+  if (update.status == Status::kFailed) {
+    // Before the event is looked up, since making room for the text may drop the event.
+    const Shared text = packText(update.error);
+    error = useShared(&text);
+  }
+  Cell* cell = find(ticket, Kind::kEvent);
+  if (cell == nullptr) {
+    ring_.release(error);
+    return;
+  }
+  if (update.status == Status::kOk && kStatusBits.get<Status>(cell->stamp) == Status::kFailed) {
+    reopen(*cell);
+  }
+
+  EventBody& event = cell->event;
+  uint64_t stamp = cell->stamp;
+  if (update.status && kStatusBits.get<Status>(stamp) == Status::kPending) {
+    stamp = kFollowedBit.with(kStatusBits.with(stamp, *update.status), false);
+    event.outcome = std::exchange(error, kNoCell);
+    if (update.source && update.status == Status::kOk) {
+      event.outcome = static_cast<uint32_t>(*update.source);
+      stamp = kHasSourceBit.with(stamp, true);
+    }
+  }
+  ring_.release(error);
+  if (update.seq && !kHasSeqBit.get<bool>(stamp)) {
+    event.seq = static_cast<uint32_t>(*update.seq);
+    stamp = kHasSeqBit.with(stamp, true);
+  }
+  if (update.withdraw_seq) {
+    stamp = kHasSeqBit.with(stamp, false);
+  }
+  if (update.let_go) {
+    stamp = kFollowedBit.with(stamp, false);
+  }
+  if (update.timing) {
+    stamp = kTimingBits.with(stamp, *update.timing);
+  }
+  stamp = withMoment(event, stamp, Moment::kStart, update.start_ns);
+  stamp = withMoment(event, stamp, Moment::kEnd, update.end_ns);
+  stamp = withMoment(event, stamp, Moment::kBlockedStart, update.blocked_start_ns);
+  stamp = withMoment(event, stamp, Moment::kBlockedEnd, update.blocked_end_ns);
+  publish(cell->stamp, stamp);
+}
+
+/// Takes a failure back. This is the only time that announced bytes change, and a reader can tell
+/// from the status.
+void Writer::reopen(Cell& cell) {
+  const uint64_t pending = kStatusBits.with(cell.stamp, Status::kPending);
+  retract(cell, hasMomentBit(Moment::kEnd).with(pending, false));
+  ring_.release(cell.event.outcome);
+}
+
+void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  publish(ring_.header().steps, std::max(steps, ring_.header().steps));
+  if (!end_ns) {
+    return;
+  }
+  const uint64_t step = steps - 1;
+  Cell* cell = find(steps_, Kind::kSteps);
+  uint64_t count = cell == nullptr ? 0 : kStepCountBits.get(cell->stamp);
+  if (cell == nullptr || count == cell->steps.end_ns.size() || steps_.number + count != step) {
+    steps_ = {.cell = ring_.claim(), .number = step};
+    cell = &ring_[steps_.cell];
+    cell->steps = {};
+    count = 0;
+  }
+  cell->steps.end_ns[count] = *end_ns;
+  publish(cell->stamp, kStepCountBits.with(makeStamp(Kind::kSteps, steps_.number), count + 1));
+}
+
+void Writer::beat() {
+  if (!abandoned_) {
+    publish(ring_.header().heartbeat_ns, nowNs());
+    publish(ring_.header().heartbeat_unix_ns, unixNowNs());
+  }
+}
+
+void Writer::markExit(int32_t exit_code) {
+  if (!abandoned_) {
+    beat();
+    publish(ring_.header().exit_code, exit_code);
+    publish(ring_.header().state, ProcessState::kExited);
+  }
+}
+
+void Writer::abandon() {
+  abandoned_ = true;
+  storage_->abandon();
+}
+
+}  // namespace commlens::record

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "record/definition_index.h"
+#include "record/definitions.h"
+#include "record/layout.h"
+#include "record/ring.h"
+#include "record/storage.h"
+
+namespace commlens::record {
+
+/// What is known of an op before the backend is called.
+struct Launch {
+  const Call* call = nullptr;
+  const Shared* group = nullptr;
+  const Shared* site = nullptr;    // may be null
+  const Shared* region = nullptr;  // may be null
+  int64_t launch_ns = 0;
+  std::optional<uint64_t> seq;
+  uint64_t step = 0;
+  Timing timing = Timing::kLaunch;
+};
+
+/// What was learnt about an op since. Fields left empty stay as they are.
+struct Update {
+  std::optional<Status> status;
+  std::string_view error;  // goes with Status::kFailed
+  std::optional<Timing> timing;
+  std::optional<int64_t> start_ns;
+  std::optional<int64_t> end_ns;
+  std::optional<int64_t> blocked_start_ns;
+  std::optional<int64_t> blocked_end_ns;
+  std::optional<int64_t> source;  // of an any-source recv
+  std::optional<uint64_t> seq;    // likewise
+  bool withdraw_seq = false;      // the op never reached the backend
+  bool let_go = false;            // nobody will see it end, so it need not outlive the wrap
+};
+
+/// Names an event. It stays safe to use after the event was dropped.
+struct Ticket {
+  uint32_t cell = 0;
+  uint64_t number = 0;
+};
+
+/// Writes one record. Any thread may call it. Other processes read it without a lock, and a kill
+/// at any instruction leaves it readable.
+class Writer {
+ public:
+  /// Throws std::system_error. `on_full` is as for Ring, and runs under the writer's lock.
+  Writer(std::unique_ptr<Storage> storage, std::string_view identity,
+         std::function<void(std::error_code)> on_full);
+
+  Ticket begin(const Launch& launch);
+
+  /// The first value given for a moment stands, and so does an ok. A failure gives way to a later
+  /// ok, since an op can still succeed after a wait() on it has timed out.
+  void update(Ticket ticket, const Update& update);
+
+  /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
+  void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
+
+  // These two take no lock, so they are safe while the process exits.
+  void beat();
+  void markExit(int32_t exit_code);
+
+  /// In a forked child, makes every later call do nothing.
+  void abandon();
+
+  [[nodiscard]] const Storage& storage() const { return *storage_; }
+
+ private:
+  uint32_t useCall(const Launch& launch);
+  uint32_t useShared(const Shared* shared);
+  Cell* find(Ticket ticket, Kind kind) const;
+  void reopen(Cell& cell);
+
+  std::unique_ptr<Storage> storage_;
+  std::atomic<bool> abandoned_ = false;
+  std::mutex mutex_;
+  Ring ring_;
+  DefinitionIndex calls_;
+  DefinitionIndex shared_;  // apart, so that a flood of new shapes doesn't evict the groups
+  std::string key_;
+  Ticket steps_;
+};
+
+}  // namespace commlens::record

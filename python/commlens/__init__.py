@@ -1,0 +1,46 @@
+"""The communication profiler for torch.distributed. Importing it starts the recording."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from commlens.capture import loader as _loader
+from commlens.capture.controls import disable, enable, is_enabled, region, step
+from commlens.capture.live import events, save, table
+from commlens.errors import InputError
+
+if TYPE_CHECKING:
+    from commlens.run import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "disable",
+    "enable",
+    "events",
+    "is_enabled",
+    "load",
+    "region",
+    "save",
+    "step",
+    "table",
+]
+
+
+def load(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], attempt: int | None = None
+) -> Run:
+    """Reads a job's records from directories or files.
+
+    Where they hold several attempts, the newest is taken unless `attempt` (1 is the oldest) says
+    otherwise. Raises `InputError` if nothing can be read.
+    """
+    # Only now, so that a training process never loads Polars.
+    from commlens.readers.sources import read_tables
+    from commlens.run import Run
+
+    return Run(read_tables([path, *more], attempt))
+
+
+_loader.start()

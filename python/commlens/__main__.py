@@ -1,0 +1,3 @@
+from commlens.commands.app import main
+
+main()

@@ -1,0 +1,57 @@
+"""What a reader must know before trusting a run's figures."""
+
+import itertools
+from collections.abc import Iterator
+
+import polars as pl
+
+from commlens.record.layout import State
+from commlens.tables import Tables
+from commlens.wording import plural, ranks_text, runs_text
+
+
+def find_caveats(tables: Tables) -> tuple[str, ...]:
+    events = tables.events(["rank", "op", "group", "status", "error", "timing", "seq_aligned"])
+    return (*_about_ranks(tables), *_about_events(events), *_about_gaps(tables))
+
+
+def _about_ranks(tables: Tables) -> Iterator[str]:
+    processes = tables.processes
+    bounds = [-1, *(process.rank for process in processes), processes[0].world_size]
+    gaps = [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
+    if gaps:
+        yield f"There is no usable record of {runs_text(gaps)}"
+    if unmarked := [process.rank for process in processes if process.state == State.RUNNING]:
+        yield f"There is no exit mark from {ranks_text(unmarked)}: still running, or killed"
+    if failed := [process.rank for process in processes if process.exit_code]:
+        yield f"The exit status of {ranks_text(failed)} was not 0"
+
+
+def _about_events(events: pl.DataFrame) -> Iterator[str]:
+    def on_ranks(some: pl.DataFrame) -> str:
+        return f"{plural(len(some), 'event')} on {ranks_text(some['rank'].unique().sort())}"
+
+    if len(failed := events.filter(pl.col("status") == "failed")):
+        first = failed.row(0, named=True)
+        error = (first["error"] or "").partition("\n")[0][:200]
+        yield f"{on_ranks(failed)} failed; {first['op']} on rank {first['rank']}: {error}"
+    if len(pending := events.filter(pl.col("status") == "pending")):
+        yield f"{on_ranks(pending)} had not been seen to end"
+    if len(untimed := events.filter(pl.col("timing") == "launch")):
+        yield (
+            f"Only the launch is known of {on_ranks(untimed)}: ops are timed on CPU tensors "
+            "under Gloo and MPI"
+        )
+    if len(unaligned := events.filter(~pl.col("seq_aligned"))):
+        yield (
+            f"The numbers of {on_ranks(unaligned)} may not line up with other ranks': import "
+            "commlens before init_process_group"
+        )
+
+
+def _about_gaps(tables: Tables) -> Iterator[str]:
+    if tables.dropped:
+        yield (
+            f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
+            "a larger COMMLENS_BUFFER_MB keeps more"
+        )

@@ -1,0 +1,1 @@
+"""What runs inside the job, or launches it. Nothing here imports an analysis library."""

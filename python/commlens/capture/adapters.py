@@ -1,0 +1,72 @@
+"""Tells the hook what only Python knows. No collective is patched."""
+
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+import tempfile
+from typing import Any
+
+import torch
+import typing_extensions
+
+from commlens.capture import groups
+
+
+def attach(extension: Any) -> None:
+    groups.watch(extension)
+    _guard_profiler_stop(extension)
+    _mark_exit_of_forked_workers(extension)
+    c10d_file = torch.distributed.distributed_c10d.__file__
+    extension.install([os.fsencode(path) for path in _plumbing()], os.fsencode(c10d_file))
+
+
+def _plumbing() -> list[str]:
+    """How the paths begin of files that stand between the user's line and the op."""
+    stdlib = os.path.dirname(contextlib.__file__)
+    wrappers = ["contextlib.py", "functools.py", "warnings.py", "_py_warnings.py"]
+    threads = ["threading.py", "concurrent/", "multiprocessing/"]
+    return [
+        os.path.dirname(torch.__file__) + os.sep,
+        os.path.dirname(os.path.dirname(__file__)) + os.sep,
+        typing_extensions.__file__,
+        *(os.path.join(stdlib, name) for name in wrappers + threads),
+        # Code that torch.compile generates.
+        os.path.join(tempfile.gettempdir(), "torchinductor_"),
+        *(
+            os.path.abspath(path) + os.sep
+            for path in [os.environ.get("TORCHINDUCTOR_CACHE_DIR")]
+            if path
+        ),
+    ]
+
+
+def _guard_profiler_stop(extension: Any) -> None:
+    """Ending a span after its profiler has stopped would write to freed memory."""
+    stop = torch.autograd._disable_profiler
+
+    @functools.wraps(stop)
+    def stop_after_spans() -> Any:
+        extension.close_spans()
+        try:
+            return stop()
+        finally:
+            extension.reopen_spans()
+
+    for module in (torch.autograd, torch.autograd.profiler):
+        module._disable_profiler = stop_after_spans  # type: ignore[attr-defined]
+
+
+def _mark_exit_of_forked_workers(extension: Any) -> None:
+    """A forked worker leaves through `os._exit`, past the hook's own exit handler."""
+
+    def register(_: object) -> None:
+        multiprocessing.util.Finalize(None, mark_if_worker, exitpriority=-sys.maxsize)
+
+    def mark_if_worker() -> None:
+        if multiprocessing.parent_process() is not None:
+            extension.mark_exit()
+
+    register(None)
+    multiprocessing.util.register_after_fork(extension, register)

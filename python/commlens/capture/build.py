@@ -1,0 +1,143 @@
+"""Compiles the extension for the torch that is installed, once.
+
+setup.py loads this file by itself, so it imports nothing else of commlens.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+MODULE_FILE = "_commlens.so"
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+class BuildError(Exception):
+    """The extension can't be built. The message says what to do about it."""
+
+
+def source_root() -> Path:
+    """Where CMakeLists.txt is: inside an installed package, or at the top of a checkout."""
+    shipped = PACKAGE / "_sources"
+    return shipped if shipped.is_dir() else PACKAGE.parents[1]
+
+
+def source_files() -> list[Path]:
+    """Relative to `source_root()`."""
+    root = source_root()
+    files = [path for path in (root / "csrc").rglob("*") if path.suffix in (".h", ".cpp")]
+    return [Path("CMakeLists.txt"), *sorted(path.relative_to(root) for path in files)]
+
+
+def build_key() -> str:
+    """Names everything that a binary is tied to: the torch build, Python and our source."""
+    import torch
+
+    digest = hashlib.sha256(f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()}".encode())
+    root = source_root()
+    for path in source_files():
+        digest.update((root / path).read_bytes())
+    return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"
+
+
+def cache_directory() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("COMMLENS_CACHE_DIR") or os.path.join(caches, "commlens")
+    return Path(os.path.expanduser(chosen)).absolute()
+
+
+def find_or_build() -> Path:
+    """The binary that the wheel brought if it matches, else one from the cache."""
+    key = build_key()
+    cached = cache_directory() / key / MODULE_FILE
+    for binary in (PACKAGE / "_binaries" / key / MODULE_FILE, cached):
+        if os.path.exists(binary):
+            return binary
+    try:
+        _build_once(cached)
+    except OSError as error:
+        raise BuildError(
+            f"can't build in {cached.parent}: {error.strerror}. "
+            "Set COMMLENS_CACHE_DIR to a directory that can be written to and locked."
+        ) from error
+    return cached
+
+
+def _build_once(binary: Path) -> None:
+    """Of the ranks that arrive together one builds, and the others share its result."""
+    _find_tools()  # every rank finds out for itself what is missing, without queueing for it
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    failure = binary.with_name("failure.txt")
+    earlier_failure = failure.read_text() if failure.exists() else None
+    with binary.with_name("lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the system lets go of it if we are killed
+        if binary.exists():
+            return
+        if failure.exists() and (latest := failure.read_text()) != earlier_failure:
+            raise BuildError(latest.partition("\n")[2])
+        for leftover in binary.parent.glob("building-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        print("commlens: compiling the hook for this torch, once (about a minute)", file=sys.stderr)
+        try:
+            compile_to(binary)
+        except BuildError as error:
+            failure.write_text(f"{time.time_ns()}\n{error}")
+            raise
+
+
+def compile_to(binary: Path) -> None:
+    """Builds beside `binary`, and gives the result that name only when it is whole."""
+    tools = _find_tools()
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    log = binary.with_name("build.log")
+    with tempfile.TemporaryDirectory(prefix="building-", dir=binary.parent) as work:
+        configure = [tools["cmake"], "-S", str(source_root()), "-B", work, *cmake_options()]
+        with log.open("w") as output:
+            for command in (configure, [tools["cmake"], "--build", work]):
+                if subprocess.run(
+                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, check=False
+                ).returncode:
+                    raise BuildError(
+                        f"compiling the hook failed; the compiler's output is in {log}. "
+                        "It needs torch 2.11 or newer, and g++ 11 or newer (CXX picks one)."
+                    )
+        os.replace(Path(work, MODULE_FILE), binary)
+    log.unlink()
+
+
+def cmake_options() -> list[str]:
+    import torch
+
+    return [
+        "-GNinja",
+        f"-DCMAKE_MAKE_PROGRAM={_find_tools()['ninja']}",
+        f"-DCOMMLENS_TORCH_DIR={Path(torch.__file__).parent}",
+        f"-DCOMMLENS_PYTHON_INCLUDE={sysconfig.get_path('include')}",
+        f"-DCOMMLENS_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]
+
+
+def _find_tools() -> dict[str, str]:
+    named = os.environ.get("CXX", "").split()[:1]
+    if not any(map(shutil.which, named or ["c++", "g++", "clang++"])):
+        raise BuildError(
+            f"no C++ compiler was found{f' (CXX is {named[0]})' if named else ''}. Install g++ 11 "
+            "or newer: `apt install g++`, `dnf install gcc-c++` or `conda install cxx-compiler`."
+        )
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError(
+            "Python's headers were not found. Install them: `apt install python3-dev` or "
+            "`dnf install python3-devel`."
+        )
+    # pip puts these two beside Python, which is not on PATH unless its environment is activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    tools = {name: shutil.which(name, path=path) or "" for name in ("cmake", "ninja")}
+    if not all(tools.values()):
+        raise BuildError("CMake or Ninja was not found. Install them: `pip install cmake ninja`.")
+    return tools

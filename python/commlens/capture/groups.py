@@ -1,0 +1,122 @@
+"""Declares each process group to the hook as torch makes it.
+
+Only Python knows every group's members: some backends keep none, and some keep wrong ones.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from commlens.capture import settings
+from commlens.errors import warn
+
+Arguments = Mapping[str, Any]
+
+
+def watch(extension: Any) -> None:
+    watcher = _GroupWatcher(extension)
+    watcher.declare_existing()
+    _call_after("_update_default_pg", watcher.default_changed)
+    _call_after("_new_process_group_helper", watcher.group_made)
+    if hasattr(c10d, "_register_pg_in_world"):  # splitting and shrinking, from torch 2.13
+        _call_after("_register_pg_in_world", watcher.group_registered)
+
+
+def _call_after(name: str, callback: Callable[[Arguments, Any], None]) -> None:
+    function = getattr(c10d, name)
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        try:
+            callback(signature.bind(*args, **kwargs).arguments, result)
+        except Exception as error:  # the group works without us
+            warn(f"a group's members may be missing from the record: {error}")
+        return result
+
+    setattr(c10d, name, wrapper)
+
+
+class _GroupWatcher:
+    def __init__(self, extension: Any) -> None:
+        self._extension = extension
+        self._late_import = dist.is_initialized() or c10d._default_pg_init_method is not None
+
+    def declare_existing(self) -> None:
+        self._configure()
+        if not dist.is_initialized():
+            return
+        self._declare_world(c10d._get_default_group())
+        for group, ranks in c10d._world.pg_group_ranks.items():
+            if isinstance(group, dist.ProcessGroup):
+                prior_ops = _count_ops(group)
+                # Gloo's count takes in sends and recvs too, so its zero shows that nothing ran.
+                unused = prior_ops == 0 and dist.get_backend(group) == "gloo"
+                self._declare(group, ranks, prior_ops or 0, seq_aligned=unused)
+
+    def default_changed(self, arguments: Arguments, _: object) -> None:
+        if isinstance(group := arguments["pg"], dist.ProcessGroup):
+            self._configure()  # many workers set their variables just before they join
+            self._declare_world(group)
+            self._declare(group, range(group.size()))
+
+    def group_made(self, arguments: Arguments, result: tuple[Any, Any]) -> None:
+        # A group without ranks is a world. If there already is one, it is a second, made by
+        # hand, whose processes have no global ranks.
+        if (ranks := arguments["global_ranks_in_group"]) or dist.is_initialized():
+            self._declare(result[0], ranks or None)
+
+    def group_registered(self, arguments: Arguments, _: object) -> None:
+        if ranks := arguments.get("rank_mapping"):
+            self._declare(arguments["pg"], ranks)
+
+    def _configure(self) -> None:
+        self._extension.configure(os.fsencode(settings.record_directory()), settings.buffer_bytes())
+
+    def _declare_world(self, group: dist.ProcessGroup) -> None:
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._extension.declare_world(
+            group.rank(),
+            group.size(),
+            os.fsencode(_rendezvous(group)),
+            int(restart) if restart.isdecimal() else 0,
+            self._late_import,
+        )
+
+    def _declare(
+        self,
+        group: object,
+        ranks: Iterable[int] | None,
+        prior_ops: int = 0,
+        *,
+        seq_aligned: bool = True,
+    ) -> None:
+        # A rank outside a new group gets a placeholder, which has no name.
+        if name := c10d._world.pg_names.get(group):  # type: ignore[call-overload]
+            members = None if ranks is None else [int(rank) for rank in ranks]
+            self._extension.declare_group(name, members, prior_ops, seq_aligned)
+
+
+def _count_ops(group: Any) -> int | None:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # MPI doesn't count
+        return None
+
+
+def _rendezvous(group: dist.ProcessGroup) -> str:
+    """Where the ranks met, in words that are the same on every host."""
+    store: Any = c10d._world.pg_map.get(group, (None, None))[1]
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return f"port {store.port}"
+    if isinstance(store, dist.FileStore):
+        return f"file {os.path.basename(store.path)}"
+    return ""

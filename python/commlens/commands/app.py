@@ -1,0 +1,44 @@
+"""The `commlens` command."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import commlens
+from commlens.commands import build, export, report, run
+from commlens.errors import InputError
+from commlens.views.text import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(report.report)
+app.command()(export.export)
+app.command()(build.build)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"commlens {commlens.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """The communication profiler for torch.distributed."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="commlens")
+    except InputError as error:
+        print(f"commlens: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

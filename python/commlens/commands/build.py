@@ -1,0 +1,16 @@
+from commlens.errors import InputError
+
+
+def build() -> None:
+    """Compile the hook for the installed torch now, rather than at the first import."""
+    from commlens.capture import loader
+    from commlens.capture.build import BuildError
+
+    loader.cancel()
+    try:
+        print(loader.open_extension().__file__)
+    except BuildError as error:
+        raise InputError(str(error)) from error
+    except ImportError as error:
+        cause = "install torch first" if error.name == "torch" else "the hook does not load"
+        raise InputError(f"{cause}: {error}") from error

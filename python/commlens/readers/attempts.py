@@ -1,0 +1,85 @@
+"""Tells apart the runs and restarts that share a directory.
+
+Ranks exchange nothing on our behalf and may have been started by different launchers, so no id
+can be counted on. What the ranks of one attempt do share is their rendezvous, the world's size,
+and a time when all of them were alive.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from commlens.readers.record_file import RecordFile
+from commlens.record.header import Header
+from commlens.record.layout import State
+
+HEARTBEAT_SLACK_NS = 1_000_000_000  # how long a killed process may have outlived its last beat
+CLOCK_SLACK_NS = 60_000_000_000  # how far the wall clocks of two hosts may differ
+
+
+@dataclass
+class Attempt:
+    files: dict[int, RecordFile] = field(default_factory=dict)  # by rank
+    _first_end_ns: dict[str, int] = field(default_factory=dict)  # by host
+    _restarts: dict[tuple[str, int], int] = field(default_factory=dict)  # by launcher
+    _earliest_end_ns: int = 2**63
+
+    @property
+    def created_unix_ns(self) -> int:
+        return next(iter(self.files.values())).header.created_unix_ns
+
+    def admits(self, header: Header) -> bool:
+        return (
+            header.rank not in self.files
+            and self._restarts.get(_launcher(header), header.restart) == header.restart
+            and header.started_unix_ns <= self._first_end_ns.get(header.host, 2**63)
+            and header.started_unix_ns <= self._earliest_end_ns + CLOCK_SLACK_NS
+        )
+
+    def add(self, file: RecordFile) -> None:
+        header = file.header
+        end_ns = _latest_end_ns(header)
+        self.files[header.rank] = file
+        self._restarts[_launcher(header)] = header.restart
+        self._first_end_ns[header.host] = min(end_ns, self._first_end_ns.get(header.host, end_ns))
+        self._earliest_end_ns = min(end_ns, self._earliest_end_ns)
+
+
+def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
+    """Oldest first."""
+    jobs: dict[tuple[str, int], list[Attempt]] = defaultdict(list)
+    for file in sorted(_distinct(files), key=lambda file: file.header.created_unix_ns):
+        attempts = jobs[file.header.rendezvous, file.header.world_size]
+        if not attempts or not attempts[-1].admits(file.header):
+            attempts.append(Attempt())
+        attempts[-1].add(file)
+    return sorted(itertools.chain(*jobs.values()), key=lambda attempt: attempt.created_unix_ns)
+
+
+def may_be_mixed(chosen: Attempt, attempts: Sequence[Attempt]) -> bool:
+    """Whether another job that looks the same was recording one of its ranks at the same time."""
+    for other in attempts:
+        for rank in other.files.keys() & chosen.files.keys() if other is not chosen else ():
+            ours, theirs = chosen.files[rank].header, other.files[rank].header
+            if (
+                (ours.rendezvous, ours.world_size) == (theirs.rendezvous, theirs.world_size)
+                and ours.created_unix_ns < theirs.heartbeat_unix_ns
+                and theirs.created_unix_ns < ours.heartbeat_unix_ns
+            ):
+                return True
+    return False
+
+
+def _distinct(files: Iterable[RecordFile]) -> Iterable[RecordFile]:
+    """Of the copies of one record, the latest."""
+    by_age = sorted(files, key=lambda file: (file.header.events, file.header.heartbeat_ns))
+    return {file.header.id: file for file in by_age}.values()
+
+
+def _launcher(header: Header) -> tuple[str, int]:
+    return header.host, header.parent_pid
+
+
+def _latest_end_ns(header: Header) -> int:
+    return header.heartbeat_unix_ns + (0 if header.state == State.EXITED else HEARTBEAT_SLACK_NS)

@@ -1,0 +1,1 @@
+"""The record format, for the job and the readers alike. Needs NumPy and msgspec alone."""

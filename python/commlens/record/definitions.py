@@ -1,0 +1,143 @@
+"""Reads what a record stores once and its events refer to."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from commlens.record import layout
+from commlens.record.fields import Int64, Size, text
+from commlens.record.layout import Image, Kind
+
+_HEAD = struct.Struct("<QII4x3I24s")
+_CONTINUATION = struct.Struct("<QI44s")
+
+_T = TypeVar("_T")
+
+
+class DamagedError(Exception):
+    """A reference leads to something that is not the definition it should be."""
+
+
+class _PackedCall(msgspec.Struct, array_like=True):
+    op: bytes
+    variant: bytes
+    backend: bytes
+    device: bytes
+    dtype: bytes | None
+    reduce_op: bytes | None
+    async_op: bool
+    peer: Int64 | None
+    tag: Int64 | None
+    root: Int64 | None
+    bytes: Int64
+    input_shapes: list[list[Int64]] | None = None
+    output_shapes: list[list[Int64]] | None = None
+    input_splits: list[Int64] | None = None
+    output_splits: list[Int64] | None = None
+
+
+class _PackedGroup(msgspec.Struct, array_like=True):
+    id: bytes
+    label: bytes
+    rank: Size
+    size: Size
+    generation: Size
+    seq_aligned: bool
+    runs: list[Int64] | None
+
+
+@dataclass(frozen=True)
+class Group:
+    id: str
+    label: str
+    rank: int  # the writer's global rank
+    size: int
+    generation: int
+    seq_aligned: bool
+    member_runs: tuple[range, ...] | None  # global ranks, in the group's order
+
+
+class Definitions:
+    """Every method raises `DamagedError`. Together they read each cell at most once."""
+
+    def __init__(self, image: Image, rank: int, events: int) -> None:
+        self._cells = image[layout.HEADER_BYTES :].data
+        self._rank = rank
+        self._events = events
+        self._visited = bytearray(len(self._cells) // layout.CELL_BYTES)
+        self._texts: dict[int, str] = {}
+        self.groups: dict[int, Group] = {}
+
+    def call(self, cell: int) -> dict[str, Any]:
+        """The fields that all events of this call share."""
+        packed, (group_cell, site, region) = self._read(cell, _PackedCall)
+        group = self._group(group_cell)
+        return {
+            **{
+                name: text(value) if isinstance(value, bytes) else value
+                for name, value in msgspec.structs.asdict(packed).items()
+            },
+            "rank": group.rank if group else self._rank,
+            "group_id": group and group.id,
+            "group": group and group.label,
+            "group_size": group and group.size,
+            "seq_aligned": group is not None and group.seq_aligned,
+            "site": self.text(site),
+            "region": self.text(region),
+        }
+
+    def text(self, cell: int) -> str | None:
+        if cell != layout.NO_CELL and cell not in self._texts:
+            self._texts[cell] = text(self._read(cell, bytes)[0])
+        return self._texts.get(cell)
+
+    def _group(self, cell: int) -> Group | None:
+        if cell != layout.NO_CELL and cell not in self.groups:
+            packed, _ = self._read(cell, _PackedGroup)
+            self.groups[cell] = Group(
+                id=text(packed.id),
+                label=text(packed.label),
+                rank=packed.rank,
+                size=packed.size,
+                generation=packed.generation,
+                seq_aligned=packed.seq_aligned,
+                member_runs=None if packed.runs is None else _ranges(packed.runs),
+            )
+        return self.groups.get(cell)
+
+    def _read(self, cell: int, kind: type[_T]) -> tuple[_T, list[int]]:
+        cell, length, *uses, payload = self._visit(cell, _HEAD, Kind.DEFINITION)
+        parts = [payload]
+        while cell != layout.NO_CELL:
+            cell, payload = self._visit(cell, _CONTINUATION, Kind.CONTINUATION)
+            parts.append(payload)
+        try:
+            return _decoder(kind).decode(b"".join(parts)[:length]), uses
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DamagedError from error
+
+    def _visit(self, cell: int, fields: struct.Struct, kind: Kind) -> list[Any]:
+        if cell >= len(self._visited) or self._visited[cell]:
+            raise DamagedError
+        stamp, *values = fields.unpack_from(self._cells, cell * layout.CELL_BYTES)
+        # A definition newer than the header took this cell while a live record was being copied.
+        if stamp % 2**layout.KIND.width != kind or stamp >> layout.NUMBER.shift > self._events:
+            raise DamagedError
+        self._visited[cell] = True
+        return values
+
+
+@functools.cache
+def _decoder(kind: type) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(kind)
+
+
+def _ranges(runs: list[int]) -> tuple[range, ...]:
+    try:
+        triples = zip(runs[::3], runs[1::3], runs[2::3], strict=True)
+        return tuple(range(first, first + step * count, step) for first, step, count in triples)
+    except ValueError as error:
+        raise DamagedError from error

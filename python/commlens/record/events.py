@@ -1,0 +1,69 @@
+"""Events as Python objects."""
+
+from dataclasses import dataclass
+
+from commlens.record import layout
+from commlens.record.decoding import Record
+
+Shapes = list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One op on one rank. docs/events.md says what each field means."""
+
+    rank: int
+    op: str
+    backend: str
+    group_id: str | None
+    group: str | None
+    group_size: int | None
+    seq: int | None
+    peer: int | None
+    tag: int | None
+    root: int | None
+    reduce_op: str | None
+    dtype: str | None
+    input_shapes: Shapes | None
+    output_shapes: Shapes | None
+    input_splits: list[int] | None
+    output_splits: list[int] | None
+    bytes: int
+    launch_ns: int
+    start_ns: int | None
+    end_ns: int | None
+    timing: str
+    async_op: bool
+    blocked_start_ns: int | None
+    blocked_end_ns: int | None
+    status: str
+    error: str | None
+    site: str | None
+    step: int | None
+    region: str | None
+    number: int
+    seq_aligned: bool
+    variant: str
+    device: str
+
+
+def events_of(record: Record) -> list[Event]:
+    """Events of the same call share their lists of shapes."""
+    columns = []
+    for column in record.columns.values():
+        values = column.values.astype(object)
+        values[~column.valid] = None
+        columns.append(values.tolist())
+
+    events = []
+    for values in zip(*columns, strict=True):
+        fields = dict(zip(record.columns, values, strict=True))
+        fields |= record.calls[fields.pop("call")]
+        if (source := fields.pop("source")) is not None:
+            fields["peer"] = source
+        if fields["error"] is not None:
+            fields["error"] = record.errors[fields["error"]]
+        fields["status"] = layout.STATUSES[fields["status"]]
+        fields["timing"] = layout.TIMINGS[fields["timing"]]
+        events.append(Event(**fields))
+    return events

@@ -1,0 +1,115 @@
+"""Who wrote a record, and whether it can be read at all."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from commlens.errors import InputError
+from commlens.record import layout
+from commlens.record.fields import Int64, Size, text
+
+MAX_RECORD_BYTES = 16 * 2**30
+
+
+class _Identity(msgspec.Struct, array_like=True):
+    id: bytes
+    rank: Size
+    world_size: Size
+    host: bytes
+    pid: Int64
+    parent_pid: Int64
+    boot_id: bytes
+    time_namespace_offset_ns: Int64
+    started_unix_ns: Int64
+    created_ns: Int64
+    created_unix_ns: Int64
+    rendezvous: bytes
+    restart: Int64
+    late_import: bool
+
+
+@dataclass(frozen=True)
+class Header:
+    id: str
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    parent_pid: int
+    boot_id: str
+    time_namespace_offset_ns: int
+    started_unix_ns: int  # the process
+    created_ns: int  # the record, on the events' clock
+    created_unix_ns: int  # the same instant
+    rendezvous: str
+    restart: int
+    late_import: bool
+    cells: int
+    events: int
+    steps: int
+    heartbeat_ns: int
+    heartbeat_unix_ns: int
+    state: layout.State
+    exit_code: int | None
+
+    @property
+    def record_bytes(self) -> int:
+        return layout.HEADER_BYTES + self.cells * layout.CELL_BYTES
+
+
+def parse_header(start: bytes) -> Header:
+    """Takes a file's first bytes. The `InputError` leaves it to the caller to name the file."""
+    _check_format(start)
+    raw = np.frombuffer(start, layout.HEADER, count=1)[0]
+    packed = start[layout.IDENTITY_AT : layout.HEADER_BYTES][: raw["identity_bytes"]]
+    try:
+        identity = msgspec.msgpack.decode(packed, type=_Identity)
+        state = layout.State(raw["state"])
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+        raise InputError(f"its header is damaged ({error})") from error
+    if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
+        raise InputError("its header is damaged (a count is out of range)")
+    header = Header(
+        **{
+            name: text(value) if isinstance(value, bytes) else value
+            for name, value in msgspec.structs.asdict(identity).items()
+        },  # type: ignore[arg-type]
+        cells=int(raw["cells"]),
+        events=int(raw["events"]),
+        steps=int(raw["steps"]),
+        heartbeat_ns=int(raw["heartbeat_ns"]),
+        heartbeat_unix_ns=int(raw["heartbeat_unix_ns"]),
+        state=state,
+        exit_code=int(raw["exit_code"]) if raw["exit_code"] >= 0 else None,
+    )
+    if header.record_bytes > MAX_RECORD_BYTES:
+        raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")
+    return header
+
+
+def check_size(header: Header, actual_bytes: int) -> None:
+    if actual_bytes < header.record_bytes:
+        raise InputError(f"it is truncated: {actual_bytes:,} of {header.record_bytes:,} bytes")
+
+
+def _check_format(start: bytes) -> None:
+    if not start:
+        raise InputError("it is empty")
+    if start.startswith(b"\x1f\x8b"):
+        raise InputError("it is compressed with gzip; decompress it first")
+    if not layout.MAGIC.startswith(start[: len(layout.MAGIC)]):
+        if b"COMMLENS" in start[:16]:
+            raise InputError("it was changed by being copied as text; copy it again as binary")
+        raise InputError("it is not a commlens record")
+    # Before the length, since a later version's header may be shorter.
+    version = int.from_bytes(start[16:20], "little")
+    if version > layout.VERSION:
+        raise InputError(
+            f"it has format version {version}, newer than this commlens reads "
+            f"({layout.VERSION}); upgrade commlens"
+        )
+    if len(start) < layout.HEADER_BYTES:
+        raise InputError(f"it is truncated: {len(start):,} bytes, less than a header")
+    if version == 0:
+        raise InputError("its header is damaged (there is no format version 0)")

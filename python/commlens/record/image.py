@@ -1,0 +1,55 @@
+"""Copies a record that another thread or process may be writing, without a lock."""
+
+import mmap
+
+import numpy as np
+
+from commlens.record import layout
+from commlens.record.header import check_size, parse_header
+from commlens.record.layout import Image, Kind, Words
+
+
+def take_image(memory: memoryview | mmap.mmap) -> Image:
+    """A copy in which every event is whole, and has its definitions.
+
+    The writer announces bytes in a cell's stamp only after it has written them, and changes the
+    stamp before it reuses them. So a cell is good if it had the same owner before and after the
+    copy, and then it holds what the earlier stamp says.
+    """
+    start = bytes(memory[: layout.HEADER_BYTES])
+    header = parse_header(start)
+    check_size(header, len(memory))
+    live = np.frombuffer(memory, np.uint8, count=header.record_bytes)
+
+    before = stamps_of(live).copy()
+    image = live.copy()
+    after = stamps_of(live).copy()
+
+    image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
+    stamps = stamps_of(image)
+    stamps[:] = before
+    owner = layout.KIND.mask | layout.NUMBER.mask
+    stamps[(before ^ after) & owner != 0] = 0
+
+    is_event = layout.KIND.of(stamps) == Kind.EVENT
+    # An event newer than the header may use a definition that was written during the copy.
+    stamps[is_event & (layout.NUMBER.of(stamps) >= header.events)] = 0
+    # An op that succeeded after a timeout had its end rewritten, perhaps while we copied it.
+    reopened = is_event & (layout.STATUS.of(stamps) == layout.FAILED)
+    reopened &= layout.STATUS.of(after) != layout.FAILED
+    stamps[reopened] &= ~(layout.STATUS.mask | layout.HAS_MOMENT["end_ns"].mask)
+    return image
+
+
+def stamps_of(image: Image) -> Words:
+    return image[layout.HEADER_BYTES :].view(np.uint64)[:: layout.CELL_BYTES // 8]
+
+
+def mark_saved(image: Image) -> Image:
+    """Makes an image a record of its own, whose process is not expected to go on writing it."""
+    used = np.flatnonzero(stamps_of(image))
+    cells = int(used[-1]) + 1 if len(used) else 0
+    header = image[: layout.HEADER.itemsize].view(layout.HEADER)
+    header["state"] = layout.State.SAVED
+    header["cells"] = cells
+    return image[: layout.HEADER_BYTES + cells * layout.CELL_BYTES]

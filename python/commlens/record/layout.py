@@ -1,0 +1,94 @@
+"""The bytes of a record, as csrc/record/layout.h has them. See docs/record-format.md."""
+
+import enum
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Image: TypeAlias = NDArray[np.uint8]
+"""A private copy of a record's bytes."""
+
+Words: TypeAlias = NDArray[np.uint64]
+
+SUFFIX = ".commlens"
+MAGIC = b"\x89COMMLENS\r\n\x1a\n"
+VERSION = 1
+HEADER_BYTES = 4096
+IDENTITY_AT = 256
+CELL_BYTES = 56
+NO_CELL = 2**32 - 1
+MICROSECONDS_FLAG = 2**47
+
+HEADER = np.dtype(
+    [
+        ("magic", "S16"),
+        ("version", "<u4"),
+        ("identity_bytes", "<u4"),
+        ("cells", "<u8"),
+        ("events", "<u8"),
+        ("steps", "<u8"),
+        ("heartbeat_ns", "<i8"),
+        ("heartbeat_unix_ns", "<i8"),
+        ("state", "<u4"),
+        ("exit_code", "<i4"),
+    ]
+)
+EVENT = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("launch_ns", "<i8"),
+        ("call", "<u4"),
+        ("outcome", "<u4"),
+        ("seq", "<u4"),
+        ("step", "<u4"),
+        ("moment_low", "<u4", (4,)),
+        ("moment_high", "<u2", (4,)),
+    ]
+)
+STEPS = np.dtype([("stamp", "<u8"), ("end_ns", "<i8", (6,))])
+
+
+class State(enum.IntEnum):
+    RUNNING = 0
+    EXITED = 1
+    SAVED = 2
+
+
+class Kind(enum.IntEnum):
+    EMPTY = 0
+    EVENT = 1
+    DEFINITION = 2
+    CONTINUATION = 3
+    STEPS = 4
+
+
+STATUSES = ("pending", "ok", "failed")
+TIMINGS = ("future", "observed", "device", "kernel", "launch")
+MOMENTS = ("start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
+PENDING = STATUSES.index("pending")
+FAILED = STATUSES.index("failed")
+
+
+class Bits(NamedTuple):
+    """A run of bits in a cell's stamp."""
+
+    shift: int
+    width: int
+
+    @property
+    def mask(self) -> np.uint64:
+        return np.uint64((2**self.width - 1) << self.shift)
+
+    def of(self, stamps: Words) -> NDArray[np.int64]:
+        return ((stamps & self.mask) >> np.uint64(self.shift)).astype(np.int64)
+
+
+KIND = Bits(0, 3)
+STATUS = Bits(3, 2)
+TIMING = Bits(5, 3)
+HAS_MOMENT = {name: Bits(8 + index, 1) for index, name in enumerate(MOMENTS)}
+HAS_SEQ = Bits(12, 1)
+HAS_SOURCE = Bits(13, 1)
+STEP_COUNT = Bits(3, 3)
+NUMBER = Bits(16, 48)

@@ -1,0 +1,28 @@
+"""What `commlens.load` returns."""
+
+from functools import cached_property
+
+import polars as pl
+
+from commlens.analysis.report import Report, build_report
+from commlens.tables import Tables
+
+
+class Run:
+    """The records of one attempt of a job."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    @cached_property
+    def events(self) -> pl.DataFrame:
+        """A row per event, by rank and then oldest first."""
+        return self._tables.events()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Files that were left out, and why; other attempts that there are."""
+        return self._tables.warnings
+
+    def report(self) -> Report:
+        return build_report(self._tables)

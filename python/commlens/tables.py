@@ -1,0 +1,52 @@
+"""The tables that every reader gives and every analysis takes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import polars as pl
+
+from commlens.record.events import Event
+from commlens.record.header import Header
+
+FIELDS = tuple(field.name for field in fields(Event))
+
+CALL_SCHEMA = pl.Schema(
+    {
+        **dict.fromkeys(["rank", "group_size", "peer", "tag", "root", "bytes"], pl.Int64),
+        **dict.fromkeys(["op", "variant", "backend", "device", "dtype", "reduce_op"], pl.String),
+        **dict.fromkeys(["group_id", "group", "site", "region"], pl.String),
+        **dict.fromkeys(["async_op", "seq_aligned"], pl.Boolean),
+        **dict.fromkeys(["input_shapes", "output_shapes"], pl.List(pl.List(pl.Int64))),
+        **dict.fromkeys(["input_splits", "output_splits"], pl.List(pl.Int64)),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """One attempt of a job.
+
+    What repeats stays in `calls` until it is asked for: an all-gather over 1,000 ranks has 1,000
+    shapes, and a run may have millions of them.
+    """
+
+    launches: pl.DataFrame  # a row per event, by rank and then by age; `call` indexes `calls`
+    calls: pl.DataFrame
+    steps: pl.DataFrame  # rank, step, end_ns
+    processes: tuple[Header, ...]  # by rank
+    dropped: int
+    warnings: tuple[str, ...]  # about the input
+
+    def events(
+        self, names: Iterable[str] = FIELDS, rows: slice = slice(None)
+    ) -> pl.DataFrame:
+        """The event table, or some of its columns and rows."""
+        launches = self.launches[rows]
+
+        def column(name: str) -> pl.Series:
+            if name in launches.columns:
+                return launches[name]
+            shared = self.calls[name].gather(launches["call"])
+            return shared.fill_null(launches["source"]) if name == "peer" else shared
+
+        return pl.DataFrame([column(name) for name in names])

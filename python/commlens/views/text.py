@@ -1,0 +1,34 @@
+"""Plain text that is safe to print."""
+
+from collections.abc import Sequence
+
+from commlens.wording import time_text
+
+UPPER_BOUND_NOTE = "<= marks ops whose end was only seen when the caller waited for it."
+_MAX_CELL = 40
+
+
+def timed_text(seconds: float | None, *, upper_bound: bool) -> str:
+    return ("<=" if upper_bound and seconds is not None else "") + time_text(seconds)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name from a record can't drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def columns_text(head: Sequence[str], rows: Sequence[Sequence[str]], *, left: int) -> str:
+    """Aligns the first `left` columns to the left, and the others, the figures, to the right."""
+    lines = [head, *([_shortened(printable(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    )
+
+
+def _shortened(cell: str) -> str:
+    return cell if len(cell) <= _MAX_CELL else cell[: _MAX_CELL - 3] + "..."
