@@ -1,0 +1,297 @@
+#include "record/writer.h"
+
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <filesystem>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "record/heartbeat.h"
+#include "record_view.h"
+
+namespace commlens::record {
+namespace {
+
+constexpr size_t kSmall = Ring::kMinBytes;
+constexpr size_t kSmallCells = (kSmall - kHeaderBytes) / kCellBytes;
+constexpr auto kEnd = static_cast<size_t>(Moment::kEnd);
+
+/// The arguments of an all-reduce of `elements` elements, in `dimensions` dimensions.
+struct AllReduce {
+  explicit AllReduce(int64_t elements, size_t dimensions = 1) : shape(dimensions, elements) {
+    call.op = "all_reduce";
+    call.input_shapes = {shape};
+  }
+
+  [[nodiscard]] std::string packed() const {
+    std::string out;
+    packCall(call, Detail::kFull, out);
+    return out;
+  }
+
+  std::vector<int64_t> shape;
+  Call call;
+};
+
+class WriterTest : public testing::Test {
+ protected:
+  void open(std::unique_ptr<Storage> storage) {
+    writer_ = std::make_unique<Writer>(std::move(storage), "identity",
+                                       [this](std::error_code error) { full_.push_back(error); });
+  }
+  void SetUp() override { open(Storage::inMemory(kSmall)); }
+
+  /// The step holds the size, so that each event can be checked against its definition.
+  Ticket begin(int64_t elements, size_t dimensions = 1, const Shared* site = nullptr) {
+    const AllReduce op(elements, dimensions);
+    return writer_->begin({.call = &op.call,
+                           .group = &group_,
+                           .site = site,
+                           .launch_ns = 1000,
+                           .step = static_cast<uint64_t>(elements),
+                           .timing = Timing::kFuture});
+  }
+  void finish(Ticket ticket, int64_t end_ns = 2000) {
+    writer_->update(ticket, {.status = Status::kOk, .end_ns = end_ns});
+  }
+  void fail(Ticket ticket, std::string_view error) {
+    writer_->update(ticket, {.status = Status::kFailed, .error = error, .end_ns = 1500});
+  }
+  void run(size_t count, int64_t elements) {
+    for (size_t index = 0; index < count; ++index) {
+      finish(begin(elements));
+    }
+  }
+
+  [[nodiscard]] RecordView view() const { return RecordView(*writer_); }
+  [[nodiscard]] std::vector<Cell> events() const { return view().all(Kind::kEvent); }
+
+  void expectEveryEventWhole() const {
+    for (const Cell& cell : events()) {
+      ASSERT_EQ(view().payload(cell.event.call), AllReduce(cell.event.step).packed());
+      const uint32_t group = view().cells()[cell.event.call].definition.uses[0];
+      ASSERT_EQ(view().payload(group), group_.payload);
+    }
+  }
+
+  Shared group_ = packGroup({.id = "0:0", .label = "default", .size = 2});
+  std::vector<std::error_code> full_;
+  std::unique_ptr<Writer> writer_;
+};
+
+TEST_F(WriterTest, AnEventIsPendingUntilItIsFinished) {
+  const Ticket ticket = begin(4);
+  EXPECT_EQ(statusOf(events().at(0)), Status::kPending);
+  EXPECT_FALSE(has(events().at(0), Moment::kEnd));
+
+  finish(ticket, 1234);
+  EXPECT_EQ(statusOf(events().at(0)), Status::kOk);
+  EXPECT_EQ(events().at(0).event.moment_low[kEnd], 234U);
+}
+
+TEST_F(WriterTest, WhatRepeatsIsStoredOnceAndTheOldestEventsGo) {
+  run(10 * kSmallCells, 4);
+
+  const auto kept = events();
+  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U);
+  EXPECT_EQ(view().header().events, 10 * kSmallCells);
+  EXPECT_LE(kSmall / kept.size(), 64U);
+  EXPECT_EQ(kept.back().number(), (10 * kSmallCells) - 1);
+  EXPECT_EQ(kept.back().number() - kept.front().number() + 1, kept.size());
+}
+
+TEST_F(WriterTest, ANewShapeEachTimeFillsTheRoomAndNoMore) {
+  for (int64_t elements = 0; elements < 50'000; ++elements) {
+    finish(begin(elements));
+  }
+  expectEveryEventWhole();
+  EXPECT_EQ(events().back().number(), 49'999U);
+  EXPECT_EQ(view().all(Kind::kDefinition).size(), events().size() + 1);
+  EXPECT_LT(view().all(Kind::kEmpty).size(), 8U);
+
+  run(2 * kSmallCells, 4);
+  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U) << "the shapes' room comes back";
+}
+
+TEST_F(WriterTest, APendingEventSurvivesTheWrapWithItsDefinition) {
+  const Ticket stuck = begin(777);
+  run(5 * kSmallCells, 4);
+  EXPECT_EQ(events().front().number(), 0U);
+  expectEveryEventWhole();
+
+  finish(stuck);
+  EXPECT_EQ(statusOf(events().front()), Status::kOk);
+  run(kSmallCells, 4);
+  EXPECT_GT(events().front().number(), 0U);
+}
+
+TEST_F(WriterTest, ALateUpdateLeavesAReusedCellAlone) {
+  const Ticket old = begin(777);
+  writer_->update(old, {.let_go = true});
+  run(kSmallCells, 4);
+  const Cell before = view().cells()[old.cell];
+  ASSERT_NE(before.number(), old.number);
+
+  fail(old, "late");
+  writer_->update(old, {.blocked_end_ns = 5000});
+  EXPECT_EQ(view().cells()[old.cell].stamp, before.stamp);
+  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U) << "nor is the error's text kept";
+}
+
+TEST_F(WriterTest, MorePendingEventsThanCellsStillRecordsTheNewest) {
+  for (int64_t elements = 0; elements < 20'000; ++elements) {
+    begin(elements);
+  }
+  EXPECT_EQ(events().back().number(), 19'999U);
+  expectEveryEventWhole();
+}
+
+TEST_F(WriterTest, AFailureGivesWayToSuccessButNotTheReverse) {
+  const Ticket ticket = begin(4);
+  fail(ticket, "timed out");
+  fail(ticket, "again");
+  EXPECT_EQ(view().payload(events().at(0).event.outcome), packText("timed out").payload);
+
+  finish(ticket, 9000);
+  fail(ticket, "too late");
+  EXPECT_EQ(statusOf(events().at(0)), Status::kOk);
+  EXPECT_EQ(events().at(0).event.moment_low[kEnd], 8000U);
+  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U);
+}
+
+TEST_F(WriterTest, ShapesTooLargeForTheRecordAreLeftOut) {
+  begin(1 << 20, 100'000);
+  std::string expected;
+  packCall(AllReduce(0).call, Detail::kWithoutLists, expected);
+  EXPECT_EQ(view().payload(events().at(0).event.call), expected);
+}
+
+TEST_F(WriterTest, AHundredThousandMembersAreStoredOnce) {
+  open(Storage::inMemory(size_t{16} << 20));
+  std::vector<int64_t> members(100'000);
+  std::iota(members.begin(), members.end(), 0);
+  EXPECT_LT(packGroup({.members = members}).payload.size(), 32U);
+
+  std::shuffle(members.begin(), members.end(), std::mt19937(1));
+  group_ = packGroup({.members = members});
+  for (int64_t elements = 0; elements < 30'000; ++elements) {
+    finish(begin(elements));
+  }
+  const auto definitions = view().all(Kind::kDefinition);
+  EXPECT_EQ(std::ranges::count(definitions, group_.payload.size(),
+                               [](const Cell& cell) { return cell.definition.length; }),
+            1);
+}
+
+TEST_F(WriterTest, StepsShareCells) {
+  for (int64_t steps = 1; steps <= 8; ++steps) {
+    writer_->markSteps(steps, steps * 100);
+  }
+  const auto cells = view().all(Kind::kSteps);
+  ASSERT_EQ(cells.size(), 2U);
+  EXPECT_EQ(cells[1].number(), 6U);
+  EXPECT_EQ(kStepCountBits.get(cells[1].stamp), 2U);
+  EXPECT_EQ(cells[1].steps.end_ns[1], 800);
+}
+
+TEST_F(WriterTest, ThreadsBeginAndFinishEachOthersEvents) {
+  constexpr int kThreads = 4;
+  constexpr int kEach = 5000;
+  {
+    const Heartbeat heartbeat(*writer_);
+    std::mutex mutex;
+    std::vector<Ticket> open_tickets;
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (int thread = 0; thread < kThreads; ++thread) {
+      threads.emplace_back([&, thread] {
+        std::mt19937 random(thread);
+        const Shared site = packText("train.py:" + std::to_string(thread));
+        for (int index = 0; index < kEach; ++index) {
+          Ticket ticket = begin(static_cast<int64_t>(random() % 500), 1, &site);
+          {
+            const std::scoped_lock lock(mutex);
+            open_tickets.push_back(ticket);
+            if (open_tickets.size() < 20) {
+              continue;
+            }
+            std::swap(open_tickets[random() % open_tickets.size()], open_tickets.back());
+            ticket = open_tickets.back();
+            open_tickets.pop_back();
+          }
+          if (random() % 10 == 0) {
+            fail(ticket, "error " + std::to_string(random() % 50));
+          } else {
+            finish(ticket);
+          }
+          writer_->beat();
+        }
+      });
+    }
+  }
+  EXPECT_EQ(view().header().events, uint64_t{kThreads} * kEach);
+  EXPECT_EQ(std::ranges::count(events(), Status::kPending, statusOf), 19);
+  expectEveryEventWhole();
+}
+
+TEST_F(WriterTest, TheHeartbeatGoesOnByItself) {
+  const int64_t first_ns = view().header().heartbeat_ns;
+  const Heartbeat heartbeat(*writer_);
+  auto& header = *reinterpret_cast<Header*>(writer_->storage().data());
+  const std::atomic_ref beat_ns(header.heartbeat_ns);
+  for (int tries = 0; tries < 200 && beat_ns.load() == first_ns; ++tries) {
+    std::this_thread::sleep_for(Heartbeat::kPeriod / 10);
+  }
+  EXPECT_GT(beat_ns.load(), first_ns);
+}
+
+class FileTest : public WriterTest {
+ protected:
+  void SetUp() override {
+    std::filesystem::create_directories(directory_);
+    std::signal(SIGXFSZ, SIG_IGN);
+    getrlimit(RLIMIT_FSIZE, &limit_);
+  }
+  void TearDown() override {
+    setrlimit(RLIMIT_FSIZE, &limit_);
+    std::filesystem::remove_all(directory_);
+  }
+  void limitFilesTo(rlim_t bytes) const {
+    const rlimit limit{.rlim_cur = bytes, .rlim_max = limit_.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &limit);
+  }
+
+  std::filesystem::path directory_ = testing::TempDir() + "commlens-" + std::to_string(getpid());
+  std::filesystem::path path_ = directory_ / "record";
+  rlimit limit_{};
+};
+
+TEST_F(FileTest, TheFileGrowsWithUseUpToItsLimit) {
+  constexpr size_t kLimit = size_t{1} << 20;
+  open(Storage::inFile(path_, kLimit));
+  EXPECT_LE(std::filesystem::file_size(path_), kSmall);
+  run(50'000, 4);
+  EXPECT_GT(std::filesystem::file_size(path_), kLimit - kCellBytes);
+  EXPECT_LE(std::filesystem::file_size(path_), kLimit);
+  EXPECT_TRUE(full_.empty());
+}
+
+TEST_F(FileTest, AFileThatCannotGrowWrapsAtTheSizeItHas) {
+  limitFilesTo(2 * kSmall);
+  open(Storage::inFile(path_, size_t{64} << 20));
+  run(10 * kSmallCells, 4);
+  EXPECT_EQ(full_.size(), 1U);
+  EXPECT_EQ(events().back().number(), (10 * kSmallCells) - 1);
+}
+
+TEST_F(FileTest, AFileThatCannotBeMadeLeavesNothingBehind) {
+  limitFilesTo(100);
+  EXPECT_THROW(open(Storage::inFile(path_, kSmall)), std::system_error);
+  EXPECT_TRUE(std::filesystem::is_empty(directory_));
+}
+
+}  // namespace
+}  // namespace commlens::record

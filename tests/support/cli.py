@@ -1,0 +1,39 @@
+"""Runs commands as a user would."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+COMMLENS = str(Path(sys.executable).with_name("commlens"))
+TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
+
+
+def run(*command, env=None, status=0, timeout=300, **options):
+    environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    done = subprocess.run(
+        list(map(str, command)),
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert status is None or done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def commlens_cli(*arguments, **options):
+    return run(COMMLENS, *arguments, **options)
+
+
+def python(source, **options):
+    return run(sys.executable, "-c", textwrap.dedent(source), **options)
+
+
+def write_script(path, source):
+    path.write_text(textwrap.dedent(source))
+    return path

@@ -1,0 +1,124 @@
+"""Drives the real C++ writer from Python, to make records whose truth is known."""
+
+import ctypes
+import os
+import subprocess
+import time
+import uuid
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+
+import msgspec
+
+from commlens.record.layout import TIMINGS
+from support.cli import ROOT
+
+
+def compile_library(output, sources, *flags):
+    compiler = os.environ.get("CXX", "c++")
+    options = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{ROOT / 'csrc'}", *flags]
+    subprocess.run([compiler, *options, *sources, "-o", output], check=True)
+    return output
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_char_p) for name in ("op", "group", "site")),
+        ("shape", POINTER(c_int64)),
+        ("dimensions", c_int64),
+        ("members", POINTER(c_int64)),
+        *((name, c_int64) for name in ("size", "rank", "bytes", "launch_ns", "seq", "step")),
+        *((name, c_int64) for name in ("timing", "async_op", "seq_aligned")),
+    )
+
+
+class Writers:
+    def __init__(self, directory):
+        names = ["definitions", "ring", "storage", "writer"]
+        sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
+        self.path = compile_library(
+            directory / "shim.so", [*sources, ROOT / "tests/support/writer_shim.cpp"]
+        )
+
+    def open(self, directory, **options):
+        return Writer(self.path, directory, **options)
+
+
+class Writer:
+    def __init__(self, library, directory, rank=0, world_size=1, limit_bytes=2**20, **identity):
+        self._shim = ctypes.CDLL(str(library))
+        self._shim.shim_open.restype = c_void_p
+        self.rank, self.world_size = rank, world_size
+        fields = {
+            "id": uuid.uuid4().hex,
+            "rank": rank,
+            "world_size": world_size,
+            "host": "host",
+            "pid": 100 + rank,
+            "parent_pid": 99,
+            "boot_id": "boot",
+            "time_namespace_offset_ns": 0,
+            "started_unix_ns": 0,
+            "created_ns": 0,
+            "created_unix_ns": time.time_ns(),
+            "rendezvous": "port 29500",
+            "restart": 0,
+            "late_import": False,
+        } | identity
+        packed = msgspec.msgpack.encode(
+            [value.encode() if isinstance(value, str) else value for value in fields.values()]
+        )
+        self.path = directory / f"rank-{rank}.{fields['id']}.commlens"
+        self._writer = c_void_p(
+            self._shim.shim_open(
+                bytes(self.path), c_size_t(limit_bytes), packed, c_size_t(len(packed))
+            )
+        )
+
+    def begin(
+        self,
+        op="all_reduce",
+        *,
+        group="default",
+        members=None,
+        shape=(4,),
+        size_bytes=16,
+        site="train.py:1",
+        launch_ns=0,
+        seq=-1,
+        step=0,
+        timing="future",
+        async_op=False,
+        seq_aligned=True,
+    ):
+        members = members or range(self.world_size)
+        launch = _Launch(
+            *(text.encode() for text in (op, group, site)),
+            (c_int64 * len(shape))(*shape),
+            len(shape),
+            (c_int64 * len(members))(*members),
+            *(len(members), self.rank, size_bytes, launch_ns, seq, step),
+            *(TIMINGS.index(timing), async_op, seq_aligned),
+        )
+        ticket = (c_uint64 * 2)()
+        self._shim.shim_begin(self._writer, ctypes.byref(launch), ticket)
+        return ticket
+
+    def end(self, ticket, end_ns=-1, error=None):
+        self._shim.shim_end(self._writer, ticket, c_int64(end_ns), error and error.encode())
+
+    def run(self, op="all_reduce", *, duration_ns=1000, launch_ns=0, error=None, **fields):
+        self.end(self.begin(op, launch_ns=launch_ns, **fields), launch_ns + duration_ns, error)
+
+    def step(self, steps, end_ns):
+        self._shim.shim_step(self._writer, c_uint64(steps), c_int64(end_ns))
+
+    def close(self, exit_code=0):
+        """Without an exit code, as if the process had been killed."""
+        self._shim.shim_close(self._writer, c_int32(-1 if exit_code is None else exit_code))
+        return self.path
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()

@@ -1,0 +1,103 @@
+"""Runs a function on real Gloo ranks.
+
+All ranks of all tests are forks of one server that has imported torch, so a job starts in a
+fraction of a second and still gets processes of its own, to configure, crash or kill.
+"""
+
+import contextlib
+import datetime
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+
+import cloudpickle
+
+TIME_LIMIT_S = 180
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
+)
+
+
+def join_world(rank, size, meeting_place, timeout_s=60):
+    import torch.distributed as dist
+
+    timeout = datetime.timedelta(seconds=timeout_s)
+    dist.init_process_group(
+        "gloo", f"file://{meeting_place}", rank=rank, world_size=size, timeout=timeout
+    )
+
+
+def _rank_main(pickled_job, rank, size, meeting_place, env, options, results):
+    os.environ.update(env)
+    try:
+        import torch.distributed as dist
+
+        dist.set_debug_level_from_env()
+        if options["import_first"]:
+            importlib.import_module("commlens")
+        if options["join"]:
+            join_world(rank, size, meeting_place)
+        result = cloudpickle.loads(pickled_job)(rank)
+        results.send_bytes(cloudpickle.dumps((True, result)))
+    except BaseException:
+        results.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+    # A rank that left early would look like a failure to its peers.
+    with contextlib.suppress(EOFError):
+        results.recv_bytes()
+
+
+@contextlib.contextmanager
+def start_job(job, size=2, env=None, *, import_first=True, join=True):
+    """Yields the ranks' processes and a function that waits for their results."""
+    env = {name: str(value) for name, value in (env or {}).items()}
+    options = {"import_first": import_first, "join": join}
+    with tempfile.TemporaryDirectory() as directory:
+        processes, pipes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            arguments = (cloudpickle.dumps(job), rank, size, f"{directory}/store", env, options)
+            processes.append(_context.Process(target=_rank_main, args=(*arguments, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        try:
+            yield processes, lambda: _collect(pipes)
+        finally:
+            for pipe in pipes:
+                pipe.close()
+            deadline = time.monotonic() + 5
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+                process.kill()
+                process.join()
+
+
+def _collect(pipes):
+    results = {}
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = multiprocessing.connection.wait(waiting, TIME_LIMIT_S)
+        assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish"
+        for pipe in ready:
+            succeeded, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+            assert succeeded, f"rank {pipes.index(pipe)} raised:\n{results[pipe]}"
+    return [results[pipe] for pipe in pipes]
+
+
+def run_job(job, size=2, env=None, **options):
+    """What `job(rank)` returned on each rank."""
+    with start_job(job, size, env, **options) as (_, results):
+        return results()
+
+
+def wait_until(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,87 @@
+// A C interface to the record writer, for Python's ctypes. -1 stands for null.
+#include "record/writer.h"
+
+namespace {
+
+using commlens::record::Ticket;
+using commlens::record::Writer;
+
+std::optional<int64_t> given(int64_t value) {
+  return value == -1 ? std::nullopt : std::optional(value);
+}
+
+}  // namespace
+
+extern "C" {
+
+Writer* shim_open(const char* path, size_t limit_bytes, const char* identity, size_t length) {
+  return new Writer(commlens::record::Storage::inFile(path, limit_bytes), {identity, length},
+                    [](std::error_code) {});
+}
+
+void shim_close(Writer* writer, int32_t exit_code) {
+  if (exit_code >= 0) {
+    writer->markExit(exit_code);
+  }
+  delete writer;
+}
+
+struct ShimLaunch {
+  const char* op;
+  const char* group;
+  const char* site;
+  const int64_t* shape;
+  int64_t dimensions;
+  const int64_t* members;
+  int64_t size;
+  int64_t rank;
+  int64_t bytes;
+  int64_t launch_ns;
+  int64_t seq;
+  int64_t step;
+  int64_t timing;
+  int64_t async_op;
+  int64_t seq_aligned;
+};
+
+void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) {
+  namespace record = commlens::record;
+  const ShimLaunch& in = *given_launch;
+  const record::Shape shape(in.shape, in.dimensions);
+  const record::Call call{.op = in.op,
+                          .variant = in.op,
+                          .backend = "gloo",
+                          .device = "cpu",
+                          .dtype = "float32",
+                          .async_op = in.async_op != 0,
+                          .bytes = in.bytes,
+                          .input_shapes = {shape},
+                          .output_shapes = {shape}};
+  const std::vector<int64_t> members(in.members, in.members + in.size);
+  const record::Shared group =
+      record::packGroup({.id = std::string(in.group) + ":" + std::to_string(members.front()),
+                         .label = in.group,
+                         .rank = in.rank,
+                         .size = in.size,
+                         .members = members,
+                         .seq_aligned = in.seq_aligned != 0});
+  const record::Shared site = record::packText(in.site);
+  *ticket = writer->begin({.call = &call,
+                           .group = &group,
+                           .site = &site,
+                           .launch_ns = in.launch_ns,
+                           .seq = given(in.seq),
+                           .step = static_cast<uint64_t>(in.step),
+                           .timing = static_cast<record::Timing>(in.timing)});
+}
+
+void shim_end(Writer* writer, const Ticket* ticket, int64_t end_ns, const char* error) {
+  using commlens::record::Status;
+  writer->update(*ticket, {.status = error != nullptr ? Status::kFailed : Status::kOk,
+                           .error = error != nullptr ? error : "",
+                           .end_ns = given(end_ns)});
+}
+
+void shim_step(Writer* writer, uint64_t steps, int64_t end_ns) { writer->markSteps(steps, end_ns); }
+
+}  // extern "C"
