@@ -35,7 +35,9 @@ class CompileHook(build_ext):
     def run(self) -> None:
         if self.editable_mode:
             return  # the sources will change
-        binary = Path(self.build_lib, "commlens", "_binaries", native.build_key(), native.MODULE_FILE)
+        binary = Path(
+            self.build_lib, "commlens", "_binaries", native.build_key(), native.MODULE_FILE
+        )
         try:
             native.compile_to(binary)
         except native.BuildError as error:

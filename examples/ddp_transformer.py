@@ -1,6 +1,6 @@
 """A small DDP transformer on Gloo, in which one rank is slow.
 
-    torchrun --standalone --nproc-per-node 4 examples/ddp_transformer.py
+torchrun --standalone --nproc-per-node 4 examples/ddp_transformer.py
 """
 
 import time

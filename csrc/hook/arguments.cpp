@@ -102,7 +102,9 @@ c10::intrusive_ptr<c10d::ProcessGroup> Arguments::processGroup() const {
   return values_[roles_.group.value_or(0)].toCustomClass<c10d::ProcessGroup>();
 }
 
-bool Arguments::asyncOp() const { return roles_.async_op && values_[*roles_.async_op].toBool(); }
+bool Arguments::asyncOp() const {
+  return roles_.async_op && values_[*roles_.async_op].toBool();
+}
 
 Counter Arguments::counter() const {
   return {.lane = spec_.lane,

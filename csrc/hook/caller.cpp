@@ -18,7 +18,9 @@ std::shared_ptr<const Label>& latestRegionSlot() {
 
 }  // namespace
 
-void setCallerFinder(CallerFinder finder) { caller_finder = finder; }
+void setCallerFinder(CallerFinder finder) {
+  caller_finder = finder;
+}
 
 Caller findCaller() {
   const CallerFinder finder = caller_finder;
@@ -31,7 +33,9 @@ void setRegion(std::optional<std::string> name) {
   latestRegionSlot() = thread_region;
 }
 
-const std::shared_ptr<const Label>& threadRegion() { return thread_region; }
+const std::shared_ptr<const Label>& threadRegion() {
+  return thread_region;
+}
 
 std::shared_ptr<const Label> latestRegion() {
   const std::scoped_lock lock(forkSafeMutex<Label>());

@@ -10,8 +10,9 @@
 
 namespace commlens {
 
-/// Registers a kernel for each communicating c10d op, on the first call, and returns the ops' names.
-/// The kernels stay for good: removing one while another thread issues ops throws into the job.
+/// Registers a kernel for each communicating c10d op, on the first call, and returns the ops'
+/// names. The kernels stay for good: removing one while another thread issues ops throws into the
+/// job.
 const std::vector<std::string>& install();
 
 /// Starts a new generation of groups: the default group was made, or made again.

@@ -1,5 +1,6 @@
 #include "hook/span.h"
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 
@@ -29,7 +30,11 @@ std::string rowName(const Description& description) {
   if (description.group->named()) {
     name += " [" + description.group->fields().label + "]";
   }
-  return traceText(name);
+  // The trace calls a row "unknown" if its name isn't ASCII.
+  name = traceText(name);
+  std::erase_if(name, [](unsigned char byte) { return byte >> 6 == 0b10; });
+  std::ranges::replace_if(name, [](unsigned char byte) { return byte >= 0x80; }, '?');
+  return name;
 }
 
 }  // namespace

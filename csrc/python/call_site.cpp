@@ -38,8 +38,9 @@ std::string_view textOf(PyObject* string, std::string& buffer) {
 bool isPlumbing(std::string_view file) {
   const auto starts = [&](std::string_view prefix) { return file.starts_with(prefix); };
   if (file.starts_with('<')) {
-    // Generated code, unless somebody typed it.
-    constexpr std::array kTyped = {"<string>", "<stdin", "<console", "<python-input", "<ipython"};
+    // Generated code, unless somebody typed it. The last is what cloudpickle calls any file.
+    constexpr std::array kTyped = {"<string>",      "<stdin",   "<console",
+                                   "<python-input", "<ipython", "<dynamic-code>"};
     return std::ranges::none_of(kTyped, starts);
   }
   return std::ranges::any_of(known_plumbing->prefixes, starts);
@@ -94,7 +95,9 @@ class SiteCache {
 
 }  // namespace
 
-void setPlumbing(Plumbing plumbing) { known_plumbing = new Plumbing(std::move(plumbing)); }
+void setPlumbing(Plumbing plumbing) {
+  known_plumbing = new Plumbing(std::move(plumbing));
+}
 
 Caller findPythonCaller() {
   thread_local SiteCache sites;

@@ -24,11 +24,17 @@ struct Position {
 
 #if COMMLENS_PYTHON == 310
 using Frame = PyFrameObject;
-Frame* outerOf(Frame* frame) { return frame->f_back; }
-Position positionOf(Frame* frame) { return {frame->f_code, frame->f_lasti}; }
+Frame* outerOf(Frame* frame) {
+  return frame->f_back;
+}
+Position positionOf(Frame* frame) {
+  return {frame->f_code, frame->f_lasti};
+}
 #else
 using Frame = _PyInterpreterFrame;
-Frame* outerOf(Frame* frame) { return frame->previous; }
+Frame* outerOf(Frame* frame) {
+  return frame->previous;
+}
 Position positionOf(Frame* frame) {
   if (_PyFrame_IsIncomplete(frame)) {
     return {};
@@ -71,7 +77,9 @@ bool Frames::next() {
   return false;
 }
 
-PyObject* Frames::lineTable() const { return code_->co_linetable; }
+PyObject* Frames::lineTable() const {
+  return code_->co_linetable;
+}
 
 }  // namespace commlens::python
 
@@ -79,8 +87,12 @@ PyObject* Frames::lineTable() const { return code_->co_linetable; }
 
 namespace commlens::python {
 
-bool Frames::next() { return false; }
-PyObject* Frames::lineTable() const { return nullptr; }
+bool Frames::next() {
+  return false;
+}
+PyObject* Frames::lineTable() const {
+  return nullptr;
+}
 
 }  // namespace commlens::python
 

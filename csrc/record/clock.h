@@ -14,8 +14,12 @@ inline int64_t readClockNs(clockid_t clock) {
 }
 
 /// The clock of every event: the one behind Python's time.monotonic_ns().
-inline int64_t nowNs() { return readClockNs(CLOCK_MONOTONIC); }
+inline int64_t nowNs() {
+  return readClockNs(CLOCK_MONOTONIC);
+}
 
-inline int64_t unixNowNs() { return readClockNs(CLOCK_REALTIME); }
+inline int64_t unixNowNs() {
+  return readClockNs(CLOCK_REALTIME);
+}
 
 }  // namespace commlens::record

@@ -13,7 +13,7 @@ namespace commlens::record {
 static_assert(std::endian::native == std::endian::little);
 
 inline constexpr uint32_t kFormatVersion = 1;
-inline constexpr std::array<char, 16> kMagic = {'\x89', 'C', 'O',  'M',  'M',    'L',  'E',
+inline constexpr std::array<char, 16> kMagic = {'\x89', 'C', 'O',  'M',  'M',    'L', 'E',
                                                 'N',    'S', '\r', '\n', '\x1a', '\n'};
 inline constexpr size_t kHeaderBytes = 4096;
 inline constexpr size_t kCellBytes = 56;
@@ -70,7 +70,9 @@ inline constexpr Bits kStepCountBits{3, 3};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
 
-constexpr Bits hasMomentBit(Moment moment) { return {8 + static_cast<int>(moment), 1}; }
+constexpr Bits hasMomentBit(Moment moment) {
+  return {8 + static_cast<int>(moment), 1};
+}
 
 constexpr uint64_t makeStamp(Kind kind, uint64_t number) {
   return kNumberBits.with(kKindBits.with(0, kind), number);

@@ -10,7 +10,9 @@ constexpr uint32_t cellsIn(size_t file_bytes) {
   return static_cast<uint32_t>(std::min<size_t>((file_bytes - kHeaderBytes) / kCellBytes, kNoCell));
 }
 
-constexpr size_t bytesFor(uint32_t cells) { return kHeaderBytes + (size_t{cells} * kCellBytes); }
+constexpr size_t bytesFor(uint32_t cells) {
+  return kHeaderBytes + (size_t{cells} * kCellBytes);
+}
 
 // A short run leaves a small file, and a long one asks the file system once in 4,681 ops.
 constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;

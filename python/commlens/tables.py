@@ -37,9 +37,7 @@ class Tables:
     dropped: int
     warnings: tuple[str, ...]  # about the input
 
-    def events(
-        self, names: Iterable[str] = FIELDS, rows: slice = slice(None)
-    ) -> pl.DataFrame:
+    def events(self, names: Iterable[str] = FIELDS, rows: slice = slice(None)) -> pl.DataFrame:
         """The event table, or some of its columns and rows."""
         launches = self.launches[rows]
 

@@ -199,7 +199,8 @@ class WorklessBackend : public c10d::Backend {
 
 TEST(OtherBackendTest, ItsOpsAreLaunchesAndItsWorkIsLeftAlone) {
   install();
-  const auto group = groupAround(c10::make_intrusive<WorklessBackend>(), c10d::ProcessGroup::CUSTOM);
+  const auto group =
+      groupAround(c10::make_intrusive<WorklessBackend>(), c10d::ProcessGroup::CUSTOM);
   const auto rows = profile([&] { EXPECT_FALSE(allReduce(*group, at::ones({4}))); });
 
   EXPECT_EQ(countsOf(rows), (Counts{{{"commlens::workless:all_reduce", {{4}}}, 1}}));

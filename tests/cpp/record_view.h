@@ -50,7 +50,9 @@ class RecordView {
   const std::byte* data_;
 };
 
-inline Status statusOf(const Cell& cell) { return kStatusBits.get<Status>(cell.stamp); }
+inline Status statusOf(const Cell& cell) {
+  return kStatusBits.get<Status>(cell.stamp);
+}
 
 inline bool has(const Cell& cell, Moment moment) {
   return hasMomentBit(moment).get<bool>(cell.stamp);

@@ -161,7 +161,7 @@ FAILURES = {
     "sync": lambda group: dist.all_reduce(torch.ones(4), group=group),
     "async": lambda group: dist.all_reduce(torch.ones(4), group=group, async_op=True).wait(),
     "future": lambda group: dist.barrier(group, async_op=True).get_future().wait(),
-    "recv": lambda group: dist.recv(torch.ones(4), 1, group),
+    "recv": lambda group: dist.irecv(torch.ones(4), 1, group).wait(timedelta(seconds=0.2)),
     "reduce_scatter": lambda g: dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2), group=g),
     "monitored_barrier": lambda group: dist.monitored_barrier(group, timedelta(seconds=0.2)),
 }

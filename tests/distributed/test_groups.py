@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,8 +40,6 @@ def test_a_destroyed_group_is_freed(run_job):
         return backend(), threads - gloo_threads()
 
     def gloo_threads():
-        from pathlib import Path
-
         names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
         return names.count("pt_gloo_runloop\n")
 
@@ -53,7 +53,14 @@ def test_a_split_of_a_subgroup_has_its_real_members(run_job):
             return None
         parent.bound_device_id = torch.device("cpu", 0)
         dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-        child = dist.split_group(parent, [[1, 2]])
+        options = parent._get_backend(torch.device("cpu")).options
+        # Gloo can split, but torch only asks an accelerator's backend to.
+        pretended = {
+            "is_available": lambda: True,
+            "current_accelerator": lambda: torch.device("cpu"),
+        }
+        with mock.patch.multiple(torch.accelerator, **pretended):
+            child = dist.split_group(parent, [[1, 2]], pg_options=options)
         if rank > 1:
             dist.broadcast(torch.ones(1), group_src=1, group=child)
         dist.broadcast(torch.ones(1), src=1, group=parent)
@@ -109,7 +116,9 @@ def test_r16_a_rank_that_missed_a_whole_world_is_marked(run_job, tmp_path):
         for world in range(2):
             if rank <= world:
                 import commlens  # noqa: F401
-            join_world(rank, 2, tmp_path / f"store{world}")
+            # One name for both stores, as torchrun has one port for both.
+            (tmp_path / str(world)).mkdir(exist_ok=True)
+            join_world(rank, 2, tmp_path / str(world) / "store")
             dist.barrier()
             dist.destroy_process_group()
 

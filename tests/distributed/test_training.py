@@ -93,7 +93,9 @@ def test_r4_fsdp_reduce_scatters_are_called_that(run_job):
 def test_r4_dtensor_on_a_mesh(run_job):
     def job(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        partial = torch.distributed.tensor.DTensor.from_local(torch.ones(8), mesh["dp"], [Partial()])
+        partial = torch.distributed.tensor.DTensor.from_local(
+            torch.ones(8), mesh["dp"], [Partial()]
+        )
         assert partial.redistribute(placements=[Shard(0)]).to_local().tolist() == [2.0] * 4
         return commlens.events()
 

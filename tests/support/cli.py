@@ -10,13 +10,22 @@ ROOT = Path(__file__).parents[2]
 COMMLENS = str(Path(sys.executable).with_name("commlens"))
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
+MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+
+
+def environment(env):
+    return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
 
 
 def run(*command, env=None, status=0, timeout=300, **options):
-    environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
     done = subprocess.run(
         list(map(str, command)),
-        env=environment,
+        env=environment(env),
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -109,6 +109,9 @@ class Writer:
     def run(self, op="all_reduce", *, duration_ns=1000, launch_ns=0, error=None, **fields):
         self.end(self.begin(op, launch_ns=launch_ns, **fields), launch_ns + duration_ns, error)
 
+    def flood(self, first, count):
+        self._shim.shim_flood(self._writer, c_int64(first), c_int64(count))
+
     def step(self, steps, end_ns):
         self._shim.shim_step(self._writer, c_uint64(steps), c_int64(end_ns))
 

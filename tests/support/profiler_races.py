@@ -48,7 +48,9 @@ def stepped(rank):
         return _be_late()
     profiles = []
     cycles = schedule(wait=0, warmup=0, active=1, repeat=2)
-    with profile(**OPTIONS, schedule=cycles, on_trace_ready=lambda p: profiles.append(_rows(p))) as p:
+    with profile(
+        **OPTIONS, schedule=cycles, on_trace_ready=lambda p: profiles.append(_rows(p))
+    ) as p:
         works = _launch()
         p.step()
         _finish(works)

@@ -7,21 +7,39 @@ fraction of a second and still gets processes of its own, to configure, crash or
 import contextlib
 import datetime
 import importlib
+import io
+import marshal
 import multiprocessing
 import multiprocessing.connection
 import os
 import tempfile
 import time
 import traceback
+import types
 
 import cloudpickle
 
-TIME_LIMIT_S = 180
+TIME_LIMIT_S = 150
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
 )
+
+
+class _JobPickler(cloudpickle.Pickler):
+    """Keeps the file names of nested functions, so that their ops have real sites."""
+
+    def reducer_override(self, value):
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _pickled(job):
+    buffer = io.BytesIO()
+    _JobPickler(buffer).dump(job)
+    return buffer.getvalue()
 
 
 def join_world(rank, size, meeting_place, timeout_s=60):
@@ -43,12 +61,12 @@ def _rank_main(pickled_job, rank, size, meeting_place, env, options, results):
             importlib.import_module("commlens")
         if options["join"]:
             join_world(rank, size, meeting_place)
-        result = cloudpickle.loads(pickled_job)(rank)
-        results.send_bytes(cloudpickle.dumps((True, result)))
+        outcome = cloudpickle.dumps((True, cloudpickle.loads(pickled_job)(rank)))
     except BaseException:
-        results.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+        outcome = cloudpickle.dumps((False, traceback.format_exc()))
     # A rank that left early would look like a failure to its peers.
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError, ConnectionError):
+        results.send_bytes(outcome)
         results.recv_bytes()
 
 
@@ -61,7 +79,7 @@ def start_job(job, size=2, env=None, *, import_first=True, join=True):
         processes, pipes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (cloudpickle.dumps(job), rank, size, f"{directory}/store", env, options)
+            arguments = (_pickled(job), rank, size, f"{directory}/store", env, options)
             processes.append(_context.Process(target=_rank_main, args=(*arguments, theirs)))
             processes[-1].start()
             theirs.close()

@@ -82,6 +82,26 @@ void shim_end(Writer* writer, const Ticket* ticket, int64_t end_ns, const char* 
                            .end_ns = given(end_ns)});
 }
 
-void shim_step(Writer* writer, uint64_t steps, int64_t end_ns) { writer->markSteps(steps, end_ns); }
+/// Writes events whose every field follows from their number, faster than Python could.
+void shim_flood(Writer* writer, int64_t first, int64_t count) {
+  const int64_t rank = 0;
+  for (int64_t index = first; index < first + count; ++index) {
+    const ShimLaunch launch{.op = "all_reduce",
+                            .group = "default",
+                            .site = "train.py:1",
+                            .members = &rank,
+                            .size = 1,
+                            .bytes = index,
+                            .launch_ns = index,
+                            .seq = index};
+    Ticket ticket;
+    shim_begin(writer, &launch, &ticket);
+    shim_end(writer, &ticket, 2 * index, index % 3 == 0 ? std::to_string(index).c_str() : nullptr);
+  }
+}
+
+void shim_step(Writer* writer, uint64_t steps, int64_t end_ns) {
+  writer->markSteps(steps, end_ns);
+}
 
 }  // extern "C"

@@ -39,11 +39,15 @@ def build_key() -> str:
     """Names everything that a binary is tied to: the torch build, Python and our source."""
     import torch
 
-    digest = hashlib.sha256(f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()}".encode())
+    digest = hashlib.sha256(
+        f"{torch.version.git_version} {torch.compiled_with_cxx11_abi()}".encode()
+    )
     root = source_root()
     for path in source_files():
         digest.update((root / path).read_bytes())
-    return f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"
+    return (
+        f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{digest.hexdigest()[:16]}"
+    )
 
 
 def cache_directory() -> Path:
@@ -136,7 +140,8 @@ def _find_tools() -> dict[str, str]:
             "`dnf install python3-devel`."
         )
     # pip puts these two beside Python, which is not on PATH unless its environment is activated.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
+    path = os.pathsep.join([*scripts, *os.get_exec_path()])
     tools = {name: shutil.which(name, path=path) or "" for name in ("cmake", "ninja")}
     if not all(tools.values()):
         raise BuildError("CMake or Ninja was not found. Install them: `pip install cmake ninja`.")

@@ -30,7 +30,9 @@ def run(
         raise InputError(f"can't run {command[0]}: {error.strerror}") from error
     if made := _records_in(output) - earlier:
         hint = f"commlens report {shlex.quote(str(output))}"
-        print(printable(f"commlens: made {plural(len(made), 'record')}; see {hint}"), file=sys.stderr)
+        print(
+            printable(f"commlens: made {plural(len(made), 'record')}; see {hint}"), file=sys.stderr
+        )
     elif status == 0:
         warn(printable(f"no operation was recorded in {output}"))
     launch.exit_like(status)

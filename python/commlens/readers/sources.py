@@ -13,6 +13,7 @@ from commlens.readers.attempts import Attempt, may_be_mixed, split_attempts
 from commlens.readers.record_file import RecordFile
 from commlens.record import layout
 from commlens.tables import Tables
+from commlens.wording import plural
 
 _LISTED = 5  # attempts, or unusable files, in one message
 
@@ -87,7 +88,7 @@ def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
             warnings.append(str(error))
             continue
         if record.damaged:
-            warnings.append(f"{file.path} is damaged: {record.damaged:,} events are left out")
+            warnings.append(f"{file.path} is damaged: {plural(record.damaged, 'event')} left out")
         launches.append(record_file.launches_of(record, first_call))
         calls.append(record_file.calls_of(record))
         steps.append(record_file.steps_of(record))

@@ -116,7 +116,9 @@ def _columns(events: NDArray[Any], *, has_steps: bool) -> dict[str, Column]:
         offset |= events["moment_low"][:, index]
         coarse = offset >= layout.MICROSECONDS_FLAG
         offset[coarse] = (offset[coarse] - layout.MICROSECONDS_FLAG) * 1000
-        columns[name] = Column(events["launch_ns"] + offset, layout.HAS_MOMENT[name].of(stamps) == 1)
+        columns[name] = Column(
+            events["launch_ns"] + offset, layout.HAS_MOMENT[name].of(stamps) == 1
+        )
     return columns
 
 

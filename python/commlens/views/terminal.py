@@ -41,7 +41,9 @@ def _headline(report: Report) -> str:
         return f"{sentence}."
     size = f" of {size_text(top.bytes)}" if top.bytes else ""
     total = f"{'at most ' if top.upper_bound else ''}{time_text(top.total_duration_s)}"
-    return f"{sentence}. The most time, {total}, went to {top.op}{size} on {top.group or 'a group'}."
+    return (
+        f"{sentence}. The most time, {total}, went to {top.op}{size} on {top.group or 'a group'}."
+    )
 
 
 def _cells(row: OpRow) -> list[str]:

@@ -1,0 +1,66 @@
+"""Differences of a microsecond, measured on a noisy machine.
+
+Each arm is a process of its own, since a recorder can't be taken out of one. All are pinned to the
+same core and take turns in a shuffled order, so that whatever disturbs a round disturbs every arm.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import random
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+Round = Callable[[], float]
+"""Runs one round, and returns its nanoseconds per op."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    median_us: float
+    error_us: float  # half the width of the median's 95% confidence interval
+
+    @classmethod
+    def between(cls, arm_ns: list[float], base_ns: list[float]) -> "Difference":
+        pairs = sorted(ours - base for ours, base in zip(arm_ns, base_ns, strict=True))
+        middle, reach = len(pairs) // 2, round(0.98 * len(pairs) ** 0.5)
+        width = pairs[min(middle + reach, len(pairs) - 1)] - pairs[max(middle - reach, 0)]
+        return cls(statistics.median(pairs) / 1e3, width / 2e3)
+
+
+def _serve(set_up: Callable[[], Round], core: int, pipe: Connection) -> None:
+    os.sched_setaffinity(0, {core})
+    run_round = set_up()
+    gc.disable()
+    with contextlib.suppress(EOFError):
+        while pipe.recv():
+            pipe.send(run_round())
+
+
+@contextlib.contextmanager
+def _arm(set_up: Callable[[], Round], core: int) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(set_up, core, theirs))
+    process.start()
+    theirs.close()
+    with ours:
+        yield ours
+    process.join()
+
+
+def measure(arms: Mapping[str, Callable[[], Round]], rounds: int) -> dict[str, list[float]]:
+    core = max(os.sched_getaffinity(0))
+    warm_up = 10
+    times: dict[str, list[float]] = {name: [] for name in arms}
+    shuffler = random.Random(0)
+    with contextlib.ExitStack() as stack:
+        pipes = {name: stack.enter_context(_arm(set_up, core)) for name, set_up in arms.items()}
+        for _ in range(warm_up + rounds):
+            for name in shuffler.sample(list(arms), len(arms)):
+                pipes[name].send(True)
+                times[name].append(pipes[name].recv())
+    return {name: values[warm_up:] for name, values in times.items()}

@@ -1,0 +1,57 @@
+"""R10 under valgrind. Stock Gloo has the same race, so only errors under our frames count."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support import cli
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+    import shutil, sys, torch, torch.distributed as dist
+    unguarded_stop = torch.autograd.profiler._disable_profiler
+    import commlens
+    from support import profiler_races, ranks
+
+    rank, directory = int(sys.argv[1]), sys.argv[2]
+
+    def run(race, name):
+        ranks.join_world(rank, 2, f"{directory}/{name}", timeout_s=3000)
+        race(rank)
+        dist.destroy_process_group()
+
+    for race in profiler_races.RACES:
+        run(race, race.__name__)
+    if rank == 0:
+        shutil.copy(f"{directory}/all.xml", f"{directory}/guarded.xml")
+    # Shows that valgrind can see the fault that the guard is there for.
+    torch.autograd.profiler._disable_profiler = unguarded_stop
+    run(profiler_races.restarted, "unguarded")
+"""
+
+
+def our_errors(path):
+    errors = re.findall(r"<kind>(Invalid\w+)</kind>(.*?)</stack>", path.read_text(), re.DOTALL)
+    return [(kind, stack) for kind, stack in errors if "commlens::" in stack]
+
+
+def test_r10_no_invalid_access_of_ours(hook_built, tmp_path):
+    if not shutil.which("valgrind"):
+        pytest.skip("valgrind is not installed")
+    script = cli.write_script(tmp_path / "races.py", SCRIPT)
+    valgrind = ["valgrind", "--xml=yes", f"--xml-file={tmp_path}/all.xml", "--num-callers=30"]
+    valgrind += ["--undef-value-errors=no", "--show-leak-kinds=none", "--freelist-vol=500000000"]
+    env = {"PYTHONPATH": str(cli.ROOT / "tests")}
+    command = [sys.executable, script]
+    with subprocess.Popen([*command, "1", tmp_path], env=cli.environment(env)) as peer:
+        try:
+            cli.run(*valgrind, *command, 0, tmp_path, env=env, timeout=3000, status=None)
+        finally:
+            peer.kill()
+
+    assert our_errors(tmp_path / "guarded.xml") == []
+    assert "InvalidWrite" in dict(our_errors(tmp_path / "all.xml"))

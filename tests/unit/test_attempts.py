@@ -1,0 +1,74 @@
+"""Runs and restarts that share a directory."""
+
+import shutil
+import time
+
+import pytest
+
+import commlens
+
+SECOND = 10**9
+
+
+@pytest.fixture
+def record(writers, tmp_path):
+    """A rank that starts now, runs one `op` and exits."""
+
+    def write(rank, op, world_size=2, **identity):
+        identity.setdefault("started_unix_ns", 0)
+        with writers.open(tmp_path, rank=rank, world_size=world_size, **identity) as writer:
+            writer.run(op, seq=1)
+        return writer.path
+
+    return write
+
+
+def ops(path, **options):
+    return commlens.load(path, **options).events.select("rank", "op").rows()
+
+
+def test_the_newest_is_taken_and_the_message_says_how_to_choose(record, tmp_path):
+    for op in ("first", "second"):
+        record(1, op)
+        record(0, op)
+    assert ops(tmp_path) == [(0, "second"), (1, "second")]
+    assert ops(tmp_path, attempt=1) == [(0, "first"), (1, "first")]
+    [warning] = commlens.load(tmp_path).warnings
+    assert warning.startswith("This is attempt 2 of 2. Choose another with --attempt N")
+    with pytest.raises(commlens.InputError, match="there is no attempt 3, only 1 at 2"):
+        commlens.load(tmp_path, attempt=3)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda: {"rendezvous": "port 1"},
+        lambda: {"world_size": 3},
+        lambda: {"restart": 1},
+        lambda: {"started_unix_ns": time.time_ns()},
+        lambda: {"started_unix_ns": time.time_ns() + 90 * SECOND, "host": "other"},
+    ],
+    ids=["port", "size", "restart", "started after", "started long after elsewhere"],
+)
+def test_a_rank_that_left_no_file_is_not_replaced_by_another_attempts(record, tmp_path, difference):
+    record(0, "first")
+    record(1, "second", **difference())
+    assert (ops(tmp_path, attempt=1), ops(tmp_path)) == ([(0, "first")], [(1, "second")])
+
+
+def test_hosts_may_differ_in_their_clocks_and_restart_counts(record, tmp_path):
+    record(0, "only")
+    record(1, "only", host="other", restart=2, started_unix_ns=time.time_ns() + 20 * SECOND)
+    assert ops(tmp_path) == [(0, "only"), (1, "only")]
+
+
+def test_a_copy_is_not_another_attempt(record, tmp_path):
+    shutil.copy(record(0, "only", world_size=1), tmp_path / "backup.commlens")
+    assert (ops(tmp_path), commlens.load(tmp_path).warnings) == ([(0, "only")], ())
+
+
+def test_two_like_jobs_at_once_are_called_ambiguous(writers, tmp_path):
+    jobs = [writers.open(tmp_path, rank=rank, world_size=2) for rank in (0, 0, 1, 1)]
+    for writer in jobs:
+        writer.close()
+    assert "may be mixed up" in commlens.load(tmp_path).warnings[-1]
