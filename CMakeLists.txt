@@ -7,6 +7,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Given by hand, because torch's own CMake package demands a CUDA toolkit that we don't need.
@@ -17,7 +18,7 @@ option(COMMLENS_TESTS "Build the C++ tests, and treat warnings as errors" OFF)
 
 # NDEBUG must match torch's: it changes the layout of RecordFunction.
 add_compile_definitions(NDEBUG _GLIBCXX_USE_CXX11_ABI=${COMMLENS_CXX11_ABI})
-add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-O2 -fno-plt -Wall -Wextra -Wno-missing-field-initializers)
 if(COMMLENS_TESTS)
   add_compile_options(-Werror)
 endif()

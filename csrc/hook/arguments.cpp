@@ -99,7 +99,7 @@ Arguments::Arguments(const OpSpec& spec, const Roles& roles, const torch::jit::S
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> Arguments::processGroup() const {
-  return values_[roles_.group.value_or(0)].toCustomClass<c10d::ProcessGroup>();
+  return unbox<c10d::ProcessGroup>(values_[roles_.group.value_or(0)]);
 }
 
 bool Arguments::asyncOp() const {
@@ -150,7 +150,7 @@ void Arguments::describe(const Route& route, record::Call& call) const {
   call.dtype = dtypeOf(inputs_.empty() ? outputs_ : inputs_);
   call.reduce_op.reset();
   if (roles_.reduce_op) {
-    const size_t type = values_[*roles_.reduce_op].toCustomClass<c10d::ReduceOp>()->op_;
+    const size_t type = unbox<c10d::ReduceOp>(values_[*roles_.reduce_op])->op_;
     call.reduce_op = type < kReduceOps.size() ? kReduceOps[type] : "unknown";
   }
   call.peer = group.globalRank(integer(roles_.peer));

@@ -16,6 +16,12 @@ namespace commlens {
 
 using Tensors = c10::SmallVector<const at::Tensor*, 4>;
 
+/// IValue::toCustomClass() without its slow check of the type, which the schema has settled.
+template <typename T>
+c10::intrusive_ptr<T> unbox(const c10::IValue& value) {
+  return c10::static_intrusive_pointer_cast<T>(value.toObjectRef().getSlot(0).toCapsule());
+}
+
 /// Where an op's schema keeps each argument that we read. Looked up by name, once.
 struct Roles {
   /// Throws if the schema lacks an argument that the table names.

@@ -33,7 +33,7 @@ void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op
     operation->succeed({});
     return;
   }
-  auto backend_work = work != nullptr ? work->toCustomClass<c10d::Work>() : nullptr;
+  auto backend_work = work != nullptr ? unbox<c10d::Work>(*work) : nullptr;
   if (!backend_work) {
     const int64_t now_ns = record::nowNs();
     operation->succeed({.timing = record::Timing::kFuture,

@@ -35,7 +35,7 @@ std::vector<int64_t> runsOf(const std::vector<int64_t>& ranks) {
 Shared::Shared(std::string packed)
     : payload(std::move(packed)), hash(std::hash<std::string>{}(payload)) {}
 
-void packCall(const Call& call, Detail detail, std::string& out) {
+[[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
   packer.array(detail == Detail::kFull ? 15 : 11);
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
@@ -49,11 +49,9 @@ void packCall(const Call& call, Detail detail, std::string& out) {
 
 Shared packGroup(const Group& group) {
   std::string out;
-  Packer packer(out);
-  packer.array(7);
-  packer.each(group.id, std::string_view(group.label).substr(0, kMaxTextBytes), group.rank,
-              group.size, group.generation, group.seq_aligned,
-              group.members ? std::optional(runsOf(*group.members)) : std::nullopt);
+  Packer(out).tuple(group.id, std::string_view(group.label).substr(0, kMaxTextBytes), group.rank,
+                    group.size, group.generation, group.seq_aligned,
+                    group.members ? std::optional(runsOf(*group.members)) : std::nullopt);
   return Shared(std::move(out));
 }
 

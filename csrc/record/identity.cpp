@@ -62,12 +62,11 @@ Identity identifyThisProcess(const World& world) {
   const int64_t created_unix_ns = unixNowNs();
 
   Identity identity;
-  Packer packer(identity.packed);
-  packer.array(14);
-  packer.each(id, world.rank, world.size, host, getpid(), getppid(),
-              firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
-              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
-              world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import);
+  Packer(identity.packed)
+      .tuple(id, world.rank, world.size, host, getpid(), getppid(),
+             firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
+             created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
+             world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import);
 
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   identity.file_name = "rank-" + std::to_string(world.rank) + "." + host + "." + id + ".commlens";

@@ -6,14 +6,18 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace commlens::record {
 
-/// Appends MessagePack values to a string. Text is packed as binary, since paths and error
-/// messages need not be UTF-8.
+/// Appends MessagePack values to a string, which has them all once the packer is gone. Text is
+/// packed as binary, since paths and error messages need not be UTF-8.
 class Packer {
  public:
-  explicit Packer(std::string& out) : out_(out) {}
+  explicit Packer(std::string& out) : out_(out), size_(out.size()) {}
+  Packer(const Packer&) = delete;
+  Packer& operator=(const Packer&) = delete;
+  ~Packer() { out_.erase(size_); }
 
   void nil() { byte(0xc0); }
 
@@ -47,7 +51,7 @@ class Packer {
     } else {
       tagged(0xc6, text.size(), 4);
     }
-    out_.append(text);
+    text.copy(extend(text.size()), text.size());
   }
 
   void put(std::span<const int64_t> values) {
@@ -66,6 +70,13 @@ class Packer {
     }
   }
 
+  /// Packs an array of the values.
+  template <typename... T>
+  void tuple(const T&... values) {
+    array(sizeof...(values));
+    each(values...);
+  }
+
   /// Packs several values, one after the other.
   template <typename... T>
   void each(const T&... values) {
@@ -73,7 +84,15 @@ class Packer {
   }
 
  private:
-  void byte(uint64_t value) { out_.push_back(static_cast<char>(value)); }
+  /// This runs for every op, where appending to the string byte by byte would show.
+  char* extend(size_t bytes) {
+    if (size_ + bytes > out_.size()) [[unlikely]] {
+      out_.resize(size_ + bytes + 128);
+    }
+    return &out_[std::exchange(size_, size_ + bytes)];
+  }
+
+  void byte(uint64_t value) { *extend(1) = static_cast<char>(value); }
 
   void tagged(uint8_t tag, uint64_t value, int bytes) {
     byte(tag);
@@ -83,6 +102,7 @@ class Packer {
   }
 
   std::string& out_;
+  size_t size_;
 };
 
 }  // namespace commlens::record
