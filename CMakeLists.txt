@@ -27,28 +27,34 @@ find_package(Threads REQUIRED)
 
 find_library(COMMLENS_C10 c10 HINTS "${COMMLENS_TORCH_DIR}/lib" REQUIRED)
 find_library(COMMLENS_TORCH_CPU torch_cpu HINTS "${COMMLENS_TORCH_DIR}/lib" REQUIRED)
-add_library(torch_headers INTERFACE) # pybind11 is among them
+# A distribution's torch has its headers with the system's. pybind11's are beside them either way.
+find_path(COMMLENS_TORCH_INCLUDE torch/library.h HINTS "${COMMLENS_TORCH_DIR}/include" REQUIRED)
+add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE
-  "${COMMLENS_TORCH_DIR}/include" "${COMMLENS_TORCH_DIR}/include/torch/csrc/api/include")
+  "${COMMLENS_TORCH_INCLUDE}" "${COMMLENS_TORCH_INCLUDE}/torch/csrc/api/include")
 
-file(GLOB record_sources CONFIGURE_DEPENDS csrc/record/*.cpp)
-add_library(commlens_record STATIC ${record_sources})
-target_link_libraries(commlens_record PUBLIC Threads::Threads)
-
+file(GLOB core_sources CONFIGURE_DEPENDS
+  csrc/record/*.cpp csrc/process/*.cpp csrc/device/*.cpp csrc/nccl/*.cpp)
 file(GLOB hook_sources CONFIGURE_DEPENDS csrc/hook/*.cpp)
-add_library(commlens_hook STATIC ${hook_sources})
-target_link_libraries(commlens_hook PUBLIC
-  commlens_record torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
+
+# All that needs no torch. Object libraries, since nothing of ours refers to the NCCL plugin.
+add_library(commlens_core OBJECT ${core_sources})
+target_link_libraries(commlens_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(commlens_hook OBJECT ${hook_sources})
+target_link_libraries(commlens_hook PUBLIC torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
 
 # Users wait for this build, and parsing headers is most of it. Linters need the files apart.
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(commlens_record commlens_hook PROPERTIES
+  set_target_properties(commlens_core commlens_hook PROPERTIES
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 add_library(_commlens MODULE csrc/bindings.cpp csrc/python/call_site.cpp csrc/python/frames.cpp)
 target_include_directories(_commlens SYSTEM PRIVATE "${COMMLENS_PYTHON_INCLUDE}")
-target_link_libraries(_commlens PRIVATE commlens_hook)
+target_link_libraries(_commlens PRIVATE commlens_hook commlens_core)
+# The name that NCCL looks for when NCCL_PROFILER_PLUGIN is "commlens".
+target_link_options(_commlens PRIVATE LINKER:-soname,libnccl-profiler-commlens.so LINKER:-z,nodelete)
 # No run path: the module is only loaded after torch, and must use the libraries that torch did.
 set_target_properties(_commlens PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
 

@@ -1,19 +1,28 @@
-# Every target does its own set-up, in .venv and build/.
+# Every target does its own set-up, in .venv and build/. docs/development.md describes them.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+# The backends that the C++ tests are compiled for.
+BACKENDS ?= gloo
+# What the GPU machine lacks, and its Python.
+GPU_KIT_PACKAGES ?= msgspec
+GPU_KIT_PYTHON ?= 3.12
 
 BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
+GOOGLETEST ?= $(abspath $(BUILD))/googletest
+GPU_KIT := $(abspath $(BUILD))/gpu-kit
+export BUILD
 export GLOO_SOCKET_IFNAME ?= lo
 
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
-CMAKE_OPTIONS = $$($(BIN)/python -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
-	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest
+cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
+	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
+	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
-.PHONY: demo test test-cpp test-python test-slow lint format benchmark hook clean
+.PHONY: demo test test-cpp test-python test-slow test-mpi test-gpu test-backend gpu-kit
+.PHONY: benchmark lint format hook native-tests clean
 
 demo: hook
 	rm -rf $(BUILD)/demo
@@ -23,28 +32,53 @@ demo: hook
 
 test: test-cpp test-python
 
-test-cpp: hook $(BUILD)/googletest
-	$(BIN)/cmake -B $(BUILD)/cpp $(CMAKE_OPTIONS) --log-level=WARNING
-	$(BIN)/cmake --build $(BUILD)/cpp --target cpp_tests
-	$(BIN)/ctest --test-dir $(BUILD)/cpp --output-on-failure --timeout 300
+test-cpp: native-tests
+	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300
 
-test-python: hook
+test-python: native-tests
 	$(BIN)/pytest -m 'not slow'
 
 test-slow: hook
 	$(BIN)/pytest -m slow
 
+test-mpi:
+	tests/backends/in-debian $(BUILD)/debian \
+		OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+		OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_mpi_yield_when_idle=1 \
+		PYTHONPATH=/checkout/python HYPOTHESIS_STORAGE_DIRECTORY=/build/hypothesis \
+		make test-backend BACKENDS=mpi BUILD=/build GOOGLETEST=/usr/src/googletest
+
+test-gpu: export PYTHONPATH := $(CURDIR)/python:$(GPU_KIT)/site
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.device_count() or sys.exit("torch sees no GPU")'
+	$(MAKE) test-backend BACKENDS=nccl GOOGLETEST=$(GPU_KIT)/googletest
+	$(PYTHON) benchmarks/gpu.py
+
+# One backend's share of both suites, with the torch that $(PYTHON) has. It installs nothing.
+test-backend: $(GOOGLETEST)
+	$(PYTHON) -m commlens build
+	cmake -B $(BUILD)/$(BACKENDS) $(call cmake_options,$(PYTHON))
+	cmake --build $(BUILD)/$(BACKENDS) --target backend_test
+	ctest --test-dir $(BUILD)/$(BACKENDS) --tests-regex backend_ --output-on-failure --timeout 300
+	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS) and not simulated' -p no:cacheprovider
+
+gpu-kit:
+	rm -rf $(GPU_KIT)
+	tests/cpp/get-googletest $(GPU_KIT)/googletest
+	$(PYTHON) -m pip install --quiet --target $(GPU_KIT)/site --only-binary :all: \
+		--python-version $(GPU_KIT_PYTHON) $(GPU_KIT_PACKAGES)
+
 benchmark: hook
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/record_size.py
 
-lint: $(VENV)/.lint hook $(BUILD)/googletest
+lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/cmake -B $(BUILD)/tidy $(CMAKE_OPTIONS) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
+	$(BIN)/cmake -B $(BUILD)/tidy $(call cmake_options,$(BIN)/python) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
 
 format: $(VENV)/.lint
@@ -55,6 +89,10 @@ format: $(VENV)/.lint
 hook: $(VENV)/.installed
 	$(BIN)/commlens build
 
+native-tests: hook $(GOOGLETEST)
+	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
+	$(BIN)/cmake --build $(BUILD)/cpp --target cpp_tests
+
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[test]'
@@ -64,7 +102,7 @@ $(VENV)/.lint: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e '.[lint]'
 	touch $@
 
-$(BUILD)/googletest:
+$(GOOGLETEST):
 	tests/cpp/get-googletest $@
 
 clean:

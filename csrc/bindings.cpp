@@ -7,15 +7,22 @@
 #include <utility>
 #include <vector>
 
-#include "hook/caller.h"
+#include "hook/device_completion.h"
 #include "hook/hook.h"
-#include "hook/recorder.h"
+#include "nccl/plugin.h"
+#include "process/caller.h"
+#include "process/recorder.h"
 #include "python/call_site.h"
 
 namespace py = pybind11;
 
+// As torch's own bindings declare it.
+PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)  // NOLINT
+
 namespace commlens {
 namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 std::vector<std::string> installForPython(std::vector<std::string> plumbing_prefixes,
                                           std::string c10d_file) {
@@ -27,6 +34,10 @@ std::vector<std::string> installForPython(std::vector<std::string> plumbing_pref
 
 /// The live record, whose memory stays mapped for good. None before the first op.
 std::optional<py::memoryview> recordMemory() {
+  {
+    const py::gil_scoped_release released;
+    settleDevices();
+  }
   record::Writer* writer = Recorder::get().writerIfMade();
   if (writer == nullptr) {
     return std::nullopt;
@@ -58,8 +69,24 @@ PYBIND11_MODULE(_commlens, module) {
                   .late_import = late_import});
   });
   module.def("declare_group", &declareGroup);
-  module.def("close_spans", &closeSpans, py::call_guard<py::gil_scoped_release>());
-  module.def("reopen_spans", &reopenSpans, py::call_guard<py::gil_scoped_release>());
+  module.def("close_spans", &closeSpans, WithoutGil());
+  module.def("reopen_spans", &reopenSpans, WithoutGil());
+
+  module.def("set_device_timing", &setDeviceTiming);
+  module.def("stop_device_timing", &stopDeviceTiming, WithoutGil());
+  module.def("check_bindings", [](const c10d::ProcessGroup& /*group*/) {});
+  module.def("begin_batch", &beginBatch);
+  module.def(
+      "end_batch",
+      [](c10d::Work* work, const std::optional<std::string>& error) {
+        return endBatch(WorkPtr::reclaim_copy(work), error);
+      },
+      WithoutGil());
+  module.def(
+      "declare_abort", [](const c10d::ProcessGroup& group) { declareAbort(&group); }, WithoutGil());
+  module.def(
+      "declare_abort", [](const c10d::Backend& backend) { declareAbort(&backend); }, WithoutGil());
+  module.def("offer_nccl_plugin", &nccl::offer);
 
   module.def("record_memory", &recordMemory);
   module.def("make_record", [] {

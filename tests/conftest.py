@@ -18,8 +18,8 @@ settings.load_profile("seeded")
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
-for _name in ("COMMLENS_DIR", "COMMLENS_BUFFER_MB", "COMMLENS_DISABLE"):
-    os.environ.pop(_name, None)
+for _name in ("DIR", "BUFFER_MB", "DISABLE", "DEVICE_TIMING", "NCCL_PLUGIN"):
+    os.environ.pop(f"COMMLENS_{_name}", None)
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@
 
 #include <optional>
 
-#include "hook/group.h"
 #include "hook/group_registry.h"
 #include "hook/op_table.h"
+#include "process/group.h"
 #include "record/definitions.h"
 
 namespace commlens {

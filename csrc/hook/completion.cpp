@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "hook/forwarding_work.h"
+#include "hook/host_work.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -58,7 +58,7 @@ void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op
   }
   if (!future || operation->asyncOp()) {
     *work = c10::intrusive_ptr<c10d::Work>(
-        c10::make_intrusive<ForwardingWork>(std::move(backend_work), operation));
+        c10::make_intrusive<HostWork>(std::move(backend_work), operation));
   }
 }
 

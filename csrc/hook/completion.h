@@ -1,4 +1,4 @@
-// How an event ends: the one thing that differs by backend.
+// How an event ends, unless it is timed on a GPU.
 #pragma once
 
 #include <ATen/core/ivalue.h>

@@ -1,36 +1,40 @@
 #pragma once
 
 #include <torch/version.h>
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
-#include <memory>
-
-#include "hook/operation.h"
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace commlens {
 
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-/// Stands in for the backend's Work, to see the caller wait. It makes no call on that Work that
-/// the caller didn't, except to ask how a finished op ended. As thread-safe as that Work is.
+/// Stands in for the backend's Work, so that a subclass can see the caller wait. As thread-safe as
+/// that Work is.
 ///
 /// It must override every virtual of c10d::Work: the base class would answer for an op that
 /// never fails.
-class ForwardingWork final : public c10d::Work {
+class ForwardingWork : public c10d::Work {
  public:
-  ForwardingWork(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<Operation> operation);
+  explicit ForwardingWork(WorkPtr work)
+      : c10d::Work(-1, work->retrieveOpType()), work_(std::move(work)) {}
 
-  bool wait(std::chrono::milliseconds timeout) override;
-  bool isCompleted() override;
-  void synchronize() override;
-  FuturePtr getFuture() override;
-
+  bool wait(std::chrono::milliseconds timeout) override {
+    const bool completed = work_->wait(timeout);
+    unregister();
+    return completed;
+  }
+  void synchronize() override {
+    work_->synchronize();
+    unregister();
+  }
+  void blockCurrentStream() override { work_->blockCurrentStream(); }
+  bool isCompleted() override { return work_->isCompleted(); }
   bool isSuccess() const override { return work_->isSuccess(); }
   std::exception_ptr exception() const override { return work_->exception(); }
   int sourceRank() const override { return work_->sourceRank(); }
   std::vector<at::Tensor> result() override { return work_->result(); }
-  void blockCurrentStream() override { work_->blockCurrentStream(); }
   void abort() override { work_->abort(); }
+  FuturePtr getFuture() override { return work_->getFuture(); }
   FuturePtr getFutureResult() override { return work_->getFutureResult(); }
   float getDuration() const override { return work_->getDuration(); }
   uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
@@ -38,15 +42,18 @@ class ForwardingWork final : public c10d::Work {
   std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
 #endif
 
+ protected:
+  [[nodiscard]] c10d::Work& backendWork() const { return *work_; }
+
  private:
-  void succeed(const record::Update& update);
-  void unregister();
+  /// The backend's Work has just tried to unregister itself, but torch knows it by our address.
+  void unregister() {
+    if (c10d::allow_inflight_collective_as_graph_input()) {
+      c10d::unregister_work(WorkPtr::unsafe_reclaim_from_nonowning(this));
+    }
+  }
 
-  c10::intrusive_ptr<c10d::Work> work_;
-  std::shared_ptr<Operation> operation_;
+  WorkPtr work_;
 };
-
-/// Ends an op as its completed future says.
-void endFromFuture(Operation& operation, const c10::ivalue::Future& future);
 
 }  // namespace commlens

@@ -8,9 +8,10 @@
 #include <unordered_map>
 #include <utility>
 
-#include "hook/fork.h"
 #include "hook/hook.h"
-#include "hook/recorder.h"
+#include "hook/nccl_backend.h"
+#include "process/fork.h"
+#include "process/recorder.h"
 
 namespace commlens {
 namespace {
@@ -102,11 +103,25 @@ class GroupRegistry {
     }
     Route& route = entry.routes[device];
     if (!route.group) {
-      route.backend = backendName(*process_group, device);
+      identifyBackend(*process_group, device, route);
       route.followed = device == c10::kCPU && (route.backend == "gloo" || route.backend == "mpi");
+      if (device == c10::kCUDA && route.backend.starts_with("nccl")) {
+        route.communicator = communicatorOf(process_group);
+      }
       route.group = entry.group;
     }
     return &route;
+  }
+
+  void declareAbort(const void* target) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    for (const auto& [process_group, entry] : entries_) {
+      for (const auto& [device, route] : entry.routes) {
+        if (route.communicator && (process_group == target || route.backend_address == target)) {
+          route.communicator->fail(device::Communicator::kAborted);
+        }
+      }
+    }
   }
 
  private:
@@ -119,11 +134,14 @@ class GroupRegistry {
     std::map<c10::DeviceType, Route> routes;
   };
 
-  static std::string backendName(c10d::ProcessGroup& process_group, c10::DeviceType device) {
+  static void identifyBackend(c10d::ProcessGroup& process_group, c10::DeviceType device,
+                              Route& route) {
     try {
-      return process_group.getBackend(device)->getBackendName();
+      const auto backend = process_group.getBackend(device);
+      route.backend = backend->getBackendName();
+      route.backend_address = backend.get();
     } catch (const c10::Error&) {
-      return process_group.getBackendName();  // the op is about to fail, and will say why
+      route.backend = process_group.getBackendName();  // the op is about to fail, and will say why
     }
   }
 
@@ -177,6 +195,11 @@ Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
 void declareWorld(const record::World& world) {
   GroupRegistry::get().declareWorld(world);
   Recorder::get().setWorld(world);
+}
+
+void declareAbort(const void* group_or_backend) {
+  settleDevices();
+  GroupRegistry::get().declareAbort(group_or_backend);
 }
 
 void declareGroup(const std::string& name, Members members, uint64_t prior_ops, bool seq_aligned) {

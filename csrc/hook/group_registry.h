@@ -7,7 +7,9 @@
 #include <memory>
 #include <string>
 
-#include "hook/group.h"
+#include "device/communicator.h"
+#include "hook/op_table.h"
+#include "process/group.h"
 
 namespace commlens {
 
@@ -17,6 +19,9 @@ struct Route {
   std::string backend;
   /// The host runs the ops, and we know how this backend's Work and futures behave.
   bool followed = false;
+  /// Set instead if the backend is NCCL, whose ops can be timed on the GPU.
+  std::shared_ptr<device::Communicator> communicator;
+  const void* backend_address = nullptr;
   /// Per row of kOps. getFuture() says no by throwing, which is too slow to ask twice.
   std::array<std::atomic<bool>, kOps.size()> lacks_future{};
 };

@@ -24,6 +24,17 @@ void declareWorld(const record::World& world);
 void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> members,
                   uint64_t prior_ops, bool seq_aligned);
 
+/// Whether NCCL ops are timed on the GPU from now on. Off at first.
+void setDeviceTiming(bool on);
+/// Returns once the record has the ops that the GPUs have finished, or after a second for each. It
+/// doesn't wait for any op.
+void settleDevices();
+/// The same, and then for good. To be called before the job's groups are torn down at exit.
+void stopDeviceTiming();
+
+/// Must come before a ProcessGroup or its Backend is aborted, which ends its kernels early.
+void declareAbort(const void* group_or_backend);
+
 /// Must enclose the call that stops a profiler, which frees what an open span would later write
 /// to. The first ends every open span and begins no more until the second.
 void closeSpans();

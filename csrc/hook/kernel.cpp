@@ -8,10 +8,11 @@
 
 #include "hook/arguments.h"
 #include "hook/completion.h"
-#include "hook/fault.h"
+#include "hook/device_completion.h"
 #include "hook/hook.h"
 #include "hook/operation.h"
-#include "hook/recorder.h"
+#include "process/fault.h"
+#include "process/recorder.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -35,6 +36,10 @@ class Kernel final : public c10::OperatorKernel {
       contained([&] { launch(*stack, launched); });
     }
     try {
+      std::optional<DispatchScope> scope;
+      if (launched.dispatch) {
+        scope.emplace(*launched.dispatch);
+      }
       op.redispatchBoxed(keys & kAfterHook, stack);
     } catch (const std::exception&) {
       if (launched.operation) {
@@ -44,8 +49,12 @@ class Kernel final : public c10::OperatorKernel {
     }
     if (launched.operation && launched.operation->needsFollowing()) {
       contained([&] {
-        follow(launched.operation, *launched.route, op_index_,
-               roles_.returns_work ? &stack->back() : nullptr);
+        c10::IValue* work = roles_.returns_work ? &stack->back() : nullptr;
+        if (launched.on_device) {
+          std::move(*launched.on_device).follow(launched.operation, work);
+        } else {
+          follow(launched.operation, *launched.route, op_index_, work);
+        }
       });
     }
   }
@@ -55,6 +64,8 @@ class Kernel final : public c10::OperatorKernel {
     c10::intrusive_ptr<c10d::ProcessGroup> process_group;  // keeps the route valid
     Route* route = nullptr;
     std::shared_ptr<Operation> operation;
+    std::optional<Dispatch> dispatch;  // these two for NCCL alone
+    std::optional<DeviceLaunch> on_device;
   };
 
   void launch(const torch::jit::Stack& stack, Launched& launched) const {
@@ -67,8 +78,24 @@ class Kernel final : public c10::OperatorKernel {
     }
     const Route& route = *launched.route;
     launched.operation = std::make_shared<Operation>(route, arguments);
-    if (Recorder::get().enabled()) {
-      launched.operation->begin(route, arguments, expectedTiming(route, op_index_));
+    if (route.communicator) {
+      launchOnNccl(arguments, launched);
+    } else if (Recorder::get().enabled()) {
+      launched.operation->begin(route, arguments, expectedTiming(route, op_index_), nullptr);
+    }
+  }
+
+  static void launchOnNccl(const Arguments& arguments, Launched& launched) {
+    const Route& route = *launched.route;
+    Dispatch& dispatch = launched.dispatch.emplace(Dispatch{.group = route.group});
+    if (!Recorder::get().enabled()) {
+      return;
+    }
+    contained([&] { launched.on_device = DeviceLaunch::prepare(route, arguments); });
+    const auto timing = launched.on_device ? record::Timing::kDevice : record::Timing::kLaunch;
+    launched.operation->begin(route, arguments, timing, &dispatch);
+    if (launched.on_device) {
+      launched.on_device->markReady();
     }
   }
 

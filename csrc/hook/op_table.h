@@ -4,13 +4,12 @@
 #include <cstdint>
 #include <string_view>
 
+#include "process/group.h"
+
 namespace commlens {
 
 /// Where the whole array is, whose size is an event's `bytes`.
 enum class Whole : uint8_t { kInputs, kOutputs, kLargerSide, kInputsPerRank, kOutputsPerRank };
-
-/// Which counter numbers the op.
-enum class Lane : uint8_t { kCollective, kSend, kRecv };
 
 /// A dispatcher op: its public name, and the names of its tensor arguments. Every other argument
 /// has the same name in all schemas. A row whose op this torch lacks is passed over.

@@ -4,13 +4,22 @@
 
 #include <string>
 
-#include "hook/caller.h"
-#include "hook/fault.h"
-#include "hook/recorder.h"
+#include "process/caller.h"
+#include "process/fault.h"
+#include "process/recorder.h"
 #include "record/clock.h"
 
 namespace commlens {
 namespace {
+
+std::shared_ptr<const Label> regionFor(const Arguments& arguments) {
+  // On a device, autograd runs the backward pass on threads of its own.
+  const bool for_another_thread = !threadRegion() && arguments.device() != c10::Device(c10::kCPU) &&
+                                  torch::autograd::get_current_graph_task_id() != -1;
+  return for_another_thread ? latestRegion() : threadRegion();
+}
+
+}  // namespace
 
 std::string errorText(const std::exception_ptr& error) {
   try {
@@ -27,15 +36,6 @@ std::string errorText(const std::exception_ptr& error) {
   }
 }
 
-std::shared_ptr<const Label> regionFor(const Arguments& arguments) {
-  // On a device, autograd runs the backward pass on threads of its own.
-  const bool for_another_thread = !threadRegion() && arguments.device() != c10::Device(c10::kCPU) &&
-                                  torch::autograd::get_current_graph_task_id() != -1;
-  return for_another_thread ? latestRegion() : threadRegion();
-}
-
-}  // namespace
-
 Operation::Operation(const Route& route, const Arguments& arguments)
     : group_(route.group),
       counter_(arguments.counter()),
@@ -49,7 +49,8 @@ Operation::~Operation() {
   }
 }
 
-void Operation::begin(const Route& route, const Arguments& arguments, record::Timing timing) {
+void Operation::begin(const Route& route, const Arguments& arguments, record::Timing timing,
+                      Dispatch* dispatch) {
   Recorder& recorder = Recorder::get();
   record::Writer& writer = recorder.writer();
   const Caller caller = findCaller();
@@ -76,7 +77,18 @@ void Operation::begin(const Route& route, const Arguments& arguments, record::Ti
       .any_source = any_source_};
   ticket_ = writer.begin(description.launch);
   writer_ = &writer;
+  if (dispatch != nullptr) {
+    dispatch->event = ticket_;
+    dispatch->launch = description.launch;
+    dispatch->region = region;
+  }
   span_ = Span::begin(description, arguments.inputs());
+}
+
+void Operation::endSpan() {
+  if (span_) {
+    span_->leave();
+  }
 }
 
 void Operation::update(const record::Update& update) noexcept {

@@ -8,9 +8,13 @@
 #include "hook/arguments.h"
 #include "hook/group_registry.h"
 #include "hook/span.h"
+#include "process/dispatch.h"
 #include "record/writer.h"
 
 namespace commlens {
+
+/// Takes null for an op that was aborted.
+[[nodiscard]] std::string errorText(const std::exception_ptr& error);
 
 /// One op from its launch to its end: its number, its event and its span. It holds no tensor and
 /// no Work. After the dispatch, any thread may call it.
@@ -22,8 +26,11 @@ class Operation {
   Operation& operator=(const Operation&) = delete;
   ~Operation();
 
-  /// Writes the event and begins the span.
-  void begin(const Route& route, const Arguments& arguments, record::Timing timing);
+  /// Writes the event and begins the span, and tells `dispatch` of the event if there is one.
+  void begin(const Route& route, const Arguments& arguments, record::Timing timing,
+             Dispatch* dispatch);
+  /// For an op that goes on without the host.
+  void endSpan();
 
   /// Whether anything depends on seeing it end.
   [[nodiscard]] bool needsFollowing() const { return writer_ != nullptr || any_source_; }

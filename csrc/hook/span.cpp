@@ -4,8 +4,8 @@
 #include <unordered_set>
 #include <utility>
 
-#include "hook/fork.h"
 #include "hook/hook.h"
+#include "process/fork.h"
 
 namespace commlens {
 namespace {
@@ -55,8 +55,11 @@ std::unique_ptr<Span> Span::begin(const Description& description, const Tensors&
   const std::scoped_lock lock(forkSafeMutex<Span>());
   if (spanBoard().closed == 0) {
     spanBoard().attached.insert(span.get());
-    // An async row has no self time and no children, so the stock rows keep theirs.
-    span->function_._setAsync();
+    // An async row has no self time and no children, so the stock rows keep theirs. A row that
+    // ends with its dispatch is their parent, and so has their kernels in its device total.
+    if (description.launch.onHost()) {
+      span->function_._setAsync();
+    }
     span->function_.before(rowName(description), &values, &span->args_.values());
   }
   return span;
@@ -84,12 +87,20 @@ void Span::update(const record::Update& update) {
   }
 }
 
+void Span::leave() {
+  const std::scoped_lock lock(forkSafeMutex<Span>());
+  if (spanBoard().attached.contains(this)) {
+    end();
+  }
+}
+
 void Span::end() {
   const c10::DebugInfoGuard guard(std::exchange(profiler_, nullptr));
   function_.end();  // does nothing the second time
 }
 
 void closeSpans() {
+  settleDevices();
   const std::scoped_lock lock(forkSafeMutex<Span>());
   ++spanBoard().closed;
   for (Span* span : std::exchange(spanBoard().attached, {})) {

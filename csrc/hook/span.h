@@ -22,6 +22,8 @@ class Span {
   Span& operator=(const Span&) = delete;
   ~Span();
 
+  /// Ends the row, whose `args` can still be updated.
+  void leave();
   /// Ends the span when the update has a status.
   void update(const record::Update& update);
 

@@ -59,7 +59,6 @@ TraceArgs::TraceArgs(const Description& description) {
   const record::Launch& launch = description.launch;
   const record::Call& call = *launch.call;
   const record::Group& group = description.group->fields();
-  const bool followed = launch.timing != record::Timing::kLaunch;
 
   // The profiler takes no null, so a null is left out.
   const auto number = [&](const char* name, std::optional<int64_t> value) {
@@ -75,6 +74,7 @@ TraceArgs::TraceArgs(const Description& description) {
   number("rank", group.rank);
   word("op", call.op);
   word("variant", call.variant);
+  word("origin", "c10d");
   word("backend", call.backend);
   word("device", call.device);
   word("group_id", group.id);
@@ -97,7 +97,7 @@ TraceArgs::TraceArgs(const Description& description) {
   }
   number("bytes", call.bytes);
   number("launch_ns", launch.launch_ns);
-  number("start_ns", followed ? std::optional(launch.launch_ns) : std::nullopt);
+  launch.onHost() ? number("start_ns", launch.launch_ns) : word("start_ns", "");
   values_.emplace("async_op", call.async_op);
   if (description.site != nullptr) {
     word("site", description.site->text);
@@ -116,7 +116,7 @@ TraceArgs::TraceArgs(const Description& description) {
     word("peer", "");
     word("seq", "");
   }
-  if (followed && !call.async_op) {
+  if (launch.onHost() && !call.async_op) {
     fillOnce("blocked_start_ns", launch.launch_ns);
   }
 }
@@ -151,6 +151,7 @@ void TraceArgs::update(const record::Update& update) {
   if (update.timing) {
     fill("timing", kTimingNames.at(static_cast<size_t>(*update.timing)));
   }
+  fillOnce("start_ns", update.start_ns);
   fillOnce("end_ns", update.end_ns);
   fillOnce("blocked_start_ns", update.blocked_start_ns);
   fillOnce("blocked_end_ns", update.blocked_end_ns);

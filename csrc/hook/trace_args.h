@@ -6,8 +6,8 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "hook/caller.h"
-#include "hook/group.h"
+#include "process/caller.h"
+#include "process/group.h"
 #include "record/writer.h"
 
 namespace commlens {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "hook/caller.h"
+#include "process/caller.h"
 
 namespace commlens::python {
 

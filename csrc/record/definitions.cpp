@@ -37,10 +37,12 @@ Shared::Shared(std::string packed)
 
 [[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
-  packer.array(detail == Detail::kFull ? 15 : 11);
+  const bool with_lists = detail == Detail::kFull && call.shapes_known;
+  packer.array(with_lists ? 16 : 12);
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
-              call.async_op, call.peer, call.tag, call.root, call.bytes);
-  if (detail == Detail::kFull) {
+              call.async_op, call.peer, call.tag, call.root, call.bytes,
+              static_cast<uint8_t>(call.origin));
+  if (with_lists) {
     packShapes(packer, call.input_shapes);
     packShapes(packer, call.output_shapes);
     packer.each(call.input_splits, call.output_splits);

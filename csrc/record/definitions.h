@@ -13,6 +13,9 @@ namespace commlens::record {
 
 using Shape = std::span<const int64_t>;
 
+/// Who issued an op: c10d's dispatcher, a CUDA graph's replay, or a direct call to NCCL.
+enum class Origin : uint8_t { kDispatcher, kGraph, kNccl };
+
 /// The arguments of an op. It only views text and shapes, so it must not outlive the call.
 struct Call {
   std::string_view op;
@@ -26,6 +29,8 @@ struct Call {
   std::optional<int64_t> tag;
   std::optional<int64_t> root;
   int64_t bytes = 0;
+  Origin origin = Origin::kDispatcher;
+  bool shapes_known = true;
   std::vector<Shape> input_shapes;
   std::vector<Shape> output_shapes;
   std::optional<std::vector<int64_t>> input_splits;

@@ -38,7 +38,16 @@ struct Header {
 };
 static_assert(sizeof(Header) == kHeaderBytes);
 
-enum class Kind : uint8_t { kEmpty, kEvent, kDefinition, kContinuation, kSteps, kClaimed };
+enum class Kind : uint8_t {
+  kEmpty,
+  kEvent,
+  kDefinition,
+  kContinuation,
+  kSteps,
+  kClaimed,
+  kKernel,
+  kLink,
+};
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
@@ -108,6 +117,34 @@ struct StepsBody {
   std::array<int64_t, 6> end_ns;
 };
 
+// The next two are notes from NCCL on the event whose number they carry. They are rewritten in
+// place, so each of their words must make sense by itself.
+
+struct KernelBody {
+  int64_t start_ns;           // 0 until a channel has started
+  int64_t end_ns;             // counts once the status is ok
+  uint64_t running_channels;  // a bit each
+  std::array<char, 16> algorithm;
+  std::array<char, 6> protocol;
+  uint16_t channels;
+};
+
+enum class WaitingFor : uint8_t { kNothing, kGpu, kPeer, kNetwork };
+
+/// What NCCL's proxy thread has moved to or from one peer on one channel.
+struct LinkBody {
+  int64_t moved_ns;
+  int64_t bytes;
+  int32_t peer;  // a global rank, or -1
+  int32_t nccl_peer;
+  uint32_t steps;
+  uint32_t steps_done;
+  uint8_t channel;
+  bool sends;
+  WaitingFor waiting_for;
+  std::array<char, 13> reserved;
+};
+
 struct Cell {
   uint64_t stamp;
   union {
@@ -115,6 +152,8 @@ struct Cell {
     DefinitionBody definition;
     ContinuationBody continuation;
     StepsBody steps;
+    KernelBody kernel;
+    LinkBody link;
   };
 
   [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(stamp); }

@@ -41,8 +41,9 @@ uint32_t Ring::claim() {
     const uint32_t index = cursor_++;
     Cell& cell = cells_[index];
     const Kind kind = cell.kind();
-    const bool kept = kind == Kind::kEvent && kFollowedBit.get<bool>(cell.stamp) && !crowded_;
-    if (kind == Kind::kEmpty || kind == Kind::kSteps || (kind == Kind::kEvent && !kept)) {
+    const bool in_use =
+        kind == Kind::kDefinition || kind == Kind::kContinuation || kind == Kind::kClaimed;
+    if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
       evict(cell);
       return index;
     }

@@ -66,8 +66,7 @@ Ticket Writer::begin(const Launch& launch) {
   stamp = kTimingBits.with(stamp, launch.timing);
   stamp = kHasSeqBit.with(stamp, launch.seq.has_value());
   stamp = kFollowedBit.with(stamp, true);
-  if (launch.timing == Timing::kFuture || launch.timing == Timing::kObserved) {
-    // The host runs these ops itself: they start at the call, which blocks unless it is async.
+  if (launch.onHost()) {
     stamp = hasMomentBit(Moment::kStart).with(stamp, true);
     stamp = hasMomentBit(Moment::kBlockedStart).with(stamp, !launch.call->async_op);
   }
@@ -166,6 +165,32 @@ void Writer::reopen(Cell& cell) {
   const uint64_t pending = kStatusBits.with(cell.stamp, Status::kPending);
   retract(cell, hasMomentBit(Moment::kEnd).with(pending, false));
   ring_.release(cell.event.outcome);
+}
+
+template <typename Fill>
+void Writer::writeNote(Ticket& note, Kind kind, uint64_t number, Status status, const Fill& fill) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  if (find(note, kind) == nullptr) {
+    note.cell = ring_.claim();
+  } else if (note.number != number) {
+    retract(ring_[note.cell], makeStamp(Kind::kClaimed, 0));
+  }
+  note.number = number;
+  Cell& cell = ring_[note.cell];
+  fill(cell);
+  const uint64_t stamp = kStatusBits.with(makeStamp(kind, number), status);
+  publish(cell.stamp, kFollowedBit.with(stamp, status == Status::kPending));
+}
+
+void Writer::annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body) {
+  writeNote(note, Kind::kKernel, number, status, [&](Cell& cell) { cell.kernel = body; });
+}
+
+void Writer::annotate(Ticket& note, uint64_t number, Status status, const LinkBody& body) {
+  writeNote(note, Kind::kLink, number, status, [&](Cell& cell) { cell.link = body; });
 }
 
 void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {

@@ -27,6 +27,11 @@ struct Launch {
   std::optional<uint64_t> seq;
   uint64_t step = 0;
   Timing timing = Timing::kLaunch;
+
+  /// The host runs such an op itself: it starts at the call, which blocks unless it is async.
+  [[nodiscard]] bool onHost() const {
+    return timing == Timing::kFuture || timing == Timing::kObserved;
+  }
 };
 
 /// What was learnt about an op since. Fields left empty stay as they are.
@@ -64,6 +69,11 @@ class Writer {
   /// ok, since an op can still succeed after a wait() on it has timed out.
   void update(Ticket ticket, const Update& update);
 
+  /// Adds NCCL's account to the event numbered `number`. It replaces the note that `note` names,
+  /// if the record still has that, and leaves `note` naming the new one.
+  void annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body);
+  void annotate(Ticket& note, uint64_t number, Status status, const LinkBody& body);
+
   /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
   void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
 
@@ -81,6 +91,8 @@ class Writer {
   uint32_t useShared(const Shared* shared);
   Cell* find(Ticket ticket, Kind kind) const;
   void reopen(Cell& cell);
+  template <typename Fill>
+  void writeNote(Ticket& note, Kind kind, uint64_t number, Status status, const Fill& fill);
 
   std::unique_ptr<Storage> storage_;
   std::atomic<bool> abandoned_ = false;

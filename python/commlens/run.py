@@ -20,6 +20,11 @@ class Run:
         return self._tables.events()
 
     @property
+    def progress(self) -> pl.DataFrame:
+        """How far NCCL got on each channel and with each peer. Empty without the NCCL plugin."""
+        return self._tables.progress
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         """Files that were left out, and why; other attempts that there are."""
         return self._tables.warnings

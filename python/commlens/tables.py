@@ -10,15 +10,23 @@ from commlens.record.header import Header
 
 FIELDS = tuple(field.name for field in fields(Event))
 
+
+def _alike(dtype: pl.DataType, *names: str) -> dict[str, pl.DataType]:
+    return dict.fromkeys(names, dtype)
+
+
 CALL_SCHEMA = pl.Schema(
-    {
-        **dict.fromkeys(["rank", "group_size", "peer", "tag", "root", "bytes"], pl.Int64),
-        **dict.fromkeys(["op", "variant", "backend", "device", "dtype", "reduce_op"], pl.String),
-        **dict.fromkeys(["group_id", "group", "site", "region"], pl.String),
-        **dict.fromkeys(["async_op", "seq_aligned"], pl.Boolean),
-        **dict.fromkeys(["input_shapes", "output_shapes"], pl.List(pl.List(pl.Int64))),
-        **dict.fromkeys(["input_splits", "output_splits"], pl.List(pl.Int64)),
-    }
+    _alike(pl.Int64(), "rank", "group_size", "peer", "tag", "root", "bytes")
+    | _alike(pl.String(), "op", "variant", "origin", "backend", "device", "dtype", "reduce_op")
+    | _alike(pl.String(), "group_id", "group", "site", "region")
+    | _alike(pl.Boolean(), "async_op", "seq_aligned")
+    | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")
+    | _alike(pl.List(pl.Int64), "input_splits", "output_splits")
+)
+PROGRESS_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "rank", "number", "channel")
+    | _alike(pl.String(), "status", "direction", "waiting_for")
+    | _alike(pl.Int64(), "peer", "nccl_peer", "steps", "steps_done", "bytes", "moved_ns")
 )
 
 
@@ -33,6 +41,7 @@ class Tables:
     launches: pl.DataFrame  # a row per event, by rank and then by age; `call` indexes `calls`
     calls: pl.DataFrame
     steps: pl.DataFrame  # rank, step, end_ns
+    progress: pl.DataFrame  # from the NCCL plugin; `rank` and `number` name an event
     processes: tuple[Header, ...]  # by rank
     dropped: int
     warnings: tuple[str, ...]  # about the input

@@ -1,4 +1,6 @@
 set(COMMLENS_GOOGLETEST_DIR "" CACHE PATH "GoogleTest's sources; get-googletest finds them")
+set(COMMLENS_TEST_BACKENDS gloo CACHE STRING "Any of gloo, mpi and nccl, as a list")
+
 add_library(googletest STATIC
   "${COMMLENS_GOOGLETEST_DIR}/googletest/src/gtest-all.cc"
   "${COMMLENS_GOOGLETEST_DIR}/googletest/src/gtest_main.cc")
@@ -6,33 +8,67 @@ target_include_directories(googletest SYSTEM PUBLIC "${COMMLENS_GOOGLETEST_DIR}/
 target_include_directories(googletest PRIVATE "${COMMLENS_GOOGLETEST_DIR}/googletest")
 target_compile_options(googletest PRIVATE -O0 -w)
 
-# The writer needs no torch, so it can be built whole under each sanitizer.
-function(add_writer_test name sanitizers)
-  add_executable(${name} writer_test.cpp ${record_sources})
+add_library(simulated_gpu SHARED ../simulation/gpu.cpp)
+set_target_properties(simulated_gpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+
+add_library(simulated_torch MODULE ../simulation/torch_backend.cpp ../simulation/nccl.cpp)
+target_compile_options(simulated_torch PRIVATE -O0)
+target_link_libraries(simulated_torch PRIVATE
+  simulated_gpu torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
+
+# What needs no torch can be built whole under each sanitizer.
+function(add_core_test name sanitizers)
+  add_executable(${name}
+    writer_test.cpp timer_test.cpp plugin_test.cpp ../simulation/nccl.cpp ${core_sources})
   target_compile_options(${name} PRIVATE
-    -O1 -g -fsanitize=${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>) # its one fence is for readers in other processes
+    -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-subobject-linkage>) # the fence is for other processes
   target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
-  target_link_libraries(${name} PRIVATE googletest Threads::Threads)
+  target_link_libraries(${name} PRIVATE simulated_gpu googletest Threads::Threads ${CMAKE_DL_LIBS})
   # Older sanitizer runtimes crash where the kernel randomises more address bits than they expect.
   add_test(NAME ${name} COMMAND setarch -R $<TARGET_FILE:${name}>)
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
     set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   endif()
 endfunction()
-add_writer_test(writer_asan_ubsan address,undefined)
-add_writer_test(writer_tsan thread)
+add_core_test(core_asan_ubsan address,undefined)
+add_core_test(core_tsan thread)
 
-# torch's wheels ship ProcessGroupGloo.hpp without the Gloo headers that it includes.
-foreach(header algorithm common/error context rendezvous/store transport/device)
-  file(CONFIGURE OUTPUT gloo/${header}.h CONTENT "#include \"gloo_names.h\"\n")
+add_executable(backend_test backend_test.cpp)
+target_compile_options(backend_test PRIVATE -O0)
+target_link_libraries(backend_test PRIVATE commlens_hook commlens_core googletest)
+foreach(backend ${COMMLENS_TEST_BACKENDS})
+  string(TOUPPER ${backend} upper)
+  target_compile_definitions(backend_test PRIVATE USE_C10D_${upper})
+  add_test(NAME backend_${backend}
+    COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/two-ranks" ${backend} $<TARGET_FILE:backend_test>)
 endforeach()
 
-add_executable(hook_test hook_test.cpp)
-target_compile_definitions(hook_test PRIVATE USE_C10D_GLOO)
-target_compile_options(hook_test PRIVATE -O0)
-target_include_directories(hook_test PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(hook_test PRIVATE commlens_hook googletest)
-add_test(NAME hook_test COMMAND hook_test)
+if(gloo IN_LIST COMMLENS_TEST_BACKENDS)
+  # torch's wheels ship ProcessGroupGloo.hpp without the Gloo headers that it includes.
+  foreach(header algorithm common/error context rendezvous/store transport/device)
+    file(CONFIGURE OUTPUT gloo/${header}.h CONTENT "#include \"gloo_names.h\"\n")
+  endforeach()
+  target_include_directories(backend_test PRIVATE . "${CMAKE_CURRENT_BINARY_DIR}")
+endif()
 
-add_custom_target(cpp_tests DEPENDS hook_test writer_asan_ubsan writer_tsan)
+if(mpi IN_LIST COMMLENS_TEST_BACKENDS)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI REQUIRED COMPONENTS CXX)
+  target_link_libraries(backend_test PRIVATE MPI::MPI_CXX)
+endif()
+
+if(nccl IN_LIST COMMLENS_TEST_BACKENDS)
+  # The wheels have NCCL's headers and most of CUDA's. The rest are in the toolkit.
+  file(GLOB wheel_includes "${COMMLENS_TORCH_DIR}/../nvidia/*/include")
+  find_path(COMMLENS_CUDA_INCLUDE crt/host_config.h REQUIRED
+    HINTS ${wheel_includes} "$ENV{CUDA_HOME}/include" /usr/local/cuda/include
+      "${COMMLENS_TORCH_DIR}/../triton/backends/nvidia/include")
+  target_include_directories(backend_test SYSTEM PRIVATE ${wheel_includes} ${COMMLENS_CUDA_INCLUDE})
+  file(GLOB cuda_runtime "${COMMLENS_TORCH_DIR}/../nvidia/*/lib/libcudart.so.*")
+  target_link_libraries(backend_test PRIVATE ${cuda_runtime}
+    "${COMMLENS_TORCH_DIR}/lib/libtorch_cuda.so" "${COMMLENS_TORCH_DIR}/lib/libc10_cuda.so")
+  target_link_options(backend_test PRIVATE LINKER:--allow-shlib-undefined)
+endif()
+
+add_custom_target(cpp_tests DEPENDS backend_test core_asan_ubsan core_tsan simulated_torch)

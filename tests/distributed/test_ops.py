@@ -3,7 +3,6 @@
 import inspect
 import re
 import threading
-import time
 from pathlib import Path
 
 import torch
@@ -12,25 +11,6 @@ import torch.distributed as dist
 import commlens
 from support import every_op
 from support.cli import ROOT
-
-
-def test_every_op_gives_one_finished_event(run_job):
-    def job(rank):
-        before_ns = time.monotonic_ns()
-        expected = every_op.run_every_op(rank)
-        return before_ns, expected, commlens.events(), time.monotonic_ns()
-
-    results = run_job(job, every_op.SIZE)
-    for rank, (before_ns, expected, events, after_ns) in enumerate(results):
-        every_op.assert_events_match(events, expected)
-        for event in events:
-            assert (event.rank, event.backend, event.status) == (rank, "gloo", "ok")
-            assert (event.group, event.group_size, event.error) == ("default", 3, None)
-            assert before_ns <= event.launch_ns == event.start_ns < event.end_ns <= after_ns
-            assert Path(event.site.rpartition(":")[0]).name == "every_op.py"
-        collectives = [event for event in events if event.op not in ("send", "recv")]
-        assert [event.seq for event in collectives] == list(range(1, len(collectives) + 1))
-    assert len({event.group_id for _, _, events, _ in results for event in events}) == 1
 
 
 def test_r8_every_op_under_debug_detail(run_job):

@@ -10,12 +10,15 @@ ROOT = Path(__file__).parents[2]
 COMMLENS = str(Path(sys.executable).with_name("commlens"))
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
-MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
 MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+
+
+def mpirun(size):
+    return ["mpirun", "-n", size, "--oversubscribe", "--bind-to", "none"]
 
 
 def environment(env):

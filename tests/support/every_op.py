@@ -8,7 +8,7 @@ import torch.distributed as dist
 SIZE = 3
 
 
-def run_every_op(rank, *, skip=()):
+def run_every_op(rank, *, skip=(), ones=torch.ones):
     """Returns the expected fields of this rank's events, in order."""
     expected = []
 
@@ -17,9 +17,6 @@ def run_every_op(rank, *, skip=()):
             call()
             shapes = {"input_shapes": inputs, "output_shapes": outputs}
             expected.append({"variant": variant, "op": op, "bytes": size_bytes} | shapes | fields)
-
-    def ones(*shape):
-        return torch.ones(*shape)
 
     def parts():
         return [ones(2) for _ in range(SIZE)]
@@ -38,7 +35,8 @@ def run_every_op(rank, *, skip=()):
     expect("allreduce_coalesced_", "all_reduce", 20, [[2], [3]], [[2], [3]],
            lambda: dist.all_reduce_coalesced([ones(2), ones(3)]), reduce_op="sum")
     expect("broadcast_", "broadcast", 16, [[2]], [[2]],
-           lambda: dist.broadcast(ones(2).long(), 2), root=2, dtype="int64", reduce_op=None)
+           lambda: dist.broadcast(ones(2, dtype=torch.int64), 2),
+           root=2, dtype="int64", reduce_op=None)
     expect("reduce_", "reduce", 8, [[2]], [[2]],
            lambda: dist.reduce(ones(2), 1, dist.ReduceOp.MIN), root=1, reduce_op="min")
     expect("allgather_", "all_gather", 24, [[2]], listed,
@@ -71,7 +69,7 @@ def run_every_op(rank, *, skip=()):
         for peer in (1, 2):
             expect("send", "send", 8, [[2]], [[2]],
                    lambda peer=peer: dist.send(ones(2), peer, tag=7), peer=peer, tag=7, seq=1)
-    elif rank == 1:
+    elif rank == 1 or "recv_any_source_" in skip:
         expect("recv_", "recv", 8, [[2]], [[2]],
                lambda: dist.recv(ones(2), 0, tag=7), peer=0, tag=7, seq=1, async_op=False)
     else:

@@ -36,7 +36,7 @@ class _JobPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _pickled(job):
+def pickled(job):
     buffer = io.BytesIO()
     _JobPickler(buffer).dump(job)
     return buffer.getvalue()
@@ -79,7 +79,7 @@ def start_job(job, size=2, env=None, *, import_first=True, join=True):
         processes, pipes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            arguments = (_pickled(job), rank, size, f"{directory}/store", env, options)
+            arguments = (pickled(job), rank, size, f"{directory}/store", env, options)
             processes.append(_context.Process(target=_rank_main, args=(*arguments, theirs)))
             processes[-1].start()
             theirs.close()

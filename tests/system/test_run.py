@@ -61,7 +61,8 @@ def test_r14_an_elastic_restart_is_a_new_attempt(tmp_path):
         import os, sys, torch, torch.distributed as dist
         restart = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         rank = int(os.environ["RANK"])
-        dist.init_process_group("gloo", f"file://{sys.argv[1]}{restart}/store", rank=rank, world_size=2)
+        store = f"file://{sys.argv[1]}{restart}/store"
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
         for _ in range(restart + 1):
             dist.barrier()
         sys.exit(restart == 0 and rank == 1)
@@ -89,7 +90,7 @@ def test_mpirun(tmp_path, where):
         pytest.skip("mpirun is not installed")
     script = train(tmp_path, 'main(int(os.environ["OMPI_COMM_WORLD_RANK"]), sys.argv[1])')
     ours = [cli.COMMLENS, "run", "-o", tmp_path / "out", "--"]
-    launchers = [*ours, *cli.MPIRUN] if where == "outside" else [*cli.MPIRUN, *ours]
+    launchers = [*ours, *cli.mpirun(2)] if where == "outside" else [*cli.mpirun(2), *ours]
     cli.run(*launchers, sys.executable, script, tmp_path / "store", env=cli.MPI_ENVIRONMENT)
     assert assert_both_ranks_recorded(tmp_path / "out", script).warnings == ()
 

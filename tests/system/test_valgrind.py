@@ -1,4 +1,4 @@
-"""R10 under valgrind. Stock Gloo has the same race, so only errors under our frames count."""
+"""R10 under valgrind. Stock Gloo has the same race, so only errors that our code led to count."""
 
 import re
 import shutil
@@ -36,7 +36,8 @@ SCRIPT = """
 
 def our_errors(path):
     errors = re.findall(r"<kind>(Invalid\w+)</kind>(.*?)</stack>", path.read_text(), re.DOTALL)
-    return [(kind, stack) for kind, stack in errors if "commlens::" in stack]
+    innermost = [(kind, re.search(r"<fn>(commlens|c10d)::.*", stack)) for kind, stack in errors]
+    return [(kind, frame[0]) for kind, frame in innermost if frame and frame[1] == "commlens"]
 
 
 def test_r10_no_invalid_access_of_ours(hook_built, tmp_path):

@@ -9,10 +9,17 @@ from commlens.record.layout import State
 from commlens.tables import Tables
 from commlens.wording import plural, ranks_text, runs_text
 
+_LISTED_RANKS = 4
+
 
 def find_caveats(tables: Tables) -> tuple[str, ...]:
-    events = tables.events(["rank", "op", "group", "status", "error", "timing", "seq_aligned"])
-    return (*_about_ranks(tables), *_about_events(events), *_about_gaps(tables))
+    events = tables.events(["rank", "op", "backend", "status", "error", "timing", "seq_aligned"])
+    return (
+        *_about_ranks(tables),
+        *_about_events(events),
+        *_about_channels(tables),
+        *_about_gaps(tables),
+    )
 
 
 def _about_ranks(tables: Tables) -> Iterator[str]:
@@ -38,15 +45,42 @@ def _about_events(events: pl.DataFrame) -> Iterator[str]:
     if len(pending := events.filter(pl.col("status") == "pending")):
         yield f"{on_ranks(pending)} had not been seen to end"
     if len(untimed := events.filter(pl.col("timing") == "launch")):
-        yield (
-            f"Only the launch is known of {on_ranks(untimed)}: ops are timed on CPU tensors "
-            "under Gloo and MPI"
+        hint = (
+            ": NCCL is timed under `commlens run` or COMMLENS_DEVICE_TIMING=1, and "
+            "--nccl-plugin times what that can't"
         )
+        on_nccl = untimed["backend"].str.starts_with("nccl").any()
+        yield f"Only the launch is known of {on_ranks(untimed)}{hint if on_nccl else ''}"
     if len(unaligned := events.filter(~pl.col("seq_aligned"))):
         yield (
             f"The numbers of {on_ranks(unaligned)} may not line up with other ranks': import "
             "commlens before init_process_group"
         )
+
+
+def _about_channels(tables: Tables) -> Iterator[str]:
+    """A rank's link that has been still for longest, or else the channels that never stopped."""
+    unfinished = tables.progress.filter(pl.col("status") != "ok")
+    if unfinished.is_empty():
+        return
+    events = tables.events(["rank", "number", "op", "group"])
+    unfinished = unfinished.join(events, on=["rank", "number"]).sort(
+        "rank", "number", "moved_ns", "channel", nulls_last=True
+    )
+    for some in unfinished.partition_by("rank")[:_LISTED_RANKS]:
+        first = some.row(0, named=True)
+        where = f"On rank {first['rank']}, NCCL had not finished {first['op']} on {first['group']}"
+        if first["direction"] is None:
+            channels = some.filter(number=first["number"])["channel"]
+            yield f"{where}: still running on channel {', '.join(map(str, channels))}"
+            continue
+        peer = f"rank {first['peer']}"
+        if first["peer"] is None:
+            peer = f"NCCL's rank {first['nccl_peer']}"
+        moved = "sent {} steps to" if first["direction"] == "send" else "received {} steps from"
+        steps = f"{first['steps_done']} of {first['steps']}"
+        cause = f", and was waiting for the {first['waiting_for']}" if first["waiting_for"] else ""
+        yield f"{where}: channel {first['channel']} had {moved.format(steps)} {peer}{cause}"
 
 
 def _about_gaps(tables: Tables) -> Iterator[str]:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import typing_extensions
 
-from commlens.capture import groups
+from commlens.capture import groups, nccl_plugin
 
 
 def attach(extension: Any) -> None:
     groups.watch(extension)
+    nccl_plugin.offer(extension)
     _guard_profiler_stop(extension)
     _mark_exit_of_forked_workers(extension)
     c10d_file = torch.distributed.distributed_c10d.__file__
@@ -66,6 +67,7 @@ def _mark_exit_of_forked_workers(extension: Any) -> None:
 
     def mark_if_worker() -> None:
         if multiprocessing.parent_process() is not None:
+            extension.stop_device_timing()
             extension.mark_exit()
 
     register(None)

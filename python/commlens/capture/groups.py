@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commlens.capture import settings
+from commlens.capture import device_timing, settings
 from commlens.errors import warn
 
 Arguments = Mapping[str, Any]
@@ -78,6 +78,7 @@ class _GroupWatcher:
 
     def _configure(self) -> None:
         self._extension.configure(os.fsencode(settings.record_directory()), settings.buffer_bytes())
+        device_timing.configure(self._extension)
 
     def _declare_world(self, group: dist.ProcessGroup) -> None:
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
@@ -118,5 +119,5 @@ def _rendezvous(group: dist.ProcessGroup) -> str:
     if isinstance(store, dist.TCPStore):
         return f"port {store.port}"
     if isinstance(store, dist.FileStore):
-        return f"file {os.path.basename(store.path)}"
+        return f"file {os.path.basename(store.path)}"  # type: ignore[attr-defined]
     return ""

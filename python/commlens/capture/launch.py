@@ -21,16 +21,18 @@ _PASSED_ON = {
 _SI_KERNEL = 0x80
 
 
-def recording_environment(directory: Path) -> dict[str, str]:
+def recording_environment(directory: Path, nccl_plugin: str | None) -> dict[str, str]:
     python_path = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
     return {
         **os.environ,
+        **({"COMMLENS_NCCL_PLUGIN": nccl_plugin} if nccl_plugin else {}),
+        "COMMLENS_DEVICE_TIMING": os.environ.get("COMMLENS_DEVICE_TIMING") or "1",
         "COMMLENS_DIR": str(directory.absolute()),
         "PYTHONPATH": os.pathsep.join(python_path),
     }
 
 
-def run(command: Sequence[str], directory: Path) -> int:
+def run(command: Sequence[str], directory: Path, nccl_plugin: str | None = None) -> int:
     """Returns the command's exit status, or minus the signal that ended it.
 
     Raises `OSError` if it can't be started. The signals that are passed on stay blocked.
@@ -42,7 +44,7 @@ def run(command: Sequence[str], directory: Path) -> int:
     pid = os.posix_spawnp(
         command[0],
         list(command),
-        recording_environment(directory),
+        recording_environment(directory, nccl_plugin),
         setsigmask=mask,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores for its own sake
     )

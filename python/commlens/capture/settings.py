@@ -17,7 +17,23 @@ with contextlib.suppress(OSError):
 
 
 def disabled() -> bool:
-    return os.environ.get("COMMLENS_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+    return _is_on("COMMLENS_DISABLE")
+
+
+def device_timing() -> bool:
+    return _is_on("COMMLENS_DEVICE_TIMING")
+
+
+def nccl_plugin() -> bool:
+    return _is_on("COMMLENS_NCCL_PLUGIN")
+
+
+def nccl_proxy_detail() -> bool:
+    return os.environ.get("COMMLENS_NCCL_PLUGIN", "").lower() == "proxy"
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def record_directory() -> str:

@@ -19,13 +19,25 @@ def run(
             "--output", "-o", metavar="DIR", envvar="COMMLENS_DIR", help="Where the records go."
         ),
     ] = Path("commlens-records"),
+    nccl_plugin: Annotated[
+        bool,
+        typer.Option(
+            "--nccl-plugin", help="Add NCCL's kernel times, graph replays and direct calls."
+        ),
+    ] = False,
+    nccl_proxy: Annotated[
+        bool,
+        typer.Option("--nccl-proxy", help="The same, and network progress per channel and peer."),
+    ] = False,
 ) -> None:
     """Record every Python process that a command starts."""
     from commlens.capture import launch
 
     earlier = _records_in(output)
     try:
-        status = launch.run(command, output)
+        status = launch.run(
+            command, output, "proxy" if nccl_proxy else "1" if nccl_plugin else None
+        )
     except OSError as error:
         raise InputError(f"can't run {command[0]}: {error.strerror}") from error
     if made := _records_in(output) - earlier:

@@ -11,10 +11,11 @@ import polars as pl
 
 from commlens.errors import InputError
 from commlens.record import layout
-from commlens.record.decoding import Column, Record, decode
+from commlens.record.column import Column
+from commlens.record.decoding import TEXT_COLUMNS, Record, decode
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import take_image
-from commlens.tables import CALL_SCHEMA
+from commlens.tables import CALL_SCHEMA, PROGRESS_SCHEMA
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def launches_of(record: Record, first_call: int) -> pl.DataFrame:
         pl.col("call") + first_call,
         _lookup(frame["status"], layout.STATUSES),
         _lookup(frame["timing"], layout.TIMINGS),
-        _lookup(frame["error"], record.errors),
+        *(_lookup(frame[name], record.texts) for name in TEXT_COLUMNS),
     )
 
 
@@ -76,6 +77,11 @@ def calls_of(record: Record) -> pl.DataFrame:
 def steps_of(record: Record) -> pl.DataFrame:
     rank = np.full(len(record.steps), record.header.rank)
     return pl.DataFrame({"rank": rank, "step": record.steps, "end_ns": record.step_ends_ns})
+
+
+def progress_of(record: Record) -> pl.DataFrame:
+    rows = [(record.header.rank, *row) for row in record.progress]
+    return pl.DataFrame(rows, schema=PROGRESS_SCHEMA, orient="row")
 
 
 def _series(name: str, column: Column) -> pl.Series:

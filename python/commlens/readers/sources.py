@@ -79,7 +79,7 @@ def _records_in(directory: Path) -> list[Path]:
 
 
 def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
-    launches, calls, steps, headers, generations = [], [], [], [], []
+    launches, calls, steps, progress, headers, generations = [], [], [], [], [], []
     dropped = first_call = 0
     for file in files:
         try:
@@ -92,6 +92,7 @@ def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
         launches.append(record_file.launches_of(record, first_call))
         calls.append(record_file.calls_of(record))
         steps.append(record_file.steps_of(record))
+        progress.append(record_file.progress_of(record))
         headers.append(record.header)
         generations.append(max((group.generation for group in record.groups), default=0))
         first_call += len(record.calls)
@@ -107,6 +108,7 @@ def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
         launches=pl.concat(launches),
         calls=pl.concat(calls, rechunk=True),
         steps=pl.concat(steps),
+        progress=pl.concat(progress),
         processes=tuple(headers),
         dropped=dropped,
         warnings=tuple(warnings),

@@ -3,45 +3,39 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commlens.record import layout
+from commlens.record.column import Column, Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, parse_header
 from commlens.record.image import stamps_of
 from commlens.record.layout import Image, Kind
+from commlens.record.notes import Progress, apply_kernels, read_progress
 
-Integers = NDArray[np.int64]
+TEXT_COLUMNS = ("error", "algorithm", "protocol")
 _T = TypeVar("_T")
-
-
-class Column(NamedTuple):
-    values: Integers
-    valid: NDArray[np.bool_]
-
-    @classmethod
-    def full(cls, values: NDArray[Any]) -> "Column":
-        return cls(values.astype(np.int64), np.ones(len(values), np.bool_))
 
 
 @dataclass(frozen=True)
 class Record:
     """Each column has a row per event, oldest first.
 
-    `call` and `error` index `calls` and `errors`; `status` and `timing` index the layout's names.
-    `source` replaces the call's `peer` where it is valid.
+    `call` indexes `calls`, the `TEXT_COLUMNS` index `texts`, and `status` and `timing` index the
+    layout's names. `source` replaces the call's `peer` where it is valid.
     """
 
     header: Header
     columns: dict[str, Column]
     calls: list[dict[str, Any]]
-    errors: list[str | None]
+    texts: list[str | None]
     groups: list[Group]
     steps: Integers  # the steps whose end is known
     step_ends_ns: Integers
+    progress: list[Progress]
     damaged: int  # events that could not be read
 
     def __len__(self) -> int:
@@ -63,7 +57,7 @@ def decode(image: Image) -> Record:
     statuses = layout.STATUS.of(found["stamp"])
     error_cells = np.where(statuses == layout.FAILED, found["outcome"], layout.NO_CELL)
     calls, call_index = _resolve(found["call"], definitions.call)
-    errors, error_index = _resolve(error_cells, definitions.text)
+    texts, error_index = _resolve(error_cells, definitions.text)
     # An error's text is written after its event, so a live copy can lack it and be sound.
     sound = (call_index >= 0) & (statuses < len(layout.STATUSES))
     sound &= layout.TIMING.of(found["stamp"]) < len(layout.TIMINGS)
@@ -71,15 +65,18 @@ def decode(image: Image) -> Record:
     columns = _columns(found[sound], has_steps=header.steps > 0)
     columns["call"] = Column.full(call_index[sound])
     columns["error"] = Column(error_index[sound], error_index[sound] >= 0)
+    kernels = cells.view(layout.KERNEL)[kinds == Kind.KERNEL]
+    apply_kernels(kernels, columns, texts)
     steps, step_ends_ns = _step_ends(cells.view(layout.STEPS)[kinds == Kind.STEPS])
     return Record(
         header=header,
         columns=columns,
         calls=calls,
-        errors=errors,
+        texts=texts,
         groups=list(definitions.groups.values()),
         steps=steps,
         step_ends_ns=step_ends_ns,
+        progress=read_progress(kernels, cells.view(layout.LINK)[kinds == Kind.LINK]),
         damaged=int((~sound).sum()),
     )
 

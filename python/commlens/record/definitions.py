@@ -1,9 +1,8 @@
 """Reads what a record stores once and its events refer to."""
 
-import functools
 import struct
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -33,6 +32,7 @@ class _PackedCall(msgspec.Struct, array_like=True):
     tag: Int64 | None
     root: Int64 | None
     bytes: Int64
+    origin: Annotated[int, msgspec.Meta(ge=0, lt=len(layout.ORIGINS))]
     input_shapes: list[list[Int64]] | None = None
     output_shapes: list[list[Int64]] | None = None
     input_splits: list[Int64] | None = None
@@ -47,6 +47,11 @@ class _PackedGroup(msgspec.Struct, array_like=True):
     generation: Size
     seq_aligned: bool
     runs: list[Int64] | None
+
+
+_DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
+    kind: msgspec.msgpack.Decoder(kind) for kind in (_PackedCall, _PackedGroup, bytes)
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ class Definitions:
                 name: text(value) if isinstance(value, bytes) else value
                 for name, value in msgspec.structs.asdict(packed).items()
             },
+            "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,
             "group_id": group and group.id,
             "group": group and group.label,
@@ -115,7 +121,7 @@ class Definitions:
             cell, payload = self._visit(cell, _CONTINUATION, Kind.CONTINUATION)
             parts.append(payload)
         try:
-            return _decoder(kind).decode(b"".join(parts)[:length]), uses
+            return _DECODERS[kind].decode(b"".join(parts)[:length]), uses
         except (msgspec.DecodeError, RecursionError) as error:
             raise DamagedError from error
 
@@ -128,11 +134,6 @@ class Definitions:
             raise DamagedError
         self._visited[cell] = True
         return values
-
-
-@functools.cache
-def _decoder(kind: type) -> "msgspec.msgpack.Decoder[Any]":
-    return msgspec.msgpack.Decoder(kind)
 
 
 def _ranges(runs: list[int]) -> tuple[range, ...]:

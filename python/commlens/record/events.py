@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from commlens.record import layout
-from commlens.record.decoding import Record
+from commlens.record.decoding import TEXT_COLUMNS, Record
 
 Shapes = list[list[int]]
 
@@ -45,6 +45,10 @@ class Event:
     seq_aligned: bool
     variant: str
     device: str
+    origin: str
+    algorithm: str | None
+    protocol: str | None
+    channels: int | None
 
 
 def events_of(record: Record) -> list[Event]:
@@ -56,13 +60,14 @@ def events_of(record: Record) -> list[Event]:
         columns.append(values.tolist())
 
     events = []
-    for values in zip(*columns, strict=True):
-        fields = dict(zip(record.columns, values, strict=True))
+    for row in zip(*columns, strict=True):
+        fields = dict(zip(record.columns, row, strict=True))
         fields |= record.calls[fields.pop("call")]
         if (source := fields.pop("source")) is not None:
             fields["peer"] = source
-        if fields["error"] is not None:
-            fields["error"] = record.errors[fields["error"]]
+        for name in TEXT_COLUMNS:
+            if fields[name] is not None:
+                fields[name] = record.texts[fields[name]]
         fields["status"] = layout.STATUSES[fields["status"]]
         fields["timing"] = layout.TIMINGS[fields["timing"]]
         events.append(Event(**fields))

@@ -47,6 +47,32 @@ EVENT = np.dtype(
     ]
 )
 STEPS = np.dtype([("stamp", "<u8"), ("end_ns", "<i8", (6,))])
+KERNEL = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("running_channels", "<u8"),
+        ("algorithm", "S16"),
+        ("protocol", "S6"),
+        ("channels", "<u2"),
+    ]
+)
+LINK = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("moved_ns", "<i8"),
+        ("bytes", "<i8"),
+        ("peer", "<i4"),
+        ("nccl_peer", "<i4"),
+        ("steps", "<u4"),
+        ("steps_done", "<u4"),
+        ("channel", "u1"),
+        ("sends", "u1"),
+        ("waiting_for", "u1"),
+        ("reserved", "V13"),
+    ]
+)
 
 
 class State(enum.IntEnum):
@@ -61,13 +87,16 @@ class Kind(enum.IntEnum):
     DEFINITION = 2
     CONTINUATION = 3
     STEPS = 4
+    KERNEL = 6
+    LINK = 7
 
 
 STATUSES = ("pending", "ok", "failed")
 TIMINGS = ("future", "observed", "device", "kernel", "launch")
 MOMENTS = ("start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
-PENDING = STATUSES.index("pending")
-FAILED = STATUSES.index("failed")
+ORIGINS = ("c10d", "graph", "nccl")
+WAITING_FOR = (None, "gpu", "peer", "network")
+PENDING, OK, FAILED = range(len(STATUSES))
 
 
 class Bits(NamedTuple):

@@ -23,7 +23,7 @@ def totals_text(record: Record | None) -> str:
     rows = np.array(row_of_call)[columns["call"].values]
     is_async = np.array([call["async_op"] for call in record.calls])[columns["call"].values]
     status = columns["status"].values
-    timed = columns["end_ns"].valid & (status == layout.STATUSES.index("ok"))
+    timed = columns["end_ns"].valid & (status == layout.OK)
     observed = columns["timing"].values == layout.TIMINGS.index("observed")
     duration_s = timed * (columns["end_ns"].values - columns["start_ns"].values) / 1e9
     count, timed_count, total_s, bounds = (

@@ -5,10 +5,12 @@
 #include <map>
 #include <optional>
 
-#include "hook/op_table.h"
 #include "record/definitions.h"
 
 namespace commlens {
+
+/// Which counter numbers the op.
+enum class Lane : uint8_t { kCollective, kSend, kRecv };
 
 /// One of a group's counters. Collectives share one; sends and recvs have one per peer and tag.
 struct Counter {

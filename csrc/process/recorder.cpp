@@ -1,11 +1,11 @@
-#include "hook/recorder.h"
+#include "process/recorder.h"
 
 #include <cstdlib>
 #include <system_error>
 #include <utility>
 
-#include "hook/fault.h"
-#include "hook/fork.h"
+#include "process/fault.h"
+#include "process/fork.h"
 #include "record/clock.h"
 #include "record/heartbeat.h"
 
@@ -37,6 +37,11 @@ void Recorder::configure(Settings settings) {
 void Recorder::setWorld(const record::World& world) {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
   world_ = world;
+}
+
+int64_t Recorder::rank() const {
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  return world_.rank;
 }
 
 record::Writer& Recorder::writer() {

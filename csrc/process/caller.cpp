@@ -1,9 +1,9 @@
-#include "hook/caller.h"
+#include "process/caller.h"
 
 #include <atomic>
 #include <utility>
 
-#include "hook/fork.h"
+#include "process/fork.h"
 
 namespace commlens {
 namespace {

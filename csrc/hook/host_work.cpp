@@ -1,8 +1,8 @@
-#include "hook/forwarding_work.h"
+#include "hook/host_work.h"
 
 #include <utility>
 
-#include "hook/fault.h"
+#include "process/fault.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -27,13 +27,10 @@ void endFromFuture(Operation& operation, const c10::ivalue::Future& future) {
   }
 }
 
-ForwardingWork::ForwardingWork(c10::intrusive_ptr<c10d::Work> work,
-                               std::shared_ptr<Operation> operation)
-    : c10d::Work(-1, work->retrieveOpType()),
-      work_(std::move(work)),
-      operation_(std::move(operation)) {}
+HostWork::HostWork(WorkPtr work, std::shared_ptr<Operation> operation)
+    : ForwardingWork(std::move(work)), operation_(std::move(operation)) {}
 
-bool ForwardingWork::wait(std::chrono::milliseconds timeout) {
+bool HostWork::wait(std::chrono::milliseconds timeout) {
   // A wait for an op that is over blocks nobody.
   const bool blocks = !operation_->succeeded();
   if (blocks) {
@@ -41,7 +38,7 @@ bool ForwardingWork::wait(std::chrono::milliseconds timeout) {
   }
   bool completed = false;
   try {
-    completed = work_->wait(timeout);
+    completed = ForwardingWork::wait(timeout);
   } catch (const std::exception&) {
     if (blocks) {
       operation_->fail(endOfWait(), std::current_exception());
@@ -53,46 +50,33 @@ bool ForwardingWork::wait(std::chrono::milliseconds timeout) {
   } else if (blocks) {
     operation_->fail(endOfWait(), nullptr);
   }
-  unregister();
   return completed;
 }
 
-bool ForwardingWork::isCompleted() {
-  const bool completed = work_->isCompleted();
+bool HostWork::isCompleted() {
+  const bool completed = ForwardingWork::isCompleted();
   if (completed && !operation_->succeeded()) {
     contained([&] {
       const record::Update update{.end_ns = record::nowNs()};
-      if (work_->isSuccess()) {
+      if (isSuccess()) {
         succeed(update);
       } else {
-        operation_->fail(update, work_->exception());
+        operation_->fail(update, exception());
       }
     });
   }
   return completed;
 }
 
-void ForwardingWork::succeed(const record::Update& update) {
+void HostWork::succeed(const record::Update& update) {
   contained([&] {
-    operation_->succeed(
-        update, operation_->anySource() ? std::optional(work_->sourceRank()) : std::nullopt);
+    operation_->succeed(update,
+                        operation_->anySource() ? std::optional(sourceRank()) : std::nullopt);
   });
 }
 
-void ForwardingWork::synchronize() {
-  work_->synchronize();
-  unregister();
-}
-
-/// The backend's Work has just tried to unregister itself, but torch knows it by our address.
-void ForwardingWork::unregister() {
-  if (c10d::allow_inflight_collective_as_graph_input()) {
-    c10d::unregister_work(c10::intrusive_ptr<c10d::Work>::unsafe_reclaim_from_nonowning(this));
-  }
-}
-
-FuturePtr ForwardingWork::getFuture() {
-  FuturePtr future = work_->getFuture();
+FuturePtr HostWork::getFuture() {
+  FuturePtr future = ForwardingWork::getFuture();
   if (operation_->succeeded()) {
     return future;
   }

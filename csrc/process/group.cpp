@@ -1,8 +1,8 @@
-#include "hook/group.h"
+#include "process/group.h"
 
 #include <utility>
 
-#include "hook/fork.h"
+#include "process/fork.h"
 
 namespace commlens {
 

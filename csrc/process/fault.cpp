@@ -1,4 +1,4 @@
-#include "hook/fault.h"
+#include "process/fault.h"
 
 #include <atomic>
 #include <cstdio>

@@ -27,6 +27,8 @@ class Recorder {
   void configure(Settings settings);
   void setWorld(const record::World& world);
 
+  [[nodiscard]] int64_t rank() const;
+
   [[nodiscard]] bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
   void setEnabled(bool enabled) { enabled_ = enabled; }
 

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "device/gpu.h"
+
+namespace commlens::device {
+
+/// A group's backend, as far as timing goes. Any thread may call it.
+///
+/// NCCL deals with a timeout by aborting, which makes stuck kernels end as if they had succeeded.
+/// So no end is believed until the communicator has been found sound after it.
+class Communicator {
+ public:
+  static constexpr const char* kAborted = "its group was aborted";
+
+  using Probe = std::function<std::optional<std::string>()>;
+
+  /// `probe` asks the backend for its error.
+  explicit Communicator(Probe probe) : probe_(std::move(probe)) {}
+
+  /// The first reason stands.
+  void fail(std::string reason) {
+    const std::scoped_lock lock(mutex_);
+    if (!failed_) {
+      reason_ = std::move(reason);
+      failed_ = true;
+    }
+  }
+
+  void probe() {
+    if (auto reason = failed_ ? std::nullopt : probe_()) {
+      fail(std::move(*reason));
+    }
+  }
+
+  [[nodiscard]] bool failed() const { return failed_; }
+  /// Only once it has failed.
+  [[nodiscard]] const std::string& reason() const { return reason_; }
+
+  /// Calls `use` with our stream that shadows this communicator's on `gpu`, null at first, and
+  /// keeps other threads off it meanwhile.
+  template <typename Use>
+  auto withShadow(const Gpu& gpu, const Use& use) {
+    const std::scoped_lock lock(shadows_mutex_);
+    return use(shadows_[&gpu]);
+  }
+
+ private:
+  Probe probe_;
+  std::mutex mutex_;
+  std::atomic<bool> failed_ = false;
+  std::string reason_;
+  std::mutex shadows_mutex_;
+  std::map<const Gpu*, Stream> shadows_;
+};
+
+}  // namespace commlens::device

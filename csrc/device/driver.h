@@ -1,0 +1,52 @@
+// The few functions of libcuda that we call, under their names in its binary interface.
+#pragma once
+
+#include <dlfcn.h>
+
+namespace commlens::device {
+
+struct Driver {
+  static constexpr int kNotReady = 600;
+  static constexpr int kCaptureModeRelaxed = 2;
+  static constexpr unsigned kStreamNonBlocking = 1;
+
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  bool complete = library != nullptr;
+
+  /// Each returns a CUresult: 0, or an error.
+  template <typename... Arguments>
+  using Function = int (*)(Arguments...);
+
+  Function<int, const char**> get_error_name = find("cuGetErrorName");
+  Function<int*, int> get_device = find("cuDeviceGet");
+  Function<int, unsigned*, int*> get_context_state = find("cuDevicePrimaryCtxGetState");
+  Function<void**, int> retain_context = find("cuDevicePrimaryCtxRetain");
+  Function<void*> push_context = find("cuCtxPushCurrent_v2");
+  Function<void**> pop_context = find("cuCtxPopCurrent_v2");
+  Function<int*> exchange_capture_mode = find("cuThreadExchangeStreamCaptureMode");
+  Function<void**, unsigned> create_stream = find("cuStreamCreate");
+  Function<void*, int*> is_capturing = find("cuStreamIsCapturing");
+  Function<void*, void*, unsigned> wait_event = find("cuStreamWaitEvent");
+  Function<void**, unsigned> create_event = find("cuEventCreate");
+  Function<void*, void*> record_event = find("cuEventRecord");
+  Function<void*> query_event = find("cuEventQuery");
+  Function<float*, void*, void*> elapsed_ms = find("cuEventElapsedTime");
+
+ private:
+  struct Symbol {
+    void* address;
+
+    template <typename... Arguments>
+    operator Function<Arguments...>() const {  // NOLINT(*-explicit-*)
+      return reinterpret_cast<Function<Arguments...>>(address);
+    }
+  };
+
+  Symbol find(const char* name) {
+    void* address = complete ? dlsym(library, name) : nullptr;
+    complete = address != nullptr;
+    return {address};
+  }
+};
+
+}  // namespace commlens::device

@@ -1,0 +1,125 @@
+#include "device/flight.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "record/clock.h"
+
+namespace commlens::device {
+namespace {
+
+using record::Status;
+using record::Timing;
+
+/// More than a stream takes to pass a wait that is already satisfied.
+constexpr int64_t kHeldNs = 30'000;
+constexpr int64_t kAnchorPatienceNs = 2 * record::kNsPerSecond;
+constexpr record::Update kOnlyLaunched = {.status = Status::kOk, .timing = Timing::kLaunch};
+
+}  // namespace
+
+const MarkState* Flight::closingMark() const {
+  if (end) {
+    return end.get();
+  }
+  return wait ? wait->after.get() : nullptr;
+}
+
+void Flight::advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued) {
+  if (!ended_ && closingMark() == nullptr && dropped) {
+    finish(kOnlyLaunched);
+  } else if (!anchor.usable()) {
+    awaitAnchor();
+  } else if (!ended_ && ready->reached) {
+    if (!ready_ns_) {
+      ready_ns_ = anchor.hostNs(*ready);
+      report({.blocked_start_ns = blocking ? ready_ns_ : std::nullopt});
+    }
+    if (closingMark() != nullptr && closingMark()->reached) {
+      // The op ahead may have ended just after it was asked about, so it gets one more round.
+      if (!queued || std::exchange(overtook_, true)) {
+        reportEnd(anchor, ahead_end_ns);
+      }
+    } else if (!start_ns_ && !queued) {
+      start_ns_ = std::max(ready_ns_.value_or(0), ahead_end_ns);
+      report({.start_ns = start_ns_});
+    }
+  }
+  if (anchor.usable()) {
+    reportWait(anchor);
+  }
+}
+
+/// A GPU that is too busy to take an anchor must not make finished ops look stuck.
+void Flight::awaitAnchor() {
+  if (ended_ || closingMark() == nullptr || !closingMark()->reached) {
+    return;
+  }
+  unplaced_since_ns_ = unplaced_since_ns_.value_or(record::nowNs());
+  if (record::nowNs() - *unplaced_since_ns_ > kAnchorPatienceNs) {
+    wait.reset();
+    finish(kOnlyLaunched);
+  }
+}
+
+void Flight::reportEnd(const Anchor& anchor, int64_t ahead_end_ns) {
+  const int64_t ready_ns = ready_ns_.value_or(0);
+  const MarkState& closing = *closingMark();
+  const int64_t end_ns = std::max(anchor.hostNs(closing, *ready, ready_ns), ready_ns);
+  if (!start_ns_) {
+    start_ns_ = ahead_end_ns <= end_ns ? std::max(ready_ns, ahead_end_ns) : ready_ns;
+  }
+  record::Update update{.status = Status::kOk,
+                        .timing = Timing::kDevice,
+                        .start_ns = start_ns_,
+                        .end_ns = std::max(end_ns, *start_ns_)};
+  if (blocking) {
+    update.blocked_end_ns = update.end_ns;
+    wait.reset();
+  } else if (!end && wait) {
+    // The wait ended with the op only if the stream had to stop for it.
+    update.blocked_start_ns = anchor.hostNs(*wait->before, *ready, ready_ns);
+    update.blocked_end_ns = update.end_ns;
+    const int64_t unheld_ns =
+        std::max(*update.blocked_start_ns, closing.placed_by_ns + anchor.errorNs());
+    update.timing = end_ns - unheld_ns > kHeldNs ? Timing::kDevice : Timing::kObserved;
+    wait.reset();
+  }
+  if (update.timing == Timing::kDevice) {
+    exact_end_ns_ = update.end_ns;
+  }
+  finish(update);
+}
+
+void Flight::reportWait(const Anchor& anchor) {
+  if (!wait || !wait->before->reached) {
+    return;
+  }
+  if (ended_ && wait->after->reached) {
+    // A wait for an op that is over blocks nobody.
+    const int64_t from_ns = anchor.hostNs(*wait->before);
+    if (exact_end_ns_ && (from_ns < *exact_end_ns_ || wait->rounds_held >= 2)) {
+      const int64_t to_ns = anchor.hostNs(*wait->after, *wait->before, from_ns);
+      report({.blocked_start_ns = from_ns, .blocked_end_ns = std::max(to_ns, *exact_end_ns_)});
+    }
+    wait.reset();
+  } else if (!ended_ && ++wait->rounds_held == 2) {
+    report({.blocked_start_ns = anchor.hostNs(*wait->before)});  // in case it never ends
+  }
+}
+
+void Flight::fail(std::string_view reason) {
+  wait.reset();
+  if (!ended_) {
+    finish({.status = Status::kFailed, .error = reason, .end_ns = record::nowNs()});
+  }
+}
+
+void Flight::finish(const record::Update& update) {
+  report(update);
+  ready.reset();
+  end.reset();
+  ended_ = true;
+}
+
+}  // namespace commlens::device

@@ -1,0 +1,108 @@
+#include "device/gpu.h"
+
+#include <cmath>
+#include <stdexcept>
+#include <string>
+
+#include "device/driver.h"
+
+namespace commlens::device {
+namespace {
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+void check(int result) {
+  if (result != 0) {
+    const char* name = nullptr;
+    driver().get_error_name(result, &name);
+    throw std::runtime_error(name != nullptr ? name : "CUDA error " + std::to_string(result));
+  }
+}
+
+/// Makes a context current, and puts the thread back as it was afterwards. Without the relaxed
+/// mode, a query here would ruin a graph that any other thread is capturing.
+class Entered {
+ public:
+  explicit Entered(void* context) {
+    check(driver().push_context(context));
+    driver().exchange_capture_mode(&mode_);
+  }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered() {
+    driver().exchange_capture_mode(&mode_);
+    void* context = nullptr;
+    driver().pop_context(&context);
+  }
+
+ private:
+  int mode_ = Driver::kCaptureModeRelaxed;
+};
+
+}  // namespace
+
+std::unique_ptr<Gpu> Gpu::open(int ordinal) {
+  int device = 0;
+  unsigned flags = 0;
+  int active = 0;
+  if (!driver().complete || driver().get_device(&device, ordinal) != 0 ||
+      driver().get_context_state(device, &flags, &active) != 0 || active == 0) {
+    return nullptr;
+  }
+  void* context = nullptr;
+  check(driver().retain_context(&context, device));
+  return std::unique_ptr<Gpu>(new Gpu(context));
+}
+
+Stream Gpu::createStream() const {
+  const Entered entered(context_);
+  Stream stream = nullptr;
+  check(driver().create_stream(&stream, Driver::kStreamNonBlocking));
+  return stream;
+}
+
+Event Gpu::createEvent() const {
+  const Entered entered(context_);
+  Event event = nullptr;
+  check(driver().create_event(&event, 0));
+  return event;
+}
+
+bool Gpu::capturing(Stream stream) const {
+  const Entered entered(context_);
+  int status = 0;
+  // The default stream answers with an error when using it would disturb another's capture.
+  return driver().is_capturing(stream, &status) != 0 || status != 0;
+}
+
+void Gpu::record(Event event, Stream stream) const {
+  const Entered entered(context_);
+  check(driver().record_event(event, stream));
+}
+
+void Gpu::hold(Stream stream, Event event) const {
+  const Entered entered(context_);
+  check(driver().wait_event(stream, event, 0));
+}
+
+bool Gpu::reached(Event event) const {
+  const Entered entered(context_);
+  const int result = driver().query_event(event);
+  if (result == Driver::kNotReady) {
+    return false;
+  }
+  check(result);
+  return true;
+}
+
+int64_t Gpu::elapsedNs(Event from, Event to) const {
+  const Entered entered(context_);
+  float elapsed_ms = 0;
+  check(driver().elapsed_ms(&elapsed_ms, from, to));
+  return std::llround(static_cast<double>(elapsed_ms) * 1e6);
+}
+
+}  // namespace commlens::device

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace commlens::device {
+
+using Stream = void*;  // a CUstream, which is also a cudaStream_t
+using Event = void*;
+
+/// Everything that we ask of a GPU. None of it makes the host wait. Any thread may call it, and it
+/// throws std::runtime_error when the driver refuses.
+///
+/// It speaks to the driver that torch has loaded, so building needs no CUDA toolkit. Unlike the
+/// runtime, the driver makes no context by itself, and leaves no error behind for torch to find.
+class Gpu {
+ public:
+  /// Null unless the process already has a context on this GPU.
+  static std::unique_ptr<Gpu> open(int ordinal);
+
+  /// A stream that is ours alone: those in torch's pool may be the job's too.
+  [[nodiscard]] Stream createStream() const;
+  [[nodiscard]] Event createEvent() const;
+  [[nodiscard]] bool capturing(Stream stream) const;
+  void record(Event event, Stream stream) const;
+  /// Holds back what is put on `stream` later, until `event` is reached.
+  void hold(Stream stream, Event event) const;
+  [[nodiscard]] bool reached(Event event) const;
+  /// Negative if `to` was reached first. Good to 7 digits.
+  [[nodiscard]] int64_t elapsedNs(Event from, Event to) const;
+
+ private:
+  explicit Gpu(void* context) : context_(context) {}
+
+  void* context_;
+};
+
+}  // namespace commlens::device

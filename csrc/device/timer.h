@@ -1,0 +1,90 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "device/anchor.h"
+#include "device/flight.h"
+#include "device/gpu.h"
+#include "device/mark.h"
+
+namespace commlens::device {
+
+/// Follows the flights of one GPU from a thread of its own. Any thread may call it. A query can
+/// hang on the driver's lock, so that thread holds none of ours meanwhile.
+class Timer {
+ public:
+  /// How stale the record may be. The times themselves come from the GPU.
+  static constexpr std::chrono::milliseconds kPeriod{10};
+  static constexpr std::chrono::seconds kSettleLimit{1};
+  static constexpr int kMaxShadows = 256;
+
+  explicit Timer(std::unique_ptr<Gpu> gpu);
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+  ~Timer();
+
+  [[nodiscard]] bool canMark(Stream stream) const { return !stopped_ && !gpu_->capturing(stream); }
+  /// Null when too many are in use.
+  [[nodiscard]] Mark mark(Stream stream) { return marks_.place(stream); }
+  /// A mark just behind an event on a stream that we can't reach. Null if that can't be had.
+  [[nodiscard]] Mark markBehind(Event event, Communicator& communicator);
+
+  void follow(std::shared_ptr<Flight> flight);
+  void addWait(std::shared_ptr<Flight> flight, Wait wait);
+  /// Nobody can wait for the flight any more.
+  void drop(std::shared_ptr<Flight> flight);
+
+  /// Returns once what the GPU has finished is reported, or after kSettleLimit.
+  void settle();
+  /// Settles, and then makes no more calls to the driver, which may be about to shut down.
+  void stop();
+
+ private:
+  struct Message {
+    std::shared_ptr<Flight> flight;
+    std::optional<Wait> wait;
+    bool drop = false;
+  };
+  struct Lane {
+    std::weak_ptr<Communicator> communicator;
+    int64_t last_end_ns = 0;
+    uint64_t queued_in_round = 0;
+  };
+
+  void post(Message message);
+  void run();
+  void receive(Message& message);
+  void observe();
+  void advance();
+  Lane& laneOf(const Flight& flight);
+
+  std::unique_ptr<Gpu> gpu_;
+  MarkPool marks_;
+  std::atomic<int> shadows_left_;
+  std::atomic<bool> stopped_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Message> inbox_;
+  uint64_t rounds_begun_ = 0;
+  uint64_t rounds_done_ = 0;
+  uint64_t rounds_wanted_ = 0;
+
+  // The thread's own.
+  Anchor anchor_;
+  std::vector<std::shared_ptr<Flight>> flights_;  // in the order of their launch
+  std::map<std::pair<const Communicator*, int64_t>, Lane> lanes_;
+  uint64_t round_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace commlens::device

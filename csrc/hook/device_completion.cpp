@@ -1,0 +1,140 @@
+#include "hook/device_completion.h"
+
+#include <utility>
+
+#include "hook/device_work.h"
+#include "hook/nccl_backend.h"
+#include "hook/timers.h"
+#include "process/fault.h"
+
+namespace commlens {
+namespace {
+
+/// The ops of a batch all wait for its outermost end, and then run as one kernel.
+struct Batch {
+  uint64_t depth = 0;
+  const c10d::ProcessGroup* process_group = nullptr;
+  std::optional<DeviceLaunch> launch;
+};
+
+thread_local Batch open_batch;
+
+/// Whether we will know when the op is put on a stream.
+bool launchIsVisible(const Route& route, const Arguments& arguments) {
+  if (open_batch.depth == 0 || openNcclGroups() > open_batch.depth) {
+    return openNcclGroups() == 0;
+  }
+  // Only ProcessGroupNCCL is known to hold back collectives as well.
+  return open_batch.depth == 1 && open_batch.process_group == arguments.processGroup().get() &&
+         (route.backend == "nccl" || arguments.counter().lane != Lane::kCollective);
+}
+
+}  // namespace
+
+std::optional<DeviceLaunch> DeviceLaunch::prepare(const Route& route, const Arguments& arguments) {
+  const c10::Device device = arguments.device().value_or(c10::kCPU);
+  const bool sound = route.communicator && !route.communicator->failed();
+  device::Timer* timer = sound ? timerFor(device.index()) : nullptr;
+  if (timer == nullptr || !launchIsVisible(route, arguments)) {
+    return std::nullopt;
+  }
+  DeviceLaunch launch(route, arguments, *timer, device);
+  return timer->canMark(launch.stream_) ? std::optional(std::move(launch)) : std::nullopt;
+}
+
+DeviceLaunch::DeviceLaunch(const Route& route, const Arguments& arguments, device::Timer& timer,
+                           c10::Device device)
+    : timer_(&timer),
+      device_(device),
+      stream_(currentStream(device)),
+      communicator_(route.communicator),
+      lane_(arguments.counter().peer),
+      has_messages_(arguments.counter().lane != Lane::kCollective) {
+  if (!has_messages_ || open_batch.depth > 0) {
+    lane_ = device::Flight::kCollectives;
+  }
+}
+
+void DeviceLaunch::markReady() {
+  ready_ = timer_->mark(stream_);
+}
+
+void DeviceLaunch::follow(const std::shared_ptr<Operation>& operation, c10::IValue* work) && {
+  operation->endSpan();
+  operations_.push_back(operation);
+  blocking_ = !operation->asyncOp() && !(has_messages_ && open_batch.depth > 0);
+  if (open_batch.depth > 0) {
+    if (open_batch.launch) {
+      absorb(std::move(*open_batch.launch));
+    }
+    open_batch.launch = std::move(*this);
+  } else if (WorkPtr ours = submit(work != nullptr ? unbox<c10d::Work>(*work) : nullptr)) {
+    *work = std::move(ours);
+  }
+}
+
+void DeviceLaunch::absorb(DeviceLaunch earlier) {
+  has_messages_ |= earlier.has_messages_;
+  blocking_ &= earlier.blocking_;
+  earlier.operations_.push_back(std::move(operations_.front()));
+  operations_ = std::move(earlier.operations_);
+}
+
+WorkPtr DeviceLaunch::submit(WorkPtr work) {
+  bool submitted = false;
+  contained([&] {
+    const auto flight = std::make_shared<device::Flight>();
+    flight->ready = std::move(ready_);
+    flight->communicator = communicator_;
+    flight->lane = lane_;
+    flight->blocking = blocking_;
+    // A recv can wait for what this rank has yet to compute. A shadow that waits with it could
+    // hold up that very work, so sends and recvs get none.
+    if (blocking_ && !has_messages_) {
+      flight->end = timer_->mark(stream_);
+    } else if (const device::Event event =
+                   work && !has_messages_ ? eventBehind(*work, device_) : nullptr) {
+      flight->end = timer_->markBehind(event, *communicator_);
+    }
+    if (!flight->ready || (!flight->end && !work)) {
+      return;
+    }
+    flight->report = [operations = operations_](const record::Update& update) {
+      for (const auto& operation : operations) {
+        operation->update(update);
+      }
+    };
+    timer_->follow(flight);
+    submitted = true;
+    if (work) {
+      work = c10::make_intrusive<DeviceWork>(work, *timer_, device_, flight);
+    }
+  });
+  if (!submitted) {
+    for (const auto& operation : operations_) {
+      operation->succeed({.timing = record::Timing::kLaunch});
+    }
+  }
+  return work;
+}
+
+void beginBatch(const c10d::ProcessGroup& process_group) {
+  if (open_batch.depth++ == 0) {
+    open_batch.process_group = &process_group;
+  }
+}
+
+WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error) {
+  if (open_batch.depth == 0 || --open_batch.depth > 0) {
+    return work;
+  }
+  std::optional<DeviceLaunch> launch = std::exchange(open_batch.launch, std::nullopt);
+  if (launch && error) {
+    for (const auto& operation : launch->operations_) {
+      operation->update({.status = record::Status::kFailed, .error = *error});
+    }
+  }
+  return launch && !error ? launch->submit(std::move(work)) : work;
+}
+
+}  // namespace commlens

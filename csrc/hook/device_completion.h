@@ -1,0 +1,55 @@
+// How an event on a GPU ends. NCCL's future completes when the op is queued, and a synchronous op
+// has no Work at all, so the times come from marks on streams.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "device/timer.h"
+#include "hook/forwarding_work.h"
+#include "hook/group_registry.h"
+#include "hook/operation.h"
+
+namespace commlens {
+
+/// An op that can be timed, from just before its dispatch. For the op's own thread.
+class DeviceLaunch {
+ public:
+  /// Null if the op can't be timed.
+  static std::optional<DeviceLaunch> prepare(const Route& route, const Arguments& arguments);
+
+  /// To be called last thing before the dispatch.
+  void markReady();
+
+  /// Sees to it that the op ends, as follow() does on the host.
+  void follow(const std::shared_ptr<Operation>& operation, c10::IValue* work) &&;
+
+ private:
+  friend WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error);
+
+  DeviceLaunch(const Route& route, const Arguments& arguments, device::Timer& timer,
+               c10::Device device);
+  void absorb(DeviceLaunch earlier);
+  WorkPtr submit(WorkPtr work);
+
+  device::Timer* timer_;
+  c10::Device device_;
+  device::Stream stream_;
+  std::shared_ptr<device::Communicator> communicator_;
+  int64_t lane_;
+  bool has_messages_;  // sends or recvs
+  bool blocking_ = false;
+  device::Mark ready_;
+  std::vector<std::shared_ptr<Operation>> operations_;
+};
+
+/// Must enclose startCoalescing() and endCoalescing(), which the dispatcher doesn't see, for the
+/// ops in between to be timed. The second takes what endCoalescing() returned or threw, and
+/// returns the Work to use instead.
+void beginBatch(const c10d::ProcessGroup& process_group);
+[[nodiscard]] WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error = {});
+
+}  // namespace commlens

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "device/flight.h"
+#include "device/timer.h"
+#include "hook/forwarding_work.h"
+
+namespace commlens {
+
+/// Marks the caller's stream on either side of its first wait for an op on a GPU.
+class DeviceWork final : public ForwardingWork {
+ public:
+  DeviceWork(WorkPtr work, device::Timer& timer, c10::Device device,
+             std::shared_ptr<device::Flight> flight);
+  DeviceWork(const DeviceWork&) = delete;
+  DeviceWork& operator=(const DeviceWork&) = delete;
+  ~DeviceWork() override;
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  void synchronize() override;
+  void blockCurrentStream() override;
+  void abort() override;
+
+ private:
+  template <typename Block>
+  void observe(const Block& block);
+
+  device::Timer& timer_;
+  c10::Device device_;
+  std::shared_ptr<device::Flight> flight_;
+  std::atomic_flag waited_;
+};
+
+}  // namespace commlens

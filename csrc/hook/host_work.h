@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "hook/forwarding_work.h"
+#include "hook/operation.h"
+
+namespace commlens {
+
+/// Sees the caller wait for an op that the host runs. It makes no call on the backend's Work that
+/// the caller didn't, except to ask how a finished op ended.
+class HostWork final : public ForwardingWork {
+ public:
+  HostWork(WorkPtr work, std::shared_ptr<Operation> operation);
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  bool isCompleted() override;
+  FuturePtr getFuture() override;
+
+ private:
+  void succeed(const record::Update& update);
+
+  std::shared_ptr<Operation> operation_;
+};
+
+/// Ends an op as its completed future says.
+void endFromFuture(Operation& operation, const c10::ivalue::Future& future);
+
+}  // namespace commlens

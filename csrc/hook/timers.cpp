@@ -1,0 +1,68 @@
+#include "hook/timers.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <map>
+
+#include "hook/hook.h"
+#include "process/fork.h"
+
+namespace commlens {
+namespace {
+
+using Timers = std::map<int, device::Timer*>;
+
+std::atomic<bool> device_timing = false;
+
+/// Guarded by forkSafeMutex<Timers>().
+Timers& timers() {
+  static auto* made = new Timers;
+  return *made;
+}
+
+Timers currentTimers() {
+  const std::scoped_lock lock(forkSafeMutex<Timers>());
+  return timers();
+}
+
+}  // namespace
+
+device::Timer* timerFor(int ordinal) {
+  if (!device_timing) {
+    return nullptr;
+  }
+  const std::scoped_lock lock(forkSafeMutex<Timers>());
+  if (const auto found = timers().find(ordinal); found != timers().end()) {
+    return found->second;
+  }
+  auto gpu = device::Gpu::open(ordinal);
+  if (!gpu) {
+    return nullptr;
+  }
+  if (timers().empty()) {
+    std::atexit(stopDeviceTiming);  // later than CUDA's own handler, so it runs sooner
+    pthread_atfork(nullptr, nullptr, [] { timers().clear(); });  // a child has none of the threads
+  }
+  return timers()[ordinal] = new device::Timer(std::move(gpu));
+}
+
+void setDeviceTiming(bool on) {
+  device_timing = on;
+}
+
+void settleDevices() {
+  for (const auto& [ordinal, timer] : currentTimers()) {
+    timer->settle();
+  }
+}
+
+void stopDeviceTiming() {
+  device_timing = false;
+  for (const auto& [ordinal, timer] : currentTimers()) {
+    timer->stop();
+  }
+}
+
+}  // namespace commlens

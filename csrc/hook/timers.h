@@ -1,0 +1,11 @@
+#pragma once
+
+#include "device/timer.h"
+
+namespace commlens {
+
+/// The timer of a GPU, made on the first call and never destroyed. Null while device timing is
+/// off, and for a GPU that has no context.
+[[nodiscard]] device::Timer* timerFor(int ordinal);
+
+}  // namespace commlens

@@ -1,0 +1,69 @@
+#include "nccl/comm.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "process/recorder.h"
+#include "record/clock.h"
+
+namespace commlens::nccl {
+namespace {
+
+constexpr int64_t kHostNsPerDriftNs = 10'000;  // 100 ppm
+
+record::Group fieldsOf(uint64_t id, const char* name, int size) {
+  std::ostringstream hex;
+  hex << std::hex << id;
+  return {.id = "nccl:" + hex.str(),
+          .label = name != nullptr && *name != 0 ? name : "nccl_" + hex.str().substr(0, 8),
+          .rank = Recorder::get().rank(),
+          .size = size};
+}
+
+}  // namespace
+
+Comm::Comm(uint64_t id, const char* name, int size, int rank)
+    : rank_(rank),
+      fields_(fieldsOf(id, name, size)),
+      packed_(record::packGroup(fields_)),
+      counters_(fields_, false, 0) {}
+
+void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
+  if (fields_.members) {
+    return;
+  }
+  const record::Group& theirs = group.fields();
+  if (theirs.size == fields_.size && group.globalRank(rank_) == theirs.rank) {
+    fields_.members = theirs.members;
+  } else if (fields_.size == 2 && peer) {  // made for the sends and recvs of one pair
+    fields_.members =
+        rank_ == 0 ? std::vector{theirs.rank, *peer} : std::vector{*peer, theirs.rank};
+  } else {
+    return;
+  }
+  fields_.label = theirs.label;
+  fields_.rank = theirs.rank;
+  packed_ = record::packGroup(fields_);
+}
+
+std::optional<int64_t> Comm::globalRank(int rank) const {
+  if (!fields_.members || rank < 0 || rank >= size()) {
+    return std::nullopt;
+  }
+  return (*fields_.members)[rank];
+}
+
+/// The proxy sees a time some microseconds after the GPU has noted it, so the least difference seen
+/// lately is the best offset. It can't have been noted before the op was queued, though, which
+/// puts the offset right again if the GPU's clock is set back.
+void Comm::observe(uint64_t gpu_ns, int64_t queued_ns) {
+  const int64_t now_ns = record::nowNs();
+  const int64_t most_ns = now_ns - static_cast<int64_t>(gpu_ns);
+  const int64_t least_ns = queued_ns - static_cast<int64_t>(gpu_ns);
+  const int64_t drifted_ns =
+      observed_ns_ ? offset_ns_ + ((now_ns - *observed_ns_) / kHostNsPerDriftNs) : most_ns;
+  offset_ns_ = drifted_ns < least_ns ? most_ns : std::min(drifted_ns, most_ns);
+  observed_ns_ = now_ns;
+}
+
+}  // namespace commlens::nccl

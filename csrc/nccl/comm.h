@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "process/group.h"
+#include "record/definitions.h"
+
+namespace commlens::nccl {
+
+/// One of NCCL's communicators. Not thread-safe.
+class Comm {
+ public:
+  Comm(uint64_t id, const char* name, int size, int rank);
+
+  [[nodiscard]] int size() const { return static_cast<int>(fields_.size); }
+  [[nodiscard]] int rank() const { return rank_; }
+
+  /// Learns its members from a c10d op that runs on it: NCCL knows no global ranks.
+  void adopt(const Group& group, std::optional<int64_t> peer);
+  [[nodiscard]] std::optional<int64_t> globalRank(int rank) const;
+
+  /// The group of the ops that the dispatcher doesn't see. It is apart from c10d's, whose numbering
+  /// would otherwise depend on how threads interleave.
+  [[nodiscard]] const record::Shared& packed() const { return packed_; }
+  [[nodiscard]] std::optional<uint64_t> takeSeq(const Counter& counter) {
+    return counters_.takeSeq(counter);
+  }
+
+  /// NCCL's proxy has just seen a time on the GPU's clock, of an op that was queued at `queued_ns`.
+  void observe(uint64_t gpu_ns, int64_t queued_ns);
+  [[nodiscard]] int64_t hostNs(uint64_t gpu_ns) const {
+    return static_cast<int64_t>(gpu_ns) + offset_ns_;
+  }
+
+ private:
+  int rank_;
+  record::Group fields_;
+  record::Shared packed_;
+  Group counters_;
+  int64_t offset_ns_ = 0;
+  std::optional<int64_t> observed_ns_;
+};
+
+}  // namespace commlens::nccl

@@ -1,0 +1,41 @@
+// Lets the NCCL plugin see which c10d op is calling NCCL.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "process/caller.h"
+#include "process/group.h"
+#include "record/writer.h"
+
+namespace commlens {
+
+/// An op that this thread is handing to its backend.
+struct Dispatch {
+  std::shared_ptr<const Group> group;
+  std::optional<record::Ticket> event;  // null while recording is disabled
+  record::Launch launch;                // goes with the event
+  std::shared_ptr<const Label> region;  // which the launch points into
+};
+
+/// Told on the op's own thread, before the backend is called and after.
+struct DispatchWatcher {
+  void (*enter)(const Dispatch&);
+  void (*leave)();
+};
+
+/// `watcher` must stay for good.
+void watchDispatches(const DispatchWatcher& watcher);
+
+class DispatchScope {
+ public:
+  explicit DispatchScope(const Dispatch& dispatch);
+  DispatchScope(const DispatchScope&) = delete;
+  DispatchScope& operator=(const DispatchScope&) = delete;
+  ~DispatchScope();
+
+ private:
+  const DispatchWatcher* watcher_;
+};
+
+}  // namespace commlens

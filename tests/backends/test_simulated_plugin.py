@@ -1,0 +1,178 @@
+"""The real plugin library, opened with dlopen and called from threads in NCCL's order."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch.distributed as dist
+
+import commlens
+from support import cli, simulation
+from support.ranks import start_job, wait_until
+from support.simulation import LAUNCHES, MS, Kernel, all_reduce, ones, ops
+
+KERNELS = {"COMMLENS_NCCL_PLUGIN": 1}
+PROXY = {"COMMLENS_NCCL_PLUGIN": "proxy"}
+
+
+def drained():
+    ops.drain(dist.group.WORLD.group_name)
+    return commlens.events()
+
+
+def assert_kernel_times(event, times):
+    start_ns, end_ns = times
+    assert (event.status, event.timing) == ("ok", "kernel")
+    assert event.end_ns - event.start_ns == end_ns - start_ns
+    assert start_ns <= event.start_ns  # late by what the proxy takes to notice
+    assert event.end_ns <= time.monotonic_ns()
+
+
+def all_to_all():
+    return dist.all_to_all([ones(4), ones(4)], [ones(4), ones(4)])
+
+
+@pytest.mark.parametrize("device_timing", [0, 1])
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+def test_each_c10d_op_gets_its_kernels_times_and_no_second_event(run, backend, device_timing):
+    launches = [*LAUNCHES.values(), all_to_all]
+
+    def job():
+        pairs = []
+        for index, launch in enumerate(launches, start=1):
+            known = len(commlens.events())
+            kernel = Kernel(launch, duration_ns=index * MS)
+            assert {event.status for event in commlens.events()[known:]} == {"pending"}
+            kernel.finish()
+            pairs += [(event, kernel.times) for event in drained()[known:]]
+        return pairs
+
+    pairs = run(job, backend, **KERNELS, COMMLENS_DEVICE_TIMING=device_timing)
+    for event, times in pairs:
+        assert_kernel_times(event, times)
+    ring, message = ("ring", "ll128", 4), (None, None, 1)
+    assert [(e.op, e.origin, (e.algorithm, e.protocol, e.channels)) for e, _ in pairs] == [
+        *[("all_reduce", "c10d", ring)] * 2,
+        *[("send", "c10d", message), ("recv", "c10d", message)] * 2,
+        *[("broadcast", "c10d", ring)] * 4,
+        ("all_to_all", "c10d", message),
+    ]
+
+
+def test_each_replay_of_a_graph_is_an_event_with_the_captured_ops_fields(run):
+    def job():
+        ops.capture(True)
+        with commlens.region("graph"):
+            dist.all_reduce(ones(2, 3), dist.ReduceOp.MAX)
+            all_to_all()
+        ops.capture(False)
+        times = []
+        for replay in (1, 2):
+            ops.next_kernels(replay * MS, False)
+            ops.replay()
+            drained()
+            commlens.step()
+            times += [(ops.start_ns(n), ops.end_ns(n)) for n in (2 * replay - 2, 2 * replay - 1)]
+        return drained(), times
+
+    events, times = run(job, **KERNELS)
+    captured, replayed = events[:2], events[2:]
+    assert {(event.timing, event.status) for event in captured} == {("launch", "ok")}
+    assert [(e.origin, e.seq, e.step) for e in replayed] == [
+        ("graph", seq, (seq - 1) // 2) for seq in range(1, 5)
+    ]
+    for event, original, true in zip(replayed, captured * 2, times, strict=True):
+        assert_kernel_times(event, true)
+        for name in ("op", "group", "input_shapes", "reduce_op", "bytes", "site", "region"):
+            assert getattr(event, name) == getattr(original, name)
+        assert event.group_id != original.group_id
+
+
+def test_a_call_that_bypasses_c10d_is_an_event_of_its_own(run):
+    def job():
+        commlens.disable()
+        all_reduce()
+        ops.call_nccl(dist.group.WORLD.group_name, 1)
+        commlens.enable()
+        kernel = Kernel(lambda: ops.call_nccl(dist.group.WORLD.group_name, 10))
+        kernel.finish()
+        return drained(), kernel.times
+
+    [event], times = run(job, **KERNELS)
+    assert_kernel_times(event, times)
+    assert (event.origin, event.op, event.bytes, event.dtype) == (
+        "nccl",
+        "all_gather",
+        80,
+        "float32",
+    )
+    assert (event.group, event.group_size, event.seq, event.input_shapes) == ("default", 2, 2, None)
+    assert event.site.startswith(__file__)
+
+
+@pytest.mark.parametrize(
+    ("level", "finding"),
+    [
+        (KERNELS, "still running on channel 0, 1, 2, 3"),
+        (PROXY, "channel 3 had received 2 of 4 steps from rank 2, and was waiting for the peer"),
+    ],
+)
+def test_after_a_kill_the_record_says_what_had_stopped_moving(simulated, tmp_path, level, finding):
+    def job(rank):
+        group = dist.new_group([0, 2], group_desc="ends")
+        if rank == 0:
+            simulation.attach(group)
+            for _ in range(3):
+                all_reduce(group=group)
+            Kernel(lambda: all_reduce(group=group))
+
+    def running_channels():
+        progress = commlens.load(tmp_path).progress.filter(number=3)
+        return progress["direction"].null_count()
+
+    with start_job(job, 3, level | {"COMMLENS_DIR": tmp_path}) as (processes, results):
+        results()
+        wait_until(lambda: running_channels() == 4)
+        os.kill(processes[0].pid, signal.SIGKILL)
+
+    run = commlens.load(tmp_path)
+    assert run.events["status"].to_list() == ["ok", "ok", "ok", "pending"]
+    expected = f"warning: On rank 0, NCCL had not finished all_reduce on ends: {finding}\n"
+    assert expected in cli.commlens_cli("report", tmp_path).stdout
+    links = run.progress.drop_nulls("direction").select("direction", "status", "nccl_peer", "bytes")
+    assert links.rows() == (
+        [("recv", "pending", 1, 2000), ("send", "ok", 1, 4000)] if level == PROXY else []
+    )
+
+
+@pytest.mark.parametrize(("device_timing", "error"), [(0, "was aborted"), (1, "timed out")])
+def test_an_aborted_kernel_has_failed(run, device_timing, error):
+    def job():
+        Kernel(all_reduce)
+        ops.time_out(dist.group.WORLD.group_name)
+        return commlens.events()
+
+    [event] = run(job, **PROXY, COMMLENS_DEVICE_TIMING=device_timing)
+    assert event.status == "failed" and error in event.error
+
+
+def test_the_plugin_is_off_unless_it_is_asked_for(run):
+    def job():
+        all_reduce()
+        return os.environ.get("NCCL_PROFILER_PLUGIN"), drained()[0].channels
+
+    assert run(job) == (None, None)
+
+
+@pytest.mark.parametrize("where", ["NCCL_PROFILER_PLUGIN", "NCCL_CONF_FILE", "LD_LIBRARY_PATH"])
+def test_the_users_plugin_is_never_replaced(hook_built, tmp_path, where):
+    (tmp_path / "nccl.conf").write_text("NCCL_DEBUG=WARN\nNCCL_PROFILER_PLUGIN=inspector\n")
+    (tmp_path / "libnccl-profiler.so").touch()
+    theirs = {"NCCL_PROFILER_PLUGIN": "none", "NCCL_CONF_FILE": tmp_path / "nccl.conf"}
+    env = KERNELS | {where: theirs.get(where, tmp_path)}
+    done = cli.python(
+        "import commlens, os, torch; print(os.getenv('NCCL_PROFILER_PLUGIN'))", env=env
+    )
+    assert done.stdout.strip() == str(env.get("NCCL_PROFILER_PLUGIN"))
+    assert done.stderr.count("the NCCL plugin is off") == 1

@@ -1,0 +1,78 @@
+// The plugin under the sanitizers, called from many threads at once. What it records of each op is
+// tested from Python, on the library that users get.
+#include "nccl/plugin.h"
+
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "../simulation/nccl.h"
+#include "process/recorder.h"
+#include "record_view.h"
+
+// NOLINTNEXTLINE(readability-redundant-declaration)
+extern "C" const commlens::nccl::abi::Profiler ncclProfiler_v5;
+
+namespace commlens::nccl {
+namespace {
+
+std::vector<record::Cell> recorded(record::Kind kind) {
+  return record::RecordView(Recorder::get().writer()).all(kind);
+}
+
+TEST(PluginTest, CommunicatorsOnManyThreads) {
+  constexpr size_t kThreads = 3;
+  constexpr size_t kOps = 200;
+  offer(/*proxy_detail=*/true);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (size_t index = 0; index < kThreads; ++index) {
+      threads.emplace_back([] {
+        simulation::Comm comm(&ncclProfiler_v5, 0, 2);
+        void* stream = simulation::newStream();
+        for (size_t count = 0; count < kOps; ++count) {
+          simulation::Comm::Plan plan;
+          comm.call(plan, {.function = "AllReduce", .floats = count + 1});
+          comm.launch(plan, stream, 5000, false);
+        }
+        comm.drain();
+      });
+    }
+  }
+
+  const auto kernels = recorded(record::Kind::kKernel);
+  EXPECT_EQ(kernels.size(), kThreads * kOps);
+  for (const record::Cell& cell : kernels) {
+    EXPECT_EQ(statusOf(cell), record::Status::kOk);
+    EXPECT_EQ(cell.kernel.end_ns - cell.kernel.start_ns, 5000);
+  }
+  EXPECT_EQ(recorded(record::Kind::kLink).size(), kThreads * 2);
+}
+
+TEST(PluginTest, HandlesOfAnotherProcessOrOfAClosedCommunicatorAreIgnored) {
+  const size_t events = recorded(record::Kind::kEvent).size();
+  void* context = nullptr;
+  int mask = 0;
+  ncclProfiler_v5.init(&context, 1, &mask, nullptr, 1, 2, 0, nullptr);
+  abi::Descriptor call{.kind = abi::kCollApi, .coll_api = {.function = "AllReduce"}};
+  void* stale = nullptr;
+  ncclProfiler_v5.start(context, &stale, &call);
+  ncclProfiler_v5.finalize(context);
+
+  int foreign = 0;
+  for (void* parent : {stale, static_cast<void*>(&foreign), static_cast<void*>(nullptr)}) {
+    for (const uint64_t kind : {abi::kColl, abi::kP2p, abi::kKernelChannel, abi::kProxyOp}) {
+      abi::Descriptor child{.kind = kind, .parent = parent, .coll = {.channels = 1}};
+      void* handle = &foreign;
+      EXPECT_EQ(ncclProfiler_v5.start(&foreign, &handle, &child), 0);
+      EXPECT_EQ(handle, nullptr);
+    }
+    EXPECT_EQ(ncclProfiler_v5.enter_state(parent, abi::kKernelChannelStopped, nullptr), 0);
+    EXPECT_EQ(ncclProfiler_v5.stop(parent), 0);
+  }
+  EXPECT_EQ(recorded(record::Kind::kEvent).size(), events);
+}
+
+}  // namespace
+}  // namespace commlens::nccl

@@ -1,0 +1,43 @@
+// A GPU for machines that have none. It is built as libcuda.so.1, so the code under test reaches it
+// the way it reaches a real one. Only GPU 0 has a context.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#pragma GCC visibility push(default)
+namespace simulation {
+
+/// A command in a stream. Times are on the host's clock, and null until the command gets there.
+struct Command;
+using CommandPtr = std::shared_ptr<Command>;
+
+void* newStream();
+void* newEvent();
+void record(void* event, void* stream);
+void hold(void* stream, void* event);
+
+/// A kernel that starts once its stream and `after` are done. If `held`, it is stuck from then on
+/// until release(). Either way it then takes `duration_ns`.
+CommandPtr launch(void* stream, int64_t duration_ns, bool held = false, CommandPtr after = {});
+void release(const CommandPtr& kernel);
+std::optional<int64_t> startNs(const CommandPtr& kernel);
+std::optional<int64_t> endNs(const CommandPtr& kernel);
+
+void setCapturing(void* stream, bool capturing);
+/// From now on a query fails, as after an illegal memory access.
+void setFaulty(bool faulty);
+/// From now on new streams never get their turn.
+void setSaturated(bool saturated);
+
+struct Counts {
+  int64_t violations;  // calls that would have broken a capture, or made a context
+  int64_t events;      // that the driver's client made
+  int64_t streams;
+  int64_t queries_by_main_thread;
+};
+Counts counts();
+
+}  // namespace simulation
+#pragma GCC visibility pop
