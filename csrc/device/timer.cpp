@@ -60,8 +60,8 @@ void Timer::drop(std::shared_ptr<Flight> flight) {
 
 /// It wakes nobody, which would be a system call in the job's thread.
 void Timer::post(Message message) {
-  const std::scoped_lock lock(mutex_);
   if (!stopped_) {
+    const std::scoped_lock lock(mutex_);
     inbox_.push_back(std::move(message));
   }
 }

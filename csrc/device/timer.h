@@ -46,6 +46,8 @@ class Timer {
   void settle();
   /// Settles, and then makes no more calls to the driver, which may be about to shut down.
   void stop();
+  /// In a forked child, which has no such thread and may find the lock held.
+  void abandon() { stopped_ = true; }
 
  private:
   struct Message {

@@ -62,7 +62,7 @@ void DeviceLaunch::markReady() {
 void DeviceLaunch::follow(const std::shared_ptr<Operation>& operation, c10::IValue* work) && {
   operation->endSpan();
   operations_.push_back(operation);
-  blocking_ = !operation->asyncOp() && !(has_messages_ && open_batch.depth > 0);
+  blocking_ = !operation->asyncOp() && (!has_messages_ || open_batch.depth == 0);
   if (open_batch.depth > 0) {
     if (open_batch.launch) {
       absorb(std::move(*open_batch.launch));
@@ -125,7 +125,8 @@ void beginBatch(const c10d::ProcessGroup& process_group) {
 }
 
 WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error) {
-  if (open_batch.depth == 0 || --open_batch.depth > 0) {
+  open_batch.depth -= open_batch.depth > 0 ? 1 : 0;
+  if (open_batch.depth > 0) {
     return work;
   }
   std::optional<DeviceLaunch> launch = std::exchange(open_batch.launch, std::nullopt);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "hook/hook.h"
 #include "process/fork.h"
@@ -43,7 +44,11 @@ device::Timer* timerFor(int ordinal) {
   }
   if (timers().empty()) {
     std::atexit(stopDeviceTiming);  // later than CUDA's own handler, so it runs sooner
-    pthread_atfork(nullptr, nullptr, [] { timers().clear(); });  // a child has none of the threads
+    pthread_atfork(nullptr, nullptr, [] {
+      for (const auto& [ordinal, timer] : std::exchange(timers(), {})) {
+        timer->abandon();
+      }
+    });
   }
   return timers()[ordinal] = new device::Timer(std::move(gpu));
 }

@@ -139,6 +139,8 @@ def test_r3_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(backend
 def test_a_subgroup_has_global_ranks(backend):
     def job(rank):
         group = dist.new_group([0, 2], group_desc="ends")
+        if rank == 1 and backend.name == "mpi":
+            dist.ProcessGroupMPI.create([0, 2])  # MPI needs every rank for this; torch skips it
         if rank != 1:
             dist.broadcast(backend.ones(1), src=2, group=group)
             (dist.recv if rank else dist.send)(backend.ones(1), 2 - rank, group)

@@ -93,7 +93,7 @@ class BackendTest : public testing::TestWithParam<std::string> {
   [[nodiscard]] static std::string row(const std::string& op) {
     return "commlens::" + GetParam() + ":" + op;
   }
-  [[nodiscard]] static std::string collectiveTiming() {
+  [[nodiscard]] static std::string_view collectiveTiming() {
     return GetParam() == "nccl" ? "device" : "future";
   }
   /// A name for rank 0 to make and rank 1 to wait for.
@@ -101,7 +101,7 @@ class BackendTest : public testing::TestWithParam<std::string> {
     return variable("MEETING_PLACE") + "/launched";
   }
 
-  std::vector<Row> profileToEnd(const std::function<void()>& job) {
+  std::vector<Row> profileToEnd(const std::function<void()>& job) const {
     return profile([&] {
       job();
       world_.synchronize();

@@ -180,7 +180,22 @@ void Comm::finishStep(void* step, bool sends) const {
   stop(step);
 }
 
-/// Each task's last channel goes over the network, where its recv stalls until the kernel's end.
+/// A task's last channel goes over the network, where its recv stalls until the kernel's end.
+void Comm::startLinks(const Task& task, std::vector<void*>& stalled_links,
+                      std::vector<void*>& stalled_steps) const {
+  for (const bool sends : {true, false}) {
+    if (task.channels == 0 || task.call.function == std::string_view(sends ? "Recv" : "Send")) {
+      continue;
+    }
+    void* link = startLink(task, sends);
+    for (int index = 0; index < kSteps; ++index) {
+      void* step = postStep(link, sends, index);
+      sends || index < kStepsOfAStuckRecv ? finishStep(step, sends) : stalled_steps.push_back(step);
+    }
+    sends ? stop(link) : stalled_links.push_back(link);
+  }
+}
+
 void Comm::follow(const Launched& launched) const {
   if (!await([&] { return startNs(launched.kernel).has_value(); })) {
     return;
@@ -189,18 +204,7 @@ void Comm::follow(const Launched& launched) const {
   std::vector<void*> stalled_steps;
   std::vector<void*> stalled_links;
   for (const Task& task : launched.tasks) {
-    for (const bool sends : {true, false}) {
-      if (task.channels == 0 || task.call.function == std::string_view(sends ? "Recv" : "Send")) {
-        continue;
-      }
-      void* link = startLink(task, sends);
-      for (int index = 0; index < kSteps; ++index) {
-        void* step = postStep(link, sends, index);
-        sends || index < kStepsOfAStuckRecv ? finishStep(step, sends)
-                                            : stalled_steps.push_back(step);
-      }
-      sends ? stop(link) : stalled_links.push_back(link);
-    }
+    startLinks(task, stalled_links, stalled_steps);
     for (int channel = 0; channel < task.channels; ++channel) {
       api::Descriptor descriptor{.kind = api::kKernelChannel, .parent = task.handle};
       descriptor.kernel_channel = {

@@ -63,6 +63,8 @@ class Comm {
   void stop(void* handle) const;
   Task queue(const Call& call) const;
   void* startLink(const Task& task, bool sends) const;
+  void startLinks(const Task& task, std::vector<void*>& stalled_links,
+                  std::vector<void*>& stalled_steps) const;
   void* postStep(void* link, bool sends, int index) const;
   void finishStep(void* step, bool sends) const;
   template <typename Condition>

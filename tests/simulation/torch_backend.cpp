@@ -201,7 +201,11 @@ class ProcessGroupNCCL final : public c10d::Backend {
       const auto launch = [this, plan = std::exchange(plan_, {}), stream] {
         scene.kernels.push_back(comm.launch(plan, stream, scene.duration_ns, scene.held));
       };
-      scene.capturing ? scene.graph.push_back(launch) : launch();
+      if (scene.capturing) {
+        scene.graph.emplace_back(launch);
+      } else {
+        launch();
+      }
     }
     if (name_ == "nccl2") {
       return c10::make_intrusive<EagerWork>(stream);

@@ -18,7 +18,7 @@ MPI_ENVIRONMENT = {
 
 
 def mpirun(size):
-    return ["mpirun", "-n", size, "--oversubscribe", "--bind-to", "none"]
+    return ["mpirun", "-n", size, "--oversubscribe", "--bind-to", "none", "--timeout", 120]
 
 
 def environment(env):

@@ -31,7 +31,7 @@ class _PackedCall(msgspec.Struct, array_like=True):
     peer: Int64 | None
     tag: Int64 | None
     root: Int64 | None
-    bytes: Int64
+    size_bytes: Int64  # not `bytes`, which from Python 3.14 would hide the type above
     origin: Annotated[int, msgspec.Meta(ge=0, lt=len(layout.ORIGINS))]
     input_shapes: list[list[Int64]] | None = None
     output_shapes: list[list[Int64]] | None = None
@@ -84,7 +84,9 @@ class Definitions:
             **{
                 name: text(value) if isinstance(value, bytes) else value
                 for name, value in msgspec.structs.asdict(packed).items()
+                if name != "size_bytes"
             },
+            "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,
             "group_id": group and group.id,
