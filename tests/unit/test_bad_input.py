@@ -13,7 +13,7 @@ from commlens.readers.sources import read_tables
 from commlens.record import layout
 from commlens.views.jsonl import write_jsonl
 from commlens.views.terminal import report_text
-from support.cli import commlens_cli
+from support.cli import ROOT, commlens_cli
 
 
 def patched(data, at, value):
@@ -95,20 +95,16 @@ def test_damaged_events_are_counted_and_the_rest_kept(writers, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sample(writers, tmp_path_factory):
-    with writers.open(tmp_path_factory.mktemp("fuzz"), world_size=2, limit_bytes=2**16) as writer:
-        for step in range(2):
-            writer.run(seq=step + 1, step=step, shape=range(30))
-            writer.run("send", error="timed out", timing="observed")
-            writer.step(step + 1, step * 1000)
-        writer.begin("barrier")
-    return writer.path, writer.path.read_bytes()
+def sample(tmp_path_factory):
+    """A record with every kind of cell, and a place to write it."""
+    original = min((ROOT / "tests/fixtures/format-1").glob("*.commlens"))
+    return tmp_path_factory.mktemp("fuzz") / original.name, original.read_bytes()
 
 
 USED = st.one_of(
     st.integers(16, 72),
     st.integers(layout.IDENTITY_AT, layout.IDENTITY_AT + 100),
-    st.integers(layout.HEADER_BYTES, layout.HEADER_BYTES + 24 * layout.CELL_BYTES),
+    st.integers(layout.HEADER_BYTES, layout.HEADER_BYTES + 56 * layout.CELL_BYTES),
 )
 
 

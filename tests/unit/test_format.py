@@ -149,3 +149,5 @@ def test_format_version_1_still_opens():
     assert run.warnings == ()
     assert run.events.select(list(expected[0])).to_dicts() == expected
     assert run.report().steps.count == 2
+    stalled = run.progress.filter(direction="recv").select("rank", "peer", "steps_done")
+    assert stalled.rows() == [(0, 1, 2), (1, 0, 2)]
