@@ -59,6 +59,11 @@ void DeviceWork::blockCurrentStream() {
   observe([&] { ForwardingWork::blockCurrentStream(); });
 }
 
+FuturePtr DeviceWork::getFuture() {
+  flight_->report({.future_taken = true});
+  return ForwardingWork::getFuture();
+}
+
 void DeviceWork::abort() {
   contained([&] {
     timer_.settle();

@@ -21,6 +21,7 @@ class DeviceWork final : public ForwardingWork {
   void synchronize() override;
   void blockCurrentStream() override;
   void abort() override;
+  FuturePtr getFuture() override;
 
  private:
   template <typename Block>

@@ -41,6 +41,9 @@ class ForwardingWork : public c10d::Work {
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
   std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
 #endif
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+  bool hasFutureResult() const override { return work_->hasFutureResult(); }
+#endif
 
  protected:
   [[nodiscard]] c10d::Work& backendWork() const { return *work_; }

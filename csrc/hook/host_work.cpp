@@ -77,6 +77,7 @@ void HostWork::succeed(const record::Update& update) {
 
 FuturePtr HostWork::getFuture() {
   FuturePtr future = ForwardingWork::getFuture();
+  operation_->update({.future_taken = true});
   if (operation_->succeeded()) {
     return future;
   }

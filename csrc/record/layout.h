@@ -75,6 +75,7 @@ inline constexpr Bits kTimingBits{5, 3};
 inline constexpr Bits kHasSeqBit{12, 1};
 inline constexpr Bits kHasSourceBit{13, 1};
 inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how the event ends
+inline constexpr Bits kFutureTakenBit{15, 1};
 inline constexpr Bits kStepCountBits{3, 3};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};

@@ -146,6 +146,9 @@ void Writer::update(Ticket ticket, const Update& update) {
   if (update.withdraw_seq) {
     stamp = kHasSeqBit.with(stamp, false);
   }
+  if (update.future_taken) {
+    stamp = kFutureTakenBit.with(stamp, true);
+  }
   if (update.let_go) {
     stamp = kFollowedBit.with(stamp, false);
   }

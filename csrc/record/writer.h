@@ -46,6 +46,7 @@ struct Update {
   std::optional<int64_t> source;  // of an any-source recv
   std::optional<uint64_t> seq;    // likewise
   bool withdraw_seq = false;      // the op never reached the backend
+  bool future_taken = false;      // so the caller may wait for it unseen
   bool let_go = false;            // nobody will see it end, so it need not outlive the wrap
 };
 

@@ -189,4 +189,5 @@ def test_ddp_gives_bit_identical_weights(backend):
     assert (weights, []) == backend.run(job, env={"COMMLENS_DISABLE": 1})[0]
     buckets = [event for event in events if event.op == "all_reduce"]
     assert [(event.bytes, event.status) for event in buckets] == [(33 * 32 * 4, "ok")] * 3
+    assert [event.future_taken for event in events] == [event in buckets for event in events]
     assert {event.timing for event in buckets} <= backend.collective_timings

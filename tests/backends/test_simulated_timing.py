@@ -79,7 +79,7 @@ def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run):
     events, times, freed, counts = run(job)
     for event, true in zip(events, times, strict=True):
         assert_times(event, true)
-        assert event.blocked_start_ns is None
+        assert (event.blocked_start_ns, event.future_taken) == (None, True)
     assert (freed, counts.intrusions) == (True, 0)
 
 

@@ -90,8 +90,8 @@ class BackendTest : public testing::TestWithParam<std::string> {
   [[nodiscard]] at::Tensor ones(at::IntArrayRef shape) const {
     return at::ones(shape, world_.device);
   }
-  [[nodiscard]] static std::string row(const std::string& op) {
-    return "commlens::" + GetParam() + ":" + op;
+  [[nodiscard]] std::string row(const std::string& op) const {
+    return "commlens::" + group().getDefaultBackend()->getBackendName() + ":" + op;
   }
   [[nodiscard]] static std::string_view collectiveTiming() {
     return GetParam() == "nccl" ? "device" : "future";
@@ -135,12 +135,13 @@ TEST_P(BackendTest, OpsOfDifferentKinds) {
     std::vector small = {ones({3})};
     std::vector large = {ones({6})};
     std::vector<std::vector<at::Tensor>> gathered = {{ones({3}), ones({3})}};
-    std::vector<at::Tensor> outputs = {ones({4}), ones({4})};
-    std::vector<at::Tensor> inputs = {ones({4}), ones({4})};
+    at::Tensor output = ones({4});
+    at::Tensor input = ones({4});
+    std::vector<int64_t> even;
     group().broadcast(large)->wait();
     group().allgather(gathered, small)->wait();
     group().reduce_scatter(small, gathered)->wait();
-    group().alltoall(outputs, inputs)->wait();
+    group().alltoall_base(output, input, even, even)->wait();
     group().reduce(large)->wait();
     for (const int sender : {0, 0, 1}) {
       const int peer = 1 - rank();
@@ -152,7 +153,7 @@ TEST_P(BackendTest, OpsOfDifferentKinds) {
   EXPECT_EQ(countsOf(rows), (Counts{{{row("broadcast"), {{6}}}, 1},
                                     {{row("all_gather"), {{3}}}, 1},
                                     {{row("reduce_scatter"), {{3}, {3}}}, 1},
-                                    {{row("all_to_all"), {{4}, {4}}}, 1},
+                                    {{row("all_to_all"), {{4}}}, 1},
                                     {{row("reduce"), {{6}}}, 1},
                                     {{row("send"), {{3}}}, 2 - rank()},
                                     {{row("recv"), {{3}}}, 1 + rank()},

@@ -8,7 +8,13 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupMPI.hpp>
 #ifdef USE_C10D_NCCL
 #include <c10/cuda/CUDAFunctions.h>
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 #endif
 
 #include <cstdlib>
@@ -61,7 +67,7 @@ inline World join(const std::string& backend) {
     const auto ordinal =
         static_cast<c10::DeviceIndex>(rank % c10::cuda::device_count_ensure_non_zero());
     c10::cuda::set_device(ordinal);
-    return {.group = groupAround(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, 2),
+    return {.group = groupAround(c10::make_intrusive<NcclBackend>(store, rank, 2),
                                  c10d::ProcessGroup::NCCL, c10::kCUDA),
             .device = {c10::kCUDA, ordinal},
             .synchronize = [] { c10::cuda::device_synchronize(); }};

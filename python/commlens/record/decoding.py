@@ -104,6 +104,7 @@ def _columns(events: NDArray[Any], *, has_steps: bool) -> dict[str, Column]:
         "status": Column.full(layout.STATUS.of(stamps)),
         "timing": Column.full(layout.TIMING.of(stamps)),
         "launch_ns": Column.full(events["launch_ns"]),
+        "future_taken": Column.full(layout.FUTURE_TAKEN.of(stamps)),
         "seq": flagged("seq", layout.HAS_SEQ),
         "source": flagged("outcome", layout.HAS_SOURCE),
         "step": Column(events["step"].astype(np.int64), np.full(len(events), has_steps)),

@@ -49,6 +49,7 @@ class Event:
     algorithm: str | None
     protocol: str | None
     channels: int | None
+    future_taken: bool
 
 
 def events_of(record: Record) -> list[Event]:
@@ -68,6 +69,7 @@ def events_of(record: Record) -> list[Event]:
         for name in TEXT_COLUMNS:
             if fields[name] is not None:
                 fields[name] = record.texts[fields[name]]
+        fields["future_taken"] = bool(fields["future_taken"])
         fields["status"] = layout.STATUSES[fields["status"]]
         fields["timing"] = layout.TIMINGS[fields["timing"]]
         events.append(Event(**fields))

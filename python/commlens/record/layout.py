@@ -119,5 +119,6 @@ TIMING = Bits(5, 3)
 HAS_MOMENT = {name: Bits(8 + index, 1) for index, name in enumerate(MOMENTS)}
 HAS_SEQ = Bits(12, 1)
 HAS_SOURCE = Bits(13, 1)
+FUTURE_TAKEN = Bits(15, 1)
 STEP_COUNT = Bits(3, 3)
 NUMBER = Bits(16, 48)
