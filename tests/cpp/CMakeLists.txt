@@ -1,6 +1,9 @@
 set(COMMLENS_GOOGLETEST_DIR "" CACHE PATH "GoogleTest's sources; get-googletest finds them")
 set(COMMLENS_TEST_BACKENDS gloo CACHE STRING "Any of gloo, mpi and nccl, as a list")
 
+# torch 2.16 deprecates the only names that 2.11 has for some ops.
+add_compile_options(-Wno-deprecated-declarations)
+
 add_library(googletest STATIC
   "${COMMLENS_GOOGLETEST_DIR}/googletest/src/gtest-all.cc"
   "${COMMLENS_GOOGLETEST_DIR}/googletest/src/gtest_main.cc")

@@ -11,6 +11,8 @@ SIZE = 3
 def run_every_op(rank, *, skip=(), ones=torch.ones):
     """Returns the expected fields of this rank's events, in order."""
     expected = []
+    if torch.__version__ < "2.13" and ones(1).is_cpu and dist.get_backend() == "gloo":
+        skip = {*skip, "alltoall_"}  # which Gloo doesn't have yet
 
     def expect(variant, op, size_bytes, inputs, outputs, call, **fields):
         if variant not in skip:
