@@ -16,7 +16,9 @@ from support.cli import ROOT
 def test_r8_every_op_under_debug_detail(run_job):
     def job(rank):
         wrapped = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
-        return wrapped, every_op.run_every_op(rank), commlens.events()
+        coalesced = {"allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"}
+        lacks = coalesced if torch.__version__ < "2.13" else ()  # the wrapper's
+        return wrapped, every_op.run_every_op(rank, skip=lacks), commlens.events()
 
     for wrapped, expected, events in run_job(job, 3, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}):
         assert wrapped == "_ProcessGroupWrapper"
