@@ -4,6 +4,7 @@ from functools import cached_property
 
 import polars as pl
 
+from commlens.analysis.diff import Diff, compare
 from commlens.analysis.report import Report, build_report
 from commlens.tables import Tables
 
@@ -29,5 +30,9 @@ class Run:
         """Files that were left out, and why; other attempts that there are."""
         return self._tables.warnings
 
-    def report(self) -> Report:
-        return build_report(self._tables)
+    def report(self, by: str = "op") -> Report:
+        """With `by` as group, site, region or step, it also has a `breakdown`."""
+        return build_report(self._tables, by)
+
+    def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
+        return compare(self.report(), later.report(), threshold_percent)

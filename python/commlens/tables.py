@@ -1,6 +1,6 @@
 """The tables that every reader gives and every analysis takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 
 import polars as pl
@@ -38,11 +38,14 @@ class Tables:
     shapes, and a run may have millions of them.
     """
 
-    launches: pl.DataFrame  # a row per event, by rank and then by age; `call` indexes `calls`
+    # A row per event, by process and then by age. `call` indexes `calls`. `process` is the rank in
+    # the process's header, which differs from `rank` only in a later world.
+    launches: pl.DataFrame
     calls: pl.DataFrame
     steps: pl.DataFrame  # rank, step, end_ns
     progress: pl.DataFrame  # from the NCCL plugin; `rank` and `number` name an event
     processes: tuple[Header, ...]  # by rank
+    members: Mapping[str, tuple[range, ...]]  # by group id, where they are known
     dropped: int
     warnings: tuple[str, ...]  # about the input
 

@@ -20,27 +20,43 @@ def size_text(size_bytes: int) -> str:
 def time_text(seconds: float | None) -> str:
     if seconds is None:
         return "-"
+    if seconds < 0.05e-6:
+        return "0"
     for scale, unit in ((1, "s"), (1e-3, "ms")):
         if seconds >= scale * 0.9995:
             return f"{_three_digits(seconds / scale)} {unit}"
     return f"{_three_digits(seconds / 1e-6)} us"
 
 
+def rate_text(bytes_per_s: float | None) -> str:
+    if bytes_per_s is None:
+        return "-"
+    for scale, unit in ((1e9, "GB/s"), (1e6, "MB/s")):
+        if bytes_per_s >= scale:
+            return f"{_three_digits(bytes_per_s / scale)} {unit}"
+    return f"{_three_digits(bytes_per_s / 1e3)} kB/s"
+
+
 def ranks_text(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5". Takes them in ascending order."""
+    return numbers_text("rank", ranks)
+
+
+def numbers_text(noun: str, numbers: Iterable[int]) -> str:
+    """As in "rank 3" or "steps 0-2, 5". Takes them in ascending order."""
     runs = [
-        [rank for _, rank in run]
-        for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     ]
-    return runs_text([range(run[0], run[-1] + 1) for run in runs])
+    return runs_text(noun, [range(run[0], run[-1] + 1) for run in runs])
 
 
-def runs_text(runs: list[range]) -> str:
+def runs_text(noun: str, runs: list[range]) -> str:
     parts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     unlisted = sum(map(len, runs[_LISTED_RUNS:]))
-    noun = "rank" if sum(map(len, runs)) == 1 else "ranks"
     more = f" and {unlisted:,} more" if unlisted else ""
-    return f"{noun} {', '.join(parts[:_LISTED_RUNS])}{more}"
+    return (
+        f"{noun}{'' if sum(map(len, runs)) == 1 else 's'} {', '.join(parts[:_LISTED_RUNS])}{more}"
+    )
 
 
 def _three_digits(value: float) -> str:

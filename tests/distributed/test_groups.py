@@ -1,5 +1,6 @@
 """Groups' identities, and numbering that lines up across ranks."""
 
+import contextlib
 import gc
 import weakref
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commlens
-from support.ranks import join_world
+from support.ranks import join_world, wait_until
 
 
 def test_r14_groups_of_a_new_world_are_new_groups(run_job, tmp_path):
@@ -34,17 +35,20 @@ def test_a_destroyed_group_is_freed(run_job):
         group = dist.new_group()
         dist.barrier(group, async_op=True).wait()
         backend = weakref.ref(group._get_backend(torch.device("cpu")))
-        threads = gloo_threads()
+        wait_until(lambda: gloo_threads() == 4)  # once each has named itself
         dist.destroy_process_group(group)
         del group
         gc.collect()
-        return backend(), threads - gloo_threads()
+        return backend(), wait_until(lambda: gloo_threads() == 2)
 
     def gloo_threads():
-        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        names = []
+        for path in Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):  # it has just ended
+                names.append(path.read_text())
         return names.count("pt_gloo_runloop\n")
 
-    assert run_job(job, 1) == [(None, 2)]
+    assert run_job(job, 1) == [(None, True)]
 
 
 def test_a_split_of_a_subgroup_has_its_real_members(run_job):

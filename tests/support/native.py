@@ -1,6 +1,7 @@
 """Drives the real C++ writer from Python, to make records whose truth is known."""
 
 import ctypes
+import functools
 import os
 import subprocess
 import time
@@ -8,6 +9,7 @@ import uuid
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 
 import msgspec
+import numpy as np
 
 from commlens.record.layout import TIMINGS
 from support.cli import ROOT
@@ -28,15 +30,30 @@ class _Launch(ctypes.Structure):
         ("members", POINTER(c_int64)),
         *((name, c_int64) for name in ("size", "rank", "bytes", "launch_ns", "seq", "step")),
         *((name, c_int64) for name in ("timing", "async_op", "seq_aligned")),
+        *((name, c_int64) for name in ("peer", "root", "end_ns", "future_taken")),
     )
 
 
+_text = functools.cache(lambda text: ctypes.create_string_buffer(text.encode()))
+
+
+def launch_table(events):
+    """For `Writer.run_table`, with the fields that are the same on every rank filled in."""
+    table = np.zeros(len(events), [(name, np.int64) for name, _ in _Launch._fields_])
+    for name in ("op", "group", "site"):
+        table[name] = [ctypes.addressof(_text(event[name])) for event in events]
+    for name in ("bytes", "seq", "step", "async_op", "future_taken"):
+        table[name] = [event.get(name, 0) for event in events]
+    table["seq_aligned"], table["root"] = 1, -1
+    return table
+
+
 class Writers:
-    def __init__(self, directory):
+    def __init__(self, directory, *flags):
         names = ["definitions", "ring", "storage", "writer"]
         sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
         self.path = compile_library(
-            directory / "shim.so", [*sources, ROOT / "tests/support/writer_shim.cpp"]
+            directory / "shim.so", [*sources, ROOT / "tests/support/writer_shim.cpp"], *flags
         )
 
     def open(self, directory, **options):
@@ -89,6 +106,8 @@ class Writer:
         timing="future",
         async_op=False,
         seq_aligned=True,
+        peer=-1,
+        root=-1,
     ):
         members = members or range(self.world_size)
         launch = _Launch(
@@ -97,17 +116,23 @@ class Writer:
             len(shape),
             (c_int64 * len(members))(*members),
             *(len(members), self.rank, size_bytes, launch_ns, seq, step),
-            *(TIMINGS.index(timing), async_op, seq_aligned),
+            *(TIMINGS.index(timing), async_op, seq_aligned, peer, root),
         )
         ticket = (c_uint64 * 2)()
         self._shim.shim_begin(self._writer, ctypes.byref(launch), ticket)
         return ticket
 
-    def end(self, ticket, end_ns=-1, error=None):
-        self._shim.shim_end(self._writer, ticket, c_int64(end_ns), error and error.encode())
+    def end(self, ticket, end_ns=-1, error=None, blocked_ns=-1):
+        error = error and error.encode()
+        self._shim.shim_end(self._writer, ticket, c_int64(end_ns), error, c_int64(blocked_ns))
 
     def run(self, op="all_reduce", *, duration_ns=1000, launch_ns=0, error=None, **fields):
-        self.end(self.begin(op, launch_ns=launch_ns, **fields), launch_ns + duration_ns, error)
+        blocked_ns = fields.pop("blocked_ns", -1 if fields.get("async_op") else launch_ns)
+        ticket = self.begin(op, launch_ns=launch_ns, **fields)
+        self.end(ticket, launch_ns + duration_ns, error, blocked_ns)
+
+    def run_table(self, table):
+        self._shim.shim_run_table(self._writer, c_void_p(table.ctypes.data), c_size_t(len(table)))
 
     def flood(self, first, count):
         self._shim.shim_flood(self._writer, c_int64(first), c_int64(count))

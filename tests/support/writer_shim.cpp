@@ -42,6 +42,10 @@ struct ShimLaunch {
   int64_t timing;
   int64_t async_op;
   int64_t seq_aligned;
+  int64_t peer = -1;
+  int64_t root = -1;
+  int64_t end_ns = -1;  // from here on, for shim_run_table()
+  int64_t future_taken = 0;
 };
 
 void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) {
@@ -54,6 +58,8 @@ void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) 
                           .device = "cpu",
                           .dtype = "float32",
                           .async_op = in.async_op != 0,
+                          .peer = given(in.peer),
+                          .root = given(in.root),
                           .bytes = in.bytes,
                           .input_shapes = {shape},
                           .output_shapes = {shape}};
@@ -75,11 +81,24 @@ void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) 
                            .timing = static_cast<record::Timing>(in.timing)});
 }
 
-void shim_end(Writer* writer, const Ticket* ticket, int64_t end_ns, const char* error) {
+/// The caller was blocked from `blocked_ns` to the end.
+void shim_end(Writer* writer, const Ticket* ticket, int64_t end_ns, const char* error,
+              int64_t blocked_ns) {
   using commlens::record::Status;
   writer->update(*ticket, {.status = error != nullptr ? Status::kFailed : Status::kOk,
                            .error = error != nullptr ? error : "",
-                           .end_ns = given(end_ns)});
+                           .end_ns = given(end_ns),
+                           .blocked_start_ns = given(blocked_ns),
+                           .blocked_end_ns = given(blocked_ns == -1 ? -1 : end_ns)});
+}
+
+void shim_run_table(Writer* writer, const ShimLaunch* launches, size_t count) {
+  for (const ShimLaunch& launch : std::span(launches, count)) {
+    Ticket ticket;
+    shim_begin(writer, &launch, &ticket);
+    shim_end(writer, &ticket, launch.end_ns, nullptr, launch.async_op != 0 ? -1 : launch.launch_ns);
+    writer->update(ticket, {.future_taken = launch.future_taken != 0});
+  }
 }
 
 /// Writes events whose every field follows from their number, faster than Python could.
@@ -96,7 +115,8 @@ void shim_flood(Writer* writer, int64_t first, int64_t count) {
                             .seq = index};
     Ticket ticket;
     shim_begin(writer, &launch, &ticket);
-    shim_end(writer, &ticket, 2 * index, index % 3 == 0 ? std::to_string(index).c_str() : nullptr);
+    shim_end(writer, &ticket, 2 * index, index % 3 == 0 ? std::to_string(index).c_str() : nullptr,
+             -1);
   }
 }
 

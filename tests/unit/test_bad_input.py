@@ -50,7 +50,7 @@ def test_an_unusable_record_is_named_and_the_others_are_reported(job, tmp_path, 
     report = commlens.load(tmp_path).report()
     assert (report.ranks, report.ops[0].count) == ((0, 2), 1)
     assert str(job[1]) in report.warnings[0] and cause in report.warnings[0]
-    assert report.warnings[1:] == ("There is no usable record of rank 1",)
+    assert report.warnings[1].startswith("There is no usable record of rank 1,")
     with pytest.raises(commlens.InputError, match=cause):
         commlens.load(job[1])
 

@@ -38,36 +38,102 @@ def rows(directory, *names):
     return [tuple(getattr(row, name) for name in names) for row in ops]
 
 
-def test_counts_sizes_and_times(writers, tmp_path):
+def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
     with world(writers, tmp_path, 2) as ranks:
-        for step in range(3):
-            for writer, duration_ms in zip(ranks, (30, 10), strict=True):
-                writer.run(seq=step + 1, step=step, size_bytes=2**20, duration_ns=duration_ms * MS)
+        for step in range(5):
+            for writer, start_ms in zip(ranks, (70, 90), strict=True):
+                times = {
+                    "launch_ns": (100 * step + start_ms) * MS,
+                    "duration_ns": (100 - start_ms) * MS,
+                }
+                writer.run(seq=step + 1, step=step, size_bytes=10**6, **times)
                 writer.step(step + 1, (step + 1) * 100 * MS)
 
-    assert json.loads(commlens_cli("report", tmp_path, "--json").stdout) == {
+    report = json.loads(commlens_cli("report", tmp_path, "--json").stdout)
+    head = {
         "schema": 1,
         "world_size": 2,
         "ranks": [0, 1],
-        "events": 6,
+        "events": 10,
         "dropped": 0,
-        "steps": {"count": 3, "mean_s": pytest.approx(0.1), "source": "marked"},
-        "ops": [
-            {"op": "all_reduce", "backend": "gloo", "group": "default", "group_size": 2}
-            | {"dtype": "float32", "bytes": 2**20, "count": 3, "events": 6}
-            | {"failed": 0, "pending": 0, "upper_bound": False}
-            | {"duration_s": pytest.approx(0.02), "max_duration_s": pytest.approx(0.03)}
-            | {"total_duration_s": pytest.approx(0.06)}
-        ],
         "warnings": [],
     }
-    assert commlens_cli("report", tmp_path).stdout.splitlines()[:4] == [
-        "2 ranks ran 3 operations in 3 steps of 100 ms. "
-        "The most time, 60 ms, went to all_reduce of 1 MiB on default.",
-        "",
-        "op          backend  group    dtype    ranks   size  count   mean    max  total",
-        "all_reduce  gloo     default  float32      2  1 MiB      3  20 ms  30 ms  60 ms",
+    assert {key: report[key] for key in head} == head
+    assert report["steps"] == pytest.approx(
+        {"count": 5, "mean_s": 0.1, "source": "marked", "estimated": False}
+        | {"wait_s": 0.01, "transfer_s": 0.01, "idle_s": 0.08, "blocked_s": 0.02, "overlapped_s": 0}
+    )
+    [row] = report["ops"]
+    bandwidths = [row.pop(f"{name}_bytes_per_s") for name in ("algbw", "busbw", "raw_busbw")]
+    assert row == pytest.approx(
+        {"op": "all_reduce", "backend": "gloo", "group": "default", "group_size": 2}
+        | {"dtype": "float32", "bytes": 10**6, "min_bytes": 10**6, "count": 5, "events": 10}
+        | {"failed": 0, "pending": 0, "upper_bound": False}
+        | {"duration_s": 0.02, "max_duration_s": 0.03, "total_duration_s": 0.1}
+        | {"wait_s": 0.01, "queue_s": 0, "transfer_s": 0.01}
+    )
+    assert (
+        bandwidths[:2]
+        == [pytest.approx(dict.fromkeys(["mean", "p01", "p50", "p90", "p99"], 1e8))] * 2
+    )
+    assert [bandwidths[2]["mean"], report["shared_busbw_bytes_per_s"]] == pytest.approx(
+        [2e8 / 3] * 2
+    )
+    assert report["clocks"] == [
+        {"rank": 1, "offset_s": 0, "error_s": 0, "drift_ppm": 0, "drift_error_ppm": 0}
     ]
+    assert commlens_cli("report", tmp_path).stdout.splitlines() == [
+        "Rank 1 holds the job up: 20 ms of each 100 ms step, before all_reduce at train.py:1 "
+        "(5 of 5 steps).",
+        "Without rank 1's delay a step would take about 80 ms.",
+        "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms.",
+        "Per rank and step: 10 ms waiting, 10 ms in transfer, 80 ms with nothing in flight.",
+        "The caller was blocked for 20 ms, and 0 of communication overlapped its work.",
+        "",
+        "op          group        dtype       size  count  duration   wait  queue  transfer"
+        "     busbw",
+        "all_reduce  default (2)  float32  977 KiB      5     20 ms  10 ms      0     10 ms"
+        "  100 MB/s",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "factor"),
+    [("all_reduce", 1.5), ("all_gather", 0.75), ("reduce_scatter", 0.75), ("broadcast", 1)],
+)
+def test_bus_bandwidth_follows_nccl_tests(writers, tmp_path, op, factor):
+    with world(writers, tmp_path, 4) as ranks:
+        for writer in ranks:
+            writer.run(op, seq=1, size_bytes=10**6, duration_ns=MS)
+            writer.run("barrier", seq=2, size_bytes=0, launch_ns=2 * MS)
+    row, barrier = commlens.load(tmp_path).report().ops
+    assert (row.algbw_bytes_per_s.p50, row.busbw_bytes_per_s.p50) == pytest.approx(
+        (1e9, factor * 1e9)
+    )
+    assert (barrier.algbw_bytes_per_s, barrier.busbw_bytes_per_s) == (None, None)
+
+
+def test_events_that_cannot_be_used_are_counted_by_reason(ranks, tmp_path):
+    ranks[0].run("broadcast", seq=1)
+    ranks[1].run("barrier", seq=1)
+    ranks[0].run(seq=2)
+    ranks[1].run(seq=2, error="lost")
+    ranks[0].begin(seq=3)
+    ranks[0].run(group="old", seq=1, seq_aligned=False)
+    report = commlens.load(tmp_path).report()
+    assert report.unused == {
+        "mismatched": 2,
+        "peers_missing": 1,
+        "failed": 1,
+        "pending": 1,
+        "unnumbered": 1,
+    }
+    assert {row.transfer_s for row in report.ops} == {None}
+    assert (
+        report_text(report)
+        .splitlines()[-1]
+        .startswith("Events without a transfer time: 2 whose ranks")
+    )
 
 
 @given(
@@ -119,7 +185,7 @@ def test_only_timed_successes_have_times(ranks, tmp_path):
     assert "Only the launch is known of 1 event on rank 1" in text
 
 
-def test_no_communication_is_said_in_words(writers, tmp_path):
+def test_a9_no_communication_is_said_in_words(writers, tmp_path):
     writers.open(tmp_path).close()
     assert (
         report_text(commlens.load(tmp_path).report()) == "No communication was recorded on 1 rank."
@@ -130,8 +196,8 @@ def test_many_sizes_stay_on_one_screen(ranks, tmp_path):
     for seq in range(500):
         ranks[0].run(seq=seq, size_bytes=seq)
     text = report_text(commlens.load(tmp_path).report())
-    assert len(text.splitlines()) < 30
-    assert "and 480 operations in 480 more rows" in text
+    assert len(text.splitlines()) < 24
+    assert "256 B - 499 B    244" in text
 
 
 def test_names_stay_text(ranks, tmp_path):

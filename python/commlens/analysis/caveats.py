@@ -1,10 +1,11 @@
 """What a reader must know before trusting a run's figures."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import polars as pl
 
+from commlens.analysis.clocks import Clock
 from commlens.record.layout import State
 from commlens.tables import Tables
 from commlens.wording import plural, ranks_text, runs_text
@@ -12,13 +13,14 @@ from commlens.wording import plural, ranks_text, runs_text
 _LISTED_RANKS = 4
 
 
-def find_caveats(tables: Tables) -> tuple[str, ...]:
+def find_caveats(tables: Tables, clocks: Iterable[Clock]) -> tuple[str, ...]:
     events = tables.events(["rank", "op", "backend", "status", "error", "timing", "seq_aligned"])
     return (
         *_about_ranks(tables),
         *_about_events(events),
         *_about_channels(tables),
         *_about_gaps(tables),
+        *_about_clocks(clocks),
     )
 
 
@@ -27,7 +29,10 @@ def _about_ranks(tables: Tables) -> Iterator[str]:
     bounds = [-1, *(process.rank for process in processes), processes[0].world_size]
     gaps = [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
     if gaps:
-        yield f"There is no usable record of {runs_text(gaps)}"
+        yield (
+            f"There is no usable record of {runs_text('rank', gaps)}, so the ops that they were in "
+            "have no wait or transfer time"
+        )
     if unmarked := [process.rank for process in processes if process.state == State.RUNNING]:
         yield f"There is no exit mark from {ranks_text(unmarked)}: still running, or killed"
     if failed := [process.rank for process in processes if process.exit_code]:
@@ -87,5 +92,13 @@ def _about_gaps(tables: Tables) -> Iterator[str]:
     if tables.dropped:
         yield (
             f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
-            "a larger COMMLENS_BUFFER_MB keeps more"
+            "ranks are compared where all have a record. A larger COMMLENS_BUFFER_MB keeps more"
+        )
+
+
+def _about_clocks(clocks: Iterable[Clock]) -> Iterator[str]:
+    if unknown := [clock.rank for clock in clocks if clock.offset_s is None]:
+        yield (
+            f"The clock of {ranks_text(unknown)} can't be aligned with the others: the ops don't "
+            "bound it from both sides, or contradict each other"
         )

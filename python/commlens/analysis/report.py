@@ -1,27 +1,30 @@
-"""What ran, how large it was and how long it took."""
+"""What ran, how fast, and who made the others wait."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import polars as pl
+import msgspec
 
+from commlens.analysis.breakdown import Share, Steps, break_down, summarise_steps
 from commlens.analysis.caveats import find_caveats
-from commlens.analysis.ops import OpRow, summarise_ops
+from commlens.analysis.clocks import Clock
+from commlens.analysis.ops import OpRow, shared_busbw, summarise_ops
+from commlens.analysis.slow_groups import SlowGroup, find_slow_groups
+from commlens.analysis.stragglers import SlowStep, Straggler, find_stragglers
+from commlens.analysis.timeline import build_timeline
+from commlens.analysis.traffic import Flow, Imbalance, find_imbalances, find_traffic
 from commlens.tables import Tables
 
 SCHEMA = 1
-
-
-@dataclass(frozen=True)
-class Steps:
-    count: int
-    mean_s: float | None  # from one step's end to the next's, so the first has no time
-    source: str
+_SCREEN_ROWS = 12
+_SCREEN_SIZES = 6
 
 
 @dataclass(frozen=True)
 class Report:
+    """docs/report.md says what each field means."""
+
     schema: int
     world_size: int
     ranks: tuple[int, ...]
@@ -29,36 +32,55 @@ class Report:
     dropped: int
     steps: Steps | None
     ops: tuple[OpRow, ...]
+    shared_busbw_bytes_per_s: float | None
+    stragglers: tuple[Straggler, ...]
+    slow_steps: tuple[SlowStep, ...]
+    judged_steps: int
+    slow_groups: tuple[SlowGroup, ...]
+    imbalances: tuple[Imbalance, ...]
+    traffic: tuple[Flow, ...]
+    clocks: tuple[Clock, ...]
+    by: str
+    breakdown: tuple[Share, ...]
+    unused: dict[str, int]
     warnings: tuple[str, ...]
+    folded_ops: tuple[OpRow, ...] = field(repr=False)  # with sizes merged to fit a screen
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens report --json` prints."""
-        return {
-            **vars(self),
-            "ranks": list(self.ranks),
-            "steps": self.steps and dataclasses.asdict(self.steps),
-            "ops": [dict(vars(row)) for row in self.ops],
-            "warnings": list(self.warnings),
-        }
+        plain = dataclasses.replace(self, folded_ops=())
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
+        del result["folded_ops"]
+        return result
 
 
-def build_report(tables: Tables) -> Report:
+def build_report(tables: Tables, by: str = "op") -> Report:
+    timeline = build_timeline(tables)
+    events = timeline.events
+    ops = summarise_ops(events)
+    verdict = find_stragglers(timeline)
+    unused = events["unusable"].drop_nulls().value_counts().sort("count", "unusable").reverse()
     return Report(
         schema=SCHEMA,
         world_size=tables.processes[0].world_size,
         ranks=tuple(process.rank for process in tables.processes),
-        events=len(tables.launches),
+        events=len(events),
         dropped=tables.dropped,
-        steps=_marked_steps(tables),
-        ops=summarise_ops(tables),
-        warnings=(*tables.warnings, *find_caveats(tables)),
+        steps=summarise_steps(timeline),
+        ops=ops,
+        shared_busbw_bytes_per_s=shared_busbw(events),
+        stragglers=verdict.stragglers,
+        slow_steps=verdict.slow_steps,
+        judged_steps=verdict.judged_steps,
+        slow_groups=find_slow_groups(events),
+        imbalances=find_imbalances(events, timeline.parts),
+        traffic=find_traffic(events, timeline.parts),
+        clocks=timeline.clocks,
+        by=by,
+        breakdown=() if by == "op" else break_down(timeline, by),
+        unused=dict(unused.rows()),
+        warnings=(*tables.warnings, *find_caveats(tables, timeline.clocks)),
+        folded_ops=summarise_ops(events, max_sizes=_SCREEN_SIZES)
+        if len(ops) > _SCREEN_ROWS
+        else ops,
     )
-
-
-def _marked_steps(tables: Tables) -> Steps | None:
-    count = max(process.steps for process in tables.processes)
-    if not count:
-        return None
-    follows = (pl.col("step").diff() == 1) & (pl.col("rank").diff() == 0)
-    mean_s = tables.steps.select(pl.col("end_ns").diff().filter(follows).mean() / 1e9).item()
-    return Steps(count=count, mean_s=mean_s, source="marked")

@@ -17,3 +17,4 @@ AttemptNumber = Annotated[
         help="Which run or restart to read, from 1 for the oldest. Default: the newest.",
     ),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

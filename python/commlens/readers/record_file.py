@@ -63,6 +63,7 @@ def launches_of(record: Record, first_call: int) -> pl.DataFrame:
     frame = pl.DataFrame([_series(name, column) for name, column in record.columns.items()])
     return frame.with_columns(
         pl.col("call") + first_call,
+        pl.lit(record.header.rank, pl.Int64).alias("process"),
         pl.col("future_taken").cast(pl.Boolean),
         _lookup(frame["status"], layout.STATUSES),
         _lookup(frame["timing"], layout.TIMINGS),

@@ -80,6 +80,7 @@ def _records_in(directory: Path) -> list[Path]:
 
 def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
     launches, calls, steps, progress, headers, generations = [], [], [], [], [], []
+    members: dict[str, tuple[range, ...]] = {}
     dropped = first_call = 0
     for file in files:
         try:
@@ -95,6 +96,7 @@ def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
         progress.append(record_file.progress_of(record))
         headers.append(record.header)
         generations.append(max((group.generation for group in record.groups), default=0))
+        members |= {group.id: group.member_runs for group in record.groups if group.member_runs}
         first_call += len(record.calls)
         dropped += record.dropped
     if not headers:
@@ -110,6 +112,7 @@ def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
         steps=pl.concat(steps),
         progress=pl.concat(progress),
         processes=tuple(headers),
+        members=members,
         dropped=dropped,
         warnings=tuple(warnings),
     )

@@ -1,60 +1,148 @@
 """A report for the terminal: the answer in a sentence, then the evidence."""
 
+from collections.abc import Iterator
+
+from commlens.analysis.breakdown import Share, Steps
 from commlens.analysis.ops import OpRow
 from commlens.analysis.report import Report
 from commlens.views.text import UPPER_BOUND_NOTE, columns_text, printable, timed_text
-from commlens.wording import plural, size_text, time_text
+from commlens.views.verdict import findings
+from commlens.wording import plural, rate_text, size_text, time_text
 
-_ROWS = 20
-_HEAD = ["op", "backend", "group", "dtype", "ranks", "size", "count", "mean", "max", "total"]
+_ROWS = 12
+_WARNINGS = 8
+_OP_HEAD = [
+    "op",
+    "group",
+    "dtype",
+    "size",
+    "count",
+    "duration",
+    "wait",
+    "queue",
+    "transfer",
+    "busbw",
+]
+_SHARE_HEAD = ["ops", "bytes", "wait", "transfer", "blocked", "overlapped"]
+_REASONS = {
+    "failed": "failed",
+    "pending": "unfinished",
+    "untimed": "with only a launch",
+    "unnumbered": "whose numbers don't line up",
+    "peers_missing": "whose peers are missing or unusable",
+    "mismatched": "whose ranks ran different ops",
+    "clock_unknown": "across clocks that can't be aligned",
+    "end_seen_late": "whose end was only seen later",
+}
 
 
 def report_text(report: Report) -> str:
-    parts = [printable(_headline(report))]
-    if shown := report.ops[:_ROWS]:
-        lines = [columns_text(_HEAD, [_cells(row) for row in shown], left=4)]
-        if rest := report.ops[_ROWS:]:
-            count = plural(sum(row.count for row in rest), "operation")
-            lines.append(f"... and {count} in {plural(len(rest), 'more row')}; --json has all.")
-        lines.append("\nTimes are per rank, from launch to end: they include waiting for others.")
-        if any(row.upper_bound for row in shown):
-            lines.append(UPPER_BOUND_NOTE)
-        parts.append("\n".join(lines))
-    if report.warnings:
-        parts.append("\n".join(f"warning: {printable(warning)}" for warning in report.warnings))
-    return "\n\n".join(parts)
+    opening = [
+        *findings(report),
+        _summary(report),
+        *_step_lines(report.steps),
+        *_clock_lines(report),
+    ]
+    parts = ["\n".join(map(printable, opening))]
+    if report.ops:
+        parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
+    closing = [f"warning: {printable(warning)}" for warning in report.warnings[:_WARNINGS]]
+    if len(report.warnings) > _WARNINGS:
+        closing.append(
+            f"... and {plural(len(report.warnings) - _WARNINGS, 'more warning')}; --json has all."
+        )
+    if report.unused:
+        reasons = ", ".join(f"{count:,} {_REASONS[why]}" for why, count in report.unused.items())
+        closing.append(f"Events without a transfer time: {reasons}.")
+    return "\n\n".join([*parts, "\n".join(closing)] if closing else parts)
 
 
-def _headline(report: Report) -> str:
+def _summary(report: Report) -> str:
     ranks = plural(report.world_size, "rank")
     if len(report.ranks) < report.world_size:
         ranks = f"{len(report.ranks):,} of {ranks}"
     if not report.ops:
         return f"No communication was recorded on {ranks}."
-    sentence = f"{ranks} ran {plural(sum(row.count for row in report.ops), 'operation')}"
+    backends = " and ".join(sorted({row.backend for row in report.ops}))
+    sentence = (
+        f"{ranks} ran {plural(sum(row.count for row in report.ops), 'operation')} on {backends}"
+    )
     if report.steps:
-        sentence += f" in {plural(report.steps.count, 'step')}"
+        noun = "inferred step" if report.steps.source == "inferred" else "step"
+        sentence += f", in {plural(report.steps.count, noun)}"
         if report.steps.mean_s is not None:
             sentence += f" of {time_text(report.steps.mean_s)}"
-    top = report.ops[0]
-    if top.total_duration_s is None:
-        return f"{sentence}."
-    size = f" of {size_text(top.bytes)}" if top.bytes else ""
-    total = f"{'at most ' if top.upper_bound else ''}{time_text(top.total_duration_s)}"
-    return (
-        f"{sentence}. The most time, {total}, went to {top.op}{size} on {top.group or 'a group'}."
+    return f"{sentence}."
+
+
+def _step_lines(steps: Steps | None) -> Iterator[str]:
+    if steps is None or steps.blocked_s is None:
+        return
+    shares = {
+        "waiting": steps.wait_s,
+        "in transfer": steps.transfer_s,
+        "with nothing in flight": steps.idle_s,
+    }
+    known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
+    yield f"Per rank and step: {known}."
+    yield (
+        f"The caller was blocked for {'about ' * steps.estimated}{time_text(steps.blocked_s)}, and "
+        f"{time_text(steps.overlapped_s)} of communication overlapped its work."
     )
 
 
-def _cells(row: OpRow) -> list[str]:
-    times = (row.duration_s, row.max_duration_s, row.total_duration_s)
+def _clock_lines(report: Report) -> Iterator[str]:
+    if errors_s := [clock.error_s for clock in report.clocks if clock.error_s]:
+        apart_s = max(abs(clock.offset_s or 0) for clock in report.clocks)
+        error = time_text(max(errors_s))
+        yield f"Clocks up to {time_text(apart_s)} apart were aligned to within {error}."
+
+
+def _ops_text(report: Report) -> str:
+    shown, rest = report.folded_ops[:_ROWS], report.folded_ops[_ROWS:]
+    lines = [columns_text(_OP_HEAD, [_op_cells(row) for row in shown], left=3)]
+    if rest:
+        count = plural(sum(row.count for row in rest), "operation")
+        lines.append(f"... and {count} in {plural(len(rest), 'more row')}; --json has all.")
+    if any(row.upper_bound for row in shown):
+        lines.append(UPPER_BOUND_NOTE)
+    return "\n".join(lines)
+
+
+def _op_cells(row: OpRow) -> list[str]:
+    sizes = dict.fromkeys(map(size_text, (row.min_bytes, row.bytes)))
     return [
         row.op,
-        row.backend,
-        row.group or "-",
+        f"{row.group or '-'} ({row.group_size or '?'})",
         row.dtype or "-",
-        str(row.group_size or "-"),
-        size_text(row.bytes),
+        " - ".join(sizes),
         f"{row.count:,}",
-        *(timed_text(seconds, upper_bound=row.upper_bound) for seconds in times),
+        timed_text(row.duration_s, upper_bound=row.upper_bound),
+        *map(time_text, (row.wait_s, row.queue_s, row.transfer_s)),
+        rate_text(row.busbw_bytes_per_s.p50 if row.busbw_bytes_per_s else None),
+    ]
+
+
+def _shares_text(report: Report) -> str:
+    rows = list(report.breakdown)
+    order = "most blocked"
+    if report.by == "step" and len(rows) > _ROWS:
+        longest = sorted(rows, key=lambda row: -(row.step_s or 0))[:_ROWS]
+        rows, order = [row for row in rows if row in longest], "longest"
+    timed = report.by == "step"
+    head = [report.by, *["time"] * timed, *_SHARE_HEAD]
+    lines = [columns_text(head, [_share_cells(row, timed=timed) for row in rows[:_ROWS]], left=1)]
+    if len(report.breakdown) > _ROWS:
+        lines.append(f"These are the {_ROWS} {order} of {len(report.breakdown):,}; --json has all.")
+    return "\n".join([*lines, "Bytes and times are totals per rank."])
+
+
+def _share_cells(row: Share, *, timed: bool) -> list[str]:
+    key = "-" if row.key is None else str(row.key)
+    return [
+        key if len(key) <= 40 else f"...{key[-37:]}",  # the end of a path says the most
+        *[time_text(row.step_s)] * timed,
+        f"{row.count:,}",
+        size_text(round(row.bytes)),
+        *map(time_text, (row.wait_s, row.transfer_s, row.blocked_s, row.overlapped_s)),
     ]

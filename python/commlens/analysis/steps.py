@@ -1,0 +1,49 @@
+"""Says which step each event is in, and how long each step took."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from commlens.analysis.clocks import Clocks
+from commlens.analysis.period import find_step_ends
+from commlens.tables import Tables
+
+
+@dataclass(frozen=True)
+class Iterations:
+    source: str
+    count: int
+    durations: pl.DataFrame  # `step`, `step_s`; from one end to the next, so the first has none
+
+
+def with_steps(
+    events: pl.DataFrame, tables: Tables, clocks: Clocks
+) -> tuple[pl.DataFrame, Iterations | None]:
+    """A rank that marks no steps gets those of the lowest rank that does, or else inferred ones."""
+    if count := max(process.steps for process in tables.processes):
+        source = "marked"
+        ends = clocks.align(tables.steps.rename({"rank": "process"}), "end")
+    else:
+        source = "inferred"
+        ends = _infer(events)
+        count = len(ends)
+    if not count:
+        return events, None
+
+    follows = (pl.col("step").diff() == 1) & (pl.col("process").diff() == 0)
+    durations = ends.with_columns(step_s=pl.col("end").diff()).filter(follows)
+    durations = durations.group_by("step").agg(pl.col("step_s").mean()).sort("step")
+    lead = ends.filter(pl.col("process") == pl.col("process").min()).sort("end")
+    if len(lead):
+        numbers = pl.concat([lead["step"], lead["step"].tail(1) + 1])
+        by_time = numbers.gather(lead["end"].search_sorted(events["begin"], side="left"))
+        events = events.with_columns(pl.col("step").fill_null(by_time))
+    return events, Iterations(source, count, durations)
+
+
+def _infer(events: pl.DataFrame) -> pl.DataFrame:
+    own = events.filter(pl.col("process") == pl.col("process").min())
+    positions = find_step_ends(own) if len(own) else None
+    last_ops = own[[] if positions is None else positions]
+    step = pl.int_range(pl.len(), dtype=pl.Int64)
+    return last_ops.select("process", step=step, end=pl.coalesce("end", "begin").cum_max())

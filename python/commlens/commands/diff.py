@@ -1,0 +1,32 @@
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import commlens
+from commlens.commands.options import AsJson
+from commlens.errors import InputError
+
+
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A", readable=False, help="The earlier run.")],
+    after: Annotated[Path, typer.Argument(metavar="B", readable=False, help="The later run.")],
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with 1 if B is slower by more than this."),
+    ] = None,
+    as_json: AsJson = False,
+    attempt_a: Annotated[int | None, typer.Option(metavar="N", help="Which attempt of A.")] = None,
+    attempt_b: Annotated[int | None, typer.Option(metavar="N", help="Which attempt of B.")] = None,
+) -> None:
+    """Show what changed between two runs."""
+    from commlens.views.changes import diff_text
+
+    if threshold is not None and not math.isfinite(threshold):
+        raise InputError(f"--threshold {threshold} is not a percentage")
+    runs = commlens.load(before, attempt=attempt_a), commlens.load(after, attempt=attempt_b)
+    result = runs[0].diff(runs[1], threshold)
+    print(json.dumps(result.to_dict()) if as_json else diff_text(result))
+    raise typer.Exit(int(result.regressed))

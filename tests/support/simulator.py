@@ -1,0 +1,214 @@
+"""Simulates a training job whose truth is known, and writes its records with the real writer.
+
+The ranks form a grid of pipeline stages, data-parallel replicas and tensor-parallel shards. A step
+is a GPipe schedule. Each layer ends in a tensor-parallel all-reduce, a stage's experts are spread
+over its replicas, and DDP's buckets overlap the last backward pass.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from support import native
+
+BYTES_PER_S = 1e10
+LATENCY_S = 20e-6
+ACTIVATION_BYTES, BUCKET_BYTES, TOKEN_BYTES = 2**21, 2**23, 2**20
+BUCKETS = 3
+
+
+@dataclass(frozen=True)
+class Slow:
+    """In its data loader, or with `spread` in all that it computes."""
+
+    rank: int
+    delay_s: float  # per step
+    steps: range | None = None
+    spread: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    pp: int = 1
+    dp: int = 4
+    tp: int = 1
+    experts: bool = False
+    microbatches: int = 1
+    layers: int = 2
+    steps: int = 20
+    compute_s: float = 0.1  # per rank and step
+    jitter: float = 0.02  # of each piece of work
+    hiccups: float = 0  # the share of pieces that take half as long again
+    marks_steps: bool = True
+    ranks_per_host: int = 8
+    max_offset_s: float = 0
+    max_drift: float = 0
+    slow: tuple[Slow, ...] = ()
+    slow_tp_group: int | None = None  # a rank of the group whose transfers take 20 times as long
+    seed: int = 0
+
+    @property
+    def size(self):
+        return self.pp * self.dp * self.tp
+
+
+@dataclass
+class Truth:
+    job: Job
+    events: list = field(default_factory=list)  # an op's fields, most of them arrays by rank
+    step_ends_s: list = field(default_factory=list)
+    offsets_s: np.ndarray = None  # by rank, at time 0
+    drifts: np.ndarray = None
+
+    @property
+    def step_s(self):
+        return float(np.diff(self.step_ends_s, axis=0).mean())
+
+    def offset_s(self, rank):
+        """In the middle of the run."""
+        offsets_s = self.offsets_s + self.drifts * self.step_ends_s[-1].max() / 2
+        return offsets_s[rank] - offsets_s[0]
+
+    def local_ns(self, ranks, true_s):
+        local_s = 1000 + self.offsets_s[ranks] + true_s * (1 + self.drifts[ranks])
+        return (local_s * 1e9).astype(np.int64)
+
+
+class _Simulation:
+    def __init__(self, job):
+        self.job, self.truth = job, Truth(job)
+        self.random = np.random.default_rng(job.seed)
+        self.grid = np.arange(job.size).reshape(job.pp, job.dp, job.tp)
+        self.now = self.random.uniform(0, 0.5, self.grid.shape)  # ranks start unevenly
+        self.seqs = {}
+        self.step = 0
+        hosts = np.arange(job.size) // job.ranks_per_host
+        self.truth.offsets_s = self.random.uniform(-1, 1, job.size)[hosts] * job.max_offset_s
+        self.truth.drifts = self.random.uniform(-1, 1, job.size)[hosts] * job.max_drift
+
+    def delays_s(self, *, spread):
+        delays_s = np.zeros(self.job.size)
+        for slow in self.job.slow:
+            if slow.spread == spread and (slow.steps is None or self.step in slow.steps):
+                delays_s[slow.rank] += slow.delay_s
+        return delays_s.reshape(self.grid.shape)
+
+    def compute(self, stage, share):
+        shape = self.now[stage].shape
+        noise = self.random.lognormal(0, self.job.jitter, shape)
+        noise += 0.5 * (self.random.random(shape) < self.job.hiccups)
+        self.now[stage] += share * (self.job.compute_s * noise + self.delays_s(spread=True)[stage])
+
+    def log(self, op, stage, group, axis, size_bytes, line, start, end, **fields):
+        key = (group, stage, op if axis is None else None, fields.get("peer_stage"))
+        self.seqs[key] = self.seqs.get(key, 0) + 1
+        self.truth.events.append(
+            fields
+            | {"op": op, "stage": stage, "group": group, "axis": axis, "bytes": size_bytes}
+            | {"site": f"train.py:{line}", "start": start.copy(), "end": end.copy()}
+            | {"seq": self.seqs[key], "step": self.step}
+        )
+
+    def ends(self, begun, size_bytes, slowdown=1):
+        transfer_s = (LATENCY_S + size_bytes / BYTES_PER_S) * slowdown
+        return begun + transfer_s * self.random.uniform(1, 1.05, self.now[0].shape)
+
+    def collective(self, op, stage, group, axis, size_bytes, line):
+        start = self.now[stage]
+        if start.shape[axis] > 1:
+            in_slow = (self.grid[stage] == self.job.slow_tp_group).any(axis, keepdims=True)
+            slowdown = np.where(in_slow & (group == "tp"), 20, 1)
+            end = self.ends(start.max(axis, keepdims=True), size_bytes, slowdown)
+            self.log(op, stage, group, axis, size_bytes, line, start, end)
+            self.now[stage] = end
+
+    def send(self, stage, to):
+        """An isend, as pipelines make. Returns what `recv` needs."""
+        self.truth.events.append(None)  # its end isn't known yet
+        return stage, to, self.now[stage].copy(), len(self.truth.events) - 1
+
+    def recv(self, sent):
+        sender, stage, sent_s, slot = sent
+        start = self.now[stage]
+        end = self.ends(np.maximum(start, sent_s), ACTIVATION_BYTES)
+        options = {"peer_stage": stage, "async_op": True}
+        self.log("send", sender, "pp", None, ACTIVATION_BYTES, 50, sent_s, end, **options)
+        self.truth.events[slot] = self.truth.events.pop()
+        self.log("recv", stage, "pp", None, ACTIVATION_BYTES, 51, start, end, peer_stage=sender)
+        self.now[stage] = end
+
+    def stage_pass(self, stage, share, line, *, with_buckets=False):
+        job = self.job
+        for _ in range(job.layers):
+            self.compute(stage, share / job.layers / (1 + with_buckets))
+            self.collective("all_reduce", stage, "tp", 1, ACTIVATION_BYTES, line)
+            if job.experts:
+                self.collective("all_to_all", stage, "ep", 0, TOKEN_BYTES, line + 1)
+        done = np.zeros_like(self.now[stage])
+        for bucket in range(BUCKETS * with_buckets):
+            self.compute(stage, share / BUCKETS / 2)
+            if job.dp > 1:
+                start, size_bytes = self.now[stage], BUCKET_BYTES + bucket
+                done = self.ends(np.maximum(start, done).max(0, keepdims=True), size_bytes)
+                options = {"async_op": True, "future_taken": True}
+                self.log("all_reduce", stage, "dp", 0, size_bytes, 40, start, done, **options)
+        return done
+
+    def run_step(self):
+        job = self.job
+        self.now += self.delays_s(spread=False)
+        buckets_done = np.zeros_like(self.now)
+        for backward, stages in enumerate((range(job.pp), range(job.pp)[::-1])):
+            share = (1 + backward) / 3 / job.microbatches
+            for microbatch in range(job.microbatches):
+                last, sent = bool(backward) and microbatch == job.microbatches - 1, None
+                for stage in stages:
+                    if sent:
+                        self.recv(sent)
+                    buckets_done[stage] = self.stage_pass(
+                        stage, share, 20 + 10 * backward, with_buckets=last
+                    )
+                    sent = self.send(stage, stage + stages.step) if stage != stages[-1] else None
+        self.now = np.maximum(self.now, buckets_done) + 1e-4
+        self.truth.step_ends_s.append(self.now.ravel().copy())
+        self.now += 1e-4
+        self.step += 1
+
+
+def simulate(job):
+    simulation = _Simulation(job)
+    for _ in range(job.steps):
+        simulation.run_step()
+    return simulation.truth
+
+
+def write(truth, writers, directory, **options):
+    job = truth.job
+    grid = np.arange(job.size).reshape(job.pp, job.dp, job.tp)
+    for stage in range(job.pp):
+        events = [event for event in truth.events if event["stage"] == stage]
+        table = native.launch_table(events)
+        starts_s, ends_s = (
+            np.array([event[name] for event in events]) for name in ("start", "end")
+        )
+        peer_stages = np.array([event.get("peer_stage", -1) for event in events])
+        groups = np.array([event["group"] for event in events])
+        for (replica, shard), rank in np.ndenumerate(grid[stage]):
+            members = {"tp": grid[stage, replica], "pp": grid[:, replica, shard]}
+            members |= dict.fromkeys(["dp", "ep"], grid[stage, :, shard])
+            members = {name: np.ascontiguousarray(ranks) for name, ranks in members.items()}
+            for name, ranks in members.items():
+                table["members"][groups == name] = ranks.ctypes.data
+                table["size"][groups == name] = len(ranks)
+            table["rank"] = rank
+            table["peer"] = np.where(peer_stages >= 0, members["pp"][peer_stages], -1)
+            table["launch_ns"] = truth.local_ns(rank, starts_s[:, replica, shard])
+            table["end_ns"] = truth.local_ns(rank, ends_s[:, replica, shard])
+
+            host = f"host-{rank // job.ranks_per_host}" if job.max_offset_s else "host"
+            identity = {"rank": int(rank), "world_size": job.size, "host": host, "boot_id": host}
+            with writers.open(directory, **({"limit_bytes": 2**26} | identity | options)) as writer:
+                for step, step_ends_s in enumerate(truth.step_ends_s):
+                    writer.run_table(table[table["step"] == step])
+                    if job.marks_steps:
+                        writer.step(step + 1, int(truth.local_ns(rank, step_ends_s[rank])))
