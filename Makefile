@@ -71,6 +71,8 @@ gpu-kit:
 benchmark: hook
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/record_size.py
+	$(BIN)/python benchmarks/real_jobs.py
+	$(BIN)/python benchmarks/stragglers.py
 
 lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/ruff check

@@ -67,7 +67,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
     bandwidths = [row.pop(f"{name}_bytes_per_s") for name in ("algbw", "busbw", "raw_busbw")]
     assert row == pytest.approx(
         {"op": "all_reduce", "backend": "gloo", "group": "default", "group_size": 2}
-        | {"dtype": "float32", "bytes": 10**6, "min_bytes": 10**6, "count": 5, "events": 10}
+        | {"dtype": "float32", "bytes": 10**6, "count": 5, "events": 10}
         | {"failed": 0, "pending": 0, "upper_bound": False}
         | {"duration_s": 0.02, "max_duration_s": 0.03, "total_duration_s": 0.1}
         | {"wait_s": 0.01, "queue_s": 0, "transfer_s": 0.01}

@@ -51,6 +51,8 @@ class Report:
         plain = dataclasses.replace(self, folded_ops=())
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         del result["folded_ops"]
+        for row in result["ops"]:
+            del row["min_bytes"]  # which only folding sets apart from `bytes`
         return result
 
 
