@@ -88,7 +88,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         "Without rank 1's delay a step would take about 80 ms.",
         "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms.",
         "Per rank and step: 10 ms waiting, 10 ms in transfer, 80 ms with nothing in flight.",
-        "The caller was blocked for 20 ms, and 0 of communication overlapped its work.",
+        "The caller was blocked for 20 ms, and no communication overlapped its work.",
         "",
         "op          group        dtype       size  count  duration   wait  queue  transfer"
         "     busbw",

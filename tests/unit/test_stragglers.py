@@ -189,6 +189,19 @@ def test_a_job_that_repeats_nothing_has_no_steps(writers, tmp_path):
     assert report_text(report).startswith("Rank 1 holds the job up: 1 s in all, before all_reduce")
 
 
+def test_an_op_is_in_one_inferred_step_even_if_a_rank_starts_it_early(writers, tmp_path):
+    for rank in range(2):
+        with writers.open(tmp_path, rank=rank, world_size=2) as writer:
+            for seq in range(10):
+                early_ns = 200 * rank * (seq % 2)
+                writer.run(
+                    seq=seq,
+                    launch_ns=1000 * seq + 200 - early_ns,
+                    duration_ns=900 - 200 * rank + early_ns,
+                )
+    assert [row.count for row in commlens.load(tmp_path).report("step").breakdown] == [1] * 10
+
+
 def test_traffic_between_stages(report_of):
     flows = report_of(Job(pp=3, dp=1, microbatches=2, steps=5)).traffic
     pairs = [(0, 1), (1, 0), (1, 2), (2, 1)]

@@ -37,7 +37,12 @@ def with_steps(
     if len(lead):
         numbers = pl.concat([lead["step"], lead["step"].tail(1) + 1])
         by_time = numbers.gather(lead["end"].search_sorted(events["begin"], side="left"))
-        events = events.with_columns(pl.col("step").fill_null(by_time))
+        # A rank can start an op before the lead has ended the last one, but an op is in one step.
+        latest = pl.col("by_time").max().over("operation")
+        step = pl.coalesce(
+            "step", pl.when(pl.col("operation").is_not_null()).then(latest), "by_time"
+        )
+        events = events.with_columns(by_time=by_time).with_columns(step=step).drop("by_time")
     return events, Iterations(source, count, durations)
 
 

@@ -85,9 +85,10 @@ def _step_lines(steps: Steps | None) -> Iterator[str]:
     }
     known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
     yield f"Per rank and step: {known}."
+    overlapped = f"{time_text(steps.overlapped_s)} of" if (steps.overlapped_s or 0) > 1e-6 else "no"
     yield (
         f"The caller was blocked for {'about ' * steps.estimated}{time_text(steps.blocked_s)}, and "
-        f"{time_text(steps.overlapped_s)} of communication overlapped its work."
+        f"{overlapped} communication overlapped its work."
     )
 
 
