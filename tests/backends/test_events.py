@@ -121,7 +121,7 @@ def test_an_op_lasts_until_its_late_peer_has_come(backend, how, tmp_path):
 
 
 @real_only
-def test_r3_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(backend):
+def test_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(backend):
     def job(rank):
         work = dist.all_reduce(backend.ones(4), async_op=True)
         wait_until(lambda: commlens.events()[0].status == "ok")

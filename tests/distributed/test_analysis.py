@@ -39,7 +39,7 @@ def assert_only_straggler(report, rank):
     return straggler
 
 
-def test_a1_ddp_with_one_slow_rank_and_no_marks(report_of):
+def test_ddp_with_one_slow_rank_and_no_marks(report_of):
     def train(rank, delay_s=DELAY_S):
         layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 200))
         model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
@@ -55,7 +55,7 @@ def test_a1_ddp_with_one_slow_rank_and_no_marks(report_of):
     assert straggler.expected_step_s == pytest.approx(balanced.steps.mean_s, rel=0.1)
 
 
-def test_a2_a_mesh_passes_the_wait_on(report_of):
+def test_a_mesh_passes_the_wait_on(report_of):
     def job(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         for _ in range(STEPS):
@@ -68,7 +68,7 @@ def test_a2_a_mesh_passes_the_wait_on(report_of):
     assert assert_only_straggler(report_of(job, 4), 3).group == "mesh_tp"
 
 
-def test_a2_a_pipeline_with_one_slow_stage(report_of):
+def test_a_pipeline_with_one_slow_stage(report_of):
     def job(rank):
         for _ in range(STEPS):
             for towards in (1, 1, -1, -1):
@@ -82,7 +82,7 @@ def test_a2_a_pipeline_with_one_slow_stage(report_of):
     assert_only_straggler(report_of(job, 3), 1)
 
 
-def test_a3_clocks_in_time_namespaces(hook_built, tmp_path):
+def test_clocks_in_time_namespaces(hook_built, tmp_path):
     unshare = ["unshare", "-r", "--time", "--fork", "--monotonic"]
     if subprocess.run([*unshare, "1", "true"], capture_output=True, check=False).returncode:
         pytest.skip("this needs time namespaces")
@@ -111,7 +111,7 @@ def test_a3_clocks_in_time_namespaces(hook_built, tmp_path):
         assert clock.offset_s == pytest.approx(offset_s, abs=clock.error_s) and clock.error_s > 0
 
 
-def test_a5_ops_behind_one_another_are_queued_and_not_slow(report_of):
+def test_ops_behind_one_another_are_queued_and_not_slow(report_of):
     def job(rank):
         tensors = [torch.ones(2**21) for _ in range(8)]
         dist.barrier()
@@ -127,7 +127,7 @@ def test_a5_ops_behind_one_another_are_queued_and_not_slow(report_of):
     assert steps.transfer_s <= steps.mean_s
 
 
-def test_a6_a_message_that_is_waited_for_late_has_no_transfer_time(report_of):
+def test_a_message_that_is_waited_for_late_has_no_transfer_time(report_of):
     def job(rank):
         dist.barrier()
         work = (dist.irecv if rank else dist.isend)(torch.ones(4), 1 - rank)
@@ -142,7 +142,7 @@ def test_a6_a_message_that_is_waited_for_late_has_no_transfer_time(report_of):
     assert report.unused == {"end_seen_late": 2}
 
 
-def test_a7_an_uneven_all_to_all(report_of):
+def test_an_uneven_all_to_all(report_of):
     def job(rank):
         rows = [1, 40, 1]
         dist.all_to_all_single(
@@ -157,7 +157,7 @@ def test_a7_an_uneven_all_to_all(report_of):
     }
 
 
-def test_a10_a_late_launch_that_overlap_hides(report_of):
+def test_a_late_launch_that_overlap_hides(report_of):
     def job(rank):
         for _ in range(STEPS):
             time.sleep(DELAY_S * rank)
@@ -172,7 +172,7 @@ def test_a10_a_late_launch_that_overlap_hides(report_of):
 
 
 @pytest.mark.parametrize("op", ["send", "broadcast"])
-def test_a11_a_late_receiver_is_waited_for(report_of, op):
+def test_a_late_receiver_is_waited_for(report_of, op):
     def job(rank):
         for _ in range(STEPS):
             time.sleep(0.02 + DELAY_S * rank)

@@ -27,7 +27,7 @@ def await_signal(name):
     dist.distributed_c10d._get_default_store().wait([name])
 
 
-def test_r3_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(run_job):
+def test_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(run_job):
     def job(rank):
         if rank == 1:
             await_signal("launched")
@@ -89,7 +89,7 @@ def test_the_event_is_finished_as_soon_as_the_caller_knows(run_job, how):
     assert all(event.end_ns <= ns for event, ns in zip(events, returned_ns, strict=True))
 
 
-def test_r6_polling_and_any_source_behave_as_without_us(run_job):
+def test_polling_and_any_source_behave_as_without_us(run_job):
     def job(rank):
         if rank > 0:
             await_signal(f"turn {rank}")
@@ -112,7 +112,7 @@ def test_r6_polling_and_any_source_behave_as_without_us(run_job):
     ]
 
 
-def test_r6_r11_nothing_is_retained(run_job):
+def test_nothing_is_retained(run_job):
     def job(rank):
         waited, unwaited, sent = (torch.ones(4) for _ in range(3))
         alive = [weakref.ref(tensor) for tensor in (waited, unwaited, sent)]
@@ -168,7 +168,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("how", FAILURES)
-def test_r12_a_timeout_fails_the_event_and_reaches_the_caller(run_job, how):
+def test_a_timeout_fails_the_event_and_reaches_the_caller(run_job, how):
     def job(rank):
         group = dist.new_group()
         group.set_timeout(timedelta(seconds=0.2))
@@ -181,7 +181,7 @@ def test_r12_a_timeout_fails_the_event_and_reaches_the_caller(run_job, how):
     assert event.end_ns - event.launch_ns >= 190 * MS
 
 
-def test_r12_a_refused_op_fails_and_does_not_shift_the_numbering(run_job):
+def test_a_refused_op_fails_and_does_not_shift_the_numbering(run_job):
     def job(rank):
         error = None
         if rank == 0:
@@ -212,7 +212,7 @@ def test_an_op_that_completes_after_a_wait_timed_out_is_ok(run_job):
     assert finished.end_ns > failed.end_ns
 
 
-def test_r13_two_thousand_async_ops_are_all_finished_at_exit(run_job, tmp_path):
+def test_two_thousand_async_ops_are_all_finished_at_exit(run_job, tmp_path):
     def job(rank):
         works = [dist.all_reduce(torch.ones(4), async_op=True) for _ in range(2000)]
         for work in works:

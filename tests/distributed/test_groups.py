@@ -14,7 +14,7 @@ import commlens
 from support.ranks import join_world, wait_until
 
 
-def test_r14_groups_of_a_new_world_are_new_groups(run_job, tmp_path):
+def test_groups_of_a_new_world_are_new_groups(run_job, tmp_path):
     def job(rank):
         for world in range(2):
             # The processes swap ranks.
@@ -75,7 +75,7 @@ def test_a_split_of_a_subgroup_has_its_real_members(run_job):
     assert run_job(job, 3) == [None, [(1, 1)], [(2, 1)]]
 
 
-def test_r16_numbers_line_up_after_one_rank_paused(run_job):
+def test_numbers_line_up_after_one_rank_paused(run_job):
     def job(rank):
         def exchange():
             dist.all_reduce(torch.ones(1))
@@ -97,7 +97,7 @@ def test_r16_numbers_line_up_after_one_rank_paused(run_job):
     assert resumed == [("all_reduce", 3, True), ("recv", 3, True)]
 
 
-def test_r16_a_group_used_before_the_import_is_marked(run_job, tmp_path):
+def test_a_group_used_before_the_import_is_marked(run_job, tmp_path):
     def job(rank):
         if rank == 0:
             import commlens
@@ -117,7 +117,7 @@ def test_r16_a_group_used_before_the_import_is_marked(run_job, tmp_path):
     assert "1 event on rank 1 may not line up" in warning
 
 
-def test_r16_a_rank_that_missed_a_whole_world_is_marked(run_job, tmp_path):
+def test_a_rank_that_missed_a_whole_world_is_marked(run_job, tmp_path):
     def job(rank):
         for world in range(2):
             if rank <= world:

@@ -13,7 +13,7 @@ from support import every_op
 from support.cli import ROOT
 
 
-def test_r8_every_op_under_debug_detail(run_job):
+def test_every_op_under_debug_detail(run_job):
     def job(rank):
         wrapped = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
         coalesced = {"allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_"}
@@ -47,7 +47,7 @@ def test_the_forwarding_work_overrides_every_virtual_of_this_torch():
     assert virtuals <= set(re.findall(r"(\w+)\([^()]*\)(?: const)? override", ours))
 
 
-def test_r1_threads_on_several_groups(run_job):
+def test_threads_on_several_groups(run_job):
     def job(rank):
         groups = [dist.new_group(group_desc=f"lane{index}") for index in range(3)]
 
@@ -71,7 +71,7 @@ def test_r1_threads_on_several_groups(run_job):
             assert {event.bytes for event in lane} == {4 * (index + 1)}
 
 
-def test_r2_long_lists_and_coalescing_on_a_subgroup(run_job):
+def test_long_lists_and_coalescing_on_a_subgroup(run_job):
     def job(rank):
         group = dist.new_group([0, 2], group_desc="ends")
         if rank != 1:
@@ -93,7 +93,7 @@ def test_r2_long_lists_and_coalescing_on_a_subgroup(run_job):
         assert broadcast.root == 2
 
 
-def test_r7_batched_ring_of_mixed_dtypes(run_job):
+def test_batched_ring_of_mixed_dtypes(run_job):
     def job(rank):
         group = dist.new_group([1, 2, 3], group_desc="ring")
         if rank == 0:

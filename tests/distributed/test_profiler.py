@@ -91,7 +91,7 @@ def test_names_cannot_break_the_traces_json(run_job, tmp_path):
     assert event.group == name
 
 
-def test_r5_stock_rows_are_unchanged_and_no_time_is_counted_twice(run_job):
+def test_stock_rows_are_unchanged_and_no_time_is_counted_twice(run_job):
     def job(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
         with cpu_profile() as profiler:
@@ -112,7 +112,7 @@ def test_r5_stock_rows_are_unchanged_and_no_time_is_counted_twice(run_job):
 
 
 @pytest.mark.parametrize("race", profiler_races.RACES)
-def test_r10_a_profiler_that_changes_state_with_ops_in_flight(run_job, race):
+def test_a_profiler_that_changes_state_with_ops_in_flight(run_job, race):
     def job(rank):
         return race(rank), commlens.events()
 

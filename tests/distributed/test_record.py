@@ -89,7 +89,7 @@ def test_a_pending_op_outlives_the_wrap(run_job, tmp_path):
     assert size_bytes / len(events) <= 64
 
 
-def test_r11_memory_is_flat_with_a_new_shape_each_time(run_job):
+def test_memory_is_flat_with_a_new_shape_each_time(run_job):
     def job(rank):
         def resident_mib(first):
             for index in range(first, first + 30_000):
@@ -105,7 +105,7 @@ def test_r11_memory_is_flat_with_a_new_shape_each_time(run_job):
     assert growth_mib < 1  # 60,000 shapes would take 10
 
 
-def test_r14_forks_and_data_loader_workers_leave_the_record_alone(run_job, tmp_path):
+def test_forks_and_data_loader_workers_leave_the_record_alone(run_job, tmp_path):
     def child():
         assert commlens.events() == []
         commlens.step()
@@ -131,7 +131,7 @@ def test_r14_forks_and_data_loader_workers_leave_the_record_alone(run_job, tmp_p
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_r14_a_forked_child_with_a_world_of_its_own_gets_its_own_record(run_job, tmp_path):
+def test_a_forked_child_with_a_world_of_its_own_gets_its_own_record(run_job, tmp_path):
     def child():
         join_world(0, 1, tmp_path / "store")
         dist.barrier()
@@ -156,9 +156,7 @@ def test_r14_a_forked_child_with_a_world_of_its_own_gets_its_own_record(run_job,
         ("ro", "Read-only file system", 0),
     ],
 )
-def test_r15_a_full_or_read_only_disk_costs_one_warning(
-    hook_built, tmp_path, mount, complaint, files
-):
+def test_a_full_or_read_only_disk_costs_one_warning(hook_built, tmp_path, mount, complaint, files):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True, check=False).returncode:
         pytest.skip("mounting a small file system needs user namespaces")
     source = """if True:

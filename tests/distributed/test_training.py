@@ -71,7 +71,7 @@ def test_weights_are_bit_identical_with_and_without_commlens(run_job, train, tmp
     assert commlens.load(tmp_path).report().steps.count == STEPS
 
 
-def test_r1_ddp_backward_gives_each_bucket_once(run_job):
+def test_ddp_backward_gives_each_bucket_once(run_job):
     source, first_line = inspect.getsourcelines(train_ddp)
     ours, theirs = (events for _, events in run_job(train_ddp))
     assert [(e.seq, e.op, e.bytes) for e in ours] == [(e.seq, e.op, e.bytes) for e in theirs]
@@ -83,14 +83,14 @@ def test_r1_ddp_backward_gives_each_bucket_once(run_job):
     assert {event.site for event in buckets} == {f"{__file__}:{first_line + len(source) - 1}"}
 
 
-def test_r4_fsdp_reduce_scatters_are_called_that(run_job):
+def test_fsdp_reduce_scatters_are_called_that(run_job):
     _, events = run_job(train_fsdp)[0]
     last_step = collections.Counter(event.op for event in events if event.step == STEPS - 1)
     assert last_step == {"all_gather": 4, "reduce_scatter": 2}
     assert {event.bytes for event in events} == {(64 * 64 + 64) * 4}
 
 
-def test_r4_dtensor_on_a_mesh(run_job):
+def test_dtensor_on_a_mesh(run_job):
     def job(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         partial = torch.distributed.tensor.DTensor.from_local(
@@ -118,7 +118,7 @@ def test_a_pipelines_sends_match_its_recvs(run_job):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_r9_functional_collectives_eager_and_compiled(run_job, backend):
+def test_functional_collectives_eager_and_compiled(run_job, backend):
     def job(rank):
         def collectives(tensor):
             with commlens.region("traced"):
@@ -136,7 +136,7 @@ def test_r9_functional_collectives_eager_and_compiled(run_job, backend):
         assert all(event.site.startswith(__file__) for event in events), events
 
 
-def test_r9_meta_and_fake_tensors_are_not_communication(run_job):
+def test_meta_and_fake_tensors_are_not_communication(run_job):
     def job(rank):
         if rank == 0:
             dist.all_reduce(torch.ones(4, device="meta"))

@@ -56,7 +56,7 @@ def test_torchrun_twice_into_one_directory(tmp_path):
     assert "attempt 1 of 2" in cli.commlens_cli("report", records, "--attempt", 1).stdout
 
 
-def test_r14_an_elastic_restart_is_a_new_attempt(tmp_path):
+def test_an_elastic_restart_is_a_new_attempt(tmp_path):
     source = """
         import os, sys, torch, torch.distributed as dist
         restart = int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -1,4 +1,4 @@
-"""R10 under valgrind. Stock Gloo has the same race, so only errors that our code led to count."""
+"""Stops profilers with ops in flight, under valgrind. Stock Gloo errs then too; we must not."""
 
 import re
 import shutil
@@ -40,7 +40,7 @@ def our_errors(path):
     return [(kind, frame[0]) for kind, frame in innermost if frame and frame[1] == "commlens"]
 
 
-def test_r10_no_invalid_access_of_ours(hook_built, tmp_path):
+def test_no_invalid_access_of_ours(hook_built, tmp_path):
     if not shutil.which("valgrind"):
         pytest.skip("valgrind is not installed")
     script = cli.write_script(tmp_path / "races.py", SCRIPT)

@@ -185,7 +185,7 @@ def test_only_timed_successes_have_times(ranks, tmp_path):
     assert "Only the launch is known of 1 event on rank 1" in text
 
 
-def test_a9_no_communication_is_said_in_words(writers, tmp_path):
+def test_no_communication_is_said_in_words(writers, tmp_path):
     writers.open(tmp_path).close()
     assert (
         report_text(commlens.load(tmp_path).report()) == "No communication was recorded on 1 rank."

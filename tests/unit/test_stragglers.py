@@ -41,7 +41,7 @@ def named(report):
 
 @pytest.mark.parametrize("marks_steps", [True, False])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a1_a2_only_the_slow_rank_is_named_with_its_delay(report_of, shape, marks_steps):
+def test_only_the_slow_rank_is_named_with_its_delay(report_of, shape, marks_steps):
     job = SHAPES[shape]
     slow = (Slow(1, 0.05, spread=True),)
     report = report_of(job, slow=slow, marks_steps=marks_steps, **SKEWED)
@@ -62,7 +62,7 @@ def test_the_line_is_the_one_that_the_rank_was_late_for(report_of):
     assert (straggler.site, straggler.group, straggler.estimated) == ("train.py:20", "tp", False)
 
 
-def test_a10_one_delay_across_many_buckets_counts_once(report_of):
+def test_one_delay_across_many_buckets_counts_once(report_of):
     [straggler] = report_of(SHAPES["ddp"], slow=(Slow(2, 0.2, range(1, 20)),)).stragglers
     assert (straggler.delay_s, straggler.estimated) == (pytest.approx(19 * 0.2, rel=0.02), True)
 
@@ -73,7 +73,7 @@ def test_a_delay_that_the_bubble_hides_names_nobody(report_of):
 
 @settings(max_examples=15)
 @given(st.sampled_from(list(SHAPES)), st.integers(0, 10**6), st.booleans())
-def test_a3_a_balanced_job_names_nobody_and_its_clocks_are_recovered(writers, shape, seed, marks):
+def test_a_balanced_job_names_nobody_and_its_clocks_are_recovered(writers, shape, seed, marks):
     truth = simulate(dataclasses.replace(SHAPES[shape], seed=seed, marks_steps=marks, **SKEWED))
     with tempfile.TemporaryDirectory() as directory:
         write(truth, writers, Path(directory))
@@ -128,14 +128,14 @@ def test_clocks_that_contradict_each_other_are_null(writers, tmp_path):
     assert "The clock of rank 1 can't be aligned" in report.warnings[0]
 
 
-def test_a4_a_rank_that_is_slow_for_a_while(report_of):
+def test_a_rank_that_is_slow_for_a_while(report_of):
     report = report_of(Job(steps=100), slow=(Slow(3, 0.03, range(40, 61)),))
     assert [(each.rank, each.steps) for each in report.stragglers] == [(3, tuple(range(40, 61)))]
     assert "a step in steps 40-60, before all_reduce at train.py:40" in report_text(report)
 
 
 @pytest.mark.parametrize("size", [4, 32])
-def test_a4_another_rank_in_each_step(report_of, size):
+def test_another_rank_in_each_step(report_of, size):
     slow = tuple(Slow(step % size, 0.05, range(step, step + 1)) for step in range(1, 20))
     report = report_of(Job(dp=size), slow=slow)
     assert [(each.step, each.rank) for each in report.slow_steps] == [
@@ -156,7 +156,7 @@ def test_a_slow_group_is_not_a_late_rank(report_of):
     assert "is slow between ranks 4-5 (tp)" in report_text(report)
 
 
-def test_a8_records_that_wrapped_at_different_points(writers, tmp_path):
+def test_records_that_wrapped_at_different_points(writers, tmp_path):
     truth = simulate(Job(dp=2, tp=2, steps=400))
     for name, limit_bytes in (("whole", 2**20), ("short", 2**16), ("longer", 2**17)):
         (tmp_path / name).mkdir()
@@ -168,7 +168,7 @@ def test_a8_records_that_wrapped_at_different_points(writers, tmp_path):
     assert "ranks are compared where all have a record" in report.warnings[-1]
 
 
-def test_a8_those_who_waited_for_a_missing_rank_are_not_blamed(writers, tmp_path):
+def test_those_who_waited_for_a_missing_rank_are_not_blamed(writers, tmp_path):
     write(simulate(Job(dp=2, tp=2, slow=(Slow(0, 0.05),))), writers, tmp_path)
     next(tmp_path.glob("rank-0.*")).unlink()
     report = commlens.load(tmp_path).report()
