@@ -127,7 +127,8 @@ def test_forks_and_data_loader_workers_leave_the_record_alone(run_job, tmp_path)
 
     assert run_job(job, 2, {"COMMLENS_DIR": tmp_path}) == [(0, State.RUNNING)] * 2
     report = commlens.load(tmp_path).report()
-    assert (report.events, report.steps, report.warnings) == (12, None, ())
+    assert (report.events, report.warnings) == (12, ())
+    assert [header.steps for header in headers(tmp_path)] == [0, 0]
     assert len(list(tmp_path.iterdir())) == 2
 
 
