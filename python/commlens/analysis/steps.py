@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from commlens.analysis.clocks import Clocks
+from commlens.analysis.op_table import IS_MESSAGE
 from commlens.analysis.period import find_step_ends
 from commlens.tables import Tables
 
@@ -37,11 +38,11 @@ def with_steps(
     if len(lead):
         numbers = pl.concat([lead["step"], lead["step"].tail(1) + 1])
         by_time = numbers.gather(lead["end"].search_sorted(events["begin"], side="left"))
-        # A rank can start an op before the lead has ended the last one, but an op is in one step.
-        latest = pl.col("by_time").max().over("operation")
-        step = pl.coalesce(
-            "step", pl.when(pl.col("operation").is_not_null()).then(latest), "by_time"
-        )
+        # A rank can enter a collective before the lead has left the last one, but it is one op in
+        # one step. Ops that don't hold their ranks together stay in step with those around them.
+        joint = pl.col("operation").is_not_null() & ~IS_MESSAGE & ~pl.col("future_taken")
+        latest = pl.when(joint).then(pl.col("by_time").max().over("operation"))
+        step = pl.coalesce("step", latest, "by_time")
         events = events.with_columns(by_time=by_time).with_columns(step=step).drop("by_time")
     return events, Iterations(source, count, durations)
 
