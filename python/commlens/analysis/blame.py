@@ -5,7 +5,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from commlens.analysis.offsets import Floats
-from commlens.analysis.op_table import IS_MESSAGE
+from commlens.analysis.op_table import DIRECTION, IS_MESSAGE
 
 _MAX_HOPS = 256
 
@@ -57,7 +57,7 @@ def _waits_since_meeting(
     lane = ["process", "group_id", "peer", "direction"]
     met = pl.when(IS_MESSAGE).then(pl.coalesce("held_to", "begin")).otherwise("held_to")
     windows = (
-        events.with_columns(met=met, direction=pl.when(IS_MESSAGE).then("op"))
+        events.with_columns(met=met, direction=DIRECTION)
         .select("process", "begin", since=pl.col("met").shift().forward_fill().over(lane))
         .with_columns(since=pl.min_horizontal(pl.col("since").fill_null(-np.inf), "begin"))
     )

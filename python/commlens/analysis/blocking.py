@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from commlens.analysis.intervals import with_fresh_part
+from commlens.analysis.intervals import latest_earlier, with_fresh_part
 
 
 def with_blocking(events: pl.DataFrame) -> pl.DataFrame:
@@ -37,7 +37,7 @@ def _estimates(events: pl.DataFrame) -> pl.DataFrame:
     """
     unseen = pl.col("future_taken") & pl.col("blocked_start").is_null() & (pl.col("status") == "ok")
     ops = events.filter(unseen).drop_nulls(["start", "end"])
-    apart = pl.col("start") > pl.col("end").cum_max().shift().over("process")
+    apart = pl.col("start") > latest_earlier("end", ["process"])
     new_step = pl.col("step").diff().over("process") != 0
     opens = pl.when(pl.col("step").is_null()).then(apart).otherwise(new_step).fill_null(True)
     bursts = (

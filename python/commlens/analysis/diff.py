@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from commlens.analysis.ops import OpRow
+from commlens.analysis.ops import OpKey, OpRow
 from commlens.analysis.report import Report
 from commlens.errors import InputError
 
@@ -26,13 +26,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class OpChange:
-    op: str
-    backend: str
-    group: str | None
-    group_size: int | None
-    dtype: str | None
-    bytes: int
+class OpChange(OpKey):
     count: Change  # per step, if both runs have steps; likewise the next
     total_duration_s: Change
     wait_s: Change

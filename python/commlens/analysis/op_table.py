@@ -35,6 +35,7 @@ OPS = {
 }
 
 IS_MESSAGE = pl.col("op").is_in(["send", "recv"])
+DIRECTION = pl.when(IS_MESSAGE).then("op")  # null for a collective
 
 
 def _where(holds: Callable[[Op], Any]) -> pl.Expr:

@@ -22,8 +22,8 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class OpRow:
-    """A time is the mean per rank and op, of the events for which it is known."""
+class OpKey:
+    """What a row of ops stands for."""
 
     op: str
     backend: str
@@ -31,6 +31,12 @@ class OpRow:
     group_size: int | None
     dtype: str | None
     bytes: int
+
+
+@dataclass(frozen=True)
+class OpRow(OpKey):
+    """A time is the mean per rank and op, of the events for which it is known."""
+
     count: int  # a collective once, however many ranks took part
     events: int  # once per rank
     failed: int  # events
@@ -39,13 +45,13 @@ class OpRow:
     max_duration_s: float | None
     total_duration_s: float | None  # per rank; ops in flight together each count in full
     upper_bound: bool  # some ends were only seen when the caller came to wait
-    wait_s: float | None = None
-    queue_s: float | None = None
-    transfer_s: float | None = None
-    algbw_bytes_per_s: Spread | None = None
-    busbw_bytes_per_s: Spread | None = None
-    raw_busbw_bytes_per_s: Spread | None = None
-    min_bytes: int = 0  # less than `bytes` only in a row that folds many sizes
+    wait_s: float | None
+    queue_s: float | None
+    transfer_s: float | None
+    algbw_bytes_per_s: Spread | None
+    busbw_bytes_per_s: Spread | None
+    raw_busbw_bytes_per_s: Spread | None
+    min_bytes: int  # less than `bytes` only in a row that folds many sizes
 
 
 def count_ops(events: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:

@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from commlens.analysis.op_table import BUS_FACTOR, IS_MESSAGE
+from commlens.analysis.intervals import latest_earlier
+from commlens.analysis.op_table import BUS_FACTOR, DIRECTION
 
 
 def with_phases(events: pl.DataFrame) -> pl.DataFrame:
@@ -19,10 +20,11 @@ def with_phases(events: pl.DataFrame) -> pl.DataFrame:
         .select("index", "arrival", "late")
     )
     events = events.join(arrivals, on="index", how="left", maintain_order="left")
+    seen_late = ~_end_is_true(pl.coalesce("arrival", "start"))
     events = events.with_columns(
         wait_s=pl.col("arrival") - pl.col("start"),
         moved=pl.coalesce("exchanged", pl.col("operation_bytes") * BUS_FACTOR),
-        unusable=pl.coalesce("unusable", pl.when(~_end_is_true()).then(pl.lit("end_seen_late"))),
+        unusable=pl.coalesce("unusable", pl.when(seen_late).then(pl.lit("end_seen_late"))),
     )
     events = events.join(_transfers(events), on="index", how="left", maintain_order="left")
 
@@ -38,12 +40,11 @@ def with_phases(events: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _end_is_true(begun: pl.Expr | None = None) -> pl.Expr:
+def _end_is_true(begun: pl.Expr) -> pl.Expr:
     """An observed end counts only if the caller was already blocked: for half the time or more.
 
     On a GPU, an end is only called observed when it wasn't.
     """
-    begun = pl.coalesce("arrival", "start") if begun is None else begun
     unwatched_s = pl.col("blocked_start") - begun
     watched = unwatched_s <= pl.col("end") - pl.col("blocked_start")
     return (pl.col("timing") != "observed") | (watched & (pl.col("device") == "cpu")).fill_null(
@@ -62,12 +63,12 @@ def _transfers(events: pl.DataFrame) -> pl.DataFrame:
         events.filter(pl.col("unusable").is_null())
         .select(
             *["index", "process", "group_id", "arrival", "end"],
-            direction=pl.when(IS_MESSAGE).then("op"),
+            direction=DIRECTION,
             weight=pl.col("moved").fill_null(0).clip(1),
         )
         .sort(*lane, "arrival")
     )
-    overlaps = pl.col("arrival") < pl.col("end").cum_max().shift().over(lane)
+    overlaps = pl.col("arrival") < latest_earlier("end", lane)
     ops = ops.with_columns(burst=(~overlaps.fill_null(False)).cum_sum())
     union_s = (pl.col("end").max() - pl.col("arrival").min()).over("burst")
     share_s = (union_s * pl.col("weight") / pl.col("weight").sum().over("burst")).clip(0)

@@ -17,7 +17,7 @@ from commlens.analysis.traffic import Flow, Imbalance, find_imbalances, find_tra
 from commlens.tables import Tables
 
 SCHEMA = 1
-_SCREEN_ROWS = 12
+SCREEN_ROWS = 12
 _SCREEN_SIZES = 6
 
 
@@ -83,6 +83,6 @@ def build_report(tables: Tables, by: str = "op") -> Report:
         unused=dict(unused.rows()),
         warnings=(*tables.warnings, *find_caveats(tables, timeline.clocks)),
         folded_ops=summarise_ops(events, max_sizes=_SCREEN_SIZES)
-        if len(ops) > _SCREEN_ROWS
+        if len(ops) > SCREEN_ROWS
         else ops,
     )

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from commlens.analysis.diff import Change, Diff, OpChange
-from commlens.views.text import columns_text, printable
-from commlens.wording import plural, ranks_text, size_text, time_text
+from commlens.analysis.report import SCREEN_ROWS
+from commlens.views.text import columns_text, omitted_text, warning_lines
+from commlens.wording import ranks_text, size_text, time_text
 
-_ROWS = 12
 _HEAD = ["op", "group", "size", "count", "wait", "transfer"]
 
 
@@ -20,14 +20,14 @@ def diff_text(diff: Diff) -> str:
             opening.append(f"{verb}: {ranks_text(ranks)}.")
     parts = ["\n".join(opening)]
     if diff.ops:
-        lines = [columns_text(_HEAD, [_cells(op) for op in diff.ops[:_ROWS]], left=2)]
-        if len(diff.ops) > _ROWS:
-            lines.append(f"... and {plural(len(diff.ops) - _ROWS, 'more row')}; --json has all.")
+        lines = [columns_text(_HEAD, [_cells(op) for op in diff.ops[:SCREEN_ROWS]], left=2)]
+        if len(diff.ops) > SCREEN_ROWS:
+            lines.append(omitted_text(len(diff.ops) - SCREEN_ROWS, "row"))
         if diff.measure == "step":
             lines.append("Counts are per step.")
         parts.append("\n".join(lines))
     if diff.warnings:
-        parts.append("\n".join(f"warning: {printable(warning)}" for warning in diff.warnings))
+        parts.append("\n".join(warning_lines(diff.warnings)))
     return "\n\n".join(parts)
 
 

@@ -4,12 +4,18 @@ from collections.abc import Iterator
 
 from commlens.analysis.breakdown import Share, Steps
 from commlens.analysis.ops import OpRow
-from commlens.analysis.report import Report
-from commlens.views.text import UPPER_BOUND_NOTE, columns_text, printable, timed_text
+from commlens.analysis.report import SCREEN_ROWS, Report
+from commlens.views.text import (
+    UPPER_BOUND_NOTE,
+    columns_text,
+    omitted_text,
+    printable,
+    timed_text,
+    warning_lines,
+)
 from commlens.views.verdict import findings
 from commlens.wording import plural, rate_text, size_text, time_text
 
-_ROWS = 12
 _WARNINGS = 8
 _OP_HEAD = [
     "op",
@@ -46,11 +52,9 @@ def report_text(report: Report) -> str:
     parts = ["\n".join(map(printable, opening))]
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
-    closing = [f"warning: {printable(warning)}" for warning in report.warnings[:_WARNINGS]]
+    closing = warning_lines(report.warnings[:_WARNINGS])
     if len(report.warnings) > _WARNINGS:
-        closing.append(
-            f"... and {plural(len(report.warnings) - _WARNINGS, 'more warning')}; --json has all."
-        )
+        closing.append(omitted_text(len(report.warnings) - _WARNINGS, "warning"))
     if report.unused:
         reasons = ", ".join(f"{count:,} {_REASONS[why]}" for why, count in report.unused.items())
         closing.append(f"Events without a transfer time: {reasons}.")
@@ -100,11 +104,11 @@ def _clock_lines(report: Report) -> Iterator[str]:
 
 
 def _ops_text(report: Report) -> str:
-    shown, rest = report.folded_ops[:_ROWS], report.folded_ops[_ROWS:]
+    shown, rest = report.folded_ops[:SCREEN_ROWS], report.folded_ops[SCREEN_ROWS:]
     lines = [columns_text(_OP_HEAD, [_op_cells(row) for row in shown], left=3)]
     if rest:
         count = plural(sum(row.count for row in rest), "operation")
-        lines.append(f"... and {count} in {plural(len(rest), 'more row')}; --json has all.")
+        lines.append(omitted_text(len(rest), "row", holding=count))
     if any(row.upper_bound for row in shown):
         lines.append(UPPER_BOUND_NOTE)
     return "\n".join(lines)
@@ -127,14 +131,18 @@ def _op_cells(row: OpRow) -> list[str]:
 def _shares_text(report: Report) -> str:
     rows = list(report.breakdown)
     order = "most blocked"
-    if report.by == "step" and len(rows) > _ROWS:
-        longest = sorted(rows, key=lambda row: -(row.step_s or 0))[:_ROWS]
+    if report.by == "step" and len(rows) > SCREEN_ROWS:
+        longest = sorted(rows, key=lambda row: -(row.step_s or 0))[:SCREEN_ROWS]
         rows, order = [row for row in rows if row in longest], "longest"
     timed = report.by == "step"
     head = [report.by, *["time"] * timed, *_SHARE_HEAD]
-    lines = [columns_text(head, [_share_cells(row, timed=timed) for row in rows[:_ROWS]], left=1)]
-    if len(report.breakdown) > _ROWS:
-        lines.append(f"These are the {_ROWS} {order} of {len(report.breakdown):,}; --json has all.")
+    lines = [
+        columns_text(head, [_share_cells(row, timed=timed) for row in rows[:SCREEN_ROWS]], left=1)
+    ]
+    if len(report.breakdown) > SCREEN_ROWS:
+        lines.append(
+            f"These are the {SCREEN_ROWS} {order} of {len(report.breakdown):,}; --json has all."
+        )
     return "\n".join([*lines, "Bytes and times are totals per rank."])
 
 

@@ -1,8 +1,8 @@
 """Plain text that is safe to print."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from commlens.wording import time_text
+from commlens.wording import plural, time_text
 
 UPPER_BOUND_NOTE = "<= marks ops whose end was only seen when the caller waited for it."
 _MAX_CELL = 40
@@ -15,6 +15,14 @@ def timed_text(seconds: float | None, *, upper_bound: bool) -> str:
 def printable(text: str) -> str:
     """Spells out control characters, so that a name from a record can't drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def warning_lines(warnings: Iterable[str]) -> list[str]:
+    return [f"warning: {printable(warning)}" for warning in warnings]
+
+
+def omitted_text(count: int, noun: str, *, holding: str = "") -> str:
+    return f"... and {holding and f'{holding} in '}{plural(count, f'more {noun}')}; --json has all."
 
 
 def columns_text(head: Sequence[str], rows: Sequence[Sequence[str]], *, left: int) -> str:
