@@ -73,6 +73,7 @@ benchmark: hook
 	$(BIN)/python benchmarks/record_size.py
 	$(BIN)/python benchmarks/real_jobs.py
 	$(BIN)/python benchmarks/stragglers.py
+	$(BIN)/python benchmarks/diagnosis.py
 
 lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/ruff check

@@ -52,13 +52,15 @@ std::optional<py::memoryview> recordMemory() {
 
 PYBIND11_MODULE(_commlens, module) {
   module.def("install", &installForPython);
-  module.def("configure", [](const std::string& directory, size_t limit_bytes) {
-    Recorder::get().configure({.directory = directory, .limit_bytes = limit_bytes});
-  });
+  module.def("configure",
+             [](const std::string& directory, size_t limit_bytes, std::optional<bool> mirror) {
+               Recorder::get().configure(
+                   {.directory = directory, .limit_bytes = limit_bytes, .mirror = mirror});
+             });
   module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
   module.def("set_region", &setRegion);
   module.def("end_step", [] { Recorder::get().endStep(); });
-  module.def("mark_exit", [] { Recorder::get().markExit(record::kUnknownExitCode); });
+  module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
                                  int64_t restart, bool late_import) {

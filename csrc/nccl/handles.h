@@ -32,11 +32,11 @@ struct Handle {
 template <typename Value, size_t kLimit>
 class HandleTable {
  public:
-  Value& add(uint64_t id, Value value) {
+  void add(uint64_t id, Value value) {
     if (values_.size() >= kLimit) {
       values_.erase(values_.begin());
     }
-    return values_.emplace_hint(values_.end(), id, std::move(value))->second;
+    values_.emplace_hint(values_.end(), id, std::move(value));
   }
 
   Value* find(uint64_t id) {

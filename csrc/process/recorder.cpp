@@ -26,6 +26,7 @@ void Recorder::forgetParent() {
   if (record::Writer* parents = writer_.exchange(nullptr)) {
     parents->abandon();
   }
+  mirror_ = nullptr;
   steps_ = 0;
 }
 
@@ -37,6 +38,16 @@ void Recorder::configure(Settings settings) {
 void Recorder::setWorld(const record::World& world) {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
   world_ = world;
+}
+
+void Recorder::setEnabled(bool enabled) {
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  if (enabled_.exchange(enabled) != enabled) {
+    pause_ = enabled ? record::Pause::kEarlier : record::Pause::kNow;
+    if (record::Writer* writer = writer_) {
+      writer->markPause(pause_);
+    }
+  }
 }
 
 int64_t Recorder::rank() const {
@@ -52,13 +63,25 @@ record::Writer& Recorder::writer() {
   if (writer_ == nullptr) {
     record::Writer& writer = *makeWriter().release();
     writer.markSteps(steps(), std::nullopt);
+    writer.markPause(pause_);
     writer_ = &writer;
     if (!writer.storage().path().empty()) {
-      new record::Heartbeat(writer);
+      startThreads(writer);
     }
   }
-  return *writer_;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): beats until the end
+  return *writer_;
 }
+
+// NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): they run until the end
+void Recorder::startThreads(record::Writer& writer) {
+  new record::Heartbeat(writer);
+  if (settings_.mirror.value_or(record::Mirror::isShared(writer.storage().path()))) {
+    mirror_ = new record::Mirror(writer, [](std::error_code error) {
+      warnOnce("other hosts will see this rank's record late", error.message());
+    });
+  }
+}
+// NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
 
 std::unique_ptr<record::Writer> Recorder::makeWriter() {
   const record::Identity identity = record::identifyThisProcess(world_);
@@ -95,6 +118,9 @@ void Recorder::endStep() {
 void Recorder::markExit(int32_t exit_code) const {
   if (record::Writer* writer = writer_) {
     writer->markExit(exit_code);
+  }
+  if (record::Mirror* mirror = mirror_) {
+    mirror->remove();
   }
 }
 

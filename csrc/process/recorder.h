@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "record/identity.h"
+#include "record/mirror.h"
 #include "record/writer.h"
 
 namespace commlens {
@@ -15,6 +17,7 @@ namespace commlens {
 struct Settings {
   std::filesystem::path directory;  // empty keeps the record in memory
   size_t limit_bytes = size_t{64} << 20;
+  std::optional<bool> mirror;  // by default, on a shared file system
 };
 
 /// The process's record and the switches around it. Any thread may call it. Nothing here is ever
@@ -30,7 +33,7 @@ class Recorder {
   [[nodiscard]] int64_t rank() const;
 
   [[nodiscard]] bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
-  void setEnabled(bool enabled) { enabled_ = enabled; }
+  void setEnabled(bool enabled);
 
   /// Makes the record on the first call: in memory if the directory can't hold it.
   record::Writer& writer();
@@ -46,11 +49,14 @@ class Recorder {
  private:
   Recorder();
   std::unique_ptr<record::Writer> makeWriter();
+  void startThreads(record::Writer& writer);
   void forgetParent();
 
   std::atomic<bool> enabled_ = true;
   std::atomic<uint64_t> steps_ = 0;
   std::atomic<record::Writer*> writer_ = nullptr;
+  std::atomic<record::Mirror*> mirror_ = nullptr;
+  record::Pause pause_ = record::Pause::kNever;
   Settings settings_;
   record::World world_;
   std::string file_name_;

@@ -10,7 +10,8 @@ namespace commlens::record {
 /// A thread that shows readers that the process is alive, whatever the job's threads are doing.
 class Heartbeat {
  public:
-  static constexpr std::chrono::milliseconds kPeriod{500};
+  /// The last beats must show which rank died first, and a launcher ends the rest within 0.1 s.
+  static constexpr std::chrono::milliseconds kPeriod{10};
 
   explicit Heartbeat(Writer& writer);
 

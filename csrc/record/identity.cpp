@@ -1,5 +1,6 @@
 #include "record/identity.h"
 
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -45,6 +46,12 @@ int64_t processAgeNs() {
   return readClockNs(CLOCK_BOOTTIME) - (start_ticks * (kNsPerSecond / sysconf(_SC_CLK_TCK)));
 }
 
+/// A pid means something only to readers in the same namespace.
+int64_t pidNamespace() {
+  struct stat link{};
+  return stat("/proc/self/ns/pid", &link) == 0 ? static_cast<int64_t>(link.st_ino) : 0;
+}
+
 std::string randomId() {
   std::random_device random;
   std::string id(12, '0');
@@ -66,7 +73,8 @@ Identity identifyThisProcess(const World& world) {
       .tuple(id, world.rank, world.size, host, getpid(), getppid(),
              firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
-             world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import);
+             world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import,
+             pidNamespace());
 
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   identity.file_name = "rank-" + std::to_string(world.rank) + "." + host + "." + id + ".commlens";

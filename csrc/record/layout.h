@@ -21,6 +21,8 @@ inline constexpr uint32_t kNoCell = UINT32_MAX;
 
 enum class ProcessState : uint32_t { kRunning, kExited, kSaved };
 inline constexpr int32_t kUnknownExitCode = -1;
+/// Whether the process has run, or may be running, ops that the record lacks.
+enum class Pause : uint32_t { kNever, kEarlier, kNow };
 
 struct Header {
   std::array<char, 16> magic;
@@ -33,7 +35,9 @@ struct Header {
   int64_t heartbeat_unix_ns;
   ProcessState state;
   int32_t exit_code;
-  std::array<char, 184> reserved;
+  uint64_t mirror_round;  // only in a mirror; odd while its cells are being rewritten
+  Pause pause;
+  std::array<char, 172> reserved;
   std::array<char, kHeaderBytes - 256> identity;
 };
 static_assert(sizeof(Header) == kHeaderBytes);

@@ -45,6 +45,7 @@ uint32_t Ring::claim() {
         kind == Kind::kDefinition || kind == Kind::kContinuation || kind == Kind::kClaimed;
     if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
       evict(cell);
+      noteChange(index);
       return index;
     }
   }
@@ -131,6 +132,24 @@ void Ring::release(uint32_t definition) {
   for (const uint32_t used : body.uses) {
     release(used);
   }
+}
+
+void Ring::trackChanges() {
+  is_changed_.resize((limit_ / kBlockCells) + 1);
+  changed_.reserve(is_changed_.size());
+  for (uint32_t index = 0; index < size_; index += kBlockCells) {
+    noteChange(index);
+  }
+}
+
+std::span<const Cell> Ring::takeChange() {
+  if (changed_.empty()) {
+    return {};
+  }
+  const uint32_t first = changed_.back() * kBlockCells;
+  is_changed_[changed_.back()] = false;
+  changed_.pop_back();
+  return {cells_ + first, std::min(kBlockCells, size_ - first)};
 }
 
 }  // namespace commlens::record

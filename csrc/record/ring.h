@@ -3,8 +3,10 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string_view>
 #include <system_error>
+#include <vector>
 
 #include "record/layout.h"
 #include "record/storage.h"
@@ -37,7 +39,21 @@ class Ring {
   [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses);
   void release(uint32_t definition);
 
+  /// From now on the ring notes which blocks of cells change. All that are in use count as changed.
+  void trackChanges();
+  /// For a cell that is rewritten without being claimed.
+  void noteChange(uint32_t index) {
+    if (!is_changed_.empty() && !is_changed_[index / kBlockCells]) {
+      is_changed_[index / kBlockCells] = true;
+      changed_.push_back(index / kBlockCells);
+    }
+  }
+  /// One changed block, which then counts as unchanged. Empty if there is none.
+  [[nodiscard]] std::span<const Cell> takeChange();
+
  private:
+  static constexpr uint32_t kBlockCells = 256;
+
   void advance();
   bool grow();
   void evict(Cell& cell);
@@ -52,6 +68,8 @@ class Ring {
   uint32_t skipped_ = 0;  // in this lap
   uint32_t laps_ = 0;
   bool crowded_ = false;
+  std::vector<bool> is_changed_;  // by block; empty unless changes are tracked
+  std::vector<uint32_t> changed_;
 };
 
 }  // namespace commlens::record

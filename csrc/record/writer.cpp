@@ -1,6 +1,7 @@
 #include "record/writer.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "record/clock.h"
@@ -26,6 +27,24 @@ uint64_t withMoment(EventBody& event, uint64_t stamp, Moment moment, std::option
   event.moment_low[index] = static_cast<uint32_t>(offset);
   event.moment_high[index] = static_cast<uint16_t>(offset >> 32);
   return has_moment.with(stamp, true);
+}
+
+constexpr int kBlocksPerTurn = 8;
+
+/// Under the writer's lock, which some fields are written without.
+Header copyOf(Header& header) {
+  return {.magic = header.magic,
+          .version = header.version,
+          .identity_bytes = header.identity_bytes,
+          .cells = header.cells,
+          .events = header.events,
+          .steps = header.steps,
+          .heartbeat_ns = std::atomic_ref(header.heartbeat_ns),
+          .heartbeat_unix_ns = std::atomic_ref(header.heartbeat_unix_ns),
+          .state = std::atomic_ref(header.state),
+          .exit_code = std::atomic_ref(header.exit_code),
+          .pause = std::atomic_ref(header.pause),
+          .identity = header.identity};
 }
 
 }  // namespace
@@ -103,8 +122,9 @@ uint32_t Writer::useShared(const Shared* shared) {
   });
 }
 
-Cell* Writer::find(Ticket ticket, Kind kind) const {
+Cell* Writer::find(Ticket ticket, Kind kind) {
   Cell& cell = ring_[ticket.cell];
+  ring_.noteChange(ticket.cell);
   return cell.kind() == kind && cell.number() == ticket.number ? &cell : nullptr;
 }
 
@@ -216,6 +236,36 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
   }
   cell->steps.end_ns[count] = *end_ns;
   publish(cell->stamp, kStepCountBits.with(makeStamp(Kind::kSteps, steps_.number), count + 1));
+}
+
+void Writer::trackChanges() {
+  const std::scoped_lock lock(mutex_);
+  ring_.trackChanges();
+}
+
+Changes Writer::takeChanges() {
+  Changes changes;
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    // A few at once, so that a job that changes a block between any two turns can't keep us here.
+    for (int taken = 0; taken < kBlocksPerTurn; ++taken) {
+      const std::span<const Cell> block = ring_.takeChange();
+      if (block.empty()) {
+        changes.header = copyOf(ring_.header());
+        return changes;
+      }
+      changes.blocks[static_cast<uint32_t>(block.data() - &ring_[0])].assign(block.begin(),
+                                                                             block.end());
+    }
+    lock.unlock();
+    std::this_thread::yield();
+  }
+}
+
+void Writer::markPause(Pause pause) {
+  if (!abandoned_) {
+    publish(ring_.header().pause, pause);
+  }
 }
 
 void Writer::beat() {

@@ -3,11 +3,13 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "record/definition_index.h"
 #include "record/definitions.h"
@@ -56,6 +58,12 @@ struct Ticket {
   uint64_t number = 0;
 };
 
+/// What brings a copy of a record to the state that the record had at one instant.
+struct Changes {
+  Header header{};
+  std::map<uint32_t, std::vector<Cell>> blocks;  // by their first cell
+};
+
 /// Writes one record. Any thread may call it. Other processes read it without a lock, and a kill
 /// at any instruction leaves it readable.
 class Writer {
@@ -78,8 +86,13 @@ class Writer {
   /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
   void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
 
-  // These two take no lock, so they are safe while the process exits.
+  void trackChanges();
+  /// Those since the last call. It holds the lock for about 100 KB at a time.
+  [[nodiscard]] Changes takeChanges();
+
+  // These take no lock, so they are safe while the process exits.
   void beat();
+  void markPause(Pause pause);
   void markExit(int32_t exit_code);
 
   /// In a forked child, makes every later call do nothing.
@@ -90,7 +103,8 @@ class Writer {
  private:
   uint32_t useCall(const Launch& launch);
   uint32_t useShared(const Shared* shared);
-  Cell* find(Ticket ticket, Kind kind) const;
+  /// For a cell that is about to change.
+  Cell* find(Ticket ticket, Kind kind);
   void reopen(Cell& cell);
   template <typename Fill>
   void writeNote(Ticket& note, Kind kind, uint64_t number, Status status, const Fill& fill);

@@ -2,10 +2,19 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
+
+_LISTED = 5
 
 
 class InputError(Exception):
     """Input that can't be used. The message names the file and the cause."""
+
+
+def nothing_usable(problems: Sequence[str]) -> InputError:
+    """Takes a message for each file."""
+    more = f"; and {len(problems) - _LISTED} more files" if len(problems) > _LISTED else ""
+    return InputError("; ".join(problems[:_LISTED]) + more)
 
 
 def warn(message: str) -> None:

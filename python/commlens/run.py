@@ -4,6 +4,8 @@ from functools import cached_property
 
 import polars as pl
 
+from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
+from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.diff import Diff, compare
 from commlens.analysis.report import Report, build_report
 from commlens.tables import Tables
@@ -33,6 +35,10 @@ class Run:
     def report(self, by: str = "op") -> Report:
         """With `by` as group, site, region or step, it also has a `breakdown`."""
         return build_report(self._tables, by)
+
+    def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:
+        """Hangs, mismatches and dead ranks, as they were when the run was loaded."""
+        return check_job(self._tables, stuck_after_s)
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)

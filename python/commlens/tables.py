@@ -1,12 +1,16 @@
 """The tables that every reader gives and every analysis takes."""
 
+import enum
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
+import msgspec
 import polars as pl
 
 from commlens.record.events import Event
-from commlens.record.header import Header
+from commlens.record.layout import Pause
 
 FIELDS = tuple(field.name for field in fields(Event))
 
@@ -30,6 +34,39 @@ PROGRESS_SCHEMA = pl.Schema(
 )
 
 
+def frame_of(rows: list[Any], schema: pl.Schema) -> pl.DataFrame:
+    """From dicts or structs, through JSON: Polars takes nested Python lists 20 times slower."""
+    if not rows:
+        return pl.DataFrame(schema=schema)
+    return pl.read_ndjson(msgspec.json.Encoder().encode_lines(rows), schema=schema)
+
+
+class Life(str, enum.Enum):
+    """What had become of a process when it was read."""
+
+    RUNNING = "running"
+    STOPPED = "stopped"  # by a signal or a debugger
+    EXITED = "exited"
+    KILLED = "killed"
+    SAVED = "saved"  # all that there is, is a copy that it made at some time
+    NO_RECORD = "no_record"
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    host: str
+    clock: str  # the same for processes that share one
+    life: Life = Life.SAVED
+    pid: int | None = None
+    exit_code: int | None = None
+    seen_ns: int | None = None  # its last sign of life
+    unix_offset_ns: int = 0  # from its events' times to its host's Unix time
+    steps: int = 0  # that it has marked
+    dropped: int = 0  # events
+    pause: Pause = Pause.NEVER
+
+
 @dataclass(frozen=True)
 class Tables:
     """One attempt of a job.
@@ -44,12 +81,23 @@ class Tables:
     calls: pl.DataFrame
     steps: pl.DataFrame  # rank, step, end_ns
     progress: pl.DataFrame  # from the NCCL plugin; `rank` and `number` name an event
-    processes: tuple[Header, ...]  # by rank
+    processes: tuple[Process, ...]  # by rank
+    world_size: int
     members: Mapping[str, tuple[range, ...]]  # by group id, where they are known
-    dropped: int
     warnings: tuple[str, ...]  # about the input
 
-    def events(self, names: Iterable[str] = FIELDS, rows: slice = slice(None)) -> pl.DataFrame:
+    @property
+    def absent_ranks(self) -> list[range]:
+        bounds = [-1, *(process.rank for process in self.processes), self.world_size]
+        return [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
+
+    @property
+    def dropped(self) -> int:
+        return sum(process.dropped for process in self.processes)
+
+    def events(
+        self, names: Iterable[str] = FIELDS, rows: slice | pl.Series = slice(None)
+    ) -> pl.DataFrame:
         """The event table, or some of its columns and rows."""
         launches = self.launches[rows]
 

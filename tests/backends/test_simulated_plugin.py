@@ -146,6 +146,57 @@ def test_after_a_kill_the_record_says_what_had_stopped_moving(simulated, tmp_pat
     )
 
 
+def test_check_names_the_channel_and_peer_that_stalled(simulated, tmp_path):
+    def job(rank):
+        simulation.attach()
+        all_reduce()
+        Kernel(all_reduce)
+
+    def stalled():
+        findings = commlens.load(tmp_path).check(0.2).findings
+        return [found for found in findings if found.link and found.link.steps_done == 2]
+
+    with start_job(job, 2, PROXY | {"COMMLENS_DIR": tmp_path}) as (_, results):
+        results()
+        [finding] = wait_until(stalled)
+    assert (finding.kind, finding.ranks, finding.seq) == ("stalled", (0, 1), 2)
+    assert (finding.link.channel, finding.link.direction) == (3, "recv")
+    assert "channel 3, rank 0 had received 2 of 4 steps from rank 1" in finding.message
+
+
+@pytest.mark.parametrize("device_timing", [0, 1])
+def test_check_finds_the_missing_rank_however_far_the_others_launched(
+    simulated, tmp_path, device_timing
+):
+    def job(rank):
+        simulation.attach()
+        all_reduce()
+        if rank == 0:
+            Kernel(all_reduce)
+            all_reduce()
+
+    env = {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": device_timing}
+    with start_job(job, 2, env) as (_, results):
+        results()
+        [finding] = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+    assert (finding.kind, finding.ranks, finding.waiting, finding.seq) == ("missing", (1,), (0,), 2)
+
+
+def test_check_finds_the_rank_whose_gpu_never_came_to_the_op(simulated, tmp_path):
+    def job(rank):
+        simulation.attach()
+        all_reduce()
+        Kernel() if rank == 1 else Kernel(all_reduce)
+        for _ in range(5 * rank):
+            all_reduce()
+
+    with start_job(job, 2, {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": 1}) as (_, results):
+        results()
+        [finding] = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+    assert (finding.kind, finding.ranks, finding.waiting, finding.seq) == ("stalled", (1,), (0,), 2)
+    assert "the GPU is stuck in earlier work" in finding.message
+
+
 @pytest.mark.parametrize(("device_timing", "error"), [(0, "was aborted"), (1, "timed out")])
 def test_an_aborted_kernel_has_failed(run, device_timing, error):
     def job():

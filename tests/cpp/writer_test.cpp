@@ -5,11 +5,13 @@
 
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "record/heartbeat.h"
+#include "record/mirror.h"
 #include "record_view.h"
 
 namespace commlens::record {
@@ -243,7 +245,7 @@ TEST_F(WriterTest, TheHeartbeatGoesOnByItself) {
   auto& header = *reinterpret_cast<Header*>(writer_->storage().data());
   const std::atomic_ref beat_ns(header.heartbeat_ns);
   for (int tries = 0; tries < 200 && beat_ns.load() == first_ns; ++tries) {
-    std::this_thread::sleep_for(Heartbeat::kPeriod / 10);
+    std::this_thread::sleep_for(5 * Heartbeat::kPeriod);
   }
   EXPECT_GT(beat_ns.load(), first_ns);
 }
@@ -285,6 +287,46 @@ TEST_F(FileTest, AFileThatCannotGrowWrapsAtTheSizeItHas) {
   run(10 * kSmallCells, 4);
   EXPECT_EQ(full_.size(), 1U);
   EXPECT_EQ(events().back().number(), (10 * kSmallCells) - 1);
+}
+
+TEST_F(FileTest, AMirrorCatchesUpWithGrowthWrapsAndLateEnds) {
+  open(Storage::inFile(path_, 8 * kSmall));
+  const Ticket late = begin(7);
+  const auto mirrored_events = [&] {
+    std::ifstream file(path_.string() + ".live", std::ios::binary);
+    file.seekg(kHeaderBytes);
+    std::vector<Cell> cells;
+    for (Cell cell{}; file.read(reinterpret_cast<char*>(&cell), sizeof(cell));) {
+      if (cell.kind() == Kind::kEvent) {
+        cells.push_back(cell);
+      }
+    }
+    std::ranges::sort(cells, {}, &Cell::number);
+    return cells;
+  };
+  const auto catches_up = [&] {
+    const auto same = [](const Cell& one, const Cell& other) {
+      return one.stamp == other.stamp && one.event.moment_low == other.event.moment_low;
+    };
+    for (int tries = 0; tries < 2000; ++tries) {
+      if (std::ranges::equal(mirrored_events(), events(), same)) {
+        return true;
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    return false;
+  };
+  {
+    const Heartbeat heartbeat(*writer_);
+    const Mirror mirror(
+        *writer_, [](std::error_code error) { FAIL() << error.message(); },
+        std::chrono::milliseconds(1));
+    run(20 * kSmallCells, 4);
+    EXPECT_TRUE(catches_up());
+    finish(late, 9000);
+    EXPECT_TRUE(catches_up());
+  }
+  EXPECT_FALSE(std::filesystem::exists(path_.string() + ".live"));
 }
 
 TEST_F(FileTest, AFileThatCannotBeMadeLeavesNothingBehind) {

@@ -7,11 +7,12 @@ import subprocess
 import time
 import uuid
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from commlens.record.layout import TIMINGS
+from commlens.record.layout import HEADER, TIMINGS
 from support.cli import ROOT
 
 
@@ -22,6 +23,15 @@ def compile_library(output, sources, *flags):
     return output
 
 
+def on_this_host(*, alive):
+    """The identity of a record whose process the kernel knows, or doesn't."""
+    return {
+        "boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        "pid_namespace": os.stat("/proc/self/ns/pid").st_ino,
+        "pid": os.getpid() if alive else 2**22 + 1,
+    }
+
+
 class _Launch(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("op", "group", "site")),
@@ -30,7 +40,9 @@ class _Launch(ctypes.Structure):
         ("members", POINTER(c_int64)),
         *((name, c_int64) for name in ("size", "rank", "bytes", "launch_ns", "seq", "step")),
         *((name, c_int64) for name in ("timing", "async_op", "seq_aligned")),
-        *((name, c_int64) for name in ("peer", "root", "end_ns", "future_taken")),
+        *((name, c_int64) for name in ("peer", "root")),
+        *((name, c_char_p) for name in ("dtype", "reduce_op", "device")),
+        *((name, c_int64) for name in ("end_ns", "future_taken")),
     )
 
 
@@ -65,6 +77,7 @@ class Writer:
         self._shim = ctypes.CDLL(str(library))
         self._shim.shim_open.restype = c_void_p
         self.rank, self.world_size = rank, world_size
+        self._everyone, self._members = range(world_size), {}
         fields = {
             "id": uuid.uuid4().hex,
             "rank": rank,
@@ -80,6 +93,7 @@ class Writer:
             "rendezvous": "port 29500",
             "restart": 0,
             "late_import": False,
+            "pid_namespace": 0,
         } | identity
         packed = msgspec.msgpack.encode(
             [value.encode() if isinstance(value, str) else value for value in fields.values()]
@@ -108,15 +122,21 @@ class Writer:
         seq_aligned=True,
         peer=-1,
         root=-1,
+        dtype="float32",
+        reduce_op=None,
+        device="cpu",
     ):
-        members = members or range(self.world_size)
+        members = members or self._everyone
+        if id(members) not in self._members:
+            self._members[id(members)] = members, np.array(members, np.int64)
         launch = _Launch(
             *(text.encode() for text in (op, group, site)),
             (c_int64 * len(shape))(*shape),
             len(shape),
-            (c_int64 * len(members))(*members),
+            self._members[id(members)][1].ctypes.data_as(POINTER(c_int64)),
             *(len(members), self.rank, size_bytes, launch_ns, seq, step),
             *(TIMINGS.index(timing), async_op, seq_aligned, peer, root),
+            *(text and text.encode() for text in (dtype, reduce_op, device)),
         )
         ticket = (c_uint64 * 2)()
         self._shim.shim_begin(self._writer, ctypes.byref(launch), ticket)
@@ -144,6 +164,11 @@ class Writer:
         """Without an exit code, as if the process had been killed."""
         self._shim.shim_close(self._writer, c_int32(-1 if exit_code is None else exit_code))
         return self.path
+
+    def leave(self, seen_ns, exit_code=None, unix_offset_ns=0):
+        """Closes the record with its last heartbeat at a simulated time."""
+        header = np.memmap(self.close(exit_code), HEADER, "r+", shape=1)
+        header["heartbeat_ns"], header["heartbeat_unix_ns"] = seen_ns, seen_ns + unix_offset_ns
 
     def __enter__(self):
         return self

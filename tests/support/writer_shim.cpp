@@ -44,6 +44,9 @@ struct ShimLaunch {
   int64_t seq_aligned;
   int64_t peer = -1;
   int64_t root = -1;
+  const char* dtype = nullptr;
+  const char* reduce_op = nullptr;
+  const char* device = nullptr;
   int64_t end_ns = -1;  // from here on, for shim_run_table()
   int64_t future_taken = 0;
 };
@@ -55,8 +58,11 @@ void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) 
   const record::Call call{.op = in.op,
                           .variant = in.op,
                           .backend = "gloo",
-                          .device = "cpu",
-                          .dtype = "float32",
+                          .device = in.device != nullptr ? in.device : "cpu",
+                          .dtype = in.dtype != nullptr ? in.dtype : "float32",
+                          .reduce_op = in.reduce_op != nullptr
+                                           ? std::optional<std::string_view>(in.reduce_op)
+                                           : std::nullopt,
                           .async_op = in.async_op != 0,
                           .peer = given(in.peer),
                           .root = given(in.root),

@@ -1,13 +1,12 @@
 """What a reader must know before trusting a run's figures."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 import polars as pl
 
 from commlens.analysis.clocks import Clock
-from commlens.record.layout import State
-from commlens.tables import Tables
+from commlens.analysis.diagnosis.check import check_job
+from commlens.tables import Life, Tables
 from commlens.wording import plural, ranks_text, runs_text
 
 _LISTED_RANKS = 4
@@ -16,6 +15,7 @@ _LISTED_RANKS = 4
 def find_caveats(tables: Tables, clocks: Iterable[Clock]) -> tuple[str, ...]:
     events = tables.events(["rank", "op", "backend", "status", "error", "timing", "seq_aligned"])
     return (
+        *_about_findings(tables),
         *_about_ranks(tables),
         *_about_events(events),
         *_about_channels(tables),
@@ -24,17 +24,23 @@ def find_caveats(tables: Tables, clocks: Iterable[Clock]) -> tuple[str, ...]:
     )
 
 
+def _about_findings(tables: Tables) -> Iterator[str]:
+    if findings := check_job(tables).findings:
+        verb = "suspects" if findings[0].suspected else "finds"
+        count = "a fault" if len(findings) == 1 else f"{len(findings):,} faults, the first"
+        yield f"`commlens check` {verb} {count}: {findings[0].message}"
+
+
 def _about_ranks(tables: Tables) -> Iterator[str]:
     processes = tables.processes
-    bounds = [-1, *(process.rank for process in processes), processes[0].world_size]
-    gaps = [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
-    if gaps:
+    if gaps := tables.absent_ranks:
         yield (
             f"There is no usable record of {runs_text('rank', gaps)}, so the ops that they were in "
             "have no wait or transfer time"
         )
-    if unmarked := [process.rank for process in processes if process.state == State.RUNNING]:
-        yield f"There is no exit mark from {ranks_text(unmarked)}: still running, or killed"
+    for life in (Life.RUNNING, Life.STOPPED, Life.KILLED):
+        if unmarked := [process.rank for process in processes if process.life is life]:
+            yield f"There is no exit mark from {ranks_text(unmarked)}: {life.value}"
     if failed := [process.rank for process in processes if process.exit_code]:
         yield f"The exit status of {ranks_text(failed)} was not 0"
 

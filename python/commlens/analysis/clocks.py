@@ -8,7 +8,7 @@ import polars as pl
 
 from commlens.analysis.offsets import Offsets, solve
 from commlens.analysis.op_table import GIVES, TAKES
-from commlens.record.header import Header
+from commlens.tables import Process
 
 _DEVICE_SLACK_S = 100e-6  # a GPU's times were themselves placed on the host's clock
 
@@ -25,12 +25,9 @@ class Clock:
 
 
 class Clocks:
-    def __init__(self, events: pl.DataFrame, processes: Sequence[Header]) -> None:
-        ids: dict[tuple[str, int], int] = {}
-        self._clock_of = {
-            p.rank: ids.setdefault((p.boot_id or p.host, p.time_namespace_offset_ns), len(ids))
-            for p in processes
-        }
+    def __init__(self, events: pl.DataFrame, processes: Sequence[Process]) -> None:
+        ids: dict[str, int] = {}
+        self._clock_of = {p.rank: ids.setdefault(p.clock, len(ids)) for p in processes}
         # Seconds since each clock's first launch, which a float holds to the nanosecond.
         firsts = (
             events.with_columns(clock=self.clock()).group_by("clock").agg(pl.col("launch_ns").min())

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from commlens.analysis.op_table import IS_MESSAGE
+from commlens.analysis.op_table import IS_MESSAGE, RECEIVER, SENDER
 
 
 def match_events(events: pl.DataFrame) -> pl.DataFrame:
@@ -12,7 +12,6 @@ def match_events(events: pl.DataFrame) -> pl.DataFrame:
     """
     numbered = pl.col("seq_aligned") & pl.col("seq").is_not_null()
     numbered &= ~IS_MESSAGE | pl.col("peer").is_not_null()
-    sends = pl.col("op") == "send"
     fault = (
         pl.when(pl.col("status") != "ok")
         .then("status")
@@ -23,8 +22,8 @@ def match_events(events: pl.DataFrame) -> pl.DataFrame:
     )
     events = events.with_columns(
         unusable=fault,
-        sender=pl.when(IS_MESSAGE).then(pl.when(sends).then("rank").otherwise("peer")),
-        receiver=pl.when(IS_MESSAGE).then(pl.when(sends).then("peer").otherwise("rank")),
+        sender=SENDER,
+        receiver=RECEIVER,
         numbered=numbered,
     )
     key = ["numbered", "group_id", "seq", "sender", "receiver", "tag"]

@@ -52,7 +52,7 @@ def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
     """`orders` has a row per `match` and `clock`. Each `start` of a match precedes each `end`."""
     # Good enough to say which knot an event is near.
     times = orders.select("match", "clock", block=0, time=pl.coalesce("end", "start"))
-    rough = _align_times(times).select("clock", rough="offset")
+    rough = align_times(times).select("clock", rough="offset")
     orders = orders.join(rough, on="clock", how="left")
     orders = orders.with_columns(pl.col("rough").fill_null(0)).sort("match")
     orders = orders.with_columns(at=(pl.col("end") - pl.col("rough")).min().over("match"))
@@ -81,7 +81,7 @@ def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
     return Offsets.unknown(clocks)
 
 
-def _align_times(times: pl.DataFrame) -> pl.DataFrame:
+def align_times(times: pl.DataFrame) -> pl.DataFrame:
     """Per `block` and `clock`, the `offset` that makes the `time`s of a match most alike."""
     node = ["block", "clock"]
     found = times.filter(clock=0).select(node).unique().with_columns(offset=0.0, spread=0.0, at=0.0)
@@ -115,7 +115,7 @@ def _fit(
         pl.Int64, strict=False
     )
     ends = orders.drop_nulls("end").select("match", "clock", block=block, time="end")
-    for (clock,), fits in _align_times(ends).sort("at").group_by("clock"):
+    for (clock,), fits in align_times(ends).sort("at").group_by("clock"):
         spread_s = max(3 * float(np.median(fits["spread"].to_numpy())), _TIGHT_S)
         if spread_s < likely_errors_s[clock] < np.inf:
             by_ends_s = np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())

@@ -64,7 +64,7 @@ def build_report(tables: Tables, by: str = "op") -> Report:
     unused = events["unusable"].drop_nulls().value_counts().sort("count", "unusable").reverse()
     return Report(
         schema=SCHEMA,
-        world_size=tables.processes[0].world_size,
+        world_size=tables.world_size,
         ranks=tuple(process.rank for process in tables.processes),
         events=len(events),
         dropped=tables.dropped,

@@ -69,11 +69,11 @@ class _Grid:
     blame_s: Floats  # as time of the job, not summed over the ranks that waited
 
 
-def find_stragglers(timeline: Timeline) -> Verdict:
+def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
     events = timeline.events.with_columns(
         blame_s=pl.Series(trace_blame(timeline.events)), hidden_s=_hidden_in_bubble()
     )
-    events, grid = _tabulate(events, timeline)
+    events, grid = _tabulate(events.remove(pl.col("step") < first_step), timeline)
     whole = grid.step_s > 0
     if len(grid.ranks) < 2 or not whole.any():
         return Verdict()

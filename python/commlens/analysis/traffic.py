@@ -27,9 +27,9 @@ class Imbalance:
     others_bytes: int  # the median of the group's other ranks
 
 
-def parts_of(tables: Tables) -> pl.DataFrame:
+def parts_of(tables: Tables, *only: pl.Expr) -> pl.DataFrame:
     """A row per all-to-all `call`, `side` and `other` rank, with the `part` in bytes."""
-    calls = tables.calls.with_row_index("call").filter(op="all_to_all")
+    calls = tables.calls.with_row_index("call").filter(*only, op="all_to_all")
     calls = calls.with_columns(pl.col("call").cast(pl.Int64))
     sides = {side: _elements(side) for side in ("input", "output")}
     larger = pl.max_horizontal(elements.list.sum() for elements in sides.values())

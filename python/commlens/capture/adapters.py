@@ -6,7 +6,7 @@ import multiprocessing.util
 import os
 import sys
 import tempfile
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import typing_extensions
@@ -18,7 +18,8 @@ def attach(extension: Any) -> None:
     groups.watch(extension)
     nccl_plugin.offer(extension)
     _guard_profiler_stop(extension)
-    _mark_exit_of_forked_workers(extension)
+    _mark_hard_exits(extension)
+    _settle_forked_workers(extension)
     c10d_file = torch.distributed.distributed_c10d.__file__
     extension.install([os.fsencode(path) for path in _plumbing()], os.fsencode(c10d_file))
 
@@ -59,16 +60,29 @@ def _guard_profiler_stop(extension: Any) -> None:
         module._disable_profiler = stop_after_spans  # type: ignore[attr-defined]
 
 
-def _mark_exit_of_forked_workers(extension: Any) -> None:
-    """A forked worker leaves through `os._exit`, past the hook's own exit handler."""
+def _mark_hard_exits(extension: Any) -> None:
+    """`os._exit` goes past the hook's own exit handler, and would look like a kill."""
+    leave = os._exit
+
+    @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
+    def _exit(status: int) -> NoReturn:
+        if isinstance(status, int):
+            extension.mark_exit(status & 0xFF)
+        leave(status)
+
+    _exit.__module__ = "os"  # where pickle will look for it
+    os._exit = _exit
+
+
+def _settle_forked_workers(extension: Any) -> None:
+    """A forked worker runs no `atexit` function."""
 
     def register(_: object) -> None:
-        multiprocessing.util.Finalize(None, mark_if_worker, exitpriority=-sys.maxsize)
+        multiprocessing.util.Finalize(None, stop_if_worker, exitpriority=-sys.maxsize)
 
-    def mark_if_worker() -> None:
+    def stop_if_worker() -> None:
         if multiprocessing.parent_process() is not None:
             extension.stop_device_timing()
-            extension.mark_exit()
 
     register(None)
     multiprocessing.util.register_after_fork(extension, register)

@@ -77,7 +77,9 @@ class _GroupWatcher:
             self._declare(arguments["pg"], ranks)
 
     def _configure(self) -> None:
-        self._extension.configure(os.fsencode(settings.record_directory()), settings.buffer_bytes())
+        self._extension.configure(
+            os.fsencode(settings.record_directory()), settings.buffer_bytes(), settings.mirror()
+        )
         device_timing.configure(self._extension)
 
     def _declare_world(self, group: dist.ProcessGroup) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import resource
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,10 +32,13 @@ def recording_environment(directory: Path, nccl_plugin: str | None) -> dict[str,
     }
 
 
-def run(command: Sequence[str], directory: Path, nccl_plugin: str | None = None) -> int:
+def run(
+    command: Sequence[str], directory: Path, nccl_plugin: str | None, started: Callable[[], None]
+) -> int:
     """Returns the command's exit status, or minus the signal that ended it.
 
-    Raises `OSError` if it can't be started. The signals that are passed on stay blocked.
+    Raises `OSError` if it can't be started. The signals that are passed on stay blocked, also in
+    any thread that `started` makes.
     """
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, there would be no status
@@ -48,6 +51,7 @@ def run(command: Sequence[str], directory: Path, nccl_plugin: str | None = None)
         setsigmask=mask,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores for its own sake
     )
+    started()
     while True:
         received = signal.sigwaitinfo(awaited)
         if received.si_signo == signal.SIGCHLD:
@@ -57,6 +61,13 @@ def run(command: Sequence[str], directory: Path, nccl_plugin: str | None = None)
         elif received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
             # The terminal sends Ctrl-C to the command too, and a second one often means "abort".
             os.kill(pid, received.si_signo)
+
+
+def stop_passing_on() -> None:
+    """Lets Ctrl-C interrupt whatever this process still does after the command has ended."""
+    while signal.sigtimedwait(_PASSED_ON, 0):
+        pass
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
 
 
 def exit_like(status: int) -> NoReturn:

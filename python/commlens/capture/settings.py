@@ -32,6 +32,11 @@ def nccl_proxy_detail() -> bool:
     return os.environ.get("COMMLENS_NCCL_PLUGIN", "").lower() == "proxy"
 
 
+def mirror() -> bool | None:
+    """None leaves it to the kind of file system."""
+    return _is_on("COMMLENS_MIRROR") if os.environ.get("COMMLENS_MIRROR") else None
+
+
 def _is_on(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
 

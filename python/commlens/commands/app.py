@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 import commlens
-from commlens.commands import build, diff, export, report, run
+from commlens.commands import build, check, diff, export, report, run, top
 from commlens.errors import InputError
 from commlens.views.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
+app.command()(check.check)
+app.command()(top.top)
 app.command()(diff.diff)
 app.command()(export.export)
 app.command()(build.build)

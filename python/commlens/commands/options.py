@@ -1,9 +1,21 @@
 """Arguments that several commands take."""
 
+import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def _positive(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise typer.BadParameter(f"{seconds:g} is not a positive number of seconds")
+    return seconds
+
+
+def seconds_option(help_text: str) -> Any:
+    return typer.Option(metavar="SECONDS", callback=_positive, help=help_text)
+
 
 Paths = Annotated[
     list[Path],
@@ -18,3 +30,4 @@ AttemptNumber = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StuckAfter = Annotated[float, seconds_option("When an op of a running job counts as stuck.")]

@@ -1,11 +1,13 @@
-import os
+import contextlib
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from commlens.commands.options import seconds_option
 from commlens.errors import InputError, warn
 from commlens.views.text import printable
 from commlens.wording import plural
@@ -29,29 +31,28 @@ def run(
         bool,
         typer.Option("--nccl-proxy", help="The same, and network progress per channel and peer."),
     ] = False,
+    stuck_after: Annotated[
+        float, seconds_option("Print the diagnosis when the job has been stuck this long.")
+    ] = 120,
 ) -> None:
     """Record every Python process that a command starts."""
     from commlens.capture import launch
+    from commlens.commands.supervisor import Supervisor
 
-    earlier = _records_in(output)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
+    supervisor = Supervisor(output, stuck_after)
+    plugin = "proxy" if nccl_proxy else "1" if nccl_plugin else None
     try:
-        status = launch.run(
-            command, output, "proxy" if nccl_proxy else "1" if nccl_plugin else None
-        )
+        status = launch.run(command, output, plugin, supervisor.watch)
     except OSError as error:
         raise InputError(f"can't run {command[0]}: {error.strerror}") from error
-    if made := _records_in(output) - earlier:
-        hint = f"commlens report {shlex.quote(str(output))}"
-        print(
-            printable(f"commlens: made {plural(len(made), 'record')}; see {hint}"), file=sys.stderr
-        )
-    elif status == 0:
-        warn(printable(f"no operation was recorded in {output}"))
+    with contextlib.suppress(KeyboardInterrupt, OSError):
+        launch.stop_passing_on()
+        supervisor.finish(failed=status != 0)
+        if made := supervisor.new_records():
+            hint = f"commlens {'check' if status else 'report'} {shlex.quote(str(output))}"
+            note = f"commlens: made {plural(len(made), 'record')}; see {hint}"
+            print(printable(note), file=sys.stderr)
+        elif status == 0:
+            warn(printable(f"no operation was recorded in {output}"))
     launch.exit_like(status)
-
-
-def _records_in(directory: Path) -> set[str]:
-    try:
-        return {name for name in os.listdir(directory) if name.endswith(".commlens")}
-    except OSError:
-        return set()

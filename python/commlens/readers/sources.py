@@ -2,49 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
-
-import polars as pl
 
 from commlens.errors import InputError
 from commlens.readers import record_file
-from commlens.readers.attempts import Attempt, may_be_mixed, split_attempts
-from commlens.readers.record_file import RecordFile
+from commlens.readers.liveness import Watcher
+from commlens.readers.records import read_records
 from commlens.record import layout
 from commlens.tables import Tables
-from commlens.wording import plural
-
-_LISTED = 5  # attempts, or unusable files, in one message
 
 
-def read_tables(paths: Iterable[str | os.PathLike[str]], attempt: int | None = None) -> Tables:
-    warnings: list[str] = []
-    files = []
-    for path in _candidates([Path(path) for path in paths]):
-        try:
-            files.append(record_file.open_record(path))
-        except InputError as error:
-            warnings.append(str(error))
-    if not files:
-        raise _nothing_usable(warnings)
-
-    attempts = split_attempts(files)
-    number = len(attempts) if attempt is None else attempt
-    if not 1 <= number <= len(attempts):
-        raise InputError(f"there is no attempt {number}, only {_list_attempts(attempts)}")
-    chosen = attempts[number - 1]
-    if len(attempts) > 1:
-        warnings.append(
-            f"This is attempt {number} of {len(attempts)}. Choose another with --attempt N "
-            f"(attempt=N in Python): {_list_attempts(attempts)}"
-        )
-    if may_be_mixed(chosen, attempts):
-        warnings.append(
-            "Two jobs of the same size and port recorded here at the same time, so their ranks "
-            "may be mixed up. Name one job's files instead of the directory"
-        )
-    return _read([chosen.files[rank] for rank in sorted(chosen.files)], warnings)
+def read_tables(
+    paths: Iterable[str | os.PathLike[str]],
+    attempt: int | None = None,
+    budget: int | None = None,
+    watcher: Watcher | None = None,
+) -> Tables:
+    files = list(_candidates([Path(path) for path in paths]))
+    return read_records(files, attempt, budget, watcher or Watcher())
 
 
 def _candidates(paths: Sequence[Path]) -> Iterator[Path]:
@@ -76,56 +51,3 @@ def _records_in(directory: Path) -> list[Path]:
         hint = f"; {below.parent} does" if below else " (a rank makes its file at its first op)"
         raise InputError(f"{directory} holds no commlens record{hint}")
     return records
-
-
-def _read(files: Sequence[RecordFile], warnings: list[str]) -> Tables:
-    launches, calls, steps, progress, headers, generations = [], [], [], [], [], []
-    members: dict[str, tuple[range, ...]] = {}
-    dropped = first_call = 0
-    for file in files:
-        try:
-            record = record_file.read_record(file.path)
-        except InputError as error:
-            warnings.append(str(error))
-            continue
-        if record.damaged:
-            warnings.append(f"{file.path} is damaged: {plural(record.damaged, 'event')} left out")
-        launches.append(record_file.launches_of(record, first_call))
-        calls.append(record_file.calls_of(record))
-        steps.append(record_file.steps_of(record))
-        progress.append(record_file.progress_of(record))
-        headers.append(record.header)
-        generations.append(max((group.generation for group in record.groups), default=0))
-        members |= {group.id: group.member_runs for group in record.groups if group.member_runs}
-        first_call += len(record.calls)
-        dropped += record.dropped
-    if not headers:
-        raise _nothing_usable(warnings)
-
-    # A rank that came late may have missed whole worlds, and then its group ids name wrong ones.
-    for index, header in enumerate(headers):
-        if header.late_import and generations[index] != max(generations):
-            calls[index] = calls[index].with_columns(seq_aligned=False)
-    return Tables(
-        launches=pl.concat(launches),
-        calls=pl.concat(calls, rechunk=True),
-        steps=pl.concat(steps),
-        progress=pl.concat(progress),
-        processes=tuple(headers),
-        members=members,
-        dropped=dropped,
-        warnings=tuple(warnings),
-    )
-
-
-def _nothing_usable(problems: Sequence[str]) -> InputError:
-    more = f"; and {len(problems) - _LISTED} more files" if len(problems) > _LISTED else ""
-    return InputError("; ".join(problems[:_LISTED]) + more)
-
-
-def _list_attempts(attempts: Sequence[Attempt]) -> str:
-    entries = [
-        f"{number} at {datetime.fromtimestamp(attempt.created_unix_ns / 1e9):%Y-%m-%d %H:%M:%S}"
-        for number, attempt in enumerate(attempts, start=1)
-    ]
-    return ", ".join(entries if len(entries) <= _LISTED else ["...", *entries[-_LISTED:]])

@@ -46,11 +46,17 @@ class Record:
         return max(self.header.events - len(self) - self.damaged, 0)
 
 
-def decode(image: Image) -> Record:
+def decode(image: Image, last: int | None = None) -> Record:
+    """With `last`, only that many of the newest events are read, and all unfinished ones."""
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
     kinds = layout.KIND.of(stamps_of(image))
     cells = image[layout.HEADER_BYTES :]
-    found = cells.view(layout.EVENT)[kinds == Kind.EVENT]
+    wanted = kinds == Kind.EVENT
+    if last is not None and last < header.events:
+        stamps = stamps_of(image)
+        recent = layout.NUMBER.of(stamps) >= header.events - last
+        wanted &= recent | (layout.STATUS.of(stamps) != layout.OK)
+    found = cells.view(layout.EVENT)[wanted]
     found = found[np.argsort(layout.NUMBER.of(found["stamp"]), kind="stable")]
 
     definitions = Definitions(image, header.rank, header.events)

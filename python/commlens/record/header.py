@@ -27,6 +27,7 @@ class _Identity(msgspec.Struct, array_like=True):
     rendezvous: bytes
     restart: Int64
     late_import: bool
+    pid_namespace: Int64 = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Header:
     rendezvous: str
     restart: int
     late_import: bool
+    pid_namespace: int
     cells: int
     events: int
     steps: int
@@ -52,6 +54,8 @@ class Header:
     heartbeat_unix_ns: int
     state: layout.State
     exit_code: int | None
+    mirror_round: int
+    pause: layout.Pause
 
     @property
     def record_bytes(self) -> int:
@@ -66,6 +70,7 @@ def parse_header(start: bytes) -> Header:
     try:
         identity = msgspec.msgpack.decode(packed, type=_Identity)
         state = layout.State(raw["state"])
+        pause = layout.Pause(raw["pause"])
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise InputError(f"its header is damaged ({error})") from error
     if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
@@ -82,6 +87,8 @@ def parse_header(start: bytes) -> Header:
         heartbeat_unix_ns=int(raw["heartbeat_unix_ns"]),
         state=state,
         exit_code=int(raw["exit_code"]) if raw["exit_code"] >= 0 else None,
+        mirror_round=int(raw["mirror_round"]),
+        pause=pause,
     )
     if header.record_bytes > MAX_RECORD_BYTES:
         raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")

@@ -12,6 +12,7 @@ Image: TypeAlias = NDArray[np.uint8]
 Words: TypeAlias = NDArray[np.uint64]
 
 SUFFIX = ".commlens"
+MIRROR_SUFFIX = ".live"
 MAGIC = b"\x89COMMLENS\r\n\x1a\n"
 VERSION = 1
 HEADER_BYTES = 4096
@@ -32,6 +33,8 @@ HEADER = np.dtype(
         ("heartbeat_unix_ns", "<i8"),
         ("state", "<u4"),
         ("exit_code", "<i4"),
+        ("mirror_round", "<u8"),
+        ("pause", "<u4"),
     ]
 )
 EVENT = np.dtype(
@@ -79,6 +82,12 @@ class State(enum.IntEnum):
     RUNNING = 0
     EXITED = 1
     SAVED = 2
+
+
+class Pause(enum.IntEnum):
+    NEVER = 0
+    EARLIER = 1
+    NOW = 2
 
 
 class Kind(enum.IntEnum):

@@ -34,12 +34,14 @@ def apply_kernels(
 ) -> None:
     """Adds NCCL's fields to the events, and puts a kernel's own times in place of others."""
     numbers = columns["number"].values
+    for name in ("algorithm", "protocol", "channels"):
+        columns[name] = Column.null(len(numbers))
+    if not len(kernels):
+        return
     noted = layout.NUMBER.of(kernels["stamp"])
     known = np.isin(noted, numbers)
     kernels, rows = kernels[known], np.searchsorted(numbers, noted[known])
 
-    for name in ("algorithm", "protocol", "channels"):
-        columns[name] = Column.null(len(numbers))
     columns["channels"].put(rows, kernels["channels"])
     for name in ("algorithm", "protocol"):
         names, index = np.unique(kernels[name], return_inverse=True)

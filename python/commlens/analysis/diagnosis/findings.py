@@ -1,0 +1,78 @@
+"""What `check` returns. docs/hangs.md says what each field means."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from commlens.tables import Life
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op, and some ranks that are in it or did it last."""
+
+    ranks: tuple[int, ...]
+    op: str
+    group: str | None
+    seq: int | None
+    peer: int | None
+    site: str | None
+    step: int | None
+    status: str
+    age_s: float | None = None  # how long they have waited in it, or how long ago they left it
+    value: str | None = None  # of a mismatch's field
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where NCCL stopped moving."""
+
+    rank: int
+    channel: int
+    direction: str | None
+    peer: int | None
+    nccl_peer: int | None
+    steps: int | None
+    steps_done: int | None
+    waiting_for: str | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    ranks: tuple[int, ...]  # at fault
+    message: str
+    field: str | None = None
+    waiting: tuple[int, ...] = ()
+    suspected: bool = False
+    op: str | None = None
+    group: str | None = None
+    seq: int | None = None
+    site: str | None = None
+    state: Life | None = None  # of the ranks at fault, if it is the same for all
+    waited_s: float | None = None  # the longest
+    sides: tuple[Place, ...] = ()
+    cycle: tuple[int, ...] = ()  # each waits for the next, and the last for the first
+    waits: tuple[Place, ...] = ()
+    last: tuple[Place, ...] = ()
+    ended_after: tuple[int, ...] = ()
+    link: Link | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    schema: int
+    findings: tuple[Finding, ...]  # the root cause first
+    world_size: int
+    states: dict[str, tuple[int, ...]]  # ranks, by what had become of them
+    events: int
+    stuck_after_s: float
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `commlens check --json` prints."""
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return result

@@ -1,0 +1,214 @@
+"""A job's events and processes, laid out for the questions that a diagnosis asks."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import polars as pl
+
+from commlens.analysis.offsets import align_times
+from commlens.analysis.op_table import ENDS_TOGETHER, IS_MESSAGE, RECEIVER, SENDER
+from commlens.record.layout import Pause
+from commlens.tables import Life, Process, Tables
+
+# How far apart two instants must be for their order to be known.
+_ONE_CLOCK_S = 0.025  # two heartbeats and a half
+_ALIGNED_S = 0.25
+_WALL_CLOCKS_S = 60.0
+
+_LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing", "future_taken"]
+_LAUNCH_FIELDS += ["launch_ns", "end_ns", "blocked_start_ns"]
+
+
+class Row(NamedTuple):
+    """An event."""
+
+    rank: int
+    number: int
+    op: str
+    group_id: str | None
+    group: str | None
+    group_size: int | None
+    seq: int | None
+    peer: int | None
+    tag: int | None
+    site: str | None
+    step: int | None
+    error: str | None
+    device: str | None
+    launch_ns: int
+    start_ns: int | None
+    end_ns: int | None
+    status: str
+    lane: int
+
+    @property
+    def is_message(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def any_source(self) -> bool:
+        return self.op == "recv" and self.peer is None
+
+    @property
+    def refused(self) -> bool:
+        """The backend never took it, so it gave its number back."""
+        return self.status == "failed" and self.seq is None and not self.any_source
+
+    @property
+    def timed_out(self) -> bool:
+        error = (self.error or "").lower()
+        return "timed out" in error or "timeout" in error
+
+
+class Job:
+    """`events` has a few columns of every event, and `rows` gives more of some.
+
+    A `lane` is what is numbered together: a group's collectives, or its messages of one tag from
+    one rank to another.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        calls = tables.calls.select(
+            "rank",
+            "async_op",
+            "peer",
+            "tag",
+            message=IS_MESSAGE,
+            sends=pl.col("op") == "send",
+            together=ENDS_TOGETHER,
+            on_host=pl.col("device").eq_missing("cpu"),
+            group=pl.col("group_id").hash(),
+            aligned=(pl.col("seq_aligned") & pl.col("group_id").is_not_null())
+            .all()
+            .over("group_id"),
+            lane=lane_of(pl.col("group_id").hash(), SENDER, RECEIVER),
+        )
+        launches = tables.launches
+        events = launches.select(_LAUNCH_FIELDS).hstack(calls[launches["call"]])
+        events = events.with_row_index("index")
+        if launches["source"].is_null().all():
+            self.events = events
+        else:
+            source = pl.lit(launches["source"])
+            lane = pl.when(source.is_null()).then("lane")
+            self.events = events.with_columns(
+                peer=pl.coalesce("peer", source),
+                lane=lane.otherwise(lane_of(pl.col("group"), source, pl.col("rank"))),
+            )
+
+        # A process can have another rank in a later world.
+        newest = self.events.filter(pl.col("process").ne_missing(pl.col("process").shift(-1)))
+        by_header = {process.rank: process for process in tables.processes}
+        self.processes = by_header | {
+            rank: dataclasses.replace(by_header[process], rank=rank)
+            for process, rank in newest.select("process", "rank").rows()
+            if process != rank
+        }
+        self._newest = newest["index"]
+        self._members: dict[str | None, list[int]] = {}
+
+    def rows(self, events: pl.DataFrame) -> list[Row]:
+        """Takes some of `events`, whose `status` may have been corrected."""
+        more = self.tables.events(Row._fields[:-2], events["index"])
+        return list(map(Row._make, more.hstack(events.select("status", "lane")).iter_rows()))
+
+    @cached_property
+    def last_rows(self) -> dict[int, Row]:
+        return {row.rank: row for row in self.rows(self.events[self._newest])}
+
+    @cached_property
+    def counts(self) -> pl.DataFrame:
+        """The `count` of ops that a `rank` has launched in a `lane`."""
+        return (
+            self.events.filter("aligned")
+            .group_by("lane", "rank")
+            .agg(pl.col("message", "sends", "peer", "group").first(), count=pl.col("seq").max())
+        )
+
+    def life(self, rank: int) -> Life:
+        return self.processes[rank].life if rank in self.processes else Life.NO_RECORD
+
+    def has_ended(self, rank: int) -> bool:
+        return self.life(rank) in (Life.EXITED, Life.KILLED)
+
+    def has_crashed(self, rank: int) -> bool:
+        life = self.life(rank)
+        return life is Life.KILLED or (life is Life.EXITED and bool(self.processes[rank].exit_code))
+
+    def is_hidden(self, rank: int) -> bool:
+        """It may have run ops that we can't see."""
+        return rank not in self.processes or self.processes[rank].pause is Pause.NOW
+
+    def members(self, row: Row) -> list[int]:
+        """Of the op's group, as far as they are known."""
+        if row.group_id not in self._members:
+            size = self.tables.world_size
+            if runs := self.tables.members.get(row.group_id or ""):
+                members = list(itertools.islice(itertools.chain(*runs), row.group_size))
+            elif row.group_size == size:
+                members = list(range(size))
+            else:
+                ours = self.tables.calls.filter(pl.col("group_id") == pl.lit(row.group_id))
+                members = ours["rank"].unique().sort().to_list()
+            self._members[row.group_id] = members
+        return self._members[row.group_id]
+
+    def history(self, rank: int, *only: pl.Expr, names: Iterable[str]) -> pl.DataFrame:
+        return self.tables.events(names, self.events.filter(*only, rank=rank)["index"])
+
+    def time_s(self, rank: int, local_ns: int) -> float:
+        """On one clock for all ranks, to within `slack_s`."""
+        process = self.processes[rank]
+        return self._wall_s(process, local_ns) - self._offsets_s.get(process.clock, 0)
+
+    def end_s(self, rank: int) -> float:
+        return self.time_s(rank, self.processes[rank].seen_ns or 0)
+
+    def slack_s(self, one: int, other: int) -> float:
+        clocks = {self.processes[one].clock, self.processes[other].clock}
+        if len(clocks) == 1:
+            return _ONE_CLOCK_S
+        return _ALIGNED_S if clocks <= self._offsets_s.keys() else _WALL_CLOCKS_S
+
+    def _wall_s(self, process: Process, local_ns: int) -> float:
+        return (local_ns + self._wall_offsets_ns[process.clock]) / 1e9
+
+    @cached_property
+    def _wall_offsets_ns(self) -> dict[str, int]:
+        """Less a common origin, which a float couldn't hold to the microsecond."""
+        processes = self.tables.processes
+        origin_ns = processes[0].unix_offset_ns
+        return {process.clock: process.unix_offset_ns - origin_ns for process in processes}
+
+    @cached_property
+    def _offsets_s(self) -> dict[str, float]:
+        """How far each wall clock is off, by the last collectives that ranks left together."""
+        clocks = list(self._wall_offsets_ns)
+        if len(clocks) == 1:
+            return {}
+        numbers = {clock: number for number, clock in enumerate(clocks)}
+        clock_of = {process.rank: numbers[process.clock] for process in self.tables.processes}
+        walls_s = {number: ns / 1e9 for number, ns in enumerate(self._wall_offsets_ns.values())}
+        ends = (
+            self.events.filter("aligned", "together", pl.col("end_ns").is_not_null(), status="ok")
+            .filter(pl.col("seq") > pl.col("seq").max().over("lane") - 8)
+            .with_columns(clock=pl.col("process").replace_strict(clock_of, return_dtype=pl.Int64))
+            .select(
+                "clock",
+                block=0,
+                match=pl.struct("lane", "seq").hash(),
+                time=pl.col("end_ns") / 1e9
+                + pl.col("clock").replace_strict(walls_s, return_dtype=pl.Float64),
+            )
+        )
+        found = align_times(ends).select("clock", "offset").rows()
+        return {clocks[0]: 0.0} | {clocks[number]: offset_s for number, offset_s in found}
+
+
+def lane_of(group: pl.Expr, sender: pl.Expr, receiver: pl.Expr) -> pl.Expr:
+    tag = pl.col("tag")
+    return pl.struct(group=group, sender=sender, receiver=receiver, tag=tag).hash()

@@ -1,0 +1,107 @@
+"""A job at this moment: where each rank is, and how the last steps went."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from commlens.analysis.diagnosis.check import check_job
+from commlens.analysis.diagnosis.findings import Check
+from commlens.analysis.stragglers import Straggler, find_stragglers
+from commlens.analysis.timeline import Timeline, build_timeline
+from commlens.tables import Life, Tables
+
+RECENT_STEPS = 20
+
+
+@dataclass(frozen=True)
+class RankPulse:
+    rank: int
+    life: Life
+    step: int | None = None
+    op: str | None = None  # the oldest that it is blocked in, or else its last
+    group: str | None = None
+    site: str | None = None
+    in_op: bool = False
+    age_s: float | None = None  # in the op, or since it
+    busbw_bytes_per_s: float | None = None
+    waiting_share: float | None = None  # of its recent time, blocked for another rank
+
+
+@dataclass(frozen=True)
+class Pulse:
+    world_size: int
+    ranks: tuple[RankPulse, ...]
+    step_s: float | None
+    straggler: Straggler | None
+    check: Check
+
+
+def take_pulse(tables: Tables, stuck_after_s: float) -> Pulse:
+    timeline = build_timeline(tables)
+    step_s = None
+    if iterations := timeline.iterations:
+        durations = iterations.durations.tail(RECENT_STEPS)
+        step_s = durations.select(pl.col("step_s").mean()).item()
+    measured = pl.col("busbw").is_not_null()
+    span_s = pl.col("end").max() - pl.col("begin").min()
+    lately = (pl.col("step") >= pl.col("step").max() - RECENT_STEPS).fill_null(True)
+    recent = (
+        timeline.events.filter(lately)
+        .group_by("process")
+        .agg(
+            step=pl.col("step").max(),
+            busbw=pl.col("moved").filter(measured).sum()
+            / (pl.col("moved") / pl.col("busbw")).sum(),
+            share=pl.when(pl.col("match").count() > 0, span_s > 0).then(
+                pl.col("exposed_s").sum() / span_s
+            ),
+        )
+    )
+    figures = {process: rest for process, *rest in recent.fill_nan(None).rows()}
+
+    names = ["process", "op", "group", "site", "status", "async_op", "future_taken"]
+    events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
+    blocked = (
+        ~pl.col("async_op") | pl.col("future_taken") | pl.col("blocked_start_ns").is_not_null()
+    )
+    in_op = ((pl.col("status") == "pending") & blocked).fill_null(False)
+    current = pl.concat(
+        [
+            events.filter(in_op).unique("process", keep="first"),
+            events.unique("process", keep="last"),
+        ]
+    )
+    current = current.unique("process", keep="first").select(
+        "process",
+        "op",
+        "group",
+        "site",
+        in_op.alias("in_op"),
+        pl.coalesce("end_ns", "blocked_start_ns", "launch_ns"),
+    )
+    places = {process: rest for process, *rest in current.rows()}
+
+    ranks = []
+    for process in tables.processes:
+        step, busbw, share = figures.get(process.rank, (None, None, None))
+        op, group, site, inside, since_ns = places.get(
+            process.rank, (None, None, None, False, None)
+        )
+        known = process.seen_ns is not None and since_ns is not None
+        age_s = max((process.seen_ns or 0) - (since_ns or 0), 0) / 1e9 if known else None
+        step = process.steps or (None if tables.dropped else step)  # inferred ones count from here
+        ranks.append(
+            RankPulse(
+                process.rank, process.life, step, op, group, site, inside, age_s, busbw, share
+            )
+        )
+    check = check_job(tables, stuck_after_s)
+    return Pulse(tables.world_size, tuple(ranks), step_s, _present_straggler(timeline), check)
+
+
+def _present_straggler(timeline: Timeline) -> Straggler | None:
+    """With the steps and the delay that are recent."""
+    if timeline.iterations is None or timeline.iterations.durations.is_empty():
+        return next(iter(find_stragglers(timeline).stragglers), None)
+    first = timeline.iterations.durations.tail(RECENT_STEPS)["step"][0]
+    return next(iter(find_stragglers(timeline, first_step=first).stragglers), None)

@@ -1,0 +1,26 @@
+import json
+from typing import Annotated
+
+import typer
+
+from commlens.commands.options import AsJson, AttemptNumber, Paths, StuckAfter
+
+
+def check(
+    paths: Paths,
+    stuck_after: StuckAfter = 10,
+    as_json: AsJson = False,
+    attempt: AttemptNumber = None,
+    newest: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Compare only about this many events, the newest."),
+    ] = None,
+) -> None:
+    """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
+    from commlens.analysis.diagnosis.check import check_job
+    from commlens.readers.sources import read_tables
+    from commlens.views.diagnosis import check_text
+
+    result = check_job(read_tables(paths, attempt, newest), stuck_after)
+    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else check_text(result))
+    raise typer.Exit(int(bool(result.findings)))

@@ -1,0 +1,69 @@
+"""One screen of `commlens top`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+
+from commlens.analysis.pulse import Pulse, RankPulse
+from commlens.tables import Life
+from commlens.views.diagnosis import check_text
+from commlens.views.text import columns_text, printable
+from commlens.wording import plural, rate_text, time_text
+
+_HEAD = ["rank", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
+
+
+def screen_text(pulse: Pulse, width: int, height: int) -> str:
+    states = Counter(rank.life.value for rank in pulse.ranks)
+    if unrecorded := pulse.world_size - len(pulse.ranks):
+        states["without a record"] = unrecorded
+    head = f"{plural(pulse.world_size, 'rank')}: "
+    head += ", ".join(f"{count:,} {state}" for state, count in states.items()) + "."
+    if pulse.step_s is not None:
+        head += f" A step takes {time_text(pulse.step_s)}."
+    verdict = check_text(pulse.check) if pulse.check.findings else printable(_straggler_text(pulse))
+    opening = f"{head}\n{verdict}\n"
+
+    used = sum(max(-(-len(line) // width), 1) for line in opening.split("\n")) + 2
+    room = max(height - used, 3)
+    shown = list(pulse.ranks)
+    if len(shown) > room:
+        shown = sorted(sorted(shown, key=_interest(pulse))[: room - 1], key=lambda rank: rank.rank)
+    table = columns_text(_HEAD, [_cells(rank) for rank in shown], left=5).split("\n")
+    if hidden := len(pulse.ranks) - len(shown):
+        table.append(f"... and {plural(hidden, 'more rank')}, which wait more than these.")
+    return "\n".join([opening, *(line[:width] for line in table)])
+
+
+def _interest(pulse: Pulse) -> Callable[[RankPulse], tuple[bool, float]]:
+    """Those at fault come first, and then those that wait least, as a slow rank does."""
+    named = {rank for finding in pulse.check.findings for rank in finding.ranks}
+    if pulse.straggler:
+        named.add(pulse.straggler.rank)
+    return lambda rank: (rank.rank not in named, rank.waiting_share or 0)
+
+
+def _straggler_text(pulse: Pulse) -> str:
+    if (straggler := pulse.straggler) is None:
+        return "No straggler stands out."
+    delay = time_text(straggler.delay_s / max(len(straggler.steps), 1))
+    line = f" at {os.path.basename(straggler.site)}" if straggler.site else ""
+    return (
+        f"Rank {straggler.rank} holds the job up: {'about ' * straggler.estimated}{delay} "
+        f"{'a step' if straggler.steps else 'in all'}, before {straggler.op}{line}."
+    )
+
+
+def _cells(rank: RankPulse) -> list[str]:
+    state = "in" if rank.in_op else "after"
+    return [
+        str(rank.rank),
+        state if rank.life is Life.RUNNING else f"{rank.life.value} {state}",
+        rank.op or "-",
+        rank.group or "-",
+        os.path.basename(rank.site or "-"),
+        time_text(rank.age_s),
+        "-" if rank.step is None else str(rank.step),
+        rate_text(rank.busbw_bytes_per_s),
+        "-" if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
+    ]

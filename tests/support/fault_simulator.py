@@ -1,0 +1,183 @@
+"""Runs the programs of a simulated job, some of them with a fault, until nothing can move.
+
+Every op blocks, and ends when all its members have come to it. The records are the real writer's.
+"""
+
+import random
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from support import native
+
+FAULTS = ("hang", "kill", "raise", "stall", "reduce_op", "dtype", "shape", "skip", "swap")
+_START_NS = 1000 * 10**9
+
+
+@dataclass(frozen=True)
+class Op:
+    op: str
+    group: str
+    members: tuple[int, ...]
+    line: int
+    peer: int = -1
+    elements: int = 4
+    dtype: str = "float32"
+    reduce_op: str | None = None
+    fault: str | None = None  # that strikes just before it, or in it
+
+
+@dataclass
+class Ran:
+    op: Op
+    seq: int
+    start_s: float
+    end_s: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class Outcome:
+    ran: list[list[Ran]]
+    gone_s: dict[int, tuple[float, int | None]] = field(default_factory=dict)  # and the exit status
+
+    @property
+    def last_s(self):
+        times_s = (ran.end_s or ran.start_s for each in self.ran for ran in each[-1:])
+        return max([*times_s, *(gone_s for gone_s, _ in self.gone_s.values())])
+
+
+def programs(pp, dp, tp, faults, faulty_step):
+    """`faults` gives a rank's fault, by rank."""
+    grid = np.arange(pp * dp * tp).reshape(pp, dp, tp)
+    everyone = tuple(range(grid.size))
+    for (stage, replica, shard), rank in np.ndenumerate(grid):
+        shards, replicas, stages = (
+            tuple(ranks.tolist())
+            for ranks in (grid[stage, replica], grid[stage, :, shard], grid[:, replica, shard])
+        )
+        step = [
+            Op("all_reduce", "tp", shards, 10, reduce_op="sum"),
+            Op("all_reduce", "tp", shards, 11, reduce_op="sum"),
+            Op("all_gather", "tp_sp", shards, 12),
+            *[Op("recv", "pp", stages, 20, stages[stage - 1])] * (stage > 0),
+            *(Op("send", "pp", stages, 21, later) for later in stages[stage + 1 : stage + 2]),
+            Op("all_reduce", "dp", replicas, 30, reduce_op="sum"),
+            Op("barrier", "default", everyone, 40),
+        ]
+        faulty = _with_fault(step, faults.get(int(rank)))
+        yield step * faulty_step + faulty + step
+
+
+def _with_fault(step, fault):
+    first, second, third, *rest = step
+    changes = {"reduce_op": {"reduce_op": "max"}, "dtype": {"dtype": "int32"}}
+    changes["shape"] = {"elements": 5}
+    if fault == "skip":
+        return [second, third, *rest]
+    if fault == "swap":
+        return [first, third, second, *rest]
+    return [replace(first, fault=fault, **changes.get(fault, {})), second, third, *rest]
+
+
+def simulate(pp, dp, tp, faults, seed=0, pause_s=0, faulty_step=2):
+    """With `pause_s`, rank 0 is that late once."""
+    jitter = random.Random(seed)
+    todo = list(programs(pp, dp, tp, faults, faulty_step))
+    outcome = Outcome([[] for _ in todo])
+    counts, meetings = Counter(), defaultdict(dict)
+    ready = [(rank, jitter.uniform(0, 0.2)) for rank in range(len(todo))]
+    while ready:
+        rank, now_s = ready.pop()
+        position = len(outcome.ran[rank])
+        if position == len(todo[rank]):
+            outcome.gone_s[rank] = now_s + jitter.uniform(0.1, 0.3), 0
+            continue
+        op = todo[rank][position]
+        if op.fault in ("kill", "raise"):
+            outcome.gone_s[rank] = now_s, (1 if op.fault == "raise" else None)
+        if op.fault in ("hang", "kill", "raise"):
+            continue
+        now_s += jitter.uniform(0.005, 0.02) + pause_s * (rank == 0 and position == 8)
+        ends = {"send": (rank, op.peer), "recv": (op.peer, rank)}.get(op.op)
+        lane = (op.group, op.members[0], ends)
+        counts[lane, rank] += 1
+        outcome.ran[rank].append(ran := Ran(op, counts[lane, rank], now_s))
+        meeting = meetings[lane, ran.seq]
+        meeting[rank] = ran
+        whole = len(meeting) == len(ends or op.members)
+        if whole and all(each.op.elements == op.elements for each in meeting.values()):
+            end_s = max(each.start_s for each in meeting.values()) + 0.001
+            for member, each in meeting.items():
+                if each.op.fault != "stall":
+                    each.end_s = end_s + jitter.uniform(0, 1e-4)
+                    ready.append((member, each.end_s))
+    return outcome
+
+
+def end_like_a_launcher(outcome, after_s, ranks_per_host=8, seed=0):
+    """Each host's launcher kills all that are left, a while after the last move."""
+    jitter = random.Random(seed)
+    crashes_s = {rank: gone_s for rank, (gone_s, code) in outcome.gone_s.items() if code != 0}
+    last_s = outcome.last_s
+    for first in range(0, len(outcome.ran), ranks_per_host):
+        host = range(first, min(first + ranks_per_host, len(outcome.ran)))
+        sweep_s = last_s + after_s + jitter.uniform(0, 0.5) * bool(crashes_s)
+        for rank in host:
+            outcome.gone_s.setdefault(rank, (sweep_s + jitter.uniform(0, 0.005), None))
+
+
+def time_out(outcome, timeout_s):
+    """Every wait times out, and its rank exits."""
+    for rank, each in enumerate(outcome.ran):
+        if rank not in outcome.gone_s and each and each[-1].end_s is None:
+            each[-1].end_s = each[-1].start_s + timeout_s
+            each[
+                -1
+            ].error = f"Timed out waiting {timeout_s * 1000}ms for recv operation to complete"
+            outcome.gone_s[rank] = each[-1].end_s + 0.3, 1
+
+
+def write(outcome, writers, directory, read_s, max_offset_s=0, ranks_per_host=8):
+    """`read_s(rank)` is when its record is read."""
+    offsets = random.Random(0)
+    size, now_ns = len(outcome.ran), time.time_ns()
+    for rank, events in enumerate(outcome.ran):
+        if rank % ranks_per_host == 0:
+            offset_ns = int(offsets.uniform(0, max_offset_s) * 1e9)
+            wall_error_ns = int(offsets.uniform(0, min(max_offset_s, 20)) * 1e9)
+
+        def local_ns(true_s, offset_ns=offset_ns):
+            return _START_NS + offset_ns + int(true_s * 1e9)
+
+        gone_s, exit_code = outcome.gone_s.get(rank, (float("inf"), None))
+        seen_s = min(gone_s, read_s(rank))
+        alive = seen_s < gone_s
+        identity = native.on_this_host(alive=alive) | {"host": f"host-{rank // ranks_per_host}"}
+        writer = writers.open(
+            directory, rank=rank, world_size=size, time_namespace_offset_ns=offset_ns, **identity
+        )
+        for ran in events:
+            op = ran.op
+            if ran.start_s > seen_s:
+                break
+            ticket = writer.begin(
+                op.op,
+                group=op.group,
+                members=op.members,
+                shape=(op.elements,),
+                size_bytes=4 * op.elements,
+                site=f"train.py:{op.line}",
+                launch_ns=local_ns(ran.start_s),
+                seq=ran.seq,
+                peer=op.peer,
+                dtype=op.dtype,
+                reduce_op=op.reduce_op,
+            )
+            if ran.end_s is not None and ran.end_s <= seen_s:
+                writer.end(ticket, local_ns(ran.end_s), ran.error, local_ns(ran.start_s))
+        beat_s = seen_s - offsets.uniform(0, 0.01) * (alive or exit_code is None)
+        unix_offset_ns = now_ns + wall_error_ns - local_ns(0)
+        writer.leave(local_ns(beat_s), None if alive else exit_code, unix_offset_ns)

@@ -1,0 +1,116 @@
+"""`check` on simulated jobs, whose faults are known."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import commlens
+from support import fault_simulator as simulator
+
+KINDS = {"hang": "missing", "kill": "dead", "raise": "dead", "stall": "stalled", "swap": "deadlock"}
+ENDINGS = ("running", "killed", "timed out")
+
+
+def check(writers, outcome, read_s, **options):
+    with tempfile.TemporaryDirectory() as directory:
+        simulator.write(outcome, writers, Path(directory), read_s, **options)
+        return commlens.load(directory).check()
+
+
+def check_faulty(writers, shape, faults, ending, seed, **options):
+    outcome = simulator.simulate(*shape, faults, seed)
+    if ending == "timed out":
+        simulator.time_out(outcome, 60)
+    if ending != "running":
+        simulator.end_like_a_launcher(outcome, 30 if ending == "killed" else 1, seed=seed)
+    read_s = outcome.last_s + 15
+    return check(writers, outcome, lambda _: read_s, **options)
+
+
+def blamed(result):
+    return {(rank, finding.kind) for finding in result.findings for rank in finding.ranks}
+
+
+def expected(faults):
+    return {(rank, KINDS.get(fault, "mismatch")) for rank, fault in faults.items()}
+
+
+def scatter(faults, shape, seed):
+    """One to a tensor-parallel group."""
+    pp, dp, tp = shape
+    chance = random.Random(seed)
+    groups = chance.sample(range(pp * dp), min(len(faults), pp * dp))
+    return {g * tp + chance.randrange(tp): fault for g, fault in zip(groups, faults, strict=False)}
+
+
+SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(3, 4))
+SEEDS = st.integers(0, 10**6)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("fault", simulator.FAULTS)
+def test_one_fault_is_one_finding(writers, fault, ending):
+    [finding] = check_faulty(writers, (2, 2, 4), {9: fault}, ending, seed=0).findings
+    assert (finding.kind, finding.ranks) == (KINDS.get(fault, "mismatch"), (9,))
+    assert finding.suspected == (ending == "running" and fault in ("hang", "stall"))
+    if finding.kind == "mismatch":
+        assert (finding.field, finding.seq) == ("site" if fault == "skip" else fault, 5)
+    others = tuple(rank for rank in range(16) if rank != 9)
+    assert finding.waiting == (() if fault in ("dtype", "reduce_op") else others)
+
+
+@settings(max_examples=120)
+@given(
+    SHAPES,
+    st.lists(st.sampled_from(simulator.FAULTS), min_size=2, max_size=4),
+    st.sampled_from(ENDINGS),
+    st.sampled_from([0, 100]),
+    SEEDS,
+)
+def test_several_faults_at_once_give_the_exact_set(writers, shape, faults, ending, offset_s, seed):
+    faults = scatter(faults, shape, seed)
+    result = check_faulty(writers, shape, faults, ending, seed, max_offset_s=offset_s)
+    assert blamed(result) == expected(faults)
+
+
+@pytest.mark.parametrize("ending", ["running", "timed out"])
+def test_every_fault_at_once_on_1024_ranks(writers, ending):
+    shape = (4, 32, 8)
+    faults = scatter(simulator.FAULTS, shape, seed=1)
+    result = check_faulty(writers, shape, faults, ending, seed=1, max_offset_s=100)
+    assert blamed(result) == expected(faults)
+    assert {rank for f in result.findings for rank in (*f.ranks, *f.waiting)} == set(range(1024))
+
+
+@settings(max_examples=120)
+@given(SHAPES, st.floats(0.25, 1.5), st.floats(0, 2), st.sampled_from([0, 3, 30]), SEEDS)
+def test_a_healthy_job_has_at_most_a_suspected_pause(writers, shape, when, skew_s, pause_s, seed):
+    outcome = simulator.simulate(*shape, {}, seed, pause_s)
+    chance = random.Random(seed)
+    reads_s = [when * outcome.last_s + chance.uniform(0, skew_s) for _ in outcome.ran]
+    findings = check(writers, outcome, reads_s.__getitem__, max_offset_s=100).findings
+    waits_s = [
+        read_s - ran.start_s
+        for read_s, events in zip(reads_s, outcome.ran, strict=True)
+        for ran in events
+        if ran.start_s < read_s < ran.end_s
+    ]
+    assert all(finding.suspected for finding in findings)
+    if max(waits_s, default=0) < 10:
+        assert findings == ()
+    elif max(waits_s) > 10.1 and max(reads_s) < 30:
+        assert [(finding.kind, finding.ranks) for finding in findings] == [("missing", (0,))]
+
+
+@given(SHAPES, st.floats(0.3, 0.7), SEEDS)
+def test_a_healthy_job_that_is_killed_blames_no_one_rank(writers, shape, when, seed):
+    outcome = simulator.simulate(*shape, {}, seed)
+    kill_s = when * (outcome.last_s - 0.3)
+    outcome.gone_s = dict.fromkeys(outcome.gone_s, (kill_s, None))
+    [finding] = check(writers, outcome, lambda _: 100, max_offset_s=100).findings
+    assert (finding.kind, len(finding.ranks)) == ("dead", len(outcome.ran))
+    assert "killed together" in finding.message
