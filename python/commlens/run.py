@@ -7,7 +7,10 @@ import polars as pl
 from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
 from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.diff import Diff, compare
-from commlens.analysis.report import Report, build_report
+from commlens.analysis.overview import build_overview
+from commlens.analysis.report import Report, build_report, report_of
+from commlens.analysis.stragglers import find_stragglers
+from commlens.analysis.timeline import build_timeline
 from commlens.tables import Tables
 
 
@@ -35,6 +38,22 @@ class Run:
     def report(self, by: str = "op") -> Report:
         """With `by` as group, site, region or step, it also has a `breakdown`."""
         return build_report(self._tables, by)
+
+    def page(self, by: str = "op") -> tuple[Report, str]:
+        """The report, and the same as one HTML file that needs no network."""
+        from commlens.views.html import page_html
+
+        timeline = build_timeline(self._tables)
+        verdict = find_stragglers(timeline)
+        report = report_of(self._tables, timeline, verdict, by)
+        durations = (
+            timeline.iterations.durations
+            if timeline.iterations
+            else pl.DataFrame(schema={"step": pl.Int64, "step_s": pl.Float64})
+        )
+        return report, page_html(
+            report, build_overview(report, verdict.grid, durations, timeline.events)
+        )
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:
         """Hangs, mismatches and dead ranks, as they were when the run was loaded."""

@@ -3,7 +3,7 @@
 import enum
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ import polars as pl
 from commlens.record.events import Event
 from commlens.record.layout import Pause
 
-FIELDS = tuple(field.name for field in fields(Event))
+FIELDS = tuple(each.name for each in fields(Event))
 
 
 def _alike(dtype: pl.DataType, *names: str) -> dict[str, pl.DataType]:
@@ -27,11 +27,24 @@ CALL_SCHEMA = pl.Schema(
     | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")
     | _alike(pl.List(pl.Int64), "input_splits", "output_splits")
 )
+LAUNCH_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "process", "number", "call", "seq", "source", "step", "channels")
+    | _alike(pl.String(), "status", "timing", "error", "algorithm", "protocol")
+    | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
+    | _alike(pl.Boolean(), "future_taken")
+)
+STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))
+COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
+REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
 PROGRESS_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "rank", "number", "channel")
     | _alike(pl.String(), "status", "direction", "waiting_for")
     | _alike(pl.Int64(), "peer", "nccl_peer", "steps", "steps_done", "bytes", "moved_ns")
 )
+
+
+def _empty(schema: pl.Schema) -> Any:
+    return field(default_factory=lambda: pl.DataFrame(schema=schema))
 
 
 def frame_of(rows: list[Any], schema: pl.Schema) -> pl.DataFrame:
@@ -79,12 +92,15 @@ class Tables:
     # the process's header, which differs from `rank` only in a later world.
     launches: pl.DataFrame
     calls: pl.DataFrame
-    steps: pl.DataFrame  # rank, step, end_ns
-    progress: pl.DataFrame  # from the NCCL plugin; `rank` and `number` name an event
     processes: tuple[Process, ...]  # by rank
     world_size: int
     members: Mapping[str, tuple[range, ...]]  # by group id, where they are known
     warnings: tuple[str, ...]  # about the input
+    steps: pl.DataFrame = _empty(STEP_SCHEMA)  # without a start, one begins where the last ended
+    step_source: str = "marked"
+    progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
+    compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
+    reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
 
     @property
     def absent_ranks(self) -> list[range]:

@@ -10,7 +10,9 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def size_text(size_bytes: int) -> str:
+def size_text(size_bytes: int | None) -> str:
+    if size_bytes is None:
+        return "-"
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size_bytes >= 1024**power:
             return f"{_three_digits(size_bytes / 1024**power)} {unit}"

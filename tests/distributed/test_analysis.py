@@ -95,6 +95,7 @@ def test_clocks_in_time_namespaces(hook_built, tmp_path):
             for _ in range(20):
                 dist.all_reduce(torch.ones(4))
             commlens.step()
+        dist.destroy_process_group()
     """
     offsets_s = [0, 3, 7200]
     env = cli.environment({"COMMLENS_DIR": tmp_path / "records"})

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 COMMLENS = str(Path(sys.executable).with_name("commlens"))
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone"]
@@ -15,6 +17,14 @@ MPI_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
+
+
+def shared_data(name):
+    """Real files from other projects, which are kept beside the checkout."""
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"../shared/data/{name} is not there")
+    return path
 
 
 def mpirun(size):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import commlens
 from commlens.readers.sources import read_tables
 from commlens.record import layout
-from commlens.views.jsonl import write_jsonl
+from commlens.views.exports import write_jsonl
 from commlens.views.terminal import report_text
 from support.cli import ROOT, commlens_cli
 
@@ -124,4 +124,5 @@ def test_no_damage_gives_anything_but_a_report_or_a_message(sample, patches):
     write_jsonl(read_tables([path]), exported)
     assert exported.getvalue().count(b"\n") == report.events
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["events"] == report.events
+    assert json.dumps(commlens.load(path).check().to_dict(), allow_nan=False)
     assert report_text(report).replace("\n", "").isprintable()

@@ -39,7 +39,13 @@ def _estimates(events: pl.DataFrame) -> pl.DataFrame:
     ops = events.filter(unseen).drop_nulls(["start", "end"])
     apart = pl.col("start") > latest_earlier("end", ["process"])
     new_step = pl.col("step").diff().over("process") != 0
-    opens = pl.when(pl.col("step").is_null()).then(apart).otherwise(new_step).fill_null(True)
+    # In a stock trace any op may be one that the caller waited for at once.
+    opens = (
+        pl.when(pl.col("step").is_null() | (pl.col("origin") == "trace"))
+        .then(apart)
+        .otherwise(new_step)
+        .fill_null(True)
+    )
     bursts = (
         ops.with_columns(burst=opens.cum_sum())
         .group_by("burst")

@@ -96,9 +96,11 @@ def _about_channels(tables: Tables) -> Iterator[str]:
 
 def _about_gaps(tables: Tables) -> Iterator[str]:
     if tables.dropped:
+        dumped = (tables.calls["origin"] == "dump").any()
+        setting = "TORCH_FR_BUFFER_SIZE" if dumped else "COMMLENS_BUFFER_MB"
         yield (
             f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
-            "ranks are compared where all have a record. A larger COMMLENS_BUFFER_MB keeps more"
+            f"ranks are compared where all have a record. A larger {setting} keeps more"
         )
 
 

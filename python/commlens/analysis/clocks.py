@@ -79,7 +79,8 @@ class Clocks:
     def _orders(self, events: pl.DataFrame) -> pl.DataFrame:
         # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
         binding = (pl.col("bytes") > 0) | (pl.col("op") == "barrier")
-        binding &= ~pl.col("has_empty_part")
+        binding = binding.fill_null(pl.col("op") != "all_to_all") & ~pl.col("has_empty_part")
+        binding &= pl.col("origin") != "dump"  # whose times are when a watchdog noticed
         slack_s = pl.when(pl.col("device") == "cpu").then(0).otherwise(_DEVICE_SLACK_S)
         return (
             events.filter(pl.col("match").is_not_null() & binding.all().over("match"))

@@ -94,7 +94,7 @@ def compare(before: Report, after: Report, threshold_percent: float | None = Non
     )
 
 
-_Key = tuple[str, str, str | None, int | None, str | None, int]
+_Key = tuple[str, str, str | None, int | None, str | None, int | None]
 
 
 def _key(row: OpRow) -> _Key:

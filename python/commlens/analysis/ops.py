@@ -30,7 +30,7 @@ class OpKey:
     group: str | None
     group_size: int | None
     dtype: str | None
-    bytes: int
+    bytes: int | None  # null in a trace without shapes
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class OpRow(OpKey):
     algbw_bytes_per_s: Spread | None
     busbw_bytes_per_s: Spread | None
     raw_busbw_bytes_per_s: Spread | None
-    min_bytes: int  # less than `bytes` only in a row that folds many sizes
+    min_bytes: int | None  # less than `bytes` only in a row that folds many sizes
 
 
 def count_ops(events: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:

@@ -20,7 +20,7 @@ Positions = NDArray[np.int64]
 def find_step_ends(events: pl.DataFrame) -> Positions | None:
     """The positions of the ops that end an iteration, or None if nothing repeats."""
     kind = ["op", "group_id", "site", "dtype", "peer"]
-    sizes = events["bytes"].cast(pl.Float64).to_numpy()
+    sizes = events["bytes"].fill_null(0).cast(pl.Float64).to_numpy()
     times = events["begin"].to_numpy()
     # Sizes tell DDP's buckets apart, but in some jobs they are new every time.
     for names in ([*kind, "bytes"], kind):

@@ -10,9 +10,10 @@ from commlens.analysis.breakdown import Share, Steps, break_down, summarise_step
 from commlens.analysis.caveats import find_caveats
 from commlens.analysis.clocks import Clock
 from commlens.analysis.ops import OpRow, shared_busbw, summarise_ops
+from commlens.analysis.overlap import hidden_share
 from commlens.analysis.slow_groups import SlowGroup, find_slow_groups
-from commlens.analysis.stragglers import SlowStep, Straggler, find_stragglers
-from commlens.analysis.timeline import build_timeline
+from commlens.analysis.stragglers import SlowStep, Straggler, Verdict, find_stragglers
+from commlens.analysis.timeline import Timeline, build_timeline
 from commlens.analysis.traffic import Flow, Imbalance, find_imbalances, find_traffic
 from commlens.tables import Tables
 
@@ -33,6 +34,7 @@ class Report:
     steps: Steps | None
     ops: tuple[OpRow, ...]
     shared_busbw_bytes_per_s: float | None
+    hidden_share: float | None
     stragglers: tuple[Straggler, ...]
     slow_steps: tuple[SlowStep, ...]
     judged_steps: int
@@ -58,9 +60,12 @@ class Report:
 
 def build_report(tables: Tables, by: str = "op") -> Report:
     timeline = build_timeline(tables)
+    return report_of(tables, timeline, find_stragglers(timeline), by)
+
+
+def report_of(tables: Tables, timeline: Timeline, verdict: Verdict, by: str) -> Report:
     events = timeline.events
     ops = summarise_ops(events)
-    verdict = find_stragglers(timeline)
     unused = events["unusable"].drop_nulls().value_counts().sort("count", "unusable").reverse()
     return Report(
         schema=SCHEMA,
@@ -71,6 +76,7 @@ def build_report(tables: Tables, by: str = "op") -> Report:
         steps=summarise_steps(timeline),
         ops=ops,
         shared_busbw_bytes_per_s=shared_busbw(events),
+        hidden_share=hidden_share(tables),
         stragglers=verdict.stragglers,
         slow_steps=verdict.slow_steps,
         judged_steps=verdict.judged_steps,

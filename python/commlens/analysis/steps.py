@@ -14,7 +14,7 @@ from commlens.tables import Tables
 class Iterations:
     source: str
     count: int
-    durations: pl.DataFrame  # `step`, `step_s`; from one end to the next, so the first has none
+    durations: pl.DataFrame  # `step`, `step_s`; from one end to the next, unless starts are known
 
 
 def with_steps(
@@ -22,17 +22,18 @@ def with_steps(
 ) -> tuple[pl.DataFrame, Iterations | None]:
     """A rank that marks no steps gets those of the lowest rank that does, or else inferred ones."""
     if count := max(process.steps for process in tables.processes):
-        source = "marked"
-        ends = clocks.align(tables.steps.rename({"rank": "process"}), "end")
+        source = tables.step_source
+        ends = clocks.align(tables.steps.rename({"rank": "process"}), "start", "end")
     else:
         source = "inferred"
-        ends = _infer(events)
+        ends = _infer(events).with_columns(start=pl.lit(None, pl.Float64))
         count = len(ends)
     if not count:
         return events, None
 
     follows = (pl.col("step").diff() == 1) & (pl.col("process").diff() == 0)
-    durations = ends.with_columns(step_s=pl.col("end").diff()).filter(follows)
+    start = pl.coalesce("start", pl.when(follows).then(pl.col("end").shift()))
+    durations = ends.with_columns(step_s=pl.col("end") - start).drop_nulls("step_s")
     durations = durations.group_by("step").agg(pl.col("step_s").mean()).sort("step")
     lead = ends.filter(pl.col("process") == pl.col("process").min()).sort("end")
     if len(lead):

@@ -6,6 +6,7 @@ than the others are. A rank is named when both signs agree, and the second gives
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -51,14 +52,7 @@ class SlowStep:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    stragglers: tuple[Straggler, ...] = ()  # the worst first
-    slow_steps: tuple[SlowStep, ...] = ()
-    judged_steps: int = 0  # 0 if the records don't allow a verdict; 1 for a job without steps
-
-
-@dataclass(frozen=True)
-class _Grid:
+class Grid:
     """By step and rank."""
 
     steps: NDArray[np.int64]
@@ -68,6 +62,25 @@ class _Grid:
     hidden_s: Floats  # work before a recv that then had to wait anyway
     blame_s: Floats  # as time of the job, not summed over the ranks that waited
 
+    @cached_property
+    def excess_s(self) -> Floats:
+        """How much less a rank was blocked than the others."""
+        excess_s = _median_of_others(self.blocked_s) - self.blocked_s
+        excess_s -= (self.hidden_s - _median_of_others(self.hidden_s)).clip(0)
+        return excess_s
+
+    @property
+    def delays_s(self) -> Floats:
+        return np.minimum(self.excess_s, _BLAME_LEEWAY * self.blame_s)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    grid: Grid
+    stragglers: tuple[Straggler, ...] = ()  # the worst first
+    slow_steps: tuple[SlowStep, ...] = ()
+    judged_steps: int = 0  # 0 if the records don't allow a verdict; 1 for a job without steps
+
 
 def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
     events = timeline.events.with_columns(
@@ -76,12 +89,10 @@ def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
     events, grid = _tabulate(events.remove(pl.col("step") < first_step), timeline)
     whole = grid.step_s > 0
     if len(grid.ranks) < 2 or not whole.any():
-        return Verdict()
+        return Verdict(grid)
 
-    excess_s = _median_of_others(grid.blocked_s) - grid.blocked_s
-    excess_s -= (grid.hidden_s - _median_of_others(grid.hidden_s)).clip(0)
+    excess_s, delays_s = grid.excess_s, grid.delays_s
     spells, steady = _slow_cells(excess_s[whole], grid.blame_s[whole], grid.step_s[whole])
-    delays_s = np.minimum(excess_s, _BLAME_LEEWAY * grid.blame_s)
     slow = np.zeros(excess_s.shape, np.bool_)
     slow[whole] = spells | steady
     spell_s = (delays_s[whole] * spells).sum(axis=0)
@@ -102,7 +113,7 @@ def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
         if has_steps and row.max() > 0
     ]
     stragglers.sort(key=lambda straggler: -straggler.delay_s)
-    return Verdict(tuple(stragglers), tuple(slow_steps), int(whole.sum()))
+    return Verdict(grid, tuple(stragglers), tuple(slow_steps), int(whole.sum()))
 
 
 def _hidden_in_bubble() -> pl.Expr:
@@ -115,7 +126,7 @@ def _hidden_in_bubble() -> pl.Expr:
     return pl.when(opens & pl.col("match").is_not_null()).then(hidden_s.clip(0)).fill_null(0)
 
 
-def _tabulate(events: pl.DataFrame, timeline: Timeline) -> tuple[pl.DataFrame, _Grid]:
+def _tabulate(events: pl.DataFrame, timeline: Timeline) -> tuple[pl.DataFrame, Grid]:
     """Keeps the steps that every record has in full, and in which some op can be matched."""
     ranks = events["process"].unique().sort()
     resumes = pl.col("number").diff().over("process").fill_null(pl.col("number") + 1) != 1
@@ -142,7 +153,7 @@ def _tabulate(events: pl.DataFrame, timeline: Timeline) -> tuple[pl.DataFrame, _
     steps = cells.select(pl.col("step").unique().sort())
     steps = steps.join(durations, on="step", how="left", maintain_order="left")
     shape = (len(steps), len(ranks))
-    return events, _Grid(
+    return events, Grid(
         steps=steps["step"].to_numpy(),
         ranks=ranks.to_numpy(),
         step_s=steps["step_s"].to_numpy(),
@@ -175,7 +186,7 @@ def _slow_cells(excess_s: Floats, blame_s: Floats, step_s: Floats) -> tuple[Flag
 
 def _describe(
     events: pl.DataFrame,
-    grid: _Grid,
+    grid: Grid,
     excess_s: Floats,
     slow: Flags,
     column: int,

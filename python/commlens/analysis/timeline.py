@@ -15,7 +15,7 @@ from commlens.tables import Tables
 
 _TIMES = ("launch", "start", "end", "blocked_start", "blocked_end")
 _FIELDS = [
-    *["process", "number", "call", "rank", "op", "backend", "device", "dtype", "bytes"],
+    *["process", "number", "call", "rank", "op", "backend", "device", "origin", "dtype", "bytes"],
     *["group_id", "group", "group_size", "seq", "seq_aligned", "peer", "tag", "root"],
     *["status", "timing", "async_op", "future_taken", "site", "step", "region"],
     *(f"{name}_ns" for name in _TIMES),
@@ -38,9 +38,12 @@ def build_timeline(tables: Tables) -> Timeline:
         .join(traffic.summarise_calls(parts), on="call", how="left", maintain_order="left")
         .with_columns(pl.col("has_empty_part").fill_null(pl.col("op") == "all_to_all"))
     )
-    events = match_events(events)
+    seen_ns = {process.rank: process.seen_ns for process in tables.processes}
+    events = match_events(events).with_columns(
+        seen_ns=pl.col("process").replace_strict(seen_ns, return_dtype=pl.Int64)
+    )
     clocks = Clocks(events, tables.processes)
-    events = clocks.align(events, *_TIMES).with_columns(
+    events = clocks.align(events, *_TIMES, "seen").with_columns(
         clock=clocks.clock(), clock_error_s=clocks.error_s()
     )
 

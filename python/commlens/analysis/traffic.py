@@ -32,7 +32,7 @@ def parts_of(tables: Tables, *only: pl.Expr) -> pl.DataFrame:
     calls = tables.calls.with_row_index("call").filter(*only, op="all_to_all")
     calls = calls.with_columns(pl.col("call").cast(pl.Int64))
     sides = {side: _elements(side) for side in ("input", "output")}
-    larger = pl.max_horizontal(elements.list.sum() for elements in sides.values())
+    larger = pl.max_horizontal(_sizes(side).list.sum() for side in sides)
     calls = calls.with_columns(**sides, item_bytes=(pl.col("bytes") / larger).fill_nan(0))
     members = pl.DataFrame(
         [
@@ -58,10 +58,14 @@ def parts_of(tables: Tables, *only: pl.Expr) -> pl.DataFrame:
     )
 
 
+def _sizes(side: str) -> pl.Expr:
+    product = pl.element().cast(pl.Float64).product()
+    return pl.col(f"{side}_shapes").list.eval(pl.element().list.eval(product).list.first())
+
+
 def _elements(side: str) -> pl.Expr:
     """How many go to, or come from, each member."""
-    product = pl.element().cast(pl.Float64).product()
-    sizes = pl.col(f"{side}_shapes").list.eval(pl.element().list.eval(product).list.first())
+    sizes = _sizes(side)
     even = pl.int_ranges(pl.col("group_size").fill_null(0)) * 0 + 1
     splits = pl.coalesce(f"{side}_splits", even).cast(pl.List(pl.Float64))
     per_split = (sizes.list.first() / splits.list.sum()).fill_nan(0)
@@ -87,7 +91,7 @@ def _totals(events: pl.DataFrame, parts: pl.DataFrame, side: str) -> pl.DataFram
 
 def find_traffic(events: pl.DataFrame, parts: pl.DataFrame) -> tuple[Flow, ...]:
     """Each side gives a count; the larger is right where the other's record is short or missing."""
-    messages = events.filter(pl.col("status") != "failed").drop_nulls("peer")
+    messages = events.filter(pl.col("status") != "failed").drop_nulls(["peer", "bytes"])
     views = []
     for side, op, ends in (
         ("input", "send", ("sender", "receiver")),

@@ -9,6 +9,7 @@ import typer
 import commlens
 from commlens.commands import build, check, diff, export, report, run, top
 from commlens.errors import InputError
+from commlens.readers import progress
 from commlens.views.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -40,6 +41,7 @@ def _options(
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    progress.enabled = True
     try:
         app(prog_name="commlens")
     except InputError as error:

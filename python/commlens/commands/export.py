@@ -12,6 +12,9 @@ from commlens.views.text import printable
 
 class Format(str, enum.Enum):
     JSONL = "jsonl"
+    CSV = "csv"
+    PARQUET = "parquet"
+    PERFETTO = "perfetto"
 
 
 def export(
@@ -23,24 +26,22 @@ def export(
     ] = Path("-"),
     attempt: AttemptNumber = None,
 ) -> None:
-    """Write every event, with all its fields."""
-    from commlens.readers.record_file import has_magic
+    """Write every event: with all its fields, or as a timeline for Perfetto."""
+    from commlens.analysis.timeline import build_timeline
+    from commlens.commands.output import writing
     from commlens.readers.sources import read_tables
-    from commlens.views.jsonl import write_jsonl
+    from commlens.views import exports
+    from commlens.views.perfetto import write_perfetto
 
-    write = {Format.JSONL: write_jsonl}[file_format]
+    if file_format is Format.PARQUET and output == Path("-") and sys.stdout.isatty():
+        raise InputError("Parquet is not for a terminal: name a file with -o")
     tables = read_tables(paths, attempt)
     for warning in tables.warnings:
         warn(printable(warning))
     if tables.dropped:
         warn(f"the records no longer hold their oldest {tables.dropped:,} events")
-    try:
-        if output == Path("-"):
-            write(tables, sys.stdout.buffer)
-        elif output.is_file() and has_magic(output):
-            raise InputError(f"{output} is a record, and won't be overwritten")
+    with writing(output, paths) as file:
+        if file_format is Format.PERFETTO:
+            write_perfetto(build_timeline(tables), file)
         else:
-            with output.open("wb") as file:
-                write(tables, file)
-    except OSError as error:
-        raise InputError(f"{output} can't be written: {error.strerror}") from error
+            getattr(exports, f"write_{file_format.value}")(tables, file)

@@ -19,7 +19,9 @@ def seconds_option(help_text: str) -> Any:
 
 Paths = Annotated[
     list[Path],
-    typer.Argument(metavar="PATH...", readable=False, help="Directories of records, or records."),
+    typer.Argument(
+        metavar="PATH...", readable=False, help="Records, traces or dumps, or their directories."
+    ),
 ]
 AttemptNumber = Annotated[
     int | None,

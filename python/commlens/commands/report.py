@@ -1,11 +1,13 @@
 import enum
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import commlens
 from commlens.commands.options import AsJson, AttemptNumber, Paths
+from commlens.commands.output import writing
 
 
 class Key(str, enum.Enum):
@@ -21,9 +23,20 @@ def report(
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
     by: Annotated[Key, typer.Option(help="What the table has a row for.")] = Key.OP,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
+    ] = None,
 ) -> None:
     """Show what ran, how fast, and who made the others wait."""
     from commlens.views.terminal import report_text
 
-    result = commlens.load(*paths, attempt=attempt).report(by.value)
+    run = commlens.load(*paths, attempt=attempt)
+    if html is None:
+        result = run.report(by.value)
+    else:
+        result, page = run.page(by.value)
+        with writing(html, paths) as file:
+            file.write(page.encode())
+        if html == Path("-"):
+            return
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else report_text(result))

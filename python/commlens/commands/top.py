@@ -23,6 +23,7 @@ def top(
     from rich.text import Text
 
     from commlens.analysis.pulse import take_pulse
+    from commlens.readers import progress
     from commlens.readers.liveness import Watcher
     from commlens.readers.sources import read_tables
     from commlens.tables import Life
@@ -30,6 +31,7 @@ def top(
     from commlens.views.text import printable
 
     console, watcher = Console(), Watcher()
+    progress.enabled = False
 
     def look() -> tuple[str, bool]:
         """A screen, and whether the job goes on."""

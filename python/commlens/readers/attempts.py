@@ -9,13 +9,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
+from commlens.errors import InputError
 from commlens.readers.record_file import RecordFile
 from commlens.record.header import Header
 from commlens.record.layout import State
 
 HEARTBEAT_SLACK_NS = 1_000_000_000  # how long a killed process may have outlived its last beat
 CLOCK_SLACK_NS = 60_000_000_000  # how far the wall clocks of two hosts may differ
+_LISTED = 5
 
 
 @dataclass
@@ -55,6 +58,26 @@ def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
             attempts.append(Attempt())
         attempts[-1].add(file)
     return sorted(itertools.chain(*jobs.values()), key=lambda attempt: attempt.created_unix_ns)
+
+
+def choose_attempt(began_unix_ns: Sequence[int], attempt: int | None, warnings: list[str]) -> int:
+    """The index of the one that was asked for, or of the newest."""
+    count = len(began_unix_ns)
+    number = count if attempt is None else attempt
+    if count == number == 1:
+        return 0
+    entries = [
+        f"{index} at {datetime.fromtimestamp(unix_ns / 1e9):%Y-%m-%d %H:%M:%S}"
+        for index, unix_ns in enumerate(began_unix_ns, start=1)
+    ]
+    listed = ", ".join(entries if count <= _LISTED else ["...", *entries[-_LISTED:]])
+    if not 1 <= number <= count:
+        raise InputError(f"there is no attempt {number}, only {listed}")
+    warnings.append(
+        f"This is attempt {number} of {count}. Choose another with --attempt N "
+        f"(attempt=N in Python): {listed}"
+    )
+    return number - 1
 
 
 def may_be_mixed(chosen: Attempt, attempts: Sequence[Attempt]) -> bool:

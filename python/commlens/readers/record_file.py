@@ -3,11 +3,11 @@
 import contextlib
 import mmap
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from commlens.errors import InputError
+from commlens.readers.files import naming
 from commlens.record import layout
 from commlens.record.decoding import Record, decode
 from commlens.record.header import Header, check_size, parse_header
@@ -60,14 +60,3 @@ def _read_once(path: Path, last: int | None) -> Record:
             except InputError:
                 if memory.size() <= len(memory):  # else it grew just after we mapped it
                     raise
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name into what goes wrong with it."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path} can't be used: {error}") from error
-    except OSError as error:
-        raise InputError(f"{path} can't be read: {error.strerror}") from error

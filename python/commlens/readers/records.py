@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers.attempts import Attempt, may_be_mixed, split_attempts
+from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attempts
+from commlens.readers.files import Tick
 from commlens.readers.liveness import Watcher, is_local
 from commlens.readers.record_file import RecordFile, open_record, read_record
 from commlens.record import layout
@@ -18,20 +18,24 @@ from commlens.record.decoding import TEXT_COLUMNS, Record
 from commlens.tables import CALL_SCHEMA, PROGRESS_SCHEMA, Life, Process, Tables, frame_of
 from commlens.wording import plural
 
-_LISTED = 5  # attempts in one message
 _LEAST_KEPT = 1000  # events of each rank, whatever the budget
 
 
 def read_records(
-    paths: Sequence[Path], attempt: int | None, budget: int | None, watcher: Watcher
+    paths: Sequence[Path],
+    warnings: list[str],
+    attempt: int | None,
+    budget: int | None,
+    watcher: Watcher,
+    tick: Tick,
 ) -> Tables:
     """With a `budget` of events, each rank gives its share of them: its newest."""
-    warnings: list[str] = []
     files = _choose_attempt(_open_all(paths, warnings), attempt, warnings)
     lives = watcher.observe(files)
     last = None if budget is None else max(budget // len(files), _LEAST_KEPT)
     records = []
     for file in files:
+        tick(file.header.record_bytes)
         try:
             records.append(record := _read_latest(file, lives[file.header.id], last))
         except InputError as error:
@@ -65,29 +69,15 @@ def _choose_attempt(
     files: list[RecordFile], attempt: int | None, warnings: list[str]
 ) -> list[RecordFile]:
     attempts = split_attempts(files)
-    number = len(attempts) if attempt is None else attempt
-    if not 1 <= number <= len(attempts):
-        raise InputError(f"there is no attempt {number}, only {_list_attempts(attempts)}")
-    chosen = attempts[number - 1]
-    if len(attempts) > 1:
-        warnings.append(
-            f"This is attempt {number} of {len(attempts)}. Choose another with --attempt N "
-            f"(attempt=N in Python): {_list_attempts(attempts)}"
-        )
+    chosen = attempts[
+        choose_attempt([each.created_unix_ns for each in attempts], attempt, warnings)
+    ]
     if may_be_mixed(chosen, attempts):
         warnings.append(
             "Two jobs of the same size and port recorded here at the same time, so their ranks "
             "may be mixed up. Name one job's files instead of the directory"
         )
     return [chosen.files[rank] for rank in sorted(chosen.files)]
-
-
-def _list_attempts(attempts: Sequence[Attempt]) -> str:
-    entries = [
-        f"{number} at {datetime.fromtimestamp(attempt.created_unix_ns / 1e9):%Y-%m-%d %H:%M:%S}"
-        for number, attempt in enumerate(attempts, start=1)
-    ]
-    return ", ".join(entries if len(entries) <= _LISTED else ["...", *entries[-_LISTED:]])
 
 
 def _read_latest(file: RecordFile, life: Life, last: int | None) -> Record:
@@ -123,7 +113,7 @@ def _tables(records: Sequence[Record], lives: dict[str, Life], warnings: list[st
     return Tables(
         launches=_launches(records),
         calls=frame_of(calls, CALL_SCHEMA),
-        steps=pl.DataFrame(steps),
+        steps=pl.DataFrame(steps).with_columns(start_ns=pl.lit(None, pl.Int64)),
         progress=pl.DataFrame(progress, schema=PROGRESS_SCHEMA, orient="row"),
         processes=tuple(_process(record, lives[record.header.id]) for record in records),
         world_size=records[0].header.world_size,

@@ -1,15 +1,33 @@
-"""From the paths that a user gives to the tables of one attempt."""
+"""From the paths that a user gives to the tables of one attempt. Content tells the format."""
 
+import contextlib
+import enum
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from commlens.errors import InputError
-from commlens.readers import record_file
+from commlens.errors import InputError, nothing_usable
+from commlens.readers.files import chunks_of, naming
 from commlens.readers.liveness import Watcher
-from commlens.readers.records import read_records
+from commlens.readers.progress import showing_progress
 from commlens.record import layout
 from commlens.tables import Tables
+from commlens.wording import plural
+
+MAX_DEPTH, MAX_FILES = 8, 200_000
+_SNIFFED_BYTES = 2**16
+_TRACE_KEYS = re.compile(rb'"(traceEvents|schemaVersion|distributedInfo|deviceProperties)"\s*:')
+_DUMP_KEYS = re.compile(rb"pg_config|pg_status|collective_seq_id|profiling_name")
+_CLAIMS = (".json", ".gz")
+
+
+class Format(enum.Enum):
+    """In the order in which they are preferred."""
+
+    RECORD = "commlens record"
+    TRACE = "profiler trace"
+    DUMP = "Flight Recorder dump"
 
 
 def read_tables(
@@ -18,36 +36,117 @@ def read_tables(
     budget: int | None = None,
     watcher: Watcher | None = None,
 ) -> Tables:
-    files = list(_candidates([Path(path) for path in paths]))
-    return read_records(files, attempt, budget, watcher or Watcher())
+    """With a `budget` of events, records give only their newest."""
+    kind, files, warnings = find_files(paths)
+    with showing_progress(files) as tick:
+        if kind is Format.RECORD:
+            from commlens.readers.records import read_records
+
+            return read_records(files, warnings, attempt, budget, watcher or Watcher(), tick)
+        if kind is Format.TRACE:
+            from commlens.readers.traces import read_traces
+
+            return read_traces(files, warnings, attempt, tick)
+        from commlens.readers.dumps import read_dumps
+
+        return read_dumps(files, warnings, attempt, tick)
 
 
-def _candidates(paths: Sequence[Path]) -> Iterator[Path]:
-    """Every file that was named, and a directory's files that are records or claim to be."""
-    for path in paths:
+def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[Format, list[Path], list[str]]:
+    """The files of one format, and warnings about the others."""
+    found: dict[Format, dict[Path, None]] = {kind: {} for kind in Format}
+    warnings: list[str] = []
+    for path in map(Path, paths):
         try:
-            if path.is_dir():
-                yield from _records_in(path)
-            elif path.is_file():
-                yield path
-            else:
-                cause = "is not a file or directory" if path.exists() else "does not exist"
-                raise InputError(f"{path} {cause}")
+            for file, kind in _files_at(path, warnings):
+                found[kind][file] = None
         except OSError as error:
             raise InputError(f"{path} can't be read: {error.strerror}") from error
+    kinds = [kind for kind in Format if found[kind]]
+    if not kinds:
+        raise nothing_usable(warnings)
+    for other in kinds[1:]:
+        warnings.append(
+            f"{plural(len(found[other]), other.value)} left out, such as "
+            f"{next(iter(found[other]))}: name those files to read them instead"
+        )
+    return kinds[0], list(found[kinds[0]]), warnings
 
 
-def _records_in(directory: Path) -> list[Path]:
-    records = [
-        path
-        for path in sorted(directory.iterdir())
-        # A hidden file is one that is being made, or an archiver's metadata.
-        if not path.name.startswith(".")
-        and path.is_file()
-        and (layout.SUFFIX in path.suffixes or record_file.has_magic(path))
-    ]
-    if not records:
-        below = next(directory.glob(f"*/*{layout.SUFFIX}"), None)
-        hint = f"; {below.parent} does" if below else " (a rank makes its file at its first op)"
-        raise InputError(f"{directory} holds no commlens record{hint}")
-    return records
+def _files_at(path: Path, warnings: list[str]) -> list[tuple[Path, Format]]:
+    if path.is_file():
+        return list(_recognised([path], warnings, named=True))
+    if not path.is_dir():
+        cause = "is not a file or directory" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}")
+    known = len(warnings)
+    levels = _levels(path)
+    files = list(_recognised(next(levels), warnings))
+    # A job records straight into its directory. What is below that is something else.
+    if all(kind is not Format.RECORD for _, kind in files):
+        files += [each for level in levels for each in _recognised(level, warnings)]
+    if not files and len(warnings) == known:
+        raise InputError(
+            f"{path} holds no commlens record, profiler trace or Flight Recorder dump "
+            "(a rank makes its record at its first op)"
+        )
+    return files
+
+
+def _levels(top: Path) -> Iterator[list[Path]]:
+    """A hidden file is one that is being made, or an archiver's metadata."""
+    directories, seen, count = [top], {top.resolve()}, 0
+    for _ in range(MAX_DEPTH):
+        entries = sorted(top.iterdir()) if directories == [top] else list(_entries(directories))
+        entries = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+        if (count := count + len(entries)) > MAX_FILES:
+            raise InputError(f"{top} holds more than the limit of {MAX_FILES:,} files")
+        yield [entry for entry in entries if entry.is_file()]
+        below = {entry.resolve(): entry for entry in entries if entry.is_dir()}
+        directories = [entry for real, entry in below.items() if real not in seen]
+        seen.update(below)
+
+
+def _entries(directories: Sequence[Path]) -> Iterator[Path]:
+    for directory in directories:
+        with contextlib.suppress(PermissionError):  # lost+found, say
+            yield from sorted(directory.iterdir())
+
+
+def _recognised(
+    paths: Sequence[Path], warnings: list[str], *, named: bool = False
+) -> Iterator[tuple[Path, Format]]:
+    """A stray file is passed over in silence, unless it was named or can't be looked into."""
+    for path in paths:
+        try:
+            with naming(path):
+                if kind := _format_of(path):
+                    yield path, kind
+                elif named:
+                    raise InputError(
+                        "it is not a commlens record, a profiler trace or a Flight Recorder dump"
+                    )
+        except InputError as error:
+            if named or path.suffix in _CLAIMS:
+                warnings.append(str(error))
+
+
+def _format_of(path: Path) -> Format | None:
+    if layout.SUFFIX in path.suffixes:
+        return Format.RECORD  # whose reader says what is wrong with it
+    with contextlib.closing(chunks_of(path, size=_SNIFFED_BYTES)) as chunks:
+        start = next(chunks, b"")
+    if not start:
+        raise InputError("it is empty")
+    if b"COMMLENS" in start[:16]:
+        return Format.RECORD
+    if start.startswith((b"\xff\xfe{", b"\xfe\xff\x00{")):
+        raise InputError("it is UTF-16; save it as UTF-8")
+    text = start.lstrip()
+    if text.startswith(b'{"writtenBy":"commlens"'):  # an export, perhaps beside what it is of
+        return None
+    if text.startswith(b"{") and _TRACE_KEYS.search(text):
+        return Format.TRACE
+    if re.match(rb"\[\s*\{", text) and b'"ph"' in text:
+        return Format.TRACE
+    return Format.DUMP if text.startswith((b"{", b"\x80")) and _DUMP_KEYS.search(text) else None

@@ -42,14 +42,16 @@ _REASONS = {
 }
 
 
+def summary_lines(report: Report) -> Iterator[str]:
+    yield _summary(report)
+    yield from _step_lines(report.steps)
+    if report.hidden_share is not None:
+        yield f"{report.hidden_share:.0%} of the GPU's communication is hidden behind compute."
+    yield from _clock_lines(report)
+
+
 def report_text(report: Report) -> str:
-    opening = [
-        *findings(report),
-        _summary(report),
-        *_step_lines(report.steps),
-        *_clock_lines(report),
-    ]
-    parts = ["\n".join(map(printable, opening))]
+    parts = ["\n".join(map(printable, [*findings(report), *summary_lines(report)]))]
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
     closing = warning_lines(report.warnings[:_WARNINGS])
@@ -111,6 +113,8 @@ def _ops_text(report: Report) -> str:
         lines.append(omitted_text(len(rest), "row", holding=count))
     if any(row.upper_bound for row in shown):
         lines.append(UPPER_BOUND_NOTE)
+    if any(row.raw_busbw_bytes_per_s and not row.busbw_bytes_per_s for row in shown):
+        lines.append(">= marks a bandwidth over the whole duration, waiting included.")
     return "\n".join(lines)
 
 
@@ -124,8 +128,14 @@ def _op_cells(row: OpRow) -> list[str]:
         f"{row.count:,}",
         timed_text(row.duration_s, upper_bound=row.upper_bound),
         *map(time_text, (row.wait_s, row.queue_s, row.transfer_s)),
-        rate_text(row.busbw_bytes_per_s.p50 if row.busbw_bytes_per_s else None),
+        _busbw_text(row),
     ]
+
+
+def _busbw_text(row: OpRow) -> str:
+    if row.busbw_bytes_per_s is None and row.raw_busbw_bytes_per_s:
+        return f">={rate_text(row.raw_busbw_bytes_per_s.p50)}"
+    return rate_text(row.busbw_bytes_per_s.p50 if row.busbw_bytes_per_s else None)
 
 
 def _shares_text(report: Report) -> str:

@@ -138,7 +138,9 @@ class Graph:
         self._counts = {(lane, rank): count or 0 for lane, rank, count in counts.rows()}
         self._aligned = {lane for lane, _ in self._counts}
         same = job.events.join(wanted, on=["lane", "seq"], how="semi", nulls_equal=True)
-        same = same.filter((pl.col("status") != "ok") | (pl.col("timing") == "launch"))
+        # Nobody saw an untimed op end, except in a dump.
+        launched = (pl.col("timing") == "launch") & pl.col("seq").is_not_null()
+        same = same.filter((pl.col("status") != "ok") | (launched & ~pl.col("dumped")))
         self._unfinished = {
             (row.lane, row.seq, row.rank): row for row in job.rows(same.sort("index").reverse())
         }

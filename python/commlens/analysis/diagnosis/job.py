@@ -80,6 +80,7 @@ class Job:
             message=IS_MESSAGE,
             sends=pl.col("op") == "send",
             together=ENDS_TOGETHER,
+            dumped=pl.col("origin") == "dump",
             on_host=pl.col("device").eq_missing("cpu"),
             group=pl.col("group_id").hash(),
             aligned=(pl.col("seq_aligned") & pl.col("group_id").is_not_null())
@@ -123,8 +124,20 @@ class Job:
     @cached_property
     def counts(self) -> pl.DataFrame:
         """The `count` of ops that a `rank` has launched in a `lane`."""
+        null = pl.lit(None, pl.Int64)
+        group = pl.col("group_id").hash()
+        reached = self.tables.reached.with_columns(tag=null, peer=null, message=False, sends=False)
+        reached = reached.with_columns(
+            group=group, lane=lane_of(group, pl.col("peer"), pl.col("peer"))
+        )
+        names = ["lane", "rank", "message", "sends", "peer", "group", "seq"]
         return (
-            self.events.filter("aligned")
+            pl.concat(
+                [
+                    self.events.select("aligned", *names).filter("aligned").drop("aligned"),
+                    reached.select(names),
+                ]
+            )
             .group_by("lane", "rank")
             .agg(pl.col("message", "sends", "peer", "group").first(), count=pl.col("seq").max())
         )

@@ -155,7 +155,9 @@ def _unanswered_launches(job: Job) -> pl.DataFrame:
     for row in job.rows(lanes):
         members = [row.rank, row.peer] if row.is_message else job.members(row)
         known = [rank for rank in members if rank is not None and not job.is_hidden(rank)]
-        least[row.lane] = min((counts.get(row.lane, {}).get(rank, 0) for rank in known), default=0)
+        seen = counts.get(row.lane, {})
+        known = [rank for rank in known if rank in seen or not job.processes[rank].dropped]
+        least[row.lane] = min((seen.get(rank, 0) for rank in known), default=0)
     table = pl.DataFrame(
         {"lane": pl.Series(list(least), dtype=pl.UInt64), "least": list(least.values())}
     )

@@ -1,0 +1,60 @@
+"""`report` beside HolisticTraceAnalysis, each from its start to its answer, on the same traces.
+
+Fails unless ours is 10 times as fast, in a quarter of the memory.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from processes import measure
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import traces
+
+# Its nearest to our report: where time goes, how much is overlapped, and who is late.
+THEIRS = """
+import logging, sys, warnings
+logging.disable(); warnings.simplefilter("ignore")
+from hta.trace_analysis import TraceAnalysis
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
+print(analysis.get_temporal_breakdown(visualize=False))
+print(analysis.get_comm_comp_overlap(visualize=False))
+print(analysis.get_potential_stragglers(visualize=False))
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="one that has HolisticTraceAnalysis")
+    parser.add_argument(
+        "--traces", type=Path, help="a directory of real ones; else they are made up"
+    )
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=80, help="of 3,000 events a rank")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        directory = options.traces or Path(scratch)
+        for rank in range(0 if options.traces else options.ranks):
+            rows = traces.training_rows(
+                rank, range(options.steps), fillers=1000, size=options.ranks
+            )
+            document = traces.trace(rows, rank, options.ranks)
+            traces.save(directory / f"rank-{rank}.json", document)
+        ours = measure(sys.executable, "-m", "commlens", "report", "--json", directory)
+        theirs = measure(options.python, "-c", THEIRS, directory)
+
+    print(f"stragglers: {[each['rank'] for each in json.loads(ours.output)['stragglers']]}")
+    for name, cost in (("commlens", ours), ("HolisticTraceAnalysis", theirs)):
+        print(f"{name:24}{cost.seconds:7.1f} s{cost.mib:8,.0f} MiB")
+    speed, memory = theirs.seconds / ours.seconds, ours.mib / theirs.mib
+    print(f"{speed:.1f} times as fast, in {memory:.0%} of the memory")
+    if speed < 10 or memory > 0.25:
+        sys.exit("a target is missed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Decodes one Flight Recorder dump, a pickle or JSON. Nothing in it is ever run."""
+
+import io
+import pickle
+import pickletools
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from commlens.errors import InputError
+from commlens.readers.files import Tick, chunks_of, naming
+from commlens.readers.foreign import Instant, Shapes
+from commlens.record.fields import Int64
+
+MAX_DUMP_BYTES = 256 * 2**20
+MAX_MARKS = 100  # containers that are open at once
+
+
+class Frame(msgspec.Struct, gc=False):
+    filename: str = ""
+    line: int = 0
+
+
+class Entry(msgspec.Struct, gc=False):
+    profiling_name: str
+    time_created_ns: Instant
+    record_id: Int64 = 0
+    pg_id: Int64 = 0
+    process_group: list[str] = []  # its name and description
+    collective_seq_id: Int64 | None = None
+    p2p_seq_id: Int64 | None = None
+    seq_id: Int64 | None = None  # before the two were told apart
+    input_sizes: Shapes = []
+    output_sizes: Shapes = []
+    input_dtypes: list[str] = []
+    output_dtypes: list[str] = []
+    state: str = "scheduled"
+    retired: bool = False
+    duration_ms: float | None = None
+    time_discovered_started_ns: Instant | None = None
+    time_discovered_completed_ns: Instant | None = None
+    frames: list[Frame] = []
+
+    @property
+    def group_name(self) -> str:
+        return self.process_group[0] if self.process_group else str(self.pg_id)
+
+
+class GroupConfig(msgspec.Struct):
+    desc: str = ""
+    ranks: str | list[Int64] = ""
+
+
+class GroupStatus(msgspec.Struct):
+    last_enqueued_collective: Int64 = -1
+    last_completed_collective: Int64 = -1
+
+
+class Dump(msgspec.Struct):
+    entries: list[Entry] = []
+    pg_config: dict[str, GroupConfig] = {}
+    pg_status: dict[str, GroupStatus] = {}
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise InputError(f"it is a pickle that names {module}.{name}, which a dump never does")
+
+
+def read_dump(path: Path, tick: Tick) -> Dump:
+    with naming(path):
+        data = bytearray()
+        for chunk in chunks_of(path, tick):
+            data += chunk
+            if len(data) > MAX_DUMP_BYTES:
+                raise InputError(
+                    f"it is past the limit of {MAX_DUMP_BYTES // 2**20} MiB for a dump"
+                )
+        try:
+            if data.startswith(b"\x80"):
+                return msgspec.convert(_unpickle(bytes(data)), Dump, strict=False)
+            return msgspec.json.decode(data, type=Dump, strict=False)
+        except (
+            ValueError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            IndexError,
+            pickle.PickleError,
+        ) as error:
+            short = any(
+                word in str(error) for word in ("truncated", "exhausted", "only", "not enough")
+            )
+            raise InputError("it is truncated" if short else f"it is damaged ({error})") from error
+
+
+def _unpickle(data: bytes) -> Any:
+    """Looked through first: one wrong byte in an index would have pickle ask for gigabytes."""
+    marks = 0
+    for opcode, argument, position in pickletools.genops(data):
+        if "PUT" in opcode.name and (argument or 0) > (position or 0):
+            raise ValueError("an index is out of range")
+        marks += (opcode.name == "MARK") - (pickletools.markobject in opcode.stack_before)
+        if marks > MAX_MARKS:
+            raise RecursionError
+    return _PlainUnpickler(io.BytesIO(data)).load()

@@ -1,0 +1,233 @@
+"""From Flight Recorder dumps to the tables of one attempt."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from commlens.errors import InputError, nothing_usable
+from commlens.readers import foreign
+from commlens.readers.attempts import choose_attempt
+from commlens.readers.dump_file import Dump, Entry, read_dump
+from commlens.readers.files import Tick, rank_in_name
+from commlens.readers.foreign import Draft
+from commlens.record.fields import MAX_RANKS
+from commlens.tables import REACHED_SCHEMA, Process, Tables
+
+_PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
+_NUMBER = re.compile(r"(\d{1,7})\D*$")
+_PLUMBING = re.compile(
+    r"/torch/|/commlens/capture/|/(contextlib|functools|threading|typing_extensions)\.py$|^\?\?|^$"
+)
+
+
+@dataclass
+class _Rank:
+    rank: int
+    path: Path
+    dump: Dump
+
+    @property
+    def last_ns(self) -> int:
+        return max((entry.time_created_ns for entry in self.dump.entries[-1:]), default=0)
+
+
+def read_dumps(
+    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
+) -> Tables:
+    ranks = []
+    for path in paths:
+        try:
+            dump = read_dump(path, tick)
+            ranks.append(_Rank(_rank_of(path, dump, alone=len(paths) == 1), path, dump))
+        except InputError as error:
+            warnings.append(str(error))
+    if not ranks:
+        raise nothing_usable(warnings)
+    runs = _split_runs(ranks)
+    began_ns = [max(each.last_ns for each in run) for run in runs]
+    ranks = sorted(runs[choose_attempt(began_ns, attempt, warnings)], key=lambda each: each.rank)
+
+    listed = {
+        name: known
+        for each in ranks
+        for name, config in each.dump.pg_config.items()
+        if (known := _members(config.ranks))
+    }
+    sizes = [
+        len(_members(each.dump.pg_config[""].ranks)) for each in ranks if "" in each.dump.pg_config
+    ]
+    world_size = max(
+        [ranks[-1].rank + 1, *sizes, *(max(members) + 1 for members in listed.values())]
+    )
+    # Gloo keeps one group's members, under an empty name, and it is not known whose.
+    members: dict[str, Sequence[int]] = {name: each for name, each in listed.items() if name}
+    for each in ranks:
+        for entry in each.dump.entries:
+            if entry.process_group[1:] == ["default_pg"]:
+                members.setdefault(entry.group_name, range(world_size))
+
+    by_rank = {each.rank: list(_drafts(each, members)) for each in ranks}
+    launches, calls = foreign.frames_of(by_rank)
+    if (launches["status"] == "pending").any():
+        warnings.append(
+            "A dump doesn't say how long an op had been pending, so a hang is only suspected"
+        )
+    return Tables(
+        launches=launches,
+        calls=calls,
+        processes=tuple(map(_process, ranks)),
+        world_size=world_size,
+        members={name: foreign.runs_of(each) for name, each in members.items()},
+        warnings=tuple(warnings),
+        reached=pl.DataFrame(list(_reached(ranks, members)), REACHED_SCHEMA, orient="row"),
+    )
+
+
+def _members(listed: str | list[int]) -> list[int]:
+    members, whole = foreign.numbers_in(listed)
+    return members if whole and all(0 <= rank < MAX_RANKS for rank in members) else []
+
+
+def _rank_of(path: Path, dump: Dump, *, alone: bool) -> int:
+    """A rank is a member of each of its groups, which in a mesh leaves only one."""
+    groups = [
+        set(members) for config in dump.pg_config.values() if (members := _members(config.ranks))
+    ]
+    possible = set.intersection(*groups) if groups else set()
+    if len(possible) == 1 and "" not in dump.pg_config:
+        return possible.pop()
+    if (rank := rank_in_name(path)) is not None:
+        return rank
+    if found := _NUMBER.search(path.name):
+        return int(found[1])
+    if alone:
+        return min(possible, default=0)
+    raise InputError(
+        f"{path} can't be used: it doesn't say which rank it is of; end its name with it"
+    )
+
+
+def _split_runs(ranks: list[_Rank]) -> list[list[_Rank]]:
+    """Oldest first. A dump has no run's id, so only paths can tell two runs apart."""
+    distinct = {(each.rank, each.last_ns, len(each.dump.entries)): each for each in ranks}
+    if len({each.rank for each in ranks}) == len(distinct):
+        return [list(distinct.values())]
+    runs: dict[str, dict[int, _Rank]] = defaultdict(dict)
+    for each in ranks:
+        before, _, after = str(each.path).rpartition(str(each.rank))
+        twin = runs[f"{before}*{after}"].setdefault(each.rank, each)
+        if twin is not each or (len(runs) == len(ranks) > 2):
+            raise InputError(
+                f"{each.path} and another dump are of the same rank, so there are two runs "
+                "here: name the files of one"
+            )
+    return sorted(
+        (list(run.values()) for run in runs.values()), key=lambda run: max(r.last_ns for r in run)
+    )
+
+
+def _process(rank: _Rank) -> Process:
+    entries = rank.dump.entries
+    dropped = max(entries[-1].record_id + 1 - len(entries), 0) if entries else 0
+    return Process(rank=rank.rank, host="", clock=f"dump {rank.rank}", dropped=dropped)
+
+
+def _drafts(rank: _Rank, members: dict[str, Sequence[int]]) -> Iterator[Draft]:
+    # The ops of a batch are never updated. The entry that closes the batch is.
+    batches = {
+        _batch(entry): entry
+        for entry in rank.dump.entries
+        if entry.profiling_name.endswith(":coalesced")
+    }
+    numbered = set()
+    for entry in rank.dump.entries:
+        backend, _, variant = entry.profiling_name.partition(":")
+        if not (op := foreign.op_of(variant)):
+            continue
+        name, group = entry.group_name, members.get(entry.group_name)
+        draft = Draft(
+            op=op,
+            backend=backend,
+            variant=variant.partition(" ")[0],
+            origin="dump",
+            rank=rank.rank,
+            device="cpu" if backend == "gloo" else "cuda",
+            group_id=name,
+            group=foreign.label_of(name, "".join(entry.process_group[1:2])),
+            group_size=len(group) if group else None,
+            dtype=foreign.dtype_of(entry.input_dtypes or entry.output_dtypes),
+            input_shapes=entry.input_sizes,
+            output_shapes=entry.output_sizes,
+            launch_ns=entry.time_created_ns,
+            site=next(
+                (
+                    f"{f.filename}:{f.line}"
+                    for f in entry.frames
+                    if not _PLUMBING.search(f.filename)
+                ),
+                None,
+            ),
+        )
+        if draft.is_message:  # these are numbered per group, which doesn't pair them
+            peer = _PEER.search(variant)
+            draft.peer = (
+                group[int(peer[1])] if group and peer and int(peer[1]) < len(group) else None
+            )
+        else:
+            draft.seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+            if (name, draft.seq) in numbered:
+                continue
+            numbered.add((name, draft.seq))
+        if op == "all_to_all":
+            draft.input_splits = draft.output_splits = foreign.UNKNOWN_SPLITS
+        draft.measure()
+        _add_state(draft, batches.get(_batch(entry), entry))
+        yield draft
+
+
+def _batch(entry: Entry) -> tuple[str, int | None, int | None]:
+    return entry.group_name, entry.collective_seq_id or entry.seq_id, entry.p2p_seq_id
+
+
+def _add_state(draft: Draft, entry: Entry) -> None:
+    """Gloo only ever retires an entry. Times are those at which a watchdog noticed."""
+    if entry.state != "completed" and not entry.retired:
+        draft.status, draft.timing = "pending", "future" if draft.device == "cpu" else "device"
+        draft.start_ns = entry.time_discovered_started_ns or None
+    elif (
+        entry.duration_ms
+        and math.isfinite(entry.duration_ms)
+        and (end_ns := entry.time_discovered_completed_ns)
+    ):
+        draft.timing, draft.end_ns = "device", end_ns
+        draft.start_ns = min(max(end_ns - round(entry.duration_ms * 1e6), 0), end_ns)
+
+
+def _reached(
+    ranks: list[_Rank], members: dict[str, Sequence[int]]
+) -> Iterator[tuple[int, str, int]]:
+    """A dump may hold unfinished ops alone. Its counters then say how far the rank had come.
+
+    They are keyed by an index of the rank's own, which a peer with the same indexes can put a name
+    to. They count messages too, so they serve only where that peer's shows its last collective.
+    """
+    by_rank = {each.rank: each.dump.pg_status for each in ranks}
+    done = set()
+    for each in ranks:
+        for name, entry in {entry.group_name: entry for entry in each.dump.entries}.items():
+            status = each.dump.pg_status.get(str(entry.pg_id))
+            if (
+                name in done
+                or not status
+                or status.last_enqueued_collective != entry.collective_seq_id
+            ):
+                continue
+            done.add(name)
+            for rank in members.get(name, ()) if not entry.p2p_seq_id else ():
+                if (theirs := by_rank.get(rank)) and theirs.keys() == each.dump.pg_status.keys():
+                    yield rank, name, theirs[str(entry.pg_id)].last_completed_collective

@@ -1,0 +1,61 @@
+"""Opens the files of other tools, plain or gzipped, within limits."""
+
+import codecs
+import contextlib
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+from commlens.errors import InputError
+
+Tick = Callable[[int], None]
+"""Is told how many more bytes have been read from disk."""
+
+MAX_INFLATION = 400  # traces deflate to between a 10th and a 40th
+_FREELY_INFLATED = 32 * 2**20
+_CHUNK_BYTES = 2**20
+_GZIP = b"\x1f\x8b"
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name into what goes wrong with it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path} can't be used: {error}") from error
+    except EOFError as error:
+        raise InputError(f"{path} can't be used: it is truncated") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path} can't be used: its gzip data is damaged ({error})") from error
+    except RecursionError as error:
+        raise InputError(f"{path} can't be used: it is nested too deeply") from error
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}") from error
+
+
+def chunks_of(
+    path: Path, tick: Tick | None = None, size: int = _CHUNK_BYTES
+) -> Generator[bytes, None, None]:
+    """Of the content, which is inflated if need be."""
+    with path.open("rb") as file:
+        source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+        total = position = 0
+        while chunk := source.read(size):
+            first, total = total == 0, total + len(chunk)
+            if tick:
+                tick(file.tell() - position)
+            position = file.tell()
+            if total > max(_FREELY_INFLATED, MAX_INFLATION * position):
+                raise InputError(f"it inflates past the limit of {MAX_INFLATION} times its size")
+            yield chunk.removeprefix(codecs.BOM_UTF8) if first else chunk
+
+
+def rank_in_name(path: Path) -> int | None:
+    """As in `rank-3.json`, `rank3/trace.json` or `nccl_trace_rank_3`."""
+    for name in (path.name, path.parent.name):
+        if found := re.search(r"rank[-_ =]?(\d{1,7})(?!\d)", name, re.IGNORECASE):
+            return int(found[1])
+    return None

@@ -1,0 +1,316 @@
+"""Makes events of the ops in one trace."""
+
+import contextlib
+import re
+import statistics
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from commlens.errors import InputError
+from commlens.readers import foreign
+from commlens.readers.foreign import UNKNOWN_SPLITS, Draft, Shapes
+from commlens.readers.trace_file import Span, Trace
+from commlens.readers.trace_ops import Rows, gather_rows
+from commlens.record import layout
+from commlens.record.fields import MAX_RANKS, Int64, Size
+
+_KERNEL = re.compile(r"_(RING|TREE|NVLS_TREE|NVLS|COLLNET_[A-Z]+|PAT)_(LL128|LL|SIMPLE)")
+_LISTS = ("input_shapes", "output_shapes", "input_splits", "output_splits")
+_TIMES = ("launch_ns", *layout.MOMENTS)
+
+
+class _Schema(NamedTuple):
+    """Where a dispatcher op has its arguments."""
+
+    inputs: int = 0
+    outputs: int = 0
+    root: int | None = None
+    peer: int | None = None
+    tag: int | None = None
+
+
+_SCHEMAS = {
+    "all_gather": _Schema(1, 0),
+    "reduce_scatter": _Schema(1, 0),
+    "all_to_all": _Schema(1, 0),
+    "gather": _Schema(1, 0, root=3),
+    "scatter": _Schema(1, 0, root=3),
+    "broadcast": _Schema(root=2),
+    "reduce": _Schema(root=3),
+    "send": _Schema(peer=2, tag=3),
+    "recv": _Schema(peer=2, tag=3),
+}
+
+
+class _Metadata(msgspec.Struct):
+    dtype: str = ""
+    given: Int64 | None = msgspec.field(default=None, name="In msg nelems")
+    taken: Int64 | None = msgspec.field(default=None, name="Out msg nelems")
+    input_splits: str | list[Int64] | None = msgspec.field(default=None, name="In split size")
+    output_splits: str | list[Int64] | None = msgspec.field(default=None, name="Out split size")
+    name: str | int | None = msgspec.field(default=None, name="Process Group Name")
+    description: str | None = msgspec.field(default=None, name="Process Group Description")
+    size: Size | None = msgspec.field(default=None, name="Group size")
+    ranks: str | list[Size] | None = msgspec.field(default=None, name="Process Group Ranks")
+    source: Int64 | None = msgspec.field(default=None, name="Src Rank")
+    destination: Int64 | None = msgspec.field(default=None, name="Dst Rank")
+    seq: Int64 | None = msgspec.field(default=None, name="Seq")
+
+
+@dataclass(frozen=True)
+class Group:
+    id: str
+    label: str
+    size: int | None
+    members: tuple[int, ...] | range | None
+
+
+class TraceEvents:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        job = trace.document.job
+        self.groups = {
+            info.pg_name: _group(
+                info.pg_name, info.pg_desc, info.pg_size, info.ranks, job.world_size
+            )
+            for info in job.pg_config
+        }
+        self._sole_group = self._find_sole_group()
+        ops = gather_rows(trace)
+        try:
+            own = {
+                op: self._from_our_row(op.ours) for op in ops if op.ours and "op" in op.ours.args
+            }
+            self._place_in_time(own)
+            self.drafts = [
+                self._with_kernels(own.get(op) or self._from_stock(op), op) for op in ops
+            ]
+        except msgspec.DecodeError as error:
+            raise InputError(f"a row's arguments are bad ({error})") from error
+        self.own_rank = next((draft.rank for draft in own.values()), None)
+
+    def _find_sole_group(self) -> Group | None:
+        """Gloo's and old NCCL's rows name no group. It is known if there is hardly a choice."""
+        world_size = self._trace.document.job.world_size
+        groups = [group for group in self.groups.values() if group.size != 1]
+        if len(groups) == 1:
+            return groups[0]
+        if world_size and (groups or world_size == 2) and all(g.size == world_size for g in groups):
+            return self.groups.setdefault(
+                "world", Group("world", "world", world_size, range(world_size))
+            )
+        return None
+
+    def _from_our_row(self, span: Span) -> Draft:
+        """The profiler has no null, and takes lists and what comes late only as text."""
+        fields = {name: value for name, value in span.args.items() if value != ""}
+        for name in _LISTS:
+            if isinstance(fields.get(name), str):
+                fields[name] = msgspec.json.decode(fields[name])
+        draft = msgspec.convert(fields | {"step": None}, Draft, strict=False)
+        if draft.status not in layout.STATUSES or draft.timing not in layout.TIMINGS:
+            raise InputError(f"a row has the status {draft.status!r} and timing {draft.timing!r}")
+        # The row doesn't say whether its future was taken.
+        draft.future_taken = bool(
+            draft.async_op and draft.blocked_start_ns is None and not draft.is_message
+        )
+        return draft
+
+    def _place_in_time(self, own: dict[Rows, Draft]) -> None:
+        """Our rows' own times are exact, but on another clock than the trace's."""
+        gaps_ns = [
+            self._trace.ns(op.ours.start_us) - draft.launch_ns
+            for op, draft in own.items()
+            if op.ours
+        ]
+        offset_ns = statistics.median_low(gaps_ns or [0])
+        for draft in own.values():
+            for name in _TIMES:
+                if (time_ns := getattr(draft, name)) is not None:
+                    setattr(draft, name, min(max(time_ns + offset_ns, 0), 2**62))
+
+    def _from_stock(self, op: Rows) -> Draft:
+        on_host = [span for span in op.backend if not span.name.startswith("nccl")]
+        backend = on_host[0].name.partition(":")[0] if on_host else "nccl"
+        if op.ours:  # without shapes it has no arguments
+            backend = op.ours.name.removeprefix("commlens::").partition(":")[0]
+        draft = Draft(
+            op=op.op or "",
+            backend=backend,
+            variant=op.first.name.partition("(")[0].rpartition(":")[2],
+            launch_ns=self._trace.ns(op.first.start_us),
+            device="cuda" if backend.startswith("nccl") else "cpu",
+        )
+        described = op.described
+        metadata = (
+            msgspec.convert(described[0].args, _Metadata, strict=False) if described else None
+        )
+        group = self._group_of(metadata, op.ours)
+        if group:
+            draft.group_id, draft.group, draft.group_size = group.id, group.label, group.size
+        _add_shapes(draft, op)
+        _add_scalars(draft, op.dispatcher, group)
+        if metadata:
+            _add_metadata(draft, metadata)
+        if draft.group_size is None:
+            draft.group_size = _size_from_shapes(draft)
+        draft.measure()
+
+        if ends := on_host or ([op.ours] if op.ours and draft.device == "cpu" else []):
+            draft.start_ns = draft.launch_ns
+            draft.end_ns = max(self._trace.ns(max(span.end_us for span in ends)), draft.launch_ns)
+            draft.timing = "observed" if draft.is_message else "future"
+            if draft.async_op is False:
+                draft.blocked_start_ns, draft.blocked_end_ns = draft.start_ns, draft.end_ns
+            draft.future_taken = draft.async_op is not False
+        return draft
+
+    def _group_of(self, metadata: _Metadata | None, ours: Span | None) -> Group | None:
+        if metadata is None:
+            label = ours.name.partition(" [")[2].removesuffix("]") if ours else ""
+            named = [group for group in self.groups.values() if group.label == label]
+            return named[0] if len(named) == 1 else self._sole_group
+        world_size = self._trace.document.job.world_size
+        name = str(metadata.name)
+        if metadata.name is None:
+            if self._sole_group and self._sole_group.size == metadata.size:
+                return self._sole_group
+            name = "world" if metadata.size == world_size else f"ranks {metadata.ranks}"
+        if name not in self.groups or self.groups[name].members is None:
+            group = _group(name, metadata.description, metadata.size, metadata.ranks, world_size)
+            if metadata.name is None and group.members is None:
+                return None
+            self.groups[name] = group
+        return self.groups[name]
+
+    def _with_kernels(self, draft: Draft, op: Rows) -> Draft:
+        if op.kernels and draft.status != "failed":
+            draft.start_ns = self._trace.ns(min(kernel.start_us for kernel in op.kernels))
+            draft.end_ns = self._trace.ns(max(kernel.end_us for kernel in op.kernels))
+            draft.launch_ns = min(draft.launch_ns, draft.start_ns)
+            draft.timing, draft.status = "kernel", "ok"
+            if draft.origin == "trace" and isinstance(
+                ordinal := op.kernels[0].args.get("device"), int
+            ):
+                draft.device = f"cuda:{ordinal}"
+            if found := _KERNEL.search(op.kernels[0].name):
+                draft.algorithm, draft.protocol = found[1].lower(), found[2].lower()
+        return draft
+
+
+def _group(
+    name: str, description: str | None, size: int | None, ranks: Any, world_size: int | None
+) -> Group:
+    listed, whole = foreign.numbers_in(ranks)
+    members: tuple[int, ...] | range | None = None
+    if whole and listed and len(listed) == (size or len(listed)) and max(listed) < MAX_RANKS:
+        members, size = tuple(listed), len(listed)
+    elif size and size == world_size:
+        members = range(size)
+    elif size and len(listed) > 2 and listed[1] > listed[0]:
+        # A cut list keeps its first ranks, and in newer traces its last.
+        stride = listed[1] - listed[0]
+        run = range(listed[0], listed[0] + stride * size, stride)
+        if list(run[: len(listed) - 1]) == listed[:-1] and listed[-1] in (
+            run[-1],
+            *run[len(listed) - 1 :][:1],
+        ):
+            members = run
+    return Group(
+        name, "world" if name == "world" else foreign.label_of(name, description), size, members
+    )
+
+
+def _shapes(value: Any, kind: Any) -> Shapes | None:
+    """Of one argument. A list of tensors has no shapes in old traces, or if it is long."""
+    with contextlib.suppress(msgspec.ValidationError):
+        if kind == "TensorList":
+            return msgspec.convert(value, Shapes) or None
+        if foreign.dtype_of([kind]):
+            return [msgspec.convert(value, list[Int64])]
+    return None
+
+
+def _arguments(span: Span | None) -> list[tuple[Any, Any]]:
+    dims, kinds = (span.args.get(name) if span else None for name in ("Input Dims", "Input type"))
+    return (
+        list(zip(dims, kinds, strict=False))
+        if isinstance(dims, list) and isinstance(kinds, list)
+        else []
+    )
+
+
+def _add_shapes(draft: Draft, op: Rows) -> None:
+    schema, arguments = _SCHEMAS.get(draft.op, _Schema()), _arguments(op.dispatcher)
+    if len(arguments) > schema.inputs:
+        draft.input_shapes = _shapes(*arguments[schema.inputs])
+        draft.output_shapes = _shapes(*arguments[schema.outputs])
+    inner = _arguments(next(iter(op.backend), None))
+    if draft.input_shapes is None and inner:
+        draft.input_shapes = [shape for each in inner for shape in _shapes(*each) or ()] or None
+        if schema.inputs == schema.outputs:
+            draft.output_shapes = draft.input_shapes
+    draft.dtype = foreign.dtype_of(kind for _, kind in inner or arguments)
+    if draft.op == "all_to_all" and len(draft.input_shapes or ()) <= 1:
+        draft.input_splits = draft.output_splits = UNKNOWN_SPLITS
+
+
+def _add_scalars(draft: Draft, span: Span | None, group: Group | None) -> None:
+    values = span.args.get("Concrete Inputs") if span else None
+    if span is None or not isinstance(values, list):
+        return
+    values = [str(value) for value in values]
+
+    def number(index: int | None) -> int | None:
+        found = re.fullmatch(r"\d{1,10}", values[index]) if index and index < len(values) else None
+        return int(found[0]) if found else None
+
+    def global_rank(index: int | None) -> int | None:
+        position, members = number(index), group.members if group else None
+        return (
+            members[position]
+            if members and position is not None and position < len(members)
+            else None
+        )
+
+    schema = _Schema(tag=2) if "any_source" in span.name else _SCHEMAS.get(draft.op, _Schema())
+    draft.root, draft.peer, draft.tag = (
+        global_rank(schema.root),
+        global_rank(schema.peer),
+        number(schema.tag),
+    )
+    draft.async_op = {"True": True, "False": False}.get("".join(values[-2:-1]))
+    if "alltoall_base" in span.name and len(values) > 4 and values[3].startswith("["):
+        draft.output_splits, draft.input_splits = _splits(values[3]), _splits(values[4])
+
+
+def _splits(listed: str | list[int] | None) -> list[int] | None:
+    numbers, whole = foreign.numbers_in(listed)
+    return (numbers or None) if whole else UNKNOWN_SPLITS
+
+
+def _add_metadata(draft: Draft, metadata: _Metadata) -> None:
+    draft.dtype = foreign.dtype_of([metadata.dtype]) or draft.dtype
+    draft.group_size = draft.group_size or metadata.size
+    if draft.input_shapes is None and metadata.given is not None:
+        draft.input_shapes = [[metadata.given]]
+    if draft.output_shapes is None and metadata.taken is not None:
+        draft.output_shapes = [[metadata.taken]]
+    if draft.op == "all_to_all" and draft.input_splits is UNKNOWN_SPLITS:
+        draft.input_splits, draft.output_splits = (
+            _splits(metadata.input_splits),
+            _splits(metadata.output_splits),
+        )
+    if draft.is_message and draft.peer is None:
+        draft.peer = metadata.destination if draft.op == "send" else metadata.source
+    if not draft.is_message:
+        draft.seq = metadata.seq
+
+
+def _size_from_shapes(draft: Draft) -> int | None:
+    sizes = foreign.elements(draft.input_shapes), foreign.elements(draft.output_shapes)
+    part, whole = sizes if draft.op == "all_gather" else sizes[::-1]
+    even = draft.op in ("all_gather", "reduce_scatter") and "base" in (draft.variant or "")
+    return whole // part if even and part and whole and 0 < whole // part <= MAX_RANKS else None

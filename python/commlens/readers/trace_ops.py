@@ -1,0 +1,136 @@
+"""Gathers the rows of a trace that are about one op: up to four on the host, and its kernels."""
+
+import bisect
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from commlens.readers.foreign import op_of
+from commlens.readers.trace_file import Span, Trace
+
+_HOST_BACKENDS = ("gloo:", "mpi:")
+
+
+@dataclass(eq=False)
+class Rows:
+    first: Span  # the outermost
+    dispatcher: Span | None = None  # c10d::
+    ours: Span | None = None
+    metadata: Span | None = None  # record_param_comms
+    backend: list[Span] = field(default_factory=list)  # gloo:, mpi: or nccl:
+    kernels: list[Span] = field(default_factory=list)
+
+    def add(self, span: Span) -> None:
+        if span.name.startswith("c10d::"):
+            self.dispatcher = self.dispatcher or span
+        elif span.name.startswith("commlens::"):
+            self.ours = self.ours or span
+        elif span.name == "record_param_comms":
+            self.metadata = self.metadata or span
+        else:
+            self.backend.append(span)
+
+    @property
+    def op(self) -> str | None:
+        """What the caller asked for: Gloo's own row calls a reduce-scatter an all-reduce."""
+        names = [span.name for span in (self.dispatcher, *self.backend[:1]) if span]
+        names += [str(span.args.get("Collective name")) for span in self.described]
+        if self.ours:
+            names.insert(0, self.ours.name.partition(" [")[0])
+        names += [kernel.name.partition("(")[0] for kernel in self.kernels]
+        return next(filter(None, map(op_of, names)), None)
+
+    @property
+    def described(self) -> list[Span]:
+        spans = (self.metadata, *self.kernels)
+        return [span for span in spans if span and "Collective name" in span.args]
+
+
+def gather_rows(trace: Trace) -> list[Rows]:
+    """In the order of their launch."""
+    by_thread: dict[int | str, list[Rows]] = defaultdict(list)
+    for span in trace.spans:
+        if span.name.startswith(("ProfilerStep#", *_HOST_BACKENDS)):
+            continue
+        ops = by_thread[span.thread]
+        inside = bool(ops) and span.start_us < ops[-1].first.end_us
+        if inside and ops[-1].first.name.startswith("commlens::"):  # which can outlast its call
+            inside = not span.name.startswith(("commlens::", "c10d::"))
+        if not inside:
+            ops.append(Rows(span))
+        ops[-1].add(span)
+    launched = sorted((op for ops in by_thread.values() for op in ops), key=_start_us)
+    launched += _attach_host_rows(trace, launched) + _attach_kernels(trace, by_thread)
+    ran = [op for op in launched if op.op and (op.ours or op.backend or op.kernels or op.metadata)]
+    return sorted(ran, key=_start_us)
+
+
+def _start_us(op: Rows) -> float:
+    return op.first.start_us
+
+
+def _attach_host_rows(trace: Trace, launched: list[Rows]) -> list[Rows]:
+    """Gloo and MPI run an op on a thread of their own, in order. Returns rows that have no call."""
+    calls = deque(op for op in launched if op.dispatcher or op.ours)
+    open_calls: dict[str | None, deque[Rows]] = defaultdict(deque)
+    latest, orphans = None, []
+    for span in trace.spans:
+        if not span.name.startswith(_HOST_BACKENDS):
+            continue
+        while calls and calls[0].first.start_us <= span.start_us:
+            latest = calls.popleft()
+            on_gloo = span.name.startswith("gloo:") and latest.op == "reduce_scatter"
+            if not latest.backend and "monitored" not in latest.first.name:
+                open_calls["all_reduce" if on_gloo else latest.op].append(latest)
+        if queue := open_calls[op_of(span.name)]:
+            _take_fitting(queue, span).add(span)
+        elif latest and (latest.ours or latest.op == "reduce_scatter"):
+            latest.add(span)  # one of several that the backend made of it
+        else:
+            orphans.append(Rows(span, backend=[span]))
+    return orphans
+
+
+def _take_fitting(queue: deque[Rows], span: Span) -> Rows:
+    """Two threads can start their ops in either order, so shapes decide among the oldest."""
+    shapes = span.args.get("Input Dims")
+    for _, op in zip(range(4), queue, strict=False):
+        arguments = op.dispatcher and op.dispatcher.args.get("Input Dims")
+        if shapes and isinstance(arguments, list) and shapes in arguments:
+            queue.remove(op)
+            return op
+    return queue.popleft()
+
+
+def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> list[Rows]:
+    """A kernel belongs to the op during which it was launched. Returns those that have none."""
+    starts_us = {thread: list(map(_start_us, ops)) for thread, ops in by_thread.items()}
+    by_id = {
+        str(span.args.get("External id")): op
+        for ops in by_thread.values()
+        for op in ops
+        for span in (op.metadata, *op.backend)
+        if span and "External id" in span.args
+    }
+    orphans = []
+    for kernel in sorted(trace.kernels, key=lambda kernel: kernel.start_us):
+        correlation = kernel.args.get("correlation")
+        launch = trace.launches.get(correlation) if isinstance(correlation, int) else None
+        owners = []
+        if launch:
+            ops = by_thread.get(launch[0], [])
+            count = bisect.bisect(starts_us.get(launch[0], []), launch[1])
+            if count and launch[1] <= ops[count - 1].first.end_us:
+                count -= 1
+                owners = [ops[count]] if ops[count].op else []
+            # A batch's ops are launched together, after the last of them.
+            if not owners:
+                while count and not ops[count - 1].kernels and ops[count - 1].op:
+                    count -= 1
+                    owners.append(ops[count])
+        elif "Collective name" in kernel.args:
+            owners = list(filter(None, [by_id.get(str(kernel.args.get("External id")))]))
+        for op in owners:
+            op.kernels.append(kernel)
+        if not owners:
+            orphans.append(Rows(kernel, kernels=[kernel]))
+    return orphans

@@ -1,0 +1,275 @@
+"""From torch.profiler traces to the tables of one attempt."""
+
+import bisect
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from commlens.errors import InputError, nothing_usable
+from commlens.readers import foreign
+from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
+from commlens.readers.files import Tick, naming, rank_in_name
+from commlens.readers.foreign import Draft
+from commlens.readers.trace_events import Group, TraceEvents
+from commlens.readers.trace_file import Trace, read_trace
+from commlens.record.column import Integers
+from commlens.tables import COMPUTE_SCHEMA, STEP_SCHEMA, Process, Tables
+from commlens.wording import plural, ranks_text
+
+
+@dataclass
+class _Cycle:
+    """One trace: a process makes one each time that it is profiled."""
+
+    rank: int
+    world_size: int | None
+    process: tuple[str, int | str | None]
+    first_ns: int
+    last_ns: int
+    drafts: list[Draft]
+    groups: dict[str, Group]
+    steps: list[tuple[int, int, int]]  # with its start and end
+    compute_ns: Integers  # disjoint intervals
+
+
+_Run = dict[int, list[_Cycle]]  # by rank
+
+
+def read_traces(
+    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
+) -> Tables:
+    cycles = []
+    for path in paths:
+        try:
+            trace = read_trace(path, tick)
+            with naming(path):
+                cycles.append(_cycle_of(trace, alone=len(paths) == 1))
+        except InputError as error:
+            warnings.append(str(error))
+    if not cycles:
+        raise nothing_usable(warnings)
+    runs = _split_runs(cycles)
+    began_ns = [min(own[0].first_ns for own in run.values()) for run in runs]
+    run = dict(sorted(runs[choose_attempt(began_ns, attempt, warnings)].items()))
+    cycles = [cycle for own in run.values() for cycle in own]
+    _forget_lone_guesses(cycles)
+    _number(run)
+
+    by_rank = {
+        rank: [draft for cycle in own for draft in cycle.drafts] for rank, own in run.items()
+    }
+    launches, calls = foreign.frames_of(by_rank)
+    steps = [(cycle.rank, *step) for cycle in cycles for step in cycle.steps]
+    compute = [np.insert(cycle.compute_ns, 0, cycle.rank, axis=1) for cycle in cycles]
+    world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)
+    groups = [group for cycle in cycles for group in cycle.groups.values()]
+    members = {group.id: group.members for group in groups if group.members}
+    return Tables(
+        launches=launches,
+        calls=calls,
+        processes=tuple(_process(own) for own in run.values()),
+        world_size=world_size,
+        members=_of_our_groups(calls, groups)
+        | {id: foreign.runs_of(ranks) for id, ranks in members.items()},
+        warnings=(*warnings, *_caveats(run, by_rank)),
+        steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
+        step_source="profiler",
+        compute=pl.DataFrame(np.concatenate(compute), COMPUTE_SCHEMA, orient="row"),
+    )
+
+
+def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
+    events = TraceEvents(trace)
+    ranks = (
+        trace.document.job.rank,
+        events.own_rank,
+        rank_in_name(trace.path),
+        0 if alone else None,
+    )
+    if (rank := next((rank for rank in ranks if rank is not None), None)) is None:
+        raise InputError("it doesn't say which rank it is of; put rank-N into its name")
+    if not 0 <= rank < (trace.document.job.world_size or 2**24):
+        raise InputError(f"its rank, {rank}, is outside its world")
+    steps, compute_ns = _steps_of(trace, events.drafts), _union(trace)
+    starts_ns = [start_ns for _, start_ns, _ in steps]
+    for draft in events.drafts:
+        draft.rank = rank
+        index = bisect.bisect(starts_ns, draft.launch_ns) - 1
+        if index >= 0 and draft.launch_ns <= steps[index][2]:
+            draft.step = steps[index][0]
+        if draft.timing == "kernel" and draft.blocked_end_ns is None:
+            _see_blocking(draft, compute_ns)
+    spans = trace.spans + trace.kernels
+    return _Cycle(
+        rank=rank,
+        world_size=trace.document.job.world_size,
+        process=(trace.document.host_name, trace.pid),
+        first_ns=trace.ns(min((span.start_us for span in spans), default=0)),
+        last_ns=trace.ns(max((span.end_us for span in spans), default=0)),
+        drafts=events.drafts,
+        groups=events.groups,
+        steps=steps,
+        compute_ns=compute_ns,
+    )
+
+
+def _steps_of(trace: Trace, drafts: list[Draft]) -> list[tuple[int, int, int]]:
+    steps = [
+        (int(number), trace.ns(span.start_us), trace.ns(span.end_us))
+        for span in trace.spans
+        for prefix, _, number in [span.name.partition("#")]
+        if prefix == "ProfilerStep" and number.isdecimal() and len(number) < 10
+    ]
+    # A profiler that is stopped just after step() leaves the stub of another.
+    if len(steps) > 1 and all(draft.launch_ns < steps[-1][1] for draft in drafts):
+        usual_ns = statistics.median(end - start for _, start, end in steps[:-1])
+        return steps[:-1] if steps[-1][2] - steps[-1][1] < usual_ns / 2 else steps
+    return steps
+
+
+def _union(trace: Trace) -> Integers:
+    times_us = np.frombuffer(trace.compute_us).reshape(-1, 2)
+    if not len(times_us):
+        return np.empty((0, 2), np.int64)
+    times_us = times_us[np.argsort(times_us[:, 0])]
+    reach_us = np.maximum.accumulate(times_us[:, 1])
+    opens = np.append(True, times_us[1:, 0] > reach_us[:-1])
+    bounds_us = np.stack([times_us[opens, 0], reach_us[np.roll(opens, -1)]], axis=1)
+    since_ns: Integers = np.rint((bounds_us - bounds_us[0, 0]) * 1000).astype(np.int64)
+    return since_ns + trace.ns(bounds_us[0, 0])
+
+
+def _see_blocking(draft: Draft, compute_ns: Integers) -> None:
+    """A GPU is held up by an op from when it has nothing else to run until the op ends."""
+    assert draft.start_ns is not None and draft.end_ns is not None
+    begun = int(np.searchsorted(compute_ns[:, 0], draft.end_ns))
+    idle_from_ns = max(draft.start_ns, int(compute_ns[begun - 1, 1]) if begun else 0)
+    draft.future_taken, draft.blocked_start_ns = False, None
+    if idle_from_ns < draft.end_ns:
+        draft.blocked_start_ns, draft.blocked_end_ns = idle_from_ns, draft.end_ns
+
+
+def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
+    """Oldest first. A rank that is there twice, from two processes, shows a second run."""
+    processes: dict[object, list[list[_Cycle]]] = defaultdict(list)
+    distinct = {(c.rank, c.process, c.first_ns, c.last_ns): c for c in cycles}
+    for cycle in sorted(distinct.values(), key=lambda cycle: cycle.first_ns):
+        lives = processes[cycle.rank, cycle.world_size, cycle.process]
+        # In a container the next run gets the same pid, but counts its steps anew.
+        if not lives or (
+            cycle.steps and lives[-1][-1].steps and cycle.steps[0][0] <= lives[-1][-1].steps[0][0]
+        ):
+            lives.append([])
+        lives[-1].append(cycle)
+    lives = sorted(
+        (own for each in processes.values() for own in each), key=lambda own: own[0].first_ns
+    )
+    repeats = len({(own[0].rank, own[0].world_size) for own in lives}) < len(lives)
+
+    runs: list[_Run] = []
+    for own in lives:
+        for run in reversed(runs):
+            other = next(iter(run.values()))
+            if other[0].world_size == own[0].world_size:
+                together = not repeats or own[0].first_ns <= other[-1].last_ns + _slack_ns(
+                    own, other
+                )
+                if together and own[0].rank not in run:
+                    run[own[0].rank] = own
+                    break
+        else:
+            runs.append({own[0].rank: own})
+    return runs
+
+
+def _slack_ns(one: list[_Cycle], other: list[_Cycle]) -> int:
+    host = one[0].process[0]
+    return 10**9 if host and host == other[0].process[0] else CLOCK_SLACK_NS
+
+
+def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
+    """A rank with one group knows where its ops ran. If its peers don't, they'd count twice."""
+    on_host = [draft for cycle in cycles for draft in cycle.drafts if draft.device == "cpu"]
+    stock = [draft for draft in on_host if draft.origin == "trace"]
+    if any(draft.group_id is None for draft in stock):
+        for draft in stock:
+            draft.group_id = draft.group = draft.group_size = None
+
+
+def _number(run: _Run) -> None:
+    """Stock rows have no numbers. They are counted within each step, or each cycle without steps.
+
+    That can only be trusted where all ranks have as many ops there, and without steps the same.
+    """
+    stretches: dict[tuple[int, bool, object], dict[int, list[Draft]]] = defaultdict(dict)
+    for rank, own in run.items():
+        for index, cycle in enumerate(own):
+            for draft in cycle.drafts:
+                if draft.origin != "trace" or draft.seq is not None or draft.group_id is None:
+                    continue
+                if cycle.steps and draft.step is None:
+                    continue
+                ends = {"send": (rank, draft.peer), "recv": (draft.peer, rank)}.get(draft.op)
+                lane: object = (draft.group_id, ends, draft.tag)
+                key = (index if draft.step is None else draft.step, bool(cycle.steps), lane)
+                stretches[key].setdefault(rank, []).append(draft)
+    counts: Counter[object] = Counter()
+    for (_, has_steps, lane), by_rank in sorted(stretches.items(), key=lambda item: item[0][0]):
+        sides = list(by_rank.values())
+        alike = len({len(drafts) for drafts in sides}) == 1
+        if alike and not has_steps and not sides[0][0].is_message:
+            alike = len({tuple(draft.op for draft in drafts) for drafts in sides}) == 1
+        for drafts in sides if alike else ():
+            for seq, draft in enumerate(drafts, start=counts[lane] + 1):
+                draft.seq = seq
+        counts[lane] += len(sides[0])
+
+
+def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[range, ...]]:
+    """Our rows give no members, but their ids hold torch's name of the group."""
+    by_name = {group.id: group.members for group in groups}
+    ours = calls.filter(pl.col("origin") != "trace").select("group_id", "group_size").drop_nulls()
+    return {
+        group_id: foreign.runs_of(members)
+        for group_id, size in ours.unique().rows()
+        if (members := by_name.get("".join(group_id.split(":")[1:2]))) and len(members) == size
+    }
+
+
+def _process(own: list[_Cycle]) -> Process:
+    """Each profiler has its own idea of the time, even on one host."""
+    rank = own[0].rank
+    return Process(
+        rank=rank,
+        host=own[0].process[0],
+        clock=f"profiler {rank}",
+        seen_ns=own[-1].last_ns,
+        steps=sum(len(cycle.steps) for cycle in own),
+    )
+
+
+def _caveats(run: _Run, by_rank: dict[int, list[Draft]]) -> Iterator[str]:
+    drafts = [draft for own in by_rank.values() for draft in own]
+    if count := sum(draft.size_bytes is None for draft in drafts):
+        yield f"The size of {plural(count, 'event')} is unknown: profile with record_shapes=True"
+    if count := sum(draft.group_id is None for draft in drafts):
+        yield (
+            f"The traces don't say which group {plural(count, 'event')} ran on, so those can't be "
+            "matched across ranks. With commlens imported, and record_shapes=True, they do"
+        )
+    first = next(iter(run.values()))
+    if apart := [
+        rank
+        for rank, own in run.items()
+        if max(own[0].first_ns - first[-1].last_ns, first[0].first_ns - own[-1].last_ns)
+        > _slack_ns(own, first)
+    ]:
+        yield (
+            f"By their clocks, {ranks_text(apart)} and rank {first[0].rank} were not profiled at "
+            "the same time: the traces may be of different runs"
+        )

@@ -1,0 +1,56 @@
+"""Events as JSON Lines, CSV or Parquet."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import polars as pl
+
+from commlens.tables import FIELDS, Tables
+from commlens.views.text import printable
+
+_BATCH_VALUES = 2_000_000
+_FORMULA = ("=", "+", "-", "@")
+
+
+def write_jsonl(tables: Tables, file: BinaryIO) -> None:
+    for events in _batches(tables):
+        file.write(events.write_ndjson().encode())
+
+
+def write_csv(tables: Tables, file: BinaryIO) -> None:
+    """Lists are written as JSON, and text so that neither a spreadsheet nor a terminal obeys it."""
+    file.write(f"{','.join(FIELDS)}\n".encode())
+    for events in _batches(tables):
+        cells = [_csv_cells(column) for column in events.iter_columns()]
+        file.write(events.select(cells).write_csv(include_header=False).encode())
+
+
+def write_parquet(tables: Tables, file: BinaryIO) -> None:
+    calls = tables.calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
+    events = tables.launches.lazy().join(calls.lazy(), on="call", how="left", maintain_order="left")
+    events.with_columns(peer=pl.coalesce("peer", "source")).select(FIELDS).sink_parquet(file)
+
+
+def _batches(tables: Tables) -> Iterator[pl.DataFrame]:
+    """Each event repeats its shapes, and there may be thousands."""
+    shapes = pl.col("input_shapes").list.len() + pl.col("output_shapes").list.len()
+    splits = pl.col("input_splits").list.len().fill_null(0) * 2
+    widest = tables.calls.select((shapes + splits).max()).item() or 0
+    batch = max(_BATCH_VALUES // (widest + 32), 1)
+    for first in range(0, len(tables.launches), batch):
+        yield tables.events(rows=slice(first, first + batch))
+
+
+def _csv_cells(column: pl.Series) -> pl.Expr:
+    cells = pl.col(column.name)
+    if column.dtype == pl.List:
+        as_json = pl.struct(v=cells).struct.json_encode().str.slice(5).str.strip_suffix("}")
+        return pl.when(cells.is_not_null()).then(as_json).alias(column.name)
+    if column.dtype == pl.String:
+        texts = column.drop_nulls().unique()
+        return cells.replace({text: _inert(text) for text in texts}) if len(texts) else cells
+    return cells
+
+
+def _inert(text: str) -> str:
+    return "'" * text.lstrip().startswith(_FORMULA) + printable(text)

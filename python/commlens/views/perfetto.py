@@ -1,0 +1,128 @@
+"""All ranks on one clock, in the JSON trace format that Perfetto and chrome://tracing open."""
+
+import heapq
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.op_table import DIRECTION
+from commlens.analysis.timeline import Timeline
+
+_BATCH_ROWS = 100_000
+_ARROWS = 8  # from one late rank, to those that waited longest
+_ARROW_WAIT_NS = 100_000
+_ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "status", "timing"]
+_ARGS += ["wait_s", "queue_s", "transfer_s"]
+
+
+def write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
+    events = _placed(timeline.events)
+    file.write(b'{"writtenBy":"commlens","displayTimeUnit":"ns","traceEvents":[')
+    separator = b"\n"
+    for frame in (*_names(events, timeline), *_slices(events), *_arrows(events)):
+        for rows in frame.iter_slices(_BATCH_ROWS):
+            file.write(separator + rows.write_ndjson().rstrip().replace("\n", ",\n").encode())
+            separator = b",\n"
+    file.write(b"\n]}\n")
+
+
+def _placed(events: pl.DataFrame) -> pl.DataFrame:
+    """In whole nanoseconds, so that parts nest. An op that never ended lasts as its rank did."""
+
+    def ns(seconds: pl.Expr) -> pl.Expr:
+        return ((seconds - pl.col("begin").min()) * 1e9).round().cast(pl.Int64, strict=False)
+
+    last = pl.max_horizontal("begin", "end", "seen").max()
+    pending = pl.when(pl.col("status") == "pending").then(pl.coalesce("seen", last))
+    events = events.with_columns(
+        from_ns=ns(pl.col("begin")).fill_null(0),
+        to_ns=ns(pl.max_horizontal(pl.coalesce("end", pending), "begin")).fill_null(0),
+        track=pl.concat_str(
+            pl.col("group").fill_null("unknown group"), DIRECTION, separator=" ", ignore_nulls=True
+        ),
+    )
+    met_ns = ns(pl.col("arrival")).clip("from_ns", "to_ns")
+    queued_ns = (pl.col("queue_s") * 1e9).round().cast(pl.Int64, strict=False)
+    events = events.with_columns(met_ns=met_ns, moving_ns=(met_ns + queued_ns).clip(None, "to_ns"))
+    events = events.sort("process", "track", "from_ns")
+    lanes = pl.Series("lane", _lanes(events))
+    thread = pl.struct("process", "track", "lane").rank("dense") + pl.col("process").max() + 1
+    # Perfetto takes pid 0 for the idle process, and a tid to be the same thread in any process.
+    return events.with_columns(lanes).with_columns(pid=pl.col("process") + 1, tid=thread)
+
+
+def _lanes(events: pl.DataFrame) -> np.ndarray:
+    """Slices of one track must nest, so ops in flight together get tracks side by side."""
+    reach_ns = pl.col("to_ns").cum_max().shift().over("process", "track")
+    bursts = events.select(
+        "from_ns",
+        "to_ns",
+        row=pl.int_range(pl.len()),
+        burst=(pl.col("from_ns") >= reach_ns).fill_null(True).cum_sum(),
+    )
+    lanes = np.zeros(len(events), np.int64)
+    busy: list[tuple[int, int]] = []
+    current = None
+    for from_ns, to_ns, row, burst in bursts.filter(pl.len().over("burst") > 1).iter_rows():
+        if burst != current:
+            current, busy = burst, []
+        lanes[row] = heapq.heappop(busy)[1] if busy and busy[0][0] <= from_ns else len(busy)
+        heapq.heappush(busy, (to_ns, int(lanes[row])))
+    return lanes
+
+
+def _names(events: pl.DataFrame, timeline: Timeline) -> Iterator[pl.DataFrame]:
+    adrift = [clock.rank for clock in timeline.clocks if clock.offset_s is None]
+    note = pl.when(pl.col("process").is_in(adrift)).then(pl.lit(" (clock not aligned)"))
+    name = pl.concat_str(pl.lit("rank "), "process", note, ignore_nulls=True)
+    ranks, threads = (events.unique(key, maintain_order=True) for key in ("pid", "tid"))
+    lane = pl.when(pl.col("lane") > 0).then(pl.format(" ({})", pl.col("lane") + 1))
+    for frame, kind, args in (
+        (ranks, "process_name", pl.struct(name=name)),
+        (ranks, "process_sort_index", pl.struct(sort_index="process")),
+        (threads, "thread_name", pl.struct(name=pl.concat_str("track", lane, ignore_nulls=True))),
+    ):
+        yield frame.select("pid", "tid", ph=pl.lit("M"), name=pl.lit(kind), args=args)
+
+
+def _slices(events: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    def slices(name: pl.Expr, start: str, end: str, kind: str) -> list[pl.Expr]:
+        times = (
+            (pl.col(start) / 1e3).alias("ts"),
+            ((pl.col(end) - pl.col(start)) / 1e3).alias("dur"),
+        )
+        labels = pl.lit("X").alias("ph"), name.alias("name"), pl.lit(kind).alias("cat")
+        return [*labels, pl.col("pid", "tid"), *times]
+
+    yield events.select(*slices(pl.col("op"), "from_ns", "to_ns", "op"), args=pl.struct(_ARGS))
+    for part, start, end in (
+        ("wait", "from_ns", "met_ns"),
+        ("queue", "met_ns", "moving_ns"),
+        ("transfer", "moving_ns", "to_ns"),
+    ):
+        yield events.filter(pl.col(end) > pl.col(start)).select(
+            slices(pl.lit(part), start, end, "part")
+        )
+
+
+def _arrows(events: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    ends = events.select("index", "match", "op", "pid", "tid", "from_ns", "to_ns", "met_ns", "late")
+    waited_ns = pl.col("met_ns") - pl.col("from_ns")
+    waiters = ends.filter(waited_ns >= _ARROW_WAIT_NS, pl.col("op") != "recv")
+    waiters = waiters.filter(waited_ns.rank("ordinal", descending=True).over("late") <= _ARROWS)
+    late = waiters.join(ends, left_on="late", right_on="index", suffix="_source")
+    messages = ends.filter(op="recv").join(ends.filter(op="send"), on="match", suffix="_source")
+    for number, (name, pairs) in enumerate({"late rank": late, "message": messages}.items()):
+        # Just inside the slices, to which an arrow is bound by its times.
+        leaves_ns = pl.min_horizontal(pl.col("from_ns_source") + 1, "to_ns_source")
+        lands_ns = pl.min_horizontal(pl.max_horizontal("met_ns", leaves_ns) + 1, "to_ns")
+        pairs = pairs.filter(lands_ns >= leaves_ns)
+        common = {"id": pl.col("index") * 2 + number + 1, "name": pl.lit(name), "cat": pl.lit(name)}
+        yield pairs.select(
+            **common, ph=pl.lit("s"), pid="pid_source", tid="tid_source", ts=leaves_ns / 1e3
+        )
+        yield pairs.select(
+            "pid", "tid", **common, ph=pl.lit("f"), bp=pl.lit("e"), ts=lands_ns / 1e3
+        )

@@ -1,0 +1,87 @@
+"""Flight Recorder dumps of NCCL jobs: made-up ones, and two real hangs."""
+
+import os
+import pickle
+import shutil
+
+import pytest
+
+import commlens
+from support.cli import shared_data
+from support.traces import dump, entry, save
+
+
+def load(directory, dumps):
+    for rank, each in enumerate(dumps):
+        (directory / f"nccl_trace_rank_{rank}").write_bytes(pickle.dumps(each, 2))
+    return commlens.load(directory)
+
+
+def blamed(run):
+    return [(finding.kind, finding.ranks, finding.waiting) for finding in run.check().findings]
+
+
+@pytest.mark.parametrize(
+    ("hang", "kind"), [("gpu_error_2nd", "stalled"), ("lock_gil_1st", "missing")]
+)
+def test_real_hangs(tmp_path, hang, kind):
+    dumps = shared_data(f"flight-recorder/{hang}")
+    others = tuple(rank for rank in range(16) if rank not in (9, 14))
+    assert blamed(commlens.load(dumps)) == [(kind, (9, 14), others)]
+    for index, path in enumerate(sorted(dumps.iterdir())):  # their content has their ranks
+        shutil.copy(path, tmp_path / f"file-{index}")
+    assert blamed(commlens.load(tmp_path)) == [(kind, (9, 14), others)]
+
+
+def test_counters_tell_a_rank_that_finished_from_one_that_never_came(tmp_path):
+    stalled = dump([entry(50, "all_reduce", 8, "1")], {"0": (3, 3), "1": (8, 7)})
+    gone_on = dump([entry(51, "all_reduce_barrier", 4)], {"0": (4, 3), "1": (8, 8)})
+    assert blamed(load(tmp_path, [gone_on, stalled, gone_on])) == [("stalled", (1,), (0, 2))]
+
+
+def test_a_healthy_job_with_wrapped_buffers_batches_and_durations(tmp_path):
+    def entries(rank):
+        timed = {"duration_ms": 2.0, "time_discovered_completed_ns": 10**18}
+        return [
+            *[entry(100, "broadcast", 1, "1", "completed")] * (rank == 0),
+            entry(101, "all_reduce", 60, state="completed", **timed),
+            entry(102, f"send {rank}->{(rank + 1) % 3}", 60, p2p_seq=1),
+            entry(103, f"recv {rank}<-{(rank - 1) % 3}", 60, p2p_seq=1),
+            entry(104, "coalesced", 60, p2p_seq=1, state="completed"),
+        ]
+
+    run = load(tmp_path, [dump(entries(rank)) for rank in range(3)])
+    assert blamed(run) == []
+    assert run.events.filter(rank=2).select("op", "peer", "status").rows() == [
+        ("all_reduce", None, "ok"),
+        ("send", 0, "ok"),
+        ("recv", 1, "ok"),
+    ]
+    timed = run.report().ops[0]
+    assert (timed.op, timed.duration_s, timed.wait_s) == ("all_reduce", 0.002, None)
+
+
+def test_a_mismatch_in_json_dumps_and_two_runs(tmp_path):
+    for folder, odd_rank, created_ns in (("monday", 0, 10**18), ("tuesday", 2, 2 * 10**18)):
+        for rank in range(3):
+            name = "broadcast" if rank == odd_rank else "all_reduce"
+            save(
+                tmp_path / folder / f"dump_{rank}.json",
+                dump([entry(0, name, 1, time_created_ns=created_ns)]),
+            )
+    run = commlens.load(tmp_path)
+    assert blamed(run) == [("mismatch", (2,), (0, 1))]
+    assert "attempt 2 of 2" in run.warnings[0]
+    assert blamed(commlens.load(tmp_path, attempt=1))[0][1] == (0,)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_that_names_a_global_is_refused_and_not_run(tmp_path, protocol):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "dump_0").write_bytes(pickle.dumps(dump([Trap()]), protocol))
+    with pytest.raises(commlens.InputError, match=r"dump_0 .* names posix\.mkdir"):
+        commlens.load(tmp_path)
+    assert not (tmp_path / "ran").exists()

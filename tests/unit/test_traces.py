@@ -1,0 +1,218 @@
+"""torch.profiler traces: made-up ones of GPU jobs, and real ones from other projects."""
+
+import codecs
+import gzip
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import commlens
+from support.cli import shared_data
+from support.traces import BASE_NS, launch, metadata, row, save, trace, training_rows
+
+
+def write_job(directory, steps=range(5, 10), name="rank{}.json", pid=1, **options):
+    return [
+        save(
+            directory / name.format(rank),
+            trace(training_rows(rank, steps, **options), rank, pid=pid),
+        )
+        for rank in range(2)
+    ]
+
+
+def events_of(directory, rows, *names, **options):
+    return (
+        commlens.load(save(directory / "t.json", trace(rows, **options)))
+        .events.select(names)
+        .rows()
+    )
+
+
+def assert_the_job(report, steps=5):
+    [op] = report.ops
+    assert (op.op, op.bytes, op.dtype, op.count) == ("all_reduce", 4 * 10**6, "float32", steps)
+    assert (op.wait_s, op.transfer_s) == pytest.approx((0.015, 0.01), abs=1e-4)
+    assert (report.steps.count, report.steps.source) == (steps, "profiler")
+    assert report.steps.mean_s == pytest.approx(0.1, abs=1e-4)
+    [straggler] = report.stragglers
+    assert (straggler.rank, straggler.delay_s) == (1, pytest.approx(0.03 * steps, rel=0.01))
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_kernels_are_described_by_their_metadata_or_by_the_op_that_launched_them(tmp_path, old):
+    write_job(tmp_path, old=old)
+    run = commlens.load(tmp_path)
+    assert_the_job(run.report())
+    assert run.report().warnings == run.check().findings == ()
+    assert run.events.select("timing", "algorithm", "protocol").unique().rows() == [
+        ("kernel", "ring", "ll")
+    ]
+
+
+def test_folders_strays_copies_time_bases_and_cycles(tmp_path):
+    for rank, base_ns in enumerate([BASE_NS - 10**15, 0]):
+        for cycle in (range(5, 8), range(50, 53)):
+            document = trace(training_rows(rank, cycle), rank, base_ns=base_ns)
+            path = save(tmp_path / f"node {1 - rank}/tb/{cycle[0]}.pt.trace.json.gz", document)
+    shutil.copy(path, tmp_path / "copy")
+    save(tmp_path / "config.json", {"lr": 0.1})
+    (tmp_path / "model.pt").write_bytes(b"\x80\x02cos\nsystem\n")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    report = commlens.load(tmp_path).report()
+    assert_the_job(report, steps=6)
+    assert report.warnings == ()
+
+
+@pytest.mark.parametrize("pid", [1, 2], ids=["in a container", "with a new pid"])
+def test_two_runs_in_one_folder_are_two_attempts(tmp_path, pid):
+    write_job(tmp_path, slow_rank=0)
+    for rank in range(2):
+        later = trace(training_rows(rank, range(5, 10)), rank, pid=pid)
+        save(tmp_path / f"again{rank}.json", later | {"baseTimeNanoseconds": BASE_NS + 10**12})
+    report = commlens.load(tmp_path).report()
+    assert_the_job(report)
+    assert report.warnings[0].startswith("This is attempt 2 of 2")
+    assert commlens.load(tmp_path, attempt=1).report().stragglers[0].rank == 0
+
+
+def test_ranks_that_profiled_different_steps_are_compared_in_the_common_ones(tmp_path):
+    for rank, steps in enumerate([range(3, 9), range(5, 12)]):
+        save(tmp_path / f"{rank}.json", trace(training_rows(rank, steps), rank))
+    run = commlens.load(tmp_path)
+    assert run.report().stragglers[0].steps == (5, 6, 7, 8)
+    assert run.check().findings == ()
+
+
+def test_the_rank_comes_from_the_name_if_the_content_lacks_it(tmp_path):
+    for name in ("rank-3.json", "other.json"):
+        save(tmp_path / name, list(training_rows(0, range(2))))
+    run = commlens.load(tmp_path)
+    assert run.events["rank"].to_list() == [3, 3]
+    assert "other.json can't be used: it doesn't say which rank" in run.warnings[0]
+
+
+@pytest.mark.parametrize("ending", ["...]", "..., 254]"])
+def test_cut_lists_of_ranks_and_splits(tmp_path, ending):
+    ranks = f"[{', '.join(map(str, range(0, 58, 2)))}, {ending}"
+    splits = {"In split size": f"[{'1, ' * 29}{ending}", "Out split size": "[]"}
+    uneven = metadata("all_to_allv", 300, 128, ranks, 128, "5", **splits)
+    rows = launch(0, "ncclDevKernel_SendRecv(x)", 10, 10, 1, **uneven)
+    rows += [row("c10d::send", "cpu_op", 100, 50, **{"Concrete Inputs": ["", "", "100", "0"]})]
+    rows += launch(
+        110, "ncclDevKernel_SendRecv(x)", 200, 10, 2, **metadata("send", 8, 8, ranks, 128, "5")
+    )
+    names = ["op", "bytes", "group_size", "input_splits", "peer"]
+    assert events_of(tmp_path, rows, *names, size=256) == [
+        ("all_to_all", 1200, 128, [], None),
+        ("send", 32, 128, None, 200),
+    ]
+    flows = {(f.sender, f.receiver): f.bytes for f in commlens.load(tmp_path).report().traffic}
+    assert flows == {(0, 200): 32} | {(rank, 0): 4 for rank in range(2, 256, 2)}
+
+
+def test_a_batch_shares_its_kernel_and_an_op_without_one_is_a_launch(tmp_path):
+    rows = [
+        row("record_param_comms", "cpu_op", 0, 5, **metadata("send", 8, 8, **{"Dst Rank": 1})),
+        row("record_param_comms", "cpu_op", 10, 5, **metadata("recv", 4, 4, **{"Src Rank": 1})),
+        row("nccl:coalesced", "user_annotation", 20, 10),
+        *launch(22, "ncclDevKernel_SendRecv(x)", 50, 30, 1),
+        row("record_param_comms", "cpu_op", 40, 5, **metadata("wait", 0, 0)),
+        row("record_param_comms", "cpu_op", 90, 5, **metadata("_allgather_base", 4, 8)),
+    ]
+    assert events_of(tmp_path, rows, "op", "peer", "bytes", "end_ns") == [
+        ("send", 1, 32, BASE_NS + 80_000),
+        ("recv", 1, 16, BASE_NS + 80_000),
+        ("all_gather", None, 32, None),
+    ]
+
+
+def test_our_row_and_the_stock_rows_inside_it_are_one_event(tmp_path):
+    ours = {"op": "all_reduce", "backend": "nccl", "origin": "c10d", "launch_ns": 77, "seq": 9}
+    ours |= {"bytes": 4 * 10**6, "status": "ok", "timing": "launch", "end_ns": "", "site": "a.py:1"}
+    rows = [*training_rows(0, [0]), row("commlens::nccl:all_reduce", "cpu_op", 45_005, 90, **ours)]
+    assert events_of(tmp_path, rows, "seq", "site", "timing", "end_ns") == [
+        (9, "a.py:1", "kernel", BASE_NS + 90_010_000)
+    ]
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 60), st.integers(1, 20)), max_size=12))
+def test_the_hidden_share_is_that_of_the_instants_at_which_both_run(kernels):
+    kernels = [(True, 0, 1), (False, 5, 1), *kernels]
+    rows = [
+        row("ncclKernel_AllReduce" if comm else "gemm", "kernel", *times)
+        for comm, *times in kernels
+    ]
+    busy = [
+        {
+            at
+            for kind, start, length in kernels
+            if kind == comm
+            for at in range(start, start + length)
+        }
+        for comm in (True, False)
+    ]
+    with tempfile.TemporaryDirectory() as directory:
+        report = commlens.load(save(Path(directory, "t.json"), trace(rows))).report()
+    assert report.hidden_share == pytest.approx(len(busy[0] & busy[1]) / len(busy[0]))
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda document: json.dumps(document, separators=(",", ":"), sort_keys=True).encode(),
+        lambda document: (
+            codecs.BOM_UTF8 + json.dumps(document, indent=2).replace("\n", "\r\n").encode()
+        ),
+        lambda document: gzip.compress(json.dumps(document | {"more": [{}, {}]}).encode(), 1),
+    ],
+    ids=["sorted and tight", "from Windows", "gzipped"],
+)
+def test_a_trace_is_read_whole_wherever_its_chunks_end(tmp_path, resave):
+    for rank in range(2):
+        rows = list(training_rows(rank, range(5), fillers=600))
+        for each in rows[::3]:
+            each["args"]["stack"] = [{"text": "}, {"}, {}, {}]
+        (tmp_path / f"{rank}.json").write_bytes(resave(trace(rows, rank)))
+    assert_the_job(commlens.load(tmp_path).report())
+
+
+def test_params_figures_for_a_real_nccl_trace():
+    report = commlens.load(shared_data("kineto/nccl-rank0-of-2.json.gz")).report()
+    expected = {
+        ("all_reduce", 8_196_000): (3940.321, 2.367),
+        ("all_reduce", 9_724_160): (1949.083, 5.040),
+        ("all_reduce", 26_255_360): (3599.312, 8.543),
+        ("all_reduce", 26_550_272): (2404.885, 11.113),
+        ("all_reduce", 31_502_336): (3693.785, 10.013),
+        ("broadcast", 424): (7.776, 0.053),
+        ("broadcast", 212_480): (30.336, 7.010),
+    }
+    assert {(op.op, op.bytes): op.count for op in report.ops} == dict.fromkeys(expected, 3)
+    for op in report.ops:
+        duration_us, busbw = expected[op.op, op.bytes]
+        assert op.duration_s * 1e6 == pytest.approx(duration_us, abs=0.002)
+        assert op.raw_busbw_bytes_per_s.mean / 1e9 == pytest.approx(busbw, abs=0.005)
+        assert op.wait_s is op.busbw_bytes_per_s is None
+    assert report.steps.mean_s * 1e3 == pytest.approx(222.368, abs=0.001)
+    assert report.shared_busbw_bytes_per_s / 1e9 == pytest.approx(6.556, abs=0.005)
+
+
+def test_a_real_gloo_trace_and_real_old_nccl_traces():
+    report = commlens.load(shared_data("kineto/gloo-rank34-of-300.json.gz")).report()
+    assert (report.ranks, report.world_size) == ((34,), 300)
+    assert sorted((op.bytes // 4, op.count) for op in report.ops) == [(321_271, 5), (2_082_411, 5)]
+
+    run = commlens.load(shared_data("kineto/two-of-128"))
+    assert dict(run.events.filter(rank=0)["op"].value_counts().rows()) == {
+        "all_reduce": 4,
+        "all_to_all": 4,
+        "all_gather": 2,
+    }
+    assert len(run.events.drop_nulls("bytes")) == 20
+    assert run.report().stragglers == run.check().findings == ()
