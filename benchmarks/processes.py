@@ -1,7 +1,6 @@
 """Runs a command, and measures its time and the memory of all its processes."""
 
 import contextlib
-import os
 import subprocess
 import tempfile
 import time
@@ -27,17 +26,23 @@ def _tree_kib(pid: int) -> int:
     return 0
 
 
+def _peak_kib(pid: int) -> int:
+    """Not from wait4, whose figure includes what the parent had at the fork."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0
+
+
 def measure(*command: object) -> Cost:
     with tempfile.TemporaryFile("w+") as output:
-        began_s, looked_s, most_kib = time.perf_counter(), 0.0, 0
+        began_s, looks, most_kib = time.perf_counter(), 0, 0
         process = subprocess.Popen(list(map(str, command)), stdout=output)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            if time.perf_counter() - looked_s > 0.25:
-                looked_s, most_kib = time.perf_counter(), max(most_kib, _tree_kib(process.pid))
+        while process.poll() is None:
+            looks += 1
+            most_kib = max(most_kib, (_peak_kib if looks % 25 else _tree_kib)(process.pid))
             time.sleep(0.01)
         seconds = time.perf_counter() - began_s
-        process.returncode = os.waitstatus_to_exitcode(ended[1])
         if process.returncode:
             raise SystemExit(f"{command} ended with {process.returncode}")
         output.seek(0)
-        return Cost(seconds, max(most_kib, ended[2].ru_maxrss) / 1024, output.read())
+        return Cost(seconds, most_kib / 1024, output.read())

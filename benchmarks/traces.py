@@ -38,11 +38,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         directory = options.traces or Path(scratch)
+        world = {"pg_name": "0", "pg_desc": "default_pg", "pg_size": options.ranks}
+        # With the kernel names of older NCCL, the only ones in which it looks for stragglers.
         for rank in range(0 if options.traces else options.ranks):
             rows = traces.training_rows(
-                rank, range(options.steps), fillers=1000, size=options.ranks
+                rank, range(options.steps), old=True, fillers=1000, size=options.ranks
             )
-            document = traces.trace(rows, rank, options.ranks)
+            document = traces.trace(rows, rank, options.ranks, groups=[world])
             traces.save(directory / f"rank-{rank}.json", document)
         ours = measure(sys.executable, "-m", "commlens", "report", "--json", directory)
         theirs = measure(options.python, "-c", THEIRS, directory)

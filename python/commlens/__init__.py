@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from commlens.capture import loader as _loader
 from commlens.capture.controls import disable, enable, is_enabled, region, step
 from commlens.capture.live import events, save, table
+from commlens.capture.profiling.registry import register
+from commlens.capture.profiling.session import profile
+from commlens.capture.profiling.tool import Tool, Trace
 from commlens.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,12 +19,16 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "Tool",
+    "Trace",
     "disable",
     "enable",
     "events",
     "is_enabled",
     "load",
+    "profile",
     "region",
+    "register",
     "save",
     "step",
     "table",
@@ -31,7 +38,7 @@ __all__ = [
 def load(
     path: str | os.PathLike[str], *more: str | os.PathLike[str], attempt: int | None = None
 ) -> Run:
-    """Reads a job's records from directories or files.
+    """Reads a job's records, profiler traces or Flight Recorder dumps from directories or files.
 
     Where they hold several attempts, the newest is taken unless `attempt` (1 is the oldest) says
     otherwise. Raises `InputError` if nothing can be read.

@@ -1,6 +1,9 @@
 """What `commlens.load` returns."""
 
+import os
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import polars as pl
 
@@ -11,6 +14,7 @@ from commlens.analysis.overview import build_overview
 from commlens.analysis.report import Report, build_report, report_of
 from commlens.analysis.stragglers import find_stragglers
 from commlens.analysis.timeline import build_timeline
+from commlens.readers.bench_file import read_bench
 from commlens.tables import Tables
 
 
@@ -35,17 +39,19 @@ class Run:
         """Files that were left out, and why; other attempts that there are."""
         return self._tables.warnings
 
-    def report(self, by: str = "op") -> Report:
+    def report(self, by: str = "op", baseline: str | os.PathLike[str] | None = None) -> Report:
         """With `by` as group, site, region or step, it also has a `breakdown`."""
-        return build_report(self._tables, by)
+        return _against(baseline)(build_report(self._tables, by))
 
-    def page(self, by: str = "op") -> tuple[Report, str]:
+    def page(
+        self, by: str = "op", baseline: str | os.PathLike[str] | None = None
+    ) -> tuple[Report, str]:
         """The report, and the same as one HTML file that needs no network."""
         from commlens.views.html import page_html
 
         timeline = build_timeline(self._tables)
         verdict = find_stragglers(timeline)
-        report = report_of(self._tables, timeline, verdict, by)
+        report = _against(baseline)(report_of(self._tables, timeline, verdict, by))
         durations = (
             timeline.iterations.durations
             if timeline.iterations
@@ -61,3 +67,9 @@ class Run:
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)
+
+
+def _against(baseline: str | os.PathLike[str] | None) -> Callable[[Report], Report]:
+    """Reads the file first, so that a bad one is refused before the long part."""
+    bench = None if baseline is None else read_bench(Path(baseline))
+    return lambda report: report if bench is None else report.against(bench)

@@ -39,6 +39,10 @@ def rate_text(bytes_per_s: float | None) -> str:
     return f"{_three_digits(bytes_per_s / 1e3)} kB/s"
 
 
+def share_text(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
 def ranks_text(ranks: Iterable[int]) -> str:
     return numbers_text("rank", ranks)
 

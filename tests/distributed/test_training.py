@@ -6,56 +6,13 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Shard
 
 import commlens
-
-STEPS = 3
-
-
-def make_layers():
-    torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(2)))
-
-
-def optimise(model, rank, backward):
-    optimizer = torch.optim.Adam(model.parameters())
-    torch.manual_seed(rank)
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        backward(torch.randn(8, 64))
-        optimizer.step()
-        commlens.step()
-    local = [getattr(p, "to_local", lambda p=p: p)().detach() for p in model.parameters()]
-    return [tensor.numpy().tobytes() for tensor in local], commlens.events()
-
-
-def train_ddp(rank):
-    model = nn.parallel.DistributedDataParallel(make_layers(), bucket_cap_mb=0.01)
-    return optimise(model, rank, lambda batch: model(batch).square().mean().backward())
-
-
-def train_fsdp(rank):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = make_layers()
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh)
-    return optimise(model, rank, lambda batch: model(batch).square().mean().backward())
-
-
-def train_pipeline(rank):
-    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-
-    layer = make_layers()[rank]
-    stage = PipelineStage(layer, rank, 2, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, n_microbatches=4, loss_fn=nn.functional.mse_loss)
-    return optimise(
-        layer, rank, lambda batch: schedule.step(target=batch) if rank else schedule.step(batch)
-    )
+from support import training
+from support.training import STEPS, train_ddp, train_fsdp, train_pipeline
 
 
 @pytest.mark.parametrize("train", [train_ddp, train_fsdp, train_pipeline])
@@ -67,7 +24,7 @@ def test_weights_are_bit_identical_with_and_without_commlens(run_job, train, tmp
     for _, events in recorded:
         assert {event.status for event in events} == {"ok"}
         assert {event.step for event in events} == set(range(STEPS))
-        assert all(event.site.startswith(__file__) for event in events)
+        assert all(event.site.startswith(training.__file__) for event in events)
     assert commlens.load(tmp_path).report().steps.count == STEPS
 
 
@@ -80,7 +37,9 @@ def test_ddp_backward_gives_each_bucket_once(run_job):
     buckets = [event for event in ours if event.op == "all_reduce" and event.step == STEPS - 1]
     assert len(buckets) > 1
     assert sum(event.bytes for event in buckets) == 2 * (64 * 64 + 64) * 4
-    assert {event.site for event in buckets} == {f"{__file__}:{first_line + len(source) - 1}"}
+    assert {event.site for event in buckets} == {
+        f"{training.__file__}:{first_line + len(source) - 1}"
+    }
 
 
 def test_fsdp_reduce_scatters_are_called_that(run_job):

@@ -35,6 +35,12 @@ OPS = {
     "recv": Op(1, False, Side.NOBODY, Side.ALL),
 }
 
+
+def bus_factor(op: str, group_size: int) -> float | None:
+    factor = OPS[op].bus_factor
+    return factor and factor * (1 - OPS[op].per_peer / group_size)
+
+
 IS_MESSAGE = pl.col("op").is_in(["send", "recv"])
 DIRECTION = pl.when(IS_MESSAGE).then("op")  # null for a collective
 SENDER = pl.when(IS_MESSAGE).then(pl.when(pl.col("op") == "send").then("rank").otherwise("peer"))

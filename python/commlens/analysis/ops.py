@@ -52,6 +52,7 @@ class OpRow(OpKey):
     busbw_bytes_per_s: Spread | None
     raw_busbw_bytes_per_s: Spread | None
     min_bytes: int | None  # less than `bytes` only in a row that folds many sizes
+    baseline_share: float | None = None  # its median busbw over the baseline's
 
 
 def count_ops(events: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from commlens.analysis.baseline import Bench
 from commlens.analysis.breakdown import Share, Steps, break_down, summarise_steps
 from commlens.analysis.caveats import find_caveats
 from commlens.analysis.clocks import Clock
@@ -47,14 +48,45 @@ class Report:
     unused: dict[str, int]
     warnings: tuple[str, ...]
     folded_ops: tuple[OpRow, ...] = field(repr=False)  # with sizes merged to fit a screen
+    has_baseline: bool = field(default=False, repr=False)
+
+    def against(self, bench: Bench) -> "Report":
+        """Gives each op as a share of what the cluster reached."""
+
+        def compared(row: OpRow) -> OpRow:
+            alike = row.backend == bench.backend and row.bytes and row.bytes == row.min_bytes
+            reached = bench.busbw_at(row.op, row.bytes or 0) if alike else None
+            share = (
+                row.busbw_bytes_per_s.p50 / reached if reached and row.busbw_bytes_per_s else None
+            )
+            return dataclasses.replace(row, baseline_share=share)
+
+        ops, warnings = tuple(map(compared, self.ops)), []
+        if all(row.baseline_share is None for row in ops):
+            warnings.append(
+                f"The baseline, on {bench.backend}, has none of these ops at these sizes"
+            )
+        elif any(row.group_size != bench.world_size for row in ops if row.baseline_share):
+            warnings.append(
+                f"The baseline is of {bench.world_size:,} ranks: other groups may use other links"
+            )
+        return dataclasses.replace(
+            self,
+            ops=ops,
+            folded_ops=tuple(map(compared, self.folded_ops)),
+            warnings=(*self.warnings, *warnings),
+            has_baseline=True,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens report --json` prints."""
         plain = dataclasses.replace(self, folded_ops=())
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
-        del result["folded_ops"]
+        del result["folded_ops"], result["has_baseline"]
         for row in result["ops"]:
             del row["min_bytes"]  # which only folding sets apart from `bytes`
+            if not self.has_baseline:
+                del row["baseline_share"]
         return result
 
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
-from types import TracebackType
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from commlens.capture import loader
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class _Regions(threading.local):
     def __init__(self) -> None:
-        self.names: list[str] = []
+        self.open: list[tuple[bytes, contextlib.ExitStack | None]] = []
+
+
+# Set while a profile wants to hear of them.
+step_listener: Callable[[], None] | None = None
+region_listener: Callable[[str, Callable[..., Any] | None], contextlib.ExitStack] | None = None
 
 
 _enabled = True
@@ -35,8 +45,11 @@ def is_enabled() -> bool:
 
 def step() -> None:
     """Ends an iteration. The first is step 0."""
-    if not _compiling() and loader.extension is not None:
-        loader.extension.end_step()
+    if not _compiling():
+        if loader.extension is not None:
+            loader.extension.end_step()
+        if step_listener is not None:
+            step_listener()
 
 
 class region(contextlib.ContextDecorator):
@@ -48,18 +61,31 @@ class region(contextlib.ContextDecorator):
         self.name = name
 
     def __enter__(self) -> None:
-        if not _compiling():
-            _regions.names.append(self.name)
-            _send_region()
+        self._enter(None)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if not _compiling() and _regions.names:
-            _regions.names.pop()
+    def __exit__(self, *_: object) -> None:
+        if not _compiling() and _regions.open:
+            profiled = _regions.open.pop()[1]
+            _send_region()
+            if profiled is not None:
+                profiled.close()
+
+    def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:  # type: ignore[override]
+        @functools.wraps(function)
+        def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            self._enter(function)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.__exit__()
+
+        return marked
+
+    def _enter(self, function: Callable[..., Any] | None) -> None:
+        if not _compiling():
+            listener = region_listener
+            profiled = None if listener is None else listener(self.name, function)
+            _regions.open.append((self.name.encode(errors="replace"), profiled))
             _send_region()
 
 
@@ -81,8 +107,8 @@ def _send_enabled() -> None:
 
 def _send_region() -> None:
     if loader.extension is not None:
-        names = _regions.names
-        loader.extension.set_region(names[-1].encode(errors="replace") if names else None)
+        regions = _regions.open
+        loader.extension.set_region(regions[-1][0] if regions else None)
 
 
 loader.on_install += [_send_enabled, _send_region]

@@ -16,12 +16,35 @@ with contextlib.suppress(OSError):
     _start_directory = os.getcwd()
 
 
+# Each launcher's names for a process's rank, the world's size, and the same on its host.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+)
+
+profiling = False
+"""Whether `commlens.profile` is running."""
+
+
+def launcher_place() -> tuple[int, int, int, int] | None:
+    """The rank, the size, the local rank and the local size."""
+    for names in _LAUNCHERS:
+        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            local = (int(text) if text.isdecimal() else 0 for text in (local_rank, local_size))
+            return int(rank), int(size), next(local), next(local) or 1
+    return None
+
+
 def disabled() -> bool:
     return _is_on("COMMLENS_DISABLE")
 
 
 def device_timing() -> bool:
-    return _is_on("COMMLENS_DEVICE_TIMING")
+    name = "COMMLENS_DEVICE_TIMING"
+    return _is_on(name) if os.environ.get(name) else profiling
 
 
 def nccl_plugin() -> bool:

@@ -33,3 +33,8 @@ AttemptNumber = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StuckAfter = Annotated[float, seconds_option("When an op of a running job counts as stuck.")]
+Nproc = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, max=1024, help="Start this many ranks on this machine."),
+]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="gloo, nccl or mpi.")]

@@ -21,7 +21,7 @@ def writing(output: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
             return
         if output.is_file() and has_magic(output):
             raise InputError(f"{output} is a record, and won't be overwritten")
-        if output.is_file() and any(map(output.samefile, find_files(inputs)[1])):
+        if output.is_file() and inputs and any(map(output.samefile, find_files(inputs)[1])):
             raise InputError(f"{output} is part of the input, and won't be overwritten")
         with output.open("wb") as file:
             yield file

@@ -26,15 +26,18 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
     ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compare with the JSON of `commlens bench`.")
+    ] = None,
 ) -> None:
     """Show what ran, how fast, and who made the others wait."""
     from commlens.views.terminal import report_text
 
     run = commlens.load(*paths, attempt=attempt)
     if html is None:
-        result = run.report(by.value)
+        result = run.report(by.value, baseline)
     else:
-        result, page = run.page(by.value)
+        result, page = run.page(by.value, baseline)
         with writing(html, paths) as file:
             file.write(page.encode())
         if html == Path("-"):

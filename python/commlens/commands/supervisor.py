@@ -10,11 +10,10 @@ import threading
 import time
 from pathlib import Path
 
+from commlens.capture import settings
 from commlens.errors import InputError
 from commlens.views.text import printable
 
-# Launchers that start one `commlens run` for each rank or node number them in one of these.
-_NUMBERS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "RANK")
 _EVENTS = 2_000_000  # that are compared, since the job needs its host's memory
 _SAMPLED = 16  # records whose headers are watched
 _LOOKS = 8  # in the time that makes an op stuck
@@ -27,7 +26,8 @@ class Supervisor:
     def __init__(self, directory: Path, stuck_after_s: float) -> None:
         self._directory, self._stuck_after_s = directory, stuck_after_s
         self._earlier = self._records()
-        self._speaks = all(os.environ.get(name, "0") == "0" for name in _NUMBERS)
+        # A launcher may have started one of us for each rank or node.
+        self._speaks = (settings.launcher_place() or (0,))[0] == 0
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._checker: subprocess.Popen[str] | None = None

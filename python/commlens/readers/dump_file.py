@@ -9,11 +9,10 @@ from typing import Any, NoReturn
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick, chunks_of, naming
+from commlens.readers.files import Tick, naming, whole_content
 from commlens.readers.foreign import Instant, Shapes
 from commlens.record.fields import Int64
 
-MAX_DUMP_BYTES = 256 * 2**20
 MAX_MARKS = 100  # containers that are open at once
 
 
@@ -70,13 +69,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def read_dump(path: Path, tick: Tick) -> Dump:
     with naming(path):
-        data = bytearray()
-        for chunk in chunks_of(path, tick):
-            data += chunk
-            if len(data) > MAX_DUMP_BYTES:
-                raise InputError(
-                    f"it is past the limit of {MAX_DUMP_BYTES // 2**20} MiB for a dump"
-                )
+        data = whole_content(path, tick)
         try:
             if data.startswith(b"\x80"):
                 return msgspec.convert(_unpickle(bytes(data)), Dump, strict=False)

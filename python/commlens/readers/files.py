@@ -14,6 +14,7 @@ Tick = Callable[[int], None]
 """Is told how many more bytes have been read from disk."""
 
 MAX_INFLATION = 400  # traces deflate to between a 10th and a 40th
+MAX_WHOLE_BYTES = 256 * 2**20  # of a file that is not streamed
 _FREELY_INFLATED = 32 * 2**20
 _CHUNK_BYTES = 2**20
 _GZIP = b"\x1f\x8b"
@@ -51,6 +52,15 @@ def chunks_of(
             if total > max(_FREELY_INFLATED, MAX_INFLATION * position):
                 raise InputError(f"it inflates past the limit of {MAX_INFLATION} times its size")
             yield chunk.removeprefix(codecs.BOM_UTF8) if first else chunk
+
+
+def whole_content(path: Path, tick: Tick | None = None) -> bytearray:
+    data = bytearray()
+    for chunk in chunks_of(path, tick):
+        data += chunk
+        if len(data) > MAX_WHOLE_BYTES:
+            raise InputError(f"it is past the limit of {MAX_WHOLE_BYTES // 2**20} MiB")
+    return data
 
 
 def rank_in_name(path: Path) -> int | None:

@@ -53,6 +53,7 @@ class Document(msgspec.Struct):
     job: _Distributed = msgspec.field(default_factory=_Distributed, name="distributedInfo")
     base_ns: Instant = msgspec.field(default=0, name="baseTimeNanoseconds")
     host_name: str = ""
+    ended_steps: int | None = msgspec.field(default=None, name="commlensEndedSteps")
 
 
 class _Correlated(msgspec.Struct, gc=False):

@@ -125,6 +125,8 @@ def _steps_of(trace: Trace, drafts: list[Draft]) -> list[tuple[int, int, int]]:
         for prefix, _, number in [span.name.partition("#")]
         if prefix == "ProfilerStep" and number.isdecimal() and len(number) < 10
     ]
+    if (ended := trace.document.ended_steps) is not None:
+        return [step for step in steps if step[0] < ended]
     # A profiler that is stopped just after step() leaves the stub of another.
     if len(steps) > 1 and all(draft.launch_ns < steps[-1][1] for draft in drafts):
         usual_ns = statistics.median(end - start for _, start, end in steps[:-1])

@@ -15,7 +15,7 @@ from commlens.views.charts import charts_of
 from commlens.views.terminal import summary_lines
 from commlens.views.text import printable
 from commlens.views.verdict import findings
-from commlens.wording import numbers_text, ranks_text, rate_text, size_text, time_text
+from commlens.wording import numbers_text, ranks_text, rate_text, share_text, size_text, time_text
 
 MAX_ROWS, _MAX_WARNINGS, _MAX_TEXT = 1000, 50, 500
 
@@ -73,6 +73,10 @@ def _rate(spread: Any) -> Cell:
     return Cell(rate_text(spread and spread.p50), spread and spread.p50)
 
 
+def _baseline_share(row: Any) -> Cell:
+    return Cell(share_text(row.baseline_share), row.baseline_share)
+
+
 def _table(title: str, items: Sequence[Any], **columns: Callable[[Any], Cell]) -> Table:
     rows = [[cell(item) for cell in columns.values()] for item in items[:MAX_ROWS]]
     return Table(title, [name.replace("_", " ") for name in columns], rows, len(items))
@@ -116,6 +120,7 @@ def _tables(report: Report) -> Iterable[Table]:
         transfer=lambda row: _time(row.transfer_s),
         busbw=lambda row: _rate(row.busbw_bytes_per_s),
         raw_busbw=lambda row: _rate(row.raw_busbw_bytes_per_s),
+        **({"of_baseline": _baseline_share} if report.has_baseline else {}),
     )
     yield _table(
         f"By {report.by}, per rank",

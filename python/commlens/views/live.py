@@ -8,7 +8,7 @@ from commlens.analysis.pulse import Pulse, RankPulse
 from commlens.tables import Life
 from commlens.views.diagnosis import check_text
 from commlens.views.text import columns_text, printable
-from commlens.wording import plural, rate_text, time_text
+from commlens.wording import plural, rate_text, share_text, time_text
 
 _HEAD = ["rank", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
 
@@ -65,5 +65,5 @@ def _cells(rank: RankPulse) -> list[str]:
         time_text(rank.age_s),
         "-" if rank.step is None else str(rank.step),
         rate_text(rank.busbw_bytes_per_s),
-        "-" if rank.waiting_share is None else f"{rank.waiting_share:.0%}",
+        share_text(rank.waiting_share),
     ]

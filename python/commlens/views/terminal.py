@@ -14,7 +14,7 @@ from commlens.views.text import (
     warning_lines,
 )
 from commlens.views.verdict import findings
-from commlens.wording import plural, rate_text, size_text, time_text
+from commlens.wording import plural, rate_text, share_text, size_text, time_text
 
 _WARNINGS = 8
 _OP_HEAD = [
@@ -107,7 +107,13 @@ def _clock_lines(report: Report) -> Iterator[str]:
 
 def _ops_text(report: Report) -> str:
     shown, rest = report.folded_ops[:SCREEN_ROWS], report.folded_ops[SCREEN_ROWS:]
-    lines = [columns_text(_OP_HEAD, [_op_cells(row) for row in shown], left=3)]
+    head, cells = _OP_HEAD, [_op_cells(row) for row in shown]
+    if report.has_baseline:
+        head = [*head, "of baseline"]
+        cells = [
+            [*each, share_text(row.baseline_share)] for each, row in zip(cells, shown, strict=True)
+        ]
+    lines = [columns_text(head, cells, left=3)]
     if rest:
         count = plural(sum(row.count for row in rest), "operation")
         lines.append(omitted_text(len(rest), "row", holding=count))

@@ -1,0 +1,1 @@
+"""`commlens.profile`: a schedule, and the tools that follow it."""

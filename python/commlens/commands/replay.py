@@ -1,0 +1,70 @@
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from commlens.commands.options import AsJson, AttemptNumber, Backend, Nproc, Paths
+from commlens.errors import InputError
+from commlens.workloads.options import ReplayOptions
+
+
+def _range(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
+    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise typer.BadParameter(f"{text} is not a number, or a range such as 2-5")
+    return numbers
+
+
+def _range_option(help_text: str) -> Any:
+    return typer.Option(parser=_range, metavar="A-B", help=help_text)
+
+
+def replay(
+    paths: Paths,
+    nproc: Nproc = None,
+    backend: Backend = None,
+    warmup: Annotated[int, typer.Option(min=0, help="Replays that don't count.")] = 1,
+    replays: Annotated[int, typer.Option(min=1)] = 1,
+    steps: Annotated[range | None, _range_option("Only these steps of the run.")] = None,
+    keep_gaps: Annotated[
+        bool, typer.Option("--keep-gaps", help="Idle as long as the job computed.")
+    ] = False,
+    reuse_tensors: Annotated[bool, typer.Option(help="Or make new ones for each op.")] = True,
+    profile: Annotated[range | None, _range_option("Profile these replays, from 0.")] = None,
+    profile_dir: Annotated[Path, typer.Option(metavar="DIR")] = Path("commlens-profile"),
+    as_json: AsJson = False,
+    attempt: AttemptNumber = None,
+) -> None:
+    """Issue a run's communication again, without its model or data."""
+    from commlens.readers.sources import read_tables
+    from commlens.views.bench import replay_text
+    from commlens.workloads.launch import launcher_place, run_ranks
+    from commlens.workloads.memory import require_host_memory
+    from commlens.workloads.plan import make_plan
+
+    if profile and profile[-1] >= replays:
+        raise InputError(f"--profile has replay {profile[-1]}, but the last is {replays - 1}")
+    place, tables = launcher_place(nproc), read_tables(paths, attempt)
+    try:
+        plan = make_plan(tables, backend, steps, reuse=reuse_tensors)
+        if (size := place.size if place else nproc or tables.world_size) != tables.world_size:
+            raise InputError(f"it has {tables.world_size:,} ranks, and not {size:,}")
+        tensor_bytes = 0 if plan.backend.startswith("nccl") else plan.scripts[0].tensor_bytes
+        require_host_memory(tensor_bytes, place.local_size if place else size)
+    except InputError as error:
+        raise InputError(f"{paths[0]} can't be replayed: {error}") from error
+    options = ReplayOptions(
+        warmup, replays, reuse_tensors, keep_gaps, profile or range(0), str(profile_dir.absolute())
+    )
+    laps = run_ranks(
+        "commlens.workloads.replay",
+        lambda rank: (plan.scripts[rank], options),
+        place,
+        size,
+        plan.backend,
+    )
+    if laps:
+        result = plan.result(laps, kept_gaps=keep_gaps)
+        print(json.dumps(result.to_dict()) if as_json else replay_text(result))

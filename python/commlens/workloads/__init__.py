@@ -1,0 +1,1 @@
+"""`bench` and `replay`: the parts that communicate themselves."""

@@ -1,0 +1,29 @@
+"""What the commands ask of the workloads. It needs no torch."""
+
+from dataclasses import dataclass
+
+OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
+DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    ops: list[str]
+    sizes_bytes: list[int]
+    dtype: str
+    warmup: int
+    repeats: int
+    skew_ratio: float | None
+    pairs: bool
+    flops: bool
+    model: str | None
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    warmup: int
+    replays: int
+    reuse_tensors: bool
+    keep_gaps: bool
+    profiled: range  # of replays
+    profile_directory: str

@@ -1,0 +1,144 @@
+"""One rank's view of a workload's ranks."""
+
+import contextlib
+import operator
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from commlens.capture import controls
+from commlens.errors import InputError
+from commlens.wording import size_text
+from commlens.workloads.launch import Place
+from commlens.workloads.memory import require_host_memory
+
+_CLOCK_ROUNDS = 21
+
+# torch 2.13 renamed these two.
+all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class World:
+    """What it sends to keep time goes over a group of its own, and is not recorded."""
+
+    def __init__(self, place: Place, backend: str, device: torch.device) -> None:
+        self.rank, self.size, self._local_size = place.rank, place.size, place.local_size
+        self.backend, self.device, self.host = backend, device, os.uname().nodename
+
+    @cached_property
+    def _control(self) -> Any:
+        return dist.new_group(backend=None if self.backend == "mpi" else "gloo")
+
+    def require_memory(self, tensor_bytes: int) -> None:
+        if self.device.type == "cpu":
+            require_host_memory(tensor_bytes, self._local_size)
+        elif tensor_bytes > (free := torch.cuda.mem_get_info(self.device)[0]):
+            raise InputError(
+                f"that needs {size_text(tensor_bytes)}; {self.device} has {size_text(free)} free"
+            )
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def line_up(self) -> None:
+        """Ranks leave a barrier as their threads happen to wake, so they agree on an instant."""
+        self.synchronize()
+        offset_s, notice_s = self._clock
+        with unrecorded():
+            now_s = torch.tensor([time.monotonic() - offset_s], dtype=torch.float64)
+            dist.all_reduce(now_s, dist.ReduceOp.MAX, self._control)
+        start_s = now_s.item() + offset_s + notice_s
+        while time.monotonic() < start_s:
+            os.sched_yield()
+
+    @cached_property
+    def _clock(self) -> tuple[float, float]:
+        """This rank's clock minus rank 0's, and how long it takes for all to hear of an instant."""
+        ends_s = []
+        with unrecorded():
+            for _ in range(_CLOCK_ROUNDS):
+                dist.all_reduce(torch.zeros(1), group=self._control)
+                ends_s.append(time.monotonic())
+        host, firsts_s = self.gather((self.host, ends_s))[0]
+        offset_s = statistics.median(map(operator.sub, ends_s, firsts_s))
+        notice_s = 2 * statistics.median(map(operator.sub, firsts_s[1:], firsts_s)) + 0.001
+        return 0 if host == self.host and abs(offset_s) < notice_s else offset_s, notice_s
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        with unrecorded():
+            dist.all_gather_object(values, value, self._control)
+        return values
+
+    def time_each(self, action: Callable[[], object], warmup: int, repeats: int) -> list[float]:
+        """On this rank, from a common start."""
+        times_s = []
+        with unrecorded():
+            for _ in range(warmup):
+                action()
+        for _ in range(repeats):
+            self.line_up()
+            began_s = time.perf_counter()
+            action()
+            self.synchronize()
+            times_s.append(time.perf_counter() - began_s)
+        self.line_up()
+        return times_s
+
+    def time_slowest(self, action: Callable[[], object], warmup: int, repeats: int) -> float:
+        """The median, over the repeats, of the slowest rank's time."""
+        by_rank = self.gather(self.time_each(action, warmup, repeats))
+        return float(statistics.median(map(max, zip(*by_rank, strict=True))))
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    enabled = controls.is_enabled()
+    controls.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            controls.enable()
+
+
+@contextlib.contextmanager
+def joined(place: Place, backend: str | None) -> Iterator[World]:
+    backend = backend or ("nccl" if torch.cuda.device_count() >= place.local_size else "gloo")
+    on_gpu = backend.startswith("nccl")
+    if not dist.is_backend_available(backend) or (on_gpu and not torch.cuda.is_available()):
+        raise InputError(
+            f"the {backend} backend is not available here; choose another with --backend"
+        )
+    device = torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(
+            device := torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        )
+    options: dict[str, Any] = {}
+    if backend != "mpi":
+        options = {"init_method": _rendezvous(place), "rank": place.rank, "world_size": place.size}
+    dist.init_process_group(backend, **options)
+    yield World(place, backend, device)
+    dist.destroy_process_group()
+
+
+def _rendezvous(place: Place) -> str:
+    if place.store_file:
+        return f"file://{place.store_file}"
+    if os.environ.get("MASTER_ADDR"):
+        os.environ.setdefault("MASTER_PORT", "29500")
+        return "env://"
+    if place.local_size != place.size:
+        raise InputError("set MASTER_ADDR to rank 0's host, as in `mpirun -x MASTER_ADDR=node1`")
+    job = os.environ.get("PMIX_NAMESPACE") or f"{os.environ.get('SLURM_STEP_ID')}-{os.getppid()}"
+    return f"file://{tempfile.gettempdir()}/commlens-{os.getuid()}-{job.encode().hex()[-100:]}"
