@@ -17,7 +17,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import commlens
-from paired import Difference
+from paired import Difference, Rounds, typical_us
 
 SIZES_BYTES = (2**10, 2**20, 2**24)
 REPEATS = 10
@@ -62,7 +62,7 @@ def compare_steps(timing: str) -> bool:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batch = torch.randn(8, 512, 1024, device="cuda")
 
-    def step_ns(recorded: bool) -> float:
+    def step_ns(recorded: bool) -> int:
         commlens.enable() if recorded else commlens.disable()
         start_ns = time.perf_counter_ns()
         optimizer.zero_grad()
@@ -73,12 +73,12 @@ def compare_steps(timing: str) -> bool:
 
     for _ in range(5):
         step_ns(True)
-    times: dict[bool, list[float]] = {False: [], True: []}
+    times: dict[bool, Rounds] = {False: [], True: []}
     for pair in range(STEP_PAIRS):
         for recorded in (pair % 2 == 0, pair % 2 == 1):
-            times[recorded].append(step_ns(recorded))
+            times[recorded].append([step_ns(recorded)])
     added = Difference.between(times[True], times[False])
-    step_us = statistics.median(times[False]) / 1e3
+    step_us = typical_us(times[False])
     share, error = added.median_us / step_us, added.error_us / step_us
     say(f"{timing:7}DDP step of {step_us / 1e3:.1f} ms: {share:+.2%} +-{error:.2%}")
     return share - error < 0.003

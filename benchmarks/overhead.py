@@ -1,71 +1,113 @@
-"""What each recorder adds to one tiny all-reduce on Gloo. Fails unless ours is the cheapest."""
+"""What each recorder adds to one tiny op on Gloo.
+
+For a plain all-reduce, fails unless commlens adds at most half of what Flight Recorder does and a
+third of what torch.profiler does, and under 2% while it is disabled.
+"""
 
 import argparse
 import contextlib
 import functools
 import os
-import statistics
 import sys
 import tempfile
-import time
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from paired import Difference, Round, measure
+import numpy as np
 
-OPS_PER_ROUND = 200
-BASE, OURS, RIVAL = "no recorder", "commlens", "Flight Recorder"
+from paired import Difference, Round, measure, timed, typical_us
+from tiny_ops import OPS, tiny_op
+
+BASE, OURS, RIVAL, PROFILER = "no recorder", "commlens", "Flight Recorder", "torch.profiler"
+DISABLED = f"{OURS}, disabled"
 
 
-def set_up(arm: str, directory: str, async_op: bool) -> Round:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+@contextlib.contextmanager
+def meanwhile(action: Callable[[], object]) -> Iterator[None]:
+    """Calls it over and over on another thread."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.is_set():
+            action()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def write_back(directory: str) -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    for path in Path(directory).glob("rank-*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    threading.Event().wait(0.1)
+
+
+def set_up(arm: str, directory: str, options: argparse.Namespace) -> Round:
     os.environ["COMMLENS_DIR"] = directory
     if arm != RIVAL:
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # it is on by default
-    import torch
-    import torch.distributed as dist
-
     if arm.startswith(OURS):
         import commlens
+    import torch
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    tensor = torch.zeros(1)
-    dist.all_reduce(tensor)
+    op = tiny_op(options.op)
+    op()
     if arm.startswith(OURS):
         assert commlens.events()[0].site, "the cost must include finding the call site"
-    if arm.endswith("disabled"):
+    if arm == DISABLED:
         commlens.disable()
 
-    def run_round() -> float:
-        profiled = arm == "torch.profiler with shapes"
-        with torch.profiler.profile(record_shapes=True) if profiled else contextlib.nullcontext():
-            start_ns = time.perf_counter_ns()
-            for _ in range(OPS_PER_ROUND):
-                if work := dist.all_reduce(tensor, async_op=async_op):
-                    work.wait()
-            return (time.perf_counter_ns() - start_ns) / OPS_PER_ROUND
+    def run_round() -> list[int]:
+        with contextlib.ExitStack() as stack:
+            if arm == PROFILER:
+                stack.enter_context(torch.profiler.profile(record_shapes=True))
+            if options.busy_thread:
+                stack.enter_context(meanwhile(lambda: None))
+            return timed(op, 10 if options.busy_thread else 200)
 
     return run_round
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=300)
-    parser.add_argument("--async-op", action="store_true", help="launch and wait apart")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--sets", type=int, default=12, help="of fresh processes; 2 or more")
+    parser.add_argument("--op", choices=OPS, default=OPS[0])
+    parser.add_argument("--write-back", action="store_true", help="flush ten times a second")
+    parser.add_argument("--busy-thread", action="store_true", help="which contends for the GIL")
     options = parser.parse_args()
 
-    names = [BASE, f"{BASE}, again", f"{OURS}, disabled", OURS, RIVAL, "torch.profiler with shapes"]
-    with tempfile.TemporaryDirectory() as directory:
-        arms = {
-            name: functools.partial(set_up, name, directory, options.async_op) for name in names
-        }
-        times = measure(arms, options.rounds)
-    added = {name: Difference.between(times[name], times[BASE]) for name in names[1:]}
+    names = [BASE, f"{BASE}, again", DISABLED, OURS, RIVAL, PROFILER]
+    with contextlib.ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+        if options.write_back:
+            stack.enter_context(meanwhile(lambda: write_back(directory)))
+        arms = {name: functools.partial(set_up, name, directory, options) for name in names}
+        sets = [measure(arms, options.rounds) for _ in range(options.sets)]
+    times = {name: [each for times in sets for each in times[name]] for name in names}
+    added = {
+        name: Difference.over([Difference.between(times[name], times[BASE]) for times in sets])
+        for name in names
+    }
 
-    print(f"{BASE:28}{statistics.median(times[BASE]) / 1e3:6.2f} us an op")
+    base_us = typical_us(times[BASE])
+    print(f"{options.op} takes {base_us:.2f} us")
     for name, cost in added.items():
-        ratio = cost.median_us / added[RIVAL].median_us
-        print(f"{name:28}{cost.median_us:+6.2f} us +-{cost.error_us:.2f}  {ratio:5.2f} x {RIVAL}")
-    if added[OURS].median_us >= added[RIVAL].median_us:
-        sys.exit(f"{OURS} costs no less than {RIVAL}")
+        tail_us = np.quantile(times[name], 0.999) / 1e3
+        print(f"{name:22}{cost.median_us:+7.2f} us +-{cost.error_us:.2f}   p99.9 {tail_us:.0f} us")
+    if options.op == OPS[0] and not options.write_back and not options.busy_thread:
+        ratios = [added[OURS].median_us / added[name].median_us for name in (RIVAL, PROFILER)]
+        disabled = added[DISABLED].median_us / base_us
+        print(f"{ratios[0]:.2f} x {RIVAL}, {ratios[1]:.2f} x {PROFILER}; disabled {disabled:.1%}")
+        if ratios[0] > 1 / 2 or ratios[1] > 1 / 3 or disabled >= 0.02:
+            sys.exit("a target is missed")
 
 
 if __name__ == "__main__":

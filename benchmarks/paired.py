@@ -10,12 +10,14 @@ import multiprocessing
 import os
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-Round = Callable[[], float]
-"""Runs one round, and returns its nanoseconds per op."""
+Round = Callable[[], list[int]]
+"""Runs one round, and returns the nanoseconds of each op."""
+Rounds = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,32 @@ class Difference:
     error_us: float  # half the width of the median's 95% confidence interval
 
     @classmethod
-    def between(cls, arm_ns: list[float], base_ns: list[float]) -> "Difference":
-        pairs = sorted(ours - base for ours, base in zip(arm_ns, base_ns, strict=True))
+    def between(cls, arm: Rounds, base: Rounds) -> "Difference":
+        means_ns = (map(statistics.fmean, rounds) for rounds in (arm, base))
+        pairs = sorted(ours - theirs for ours, theirs in zip(*means_ns, strict=True))
         middle, reach = len(pairs) // 2, round(0.98 * len(pairs) ** 0.5)
         width = pairs[min(middle + reach, len(pairs) - 1)] - pairs[max(middle - reach, 0)]
         return cls(statistics.median(pairs) / 1e3, width / 2e3)
+
+    @classmethod
+    def over(cls, sets: list["Difference"]) -> "Difference":
+        """Where its code and data happen to lie makes one process faster than the next."""
+        medians_us = [each.median_us for each in sets]
+        error_us = 2.2 * statistics.stdev(medians_us) / len(sets) ** 0.5  # Student's, for a dozen
+        return cls(statistics.fmean(medians_us), error_us)
+
+
+def typical_us(rounds: Rounds) -> float:
+    return statistics.median(map(statistics.fmean, rounds)) / 1e3
+
+
+def timed(action: Callable[[], object], repeats: int) -> list[int]:
+    times_ns = [0] * repeats
+    for index in range(repeats):
+        began_ns = time.perf_counter_ns()
+        action()
+        times_ns[index] = time.perf_counter_ns() - began_ns
+    return times_ns
 
 
 def _serve(set_up: Callable[[], Round], core: int, pipe: Connection) -> None:
@@ -52,10 +75,11 @@ def _arm(set_up: Callable[[], Round], core: int) -> Iterator[Connection]:
     process.join()
 
 
-def measure(arms: Mapping[str, Callable[[], Round]], rounds: int) -> dict[str, list[float]]:
+def measure(arms: Mapping[str, Callable[[], Round]], rounds: int) -> dict[str, Rounds]:
+    """With one set of processes."""
     core = max(os.sched_getaffinity(0))
     warm_up = 10
-    times: dict[str, list[float]] = {name: [] for name in arms}
+    times: dict[str, Rounds] = {name: [] for name in arms}
     shuffler = random.Random(0)
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(_arm(set_up, core)) for name, set_up in arms.items()}

@@ -13,18 +13,19 @@ namespace {
 constexpr auto kReduceOps = std::to_array<std::string_view>(
     {"sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum"});
 
-// NOLINTNEXTLINE(misc-no-recursion): schemas nest lists two deep.
-void flatten(const c10::IValue& value, Tensors& tensors) {
-  if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) {
-      flatten(item, tensors);
-    }
-  } else if (value.isTensor() && value.toTensor().defined()) {
-    tensors.push_back(&value.toTensor());
-  }
-}
+constexpr auto kRolesByName = std::to_array<std::pair<std::string_view, Role>>({
+    {"process_group", Role::kGroup},
+    {"reduce_op", Role::kReduceOp},
+    {"async_op", Role::kAsyncOp},
+    {"root_rank", Role::kRoot},
+    {"dst", Role::kPeer},
+    {"src", Role::kPeer},
+    {"tag", Role::kTag},
+    {"input_split_sizes", Role::kInputSplits},
+    {"output_split_sizes", Role::kOutputSplits},
+});
 
-int64_t bytesOf(const Tensors& tensors) {
+[[gnu::noinline]] int64_t bytesOf(const Tensors& tensors) {
   size_t bytes = 0;
   for (const at::Tensor* tensor : tensors) {
     if (tensor->is_sparse()) {
@@ -67,53 +68,132 @@ std::optional<std::string_view> dtypeOf(const Tensors& tensors) {
   return cachedName(type, [&] { return c10::getDtypeNames(type).first; });
 }
 
+void readSplits(record::Shape given, std::optional<std::vector<int64_t>>& splits) {
+  if (given.empty()) {
+    splits.reset();
+  } else {
+    splits.emplace(given.begin(), given.end());
+  }
+}
+
+void addTensors(const Tensors& tensors, record::Fingerprint& fingerprint) {
+  fingerprint.add(tensors.size());
+  for (const at::Tensor* tensor : tensors) {
+    fingerprint.add(static_cast<uint64_t>(tensor->scalar_type()));
+    fingerprint.add(record::Shape(tensor->sizes().data(), tensor->sizes().size()));
+    if (tensor->is_sparse()) {
+      fingerprint.add(bytesOf({tensor}));
+    }
+  }
+}
+
 }  // namespace
 
-Roles::Roles(const OpSpec& spec, const c10::FunctionSchema& schema)
-    : count(schema.arguments().size()),
-      returns_work(!schema.returns().empty()),
-      group(schema.argumentIndexWithName("process_group")),
-      inputs(schema.argumentIndexWithName(spec.inputs)),
-      outputs(schema.argumentIndexWithName(spec.outputs)),
-      reduce_op(schema.argumentIndexWithName("reduce_op")),
-      async_op(schema.argumentIndexWithName("async_op")),
-      root(schema.argumentIndexWithName("root_rank")),
-      peer(schema.argumentIndexWithName(spec.lane == Lane::kSend ? "dst" : "src")),
-      tag(schema.argumentIndexWithName("tag")),
-      input_splits(schema.argumentIndexWithName("input_split_sizes")),
-      output_splits(schema.argumentIndexWithName("output_split_sizes")) {
-  TORCH_CHECK(group && (spec.inputs.empty() || (inputs && outputs)), "unknown schema ", schema);
+Roles rolesOf(const OpSpec& spec, const c10::FunctionSchema& schema) {
+  Roles roles(schema.arguments().size(), Role::kNone);
+  const auto assign = [&](std::string_view name, Role role) {
+    const std::optional<int> index = schema.argumentIndexWithName(name);
+    if (index) {
+      roles[*index] = role;
+    }
+    return index.has_value();
+  };
+  for (const auto& [name, role] : kRolesByName) {
+    assign(name, role);
+  }
+  bool known = std::ranges::count(roles, Role::kGroup) == 1;
+  if (spec.inputs.empty()) {
+    roles.front() = Role::kDevice;
+  } else if (spec.inputs == spec.outputs) {
+    known &= assign(spec.inputs, Role::kInPlace);
+  } else {
+    known &= assign(spec.inputs, Role::kInputs) && assign(spec.outputs, Role::kOutputs);
+  }
+  TORCH_CHECK(known, "unknown schema ", schema);
+  return roles;
 }
 
-Arguments::Arguments(const OpSpec& spec, const Roles& roles, const torch::jit::Stack& stack)
-    : spec_(spec), roles_(roles), values_(torch::jit::last(stack, roles.count)) {
-  if (!roles.inputs || !roles.outputs) {
-    device_ = values_.front().toTensor().device();
+// NOLINTNEXTLINE(misc-no-recursion): schemas nest lists two deep.
+void Arguments::takeBoxed(Role role, const c10::IValue& value) {
+  switch (role) {
+    case Role::kNone:
+      break;
+    case Role::kGroup:
+      take(role, unbox<c10d::ProcessGroup>(value));
+      break;
+    case Role::kReduceOp:
+      take(role, unbox<c10d::ReduceOp>(value));
+      break;
+    case Role::kAsyncOp:
+      take(role, value.toBool());
+      break;
+    case Role::kRoot:
+    case Role::kPeer:
+    case Role::kTag:
+      take(role, value.toInt());
+      break;
+    case Role::kInputSplits:
+    case Role::kOutputSplits:
+      take(role, unboxed_splits_.at(role == Role::kInputSplits ? 0 : 1) = value.toIntVector());
+      break;
+    default:
+      if (value.isTensor()) {
+        take(role, value.toTensor());
+      } else if (value.isList()) {
+        for (const c10::IValue& item : value.toListRef()) {
+          takeBoxed(role, item);
+        }
+      }
+  }
+}
+
+void Arguments::take(Role role, const at::Tensor& tensor) {
+  in_place_ |= role == Role::kInPlace;
+  if (role == Role::kNone || !tensor.defined()) {
     return;
   }
-  flatten(values_[*roles.inputs], inputs_);
-  flatten(values_[*roles.outputs], outputs_);
-  if (const Tensors& any = inputs_.empty() ? outputs_ : inputs_; !any.empty()) {
-    device_ = any.front()->device();
+  if (role == Role::kOutputs ? !device_ : inputs_.empty()) {
+    device_ = tensor.device();
+  }
+  if (role != Role::kDevice) {
+    (role == Role::kOutputs ? outputs_ : inputs_).push_back(&tensor);
   }
 }
 
-c10::intrusive_ptr<c10d::ProcessGroup> Arguments::processGroup() const {
-  return unbox<c10d::ProcessGroup>(values_[roles_.group.value_or(0)]);
+void Arguments::take(Role role, at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    take(role, tensor);
+  }
 }
 
-bool Arguments::asyncOp() const {
-  return roles_.async_op && values_[*roles_.async_op].toBool();
+void Arguments::take(Role role, const std::vector<std::vector<at::Tensor>>& lists) {
+  for (const at::TensorList tensors : lists) {
+    take(role, tensors);
+  }
 }
 
-Counter Arguments::counter() const {
-  return {.lane = spec_.lane,
-          .peer = integer(roles_.peer).value_or(0),
-          .tag = integer(roles_.tag).value_or(0)};
+void Arguments::take(Role role, const std::vector<int64_t>& values) {
+  if (role == Role::kInputSplits) {
+    input_splits_ = values;
+  } else if (role == Role::kOutputSplits) {
+    output_splits_ = values;
+  }
 }
 
-std::optional<int64_t> Arguments::integer(Roles::Index index) const {
-  return index ? std::optional(values_[*index].toInt()) : std::nullopt;
+void Arguments::take(Role role, int64_t value) {
+  if (role == Role::kRoot) {
+    root_ = value;
+  } else if (role == Role::kPeer) {
+    peer_ = value;
+  } else if (role == Role::kTag) {
+    tag_ = value;
+  }
+}
+
+void Arguments::take(Role role, const c10::intrusive_ptr<c10d::ReduceOp>& reduce_op) {
+  if (role == Role::kReduceOp && reduce_op) {
+    reduce_op_ = reduce_op->op_;
+  }
 }
 
 int64_t Arguments::wholeBytes(int64_t group_size) const {
@@ -121,23 +201,15 @@ int64_t Arguments::wholeBytes(int64_t group_size) const {
     case Whole::kInputs:
       return bytesOf(inputs_);
     case Whole::kOutputs:
-      return bytesOf(outputs_);
+      return bytesOf(outputs());
     case Whole::kLargerSide:
-      return std::max(bytesOf(inputs_), bytesOf(outputs_));
+      return std::max(bytesOf(inputs_), bytesOf(outputs()));
     case Whole::kInputsPerRank:
       return bytesOf(inputs_) * group_size;
     case Whole::kOutputsPerRank:
-      return bytesOf(outputs_) * group_size;
+      return bytesOf(outputs()) * group_size;
   }
   return 0;
-}
-
-void Arguments::readSplits(Roles::Index index, std::optional<std::vector<int64_t>>& splits) const {
-  if (index && !values_[*index].toListRef().empty()) {
-    splits = values_[*index].toIntVector();
-  } else {
-    splits.reset();
-  }
 }
 
 void Arguments::describe(const Route& route, record::Call& call) const {
@@ -149,18 +221,30 @@ void Arguments::describe(const Route& route, record::Call& call) const {
   call.device = cachedName(std::pair(device.type(), device.index()), [&] { return device.str(); });
   call.dtype = dtypeOf(inputs_.empty() ? outputs_ : inputs_);
   call.reduce_op.reset();
-  if (roles_.reduce_op) {
-    const size_t type = unbox<c10d::ReduceOp>(values_[*roles_.reduce_op])->op_;
-    call.reduce_op = type < kReduceOps.size() ? kReduceOps[type] : "unknown";
+  if (reduce_op_) {
+    call.reduce_op = *reduce_op_ < kReduceOps.size() ? kReduceOps.at(*reduce_op_) : "unknown";
   }
-  call.peer = group.globalRank(integer(roles_.peer));
-  call.tag = integer(roles_.tag);
-  call.root = group.globalRank(integer(roles_.root));
+  call.peer = group.globalRank(peer_);
+  call.tag = tag_;
+  call.root = group.globalRank(root_);
   call.bytes = wholeBytes(group.fields().size);
   readShapes(inputs_, call.input_shapes);
-  readShapes(outputs_, call.output_shapes);
-  readSplits(roles_.input_splits, call.input_splits);
-  readSplits(roles_.output_splits, call.output_splits);
+  readShapes(outputs(), call.output_shapes);
+  readSplits(input_splits_, call.input_splits);
+  readSplits(output_splits_, call.output_splits);
+}
+
+[[gnu::hot, gnu::flatten]] void Arguments::addTo(record::Fingerprint& fingerprint) const {
+  const c10::Device device = device_.value_or(c10::kCPU);
+  fingerprint.add(op_index_ | size_t{reduce_op_.value_or(0)} << 8 |
+                  static_cast<size_t>(device.type()) << 16 |
+                  size_t{static_cast<uint16_t>(device.index())} << 32);
+  fingerprint.add(peer_.value_or(root_.value_or(0)));
+  fingerprint.add(tag_.value_or(0));
+  addTensors(inputs_, fingerprint);
+  addTensors(outputs_, fingerprint);
+  fingerprint.add(input_splits_);
+  fingerprint.add(output_splits_);
 }
 
 }  // namespace commlens

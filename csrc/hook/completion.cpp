@@ -27,14 +27,13 @@ record::Timing expectedTiming(const Route& route, size_t op_index) {
              : record::Timing::kFuture;
 }
 
-void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op_index,
-            c10::IValue* work) {
+[[gnu::hot]] void followOnHost(OperationPtr operation, Route& route, size_t op_index,
+                               WorkPtr& work) {
   if (!route.followed) {
     operation->succeed({});
     return;
   }
-  auto backend_work = work != nullptr ? unbox<c10d::Work>(*work) : nullptr;
-  if (!backend_work) {
+  if (!work) {
     const int64_t now_ns = record::nowNs();
     operation->succeed({.timing = record::Timing::kFuture,
                         .end_ns = now_ns,
@@ -45,20 +44,23 @@ void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op
 
   FuturePtr future;
   if (expectedTiming(route, op_index) == record::Timing::kFuture) {
-    future = futureOf(*backend_work);
+    future = futureOf(*work);
   }
-  if (future) {
-    // uses_future only sets up device streams, which a CPU future has none of.
-    future->addCallback(
-        [operation](c10::ivalue::Future& completed) { endFromFuture(*operation, completed); },
-        /*uses_future=*/false);
-  } else if (kOps.at(op_index).lane == Lane::kCollective) {
+  if (!future && kOps.at(op_index).lane == Lane::kCollective) {
     route.lacks_future.at(op_index) = true;
     operation->update({.timing = record::Timing::kObserved});
   }
   if (!future || operation->asyncOp()) {
-    *work = c10::intrusive_ptr<c10d::Work>(
-        c10::make_intrusive<HostWork>(std::move(backend_work), operation));
+    work = c10::make_intrusive<HostWork>(work, operation);
+  }
+  if (future) {
+    // With a plain pointer the callback fits into its std::function. A backend completes every
+    // future, if only as it shuts down. uses_future sets up device streams, and here are none.
+    future->addCallback(
+        [owned = operation.release()](c10::ivalue::Future& completed) {
+          endFromFuture(*OperationPtr::reclaim(owned), completed);
+        },
+        /*uses_future=*/false);
   }
 }
 

@@ -1,10 +1,7 @@
 // How an event ends, unless it is timed on a GPU.
 #pragma once
 
-#include <ATen/core/ivalue.h>
-
-#include <memory>
-
+#include "hook/forwarding_work.h"
 #include "hook/group_registry.h"
 #include "hook/operation.h"
 
@@ -15,7 +12,6 @@ namespace commlens {
 
 /// Sees to it that a dispatched op ends. `work` is what the backend returned, or null for an op
 /// that returns nothing; it is replaced where the caller's waiting must be seen.
-void follow(const std::shared_ptr<Operation>& operation, Route& route, size_t op_index,
-            c10::IValue* work);
+void followOnHost(OperationPtr operation, Route& route, size_t op_index, WorkPtr& work);
 
 }  // namespace commlens

@@ -25,7 +25,7 @@ bool launchIsVisible(const Route& route, const Arguments& arguments) {
     return openNcclGroups() == 0;
   }
   // Only ProcessGroupNCCL is known to hold back collectives as well.
-  return open_batch.depth == 1 && open_batch.process_group == arguments.processGroup().get() &&
+  return open_batch.depth == 1 && open_batch.process_group == &arguments.processGroup() &&
          (route.backend == "nccl" || arguments.counter().lane != Lane::kCollective);
 }
 
@@ -59,7 +59,7 @@ void DeviceLaunch::markReady() {
   ready_ = timer_->mark(stream_);
 }
 
-void DeviceLaunch::follow(const std::shared_ptr<Operation>& operation, c10::IValue* work) && {
+void DeviceLaunch::follow(const OperationPtr& operation, WorkPtr& work) && {
   operation->endSpan();
   operations_.push_back(operation);
   blocking_ = !operation->asyncOp() && (!has_messages_ || open_batch.depth == 0);
@@ -68,8 +68,8 @@ void DeviceLaunch::follow(const std::shared_ptr<Operation>& operation, c10::IVal
       absorb(std::move(*open_batch.launch));
     }
     open_batch.launch = std::move(*this);
-  } else if (WorkPtr ours = submit(work != nullptr ? unbox<c10d::Work>(*work) : nullptr)) {
-    *work = std::move(ours);
+  } else {
+    work = submit(work);
   }
 }
 

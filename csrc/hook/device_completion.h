@@ -2,8 +2,6 @@
 // has no Work at all, so the times come from marks on streams.
 #pragma once
 
-#include <ATen/core/ivalue.h>
-
 #include <memory>
 #include <optional>
 #include <vector>
@@ -24,8 +22,8 @@ class DeviceLaunch {
   /// To be called last thing before the dispatch.
   void markReady();
 
-  /// Sees to it that the op ends, as follow() does on the host.
-  void follow(const std::shared_ptr<Operation>& operation, c10::IValue* work) &&;
+  /// Sees to it that the op ends, as followOnHost() does.
+  void follow(const OperationPtr& operation, WorkPtr& work) &&;
 
  private:
   friend WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error);
@@ -43,7 +41,7 @@ class DeviceLaunch {
   bool has_messages_;  // sends or recvs
   bool blocking_ = false;
   device::Mark ready_;
-  std::vector<std::shared_ptr<Operation>> operations_;
+  std::vector<OperationPtr> operations_;
 };
 
 /// Must enclose startCoalescing() and endCoalescing(), which the dispatcher doesn't see, for the

@@ -8,16 +8,20 @@
 #include <unordered_map>
 #include <utility>
 
+#include "hook/arguments.h"
 #include "hook/hook.h"
 #include "hook/nccl_backend.h"
 #include "process/fork.h"
 #include "process/recorder.h"
+#include "record/fingerprint.h"
 
 namespace commlens {
 namespace {
 
-using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Members = std::optional<std::vector<int64_t>>;
+
+/// Only after a sweep can another group have the address of one that the registry knew.
+std::atomic<uint64_t> registry_sweeps = 0;
 
 /// FNV-1a, spelt out because every rank must get the same value, whatever it was built with.
 uint32_t hashMembers(const Members& members) {
@@ -148,6 +152,7 @@ class GroupRegistry {
   Entry& add(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
              bool seq_aligned) {
     if (entries_.size() >= sweep_at_) {
+      ++registry_sweeps;
       std::erase_if(entries_, [](const auto& item) { return item.second.process_group.expired(); });
       sweep_at_ = (2 * entries_.size()) + 1;
     }
@@ -187,9 +192,28 @@ class GroupRegistry {
 
 }  // namespace
 
-Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
-  return process_group->hasBackends() ? GroupRegistry::get().findRoute(process_group, device)
-                                      : nullptr;
+[[gnu::hot]] Route* findRoute(c10d::ProcessGroup& process_group, c10::DeviceType device) {
+  struct Found {
+    const c10d::ProcessGroup* process_group;
+    uint64_t sweeps;
+    Route* route;
+    c10::DeviceType device;
+  };
+  thread_local std::array<Found, 16> recent{};
+
+  record::Fingerprint address;
+  address.add(reinterpret_cast<uintptr_t>(&process_group));
+  Found& found = recent.at(address.value() % recent.size());
+  const uint64_t sweeps = registry_sweeps;
+  if (found.process_group != &process_group || found.device != device || found.sweeps != sweeps) {
+    if (!process_group.hasBackends()) {
+      return nullptr;
+    }
+    Route* route =
+        GroupRegistry::get().findRoute(ProcessGroupPtr::reclaim_copy(&process_group), device);
+    found = {.process_group = &process_group, .sweeps = sweeps, .route = route, .device = device};
+  }
+  return found.route;
 }
 
 void declareWorld(const record::World& world) {

@@ -27,7 +27,6 @@ struct Route {
 };
 
 /// Valid for as long as `process_group` is. Null for a Python subclass, which has no backend.
-[[nodiscard]] Route* findRoute(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group,
-                               c10::DeviceType device);
+[[nodiscard]] Route* findRoute(c10d::ProcessGroup& process_group, c10::DeviceType device);
 
 }  // namespace commlens

@@ -15,7 +15,7 @@ record::Update endOfWait() {
 
 }  // namespace
 
-void endFromFuture(Operation& operation, const c10::ivalue::Future& future) {
+[[gnu::hot]] void endFromFuture(Operation& operation, const c10::ivalue::Future& future) {
   record::Update update{.end_ns = record::nowNs()};
   if (!operation.asyncOp()) {
     update.blocked_end_ns = update.end_ns;
@@ -27,10 +27,10 @@ void endFromFuture(Operation& operation, const c10::ivalue::Future& future) {
   }
 }
 
-HostWork::HostWork(WorkPtr work, std::shared_ptr<Operation> operation)
+HostWork::HostWork(WorkPtr work, OperationPtr operation)
     : ForwardingWork(std::move(work)), operation_(std::move(operation)) {}
 
-bool HostWork::wait(std::chrono::milliseconds timeout) {
+[[gnu::hot]] bool HostWork::wait(std::chrono::milliseconds timeout) {
   // A wait for an op that is over blocks nobody.
   const bool blocks = !operation_->succeeded();
   if (blocks) {

@@ -1,17 +1,16 @@
 #pragma once
 
-#include <memory>
-
 #include "hook/forwarding_work.h"
 #include "hook/operation.h"
+#include "process/pooled.h"
 
 namespace commlens {
 
 /// Sees the caller wait for an op that the host runs. It makes no call on the backend's Work that
 /// the caller didn't, except to ask how a finished op ended.
-class HostWork final : public ForwardingWork {
+class HostWork final : public ForwardingWork, public Pooled<HostWork> {
  public:
-  HostWork(WorkPtr work, std::shared_ptr<Operation> operation);
+  HostWork(WorkPtr work, OperationPtr operation);
 
   bool wait(std::chrono::milliseconds timeout) override;
   bool isCompleted() override;
@@ -20,7 +19,7 @@ class HostWork final : public ForwardingWork {
  private:
   void succeed(const record::Update& update);
 
-  std::shared_ptr<Operation> operation_;
+  OperationPtr operation_;
 };
 
 /// Ends an op as its completed future says.

@@ -1,4 +1,4 @@
-// The dispatcher kernel that sees every op, and its registration.
+// The dispatcher kernels that see every op, and their registration.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -7,13 +7,11 @@
 #include <vector>
 
 #include "hook/arguments.h"
-#include "hook/completion.h"
-#include "hook/device_completion.h"
 #include "hook/hook.h"
-#include "hook/operation.h"
+#include "hook/interception.h"
+#include "hook/signatures.h"
 #include "process/fault.h"
 #include "process/recorder.h"
-#include "record/clock.h"
 
 namespace commlens {
 namespace {
@@ -23,99 +21,106 @@ namespace {
 constexpr auto kHookKey = c10::DispatchKey::BackendSelect;
 constexpr c10::DispatchKeySet kAfterHook(c10::DispatchKeySet::FULL_AFTER, kHookKey);
 
-class Kernel final : public c10::OperatorKernel {
+/// Meta and fake tensors only pass through here while a graph is traced.
+bool communicates(c10::DispatchKeySet keys) {
+  return !keys.has_backend(c10::BackendComponent::MetaBit);
+}
+
+class BoxedKernel final : public c10::OperatorKernel {
  public:
-  Kernel(size_t op_index, const c10::FunctionSchema& schema)
-      : op_index_(op_index), roles_(kOps.at(op_index), schema) {}
+  BoxedKernel(size_t op_index, const c10::FunctionSchema& schema)
+      : op_index_(op_index),
+        roles_(rolesOf(kOps.at(op_index), schema)),
+        returns_work_(!schema.returns().empty()) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
-    Launched launched;
-    // Meta and fake tensors only pass through here while a graph is traced.
-    if (!keys.has_backend(c10::BackendComponent::MetaBit)) {
-      contained([&] { launch(*stack, launched); });
-    }
-    try {
-      std::optional<DispatchScope> scope;
-      if (launched.dispatch) {
-        scope.emplace(*launched.dispatch);
-      }
-      op.redispatchBoxed(keys & kAfterHook, stack);
-    } catch (const std::exception&) {
-      if (launched.operation) {
-        refuse(*launched.operation, *launched.route);
-      }
-      throw;
-    }
-    if (launched.operation && launched.operation->needsFollowing()) {
+    ProcessGroupPtr process_group;  // the dispatch empties the stack
+    Interception interception;
+    if (communicates(keys)) {
       contained([&] {
-        c10::IValue* work = roles_.returns_work ? &stack->back() : nullptr;
-        if (launched.on_device) {
-          std::move(*launched.on_device).follow(launched.operation, work);
-        } else {
-          follow(launched.operation, *launched.route, op_index_, work);
+        Arguments arguments(op_index_);
+        const c10::ArrayRef<c10::IValue> values = torch::jit::last(*stack, roles_.size());
+        for (size_t index = 0; index < values.size(); ++index) {
+          arguments.takeBoxed(roles_[index], values[index]);
         }
+        process_group = ProcessGroupPtr::reclaim_copy(&arguments.processGroup());
+        interception.launch(arguments);
       });
+    }
+    interception.dispatch(returns_work_, [&] { op.redispatchBoxed(keys & kAfterHook, stack); });
+    if (interception.needsFollowing()) {
+      WorkPtr work = returns_work_ ? unbox<c10d::Work>(stack->back()) : nullptr;
+      const c10d::Work* theirs = work.get();
+      interception.follow(work);
+      if (work.get() != theirs) {
+        stack->back() = std::move(work);
+      }
     }
   }
 
  private:
-  struct Launched {
-    c10::intrusive_ptr<c10d::ProcessGroup> process_group;  // keeps the route valid
-    Route* route = nullptr;
-    std::shared_ptr<Operation> operation;
-    std::optional<Dispatch> dispatch;  // these two for NCCL alone
-    std::optional<DeviceLaunch> on_device;
-  };
+  size_t op_index_;
+  Roles roles_;
+  bool returns_work_;
+};
 
-  void launch(const torch::jit::Stack& stack, Launched& launched) const {
-    const Arguments arguments(kOps.at(op_index_), roles_, stack);
-    const auto device = arguments.device();
-    launched.process_group = arguments.processGroup();
-    launched.route = device ? findRoute(launched.process_group, device->type()) : nullptr;
-    if (launched.route == nullptr) {
-      return;
+template <typename Signature>
+class TypedKernel;
+
+template <typename Result, typename... Values>
+class TypedKernel<Result(Values...)> {
+ public:
+  /// Throws if the op has another type.
+  TypedKernel(size_t op_index, const c10::OperatorHandle& op)
+      : op_(op.typed<Result(Values...)>()),
+        op_index_(op_index),
+        roles_(rolesOf(kOps.at(op_index), op.schema())) {}
+
+  [[gnu::hot]] Result operator()(c10::DispatchKeySet keys, Values... values) const {
+    Interception interception;
+    if (communicates(keys)) {
+      contained([&] {
+        Arguments arguments(op_index_);
+        size_t index = 0;
+        (arguments.take(roles_[index++], values), ...);
+        interception.launch(arguments);
+      });
     }
-    const Route& route = *launched.route;
-    launched.operation = std::make_shared<Operation>(route, arguments);
-    if (route.communicator) {
-      launchOnNccl(arguments, launched);
-    } else if (Recorder::get().enabled()) {
-      launched.operation->begin(route, arguments, expectedTiming(route, op_index_), nullptr);
+    Result result = interception.dispatch(/*returns_work=*/true, [&] {
+      return op_.redispatch(keys & kAfterHook, std::forward<Values>(values)...);
+    });
+    if (interception.needsFollowing()) {
+      if constexpr (std::is_same_v<Result, WorkPtr>) {
+        interception.follow(result);
+      } else {
+        interception.follow(std::get<WorkPtr>(result));
+      }
     }
+    return result;
   }
 
-  static void launchOnNccl(const Arguments& arguments, Launched& launched) {
-    const Route& route = *launched.route;
-    Dispatch& dispatch = launched.dispatch.emplace(Dispatch{.group = route.group});
-    if (!Recorder::get().enabled()) {
-      return;
-    }
-    contained([&] { launched.on_device = DeviceLaunch::prepare(route, arguments); });
-    const auto timing = launched.on_device ? record::Timing::kDevice : record::Timing::kLaunch;
-    launched.operation->begin(route, arguments, timing, &dispatch);
-    if (launched.on_device) {
-      launched.on_device->markReady();
-    }
-  }
-
-  /// To be called while the dispatch's exception is being handled.
-  void refuse(Operation& operation, const Route& route) const {
-    record::Update update;
-    if (route.followed) {
-      update.end_ns = record::nowNs();
-      update.blocked_end_ns = operation.asyncOp() ? std::nullopt : update.end_ns;
-    }
-    operation.fail(update, std::current_exception());
-    // An op without a Work runs inside the dispatch, so it did start.
-    if (roles_.returns_work) {
-      operation.returnSeq();
-    }
-  }
-
+ private:
+  c10::TypedOperatorHandle<Result(Values...)> op_;
   size_t op_index_;
   Roles roles_;
 };
+
+torch::CppFunction kernelFor(size_t op_index, const c10::OperatorHandle& op) {
+  std::optional<torch::CppFunction> kernel;
+  try {
+    forEachSignature([&]<typename Signature>(std::string_view variant) {
+      if (variant == kOps.at(op_index).variant) {
+        kernel.emplace(TypedKernel<Signature>(op_index, op));
+      }
+    });
+  } catch (const c10::Error&) {
+    kernel.reset();
+  }
+  return kernel ? std::move(*kernel)
+                : torch::CppFunction::makeFromBoxedFunctor(
+                      std::make_unique<BoxedKernel>(op_index, op.schema()));
+}
 
 std::vector<std::string> registerKernels() {
   Recorder::get();
@@ -129,8 +134,7 @@ std::vector<std::string> registerKernels() {
     }
     contained([&] {
       TORCH_CHECK(!op->hasKernelForDispatchKey(kHookKey), "another library has hooked ", variant);
-      library->impl(variant.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                         std::make_unique<Kernel>(index, op->schema())));
+      library->impl(variant.c_str(), kernelFor(index, *op));
       hooked.push_back(variant);
     });
   }

@@ -19,6 +19,17 @@ std::shared_ptr<const Label> regionFor(const Arguments& arguments) {
   return for_another_thread ? latestRegion() : threadRegion();
 }
 
+/// The group and the device settle the route.
+uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op) {
+  record::Fingerprint fingerprint;
+  for (const record::Shared* shared : {launch.group, launch.site, launch.region}) {
+    fingerprint.add(shared != nullptr ? shared->hash : 0);
+  }
+  fingerprint.add(static_cast<uint64_t>(async_op));
+  arguments.addTo(fingerprint);
+  return fingerprint.value();
+}
+
 }  // namespace
 
 std::string errorText(const std::exception_ptr& error) {
@@ -37,11 +48,9 @@ std::string errorText(const std::exception_ptr& error) {
 }
 
 Operation::Operation(const Route& route, const Arguments& arguments)
-    : group_(route.group),
-      counter_(arguments.counter()),
-      any_source_(arguments.anySource()),
-      async_op_(arguments.asyncOp()),
-      seq_(any_source_ ? std::nullopt : group_->takeSeq(counter_)) {}
+    : unnumbered_in_(arguments.anySource() ? route.group : nullptr),
+      tag_(arguments.counter().tag),
+      async_op_(arguments.asyncOp()) {}
 
 Operation::~Operation() {
   if (!succeeded_) {
@@ -49,40 +58,49 @@ Operation::~Operation() {
   }
 }
 
-void Operation::begin(const Route& route, const Arguments& arguments, record::Timing timing,
-                      Dispatch* dispatch) {
+[[gnu::hot]] void Operation::begin(const Route& route, const Arguments& arguments,
+                                   std::optional<uint64_t> seq, record::Timing timing,
+                                   Dispatch* dispatch) {
   Recorder& recorder = Recorder::get();
   record::Writer& writer = recorder.writer();
   const Caller caller = findCaller();
   const std::shared_ptr<const Label> region = regionFor(arguments);
-  if (counter_.lane != Lane::kCollective) {
+  if (arguments.counter().lane != Lane::kCollective) {
     async_op_ = !caller.blocking_p2p;
   }
+  record::Launch launch{.group = &route.group->packed(),
+                        .site = caller.site != nullptr ? &caller.site->packed : nullptr,
+                        .region = region ? &region->packed : nullptr,
+                        .launch_ns = record::nowNs(),
+                        .seq = seq,
+                        .step = recorder.steps(),
+                        .timing = timing};
+  launch.fingerprint = fingerprintOf(launch, arguments, async_op_);
 
+  auto profilers = Span::profilers();
+  if (!profilers && dispatch == nullptr && writer.repeat(launch, ticket_)) {
+    writer_ = &writer;
+    return;
+  }
   thread_local record::Call call;
   arguments.describe(route, call);
   call.async_op = async_op_;
-  const Description description{
-      .launch = {.call = &call,
-                 .group = &group_->packed(),
-                 .site = caller.site != nullptr ? &caller.site->packed : nullptr,
-                 .region = region ? &region->packed : nullptr,
-                 .launch_ns = record::nowNs(),
-                 .seq = seq_,
-                 .step = recorder.steps(),
-                 .timing = timing},
-      .group = group_.get(),
-      .site = caller.site,
-      .region = region.get(),
-      .any_source = any_source_};
-  ticket_ = writer.begin(description.launch);
+  launch.call = &call;
+  ticket_ = writer.begin(launch);
   writer_ = &writer;
   if (dispatch != nullptr) {
     dispatch->event = ticket_;
-    dispatch->launch = description.launch;
+    dispatch->launch = launch;
     dispatch->region = region;
   }
-  span_ = Span::begin(description, arguments.inputs());
+  if (profilers) {
+    const Description description{.launch = launch,
+                                  .group = route.group.get(),
+                                  .site = caller.site,
+                                  .region = region.get(),
+                                  .any_source = anySource()};
+    span_ = Span::begin(description, arguments.inputs(), std::move(*profilers));
+  }
 }
 
 void Operation::endSpan() {
@@ -91,7 +109,7 @@ void Operation::endSpan() {
   }
 }
 
-void Operation::update(const record::Update& update) noexcept {
+[[gnu::hot]] void Operation::update(const record::Update& update) noexcept {
   contained([&] {
     if (writer_ != nullptr) {
       writer_->update(ticket_, update);
@@ -102,17 +120,18 @@ void Operation::update(const record::Update& update) noexcept {
   });
 }
 
-void Operation::succeed(record::Update update, std::optional<int64_t> source) noexcept {
+[[gnu::hot]] void Operation::succeed(record::Update update,
+                                     std::optional<int64_t> source) noexcept {
   update.status = record::Status::kOk;
   if (source && !numbered_.test_and_set()) {
-    update.source = group_->globalRank(source);
+    update.source = unnumbered_in_->globalRank(source);
     contained([&] {
-      update.seq = group_->takeSeq({.lane = Lane::kRecv, .peer = *source, .tag = counter_.tag});
+      update.seq = unnumbered_in_->takeSeq({.lane = Lane::kRecv, .peer = *source, .tag = tag_});
     });
   }
   this->update(update);
   // Only now, so that whoever sees this also finds the event finished.
-  succeeded_ = true;
+  succeeded_.store(true, std::memory_order_release);
 }
 
 void Operation::fail(record::Update update, const std::exception_ptr& error) noexcept {
@@ -121,14 +140,6 @@ void Operation::fail(record::Update update, const std::exception_ptr& error) noe
     update.status = record::Status::kFailed;
     update.error = text;
     this->update(update);
-  });
-}
-
-void Operation::returnSeq() noexcept {
-  contained([&] {
-    if (seq_ && group_->returnSeq(counter_, *seq_)) {
-      update({.withdraw_seq = true});
-    }
   });
 }
 

@@ -39,18 +39,19 @@ std::string rowName(const Description& description) {
 
 }  // namespace
 
-std::unique_ptr<Span> Span::begin(const Description& description, const Tensors& inputs) {
-  auto callbacks = at::getStepCallbacksUnlessEmpty(kSpanScope);
-  if (!callbacks) {
-    return nullptr;
-  }
+std::optional<at::StepCallbacks> Span::profilers() {
+  return at::getStepCallbacksUnlessEmpty(kSpanScope);
+}
+
+std::unique_ptr<Span> Span::begin(const Description& description, const Tensors& inputs,
+                                  at::StepCallbacks profilers) {
   // One by one, since the profiler leaves out the shapes of a list longer than 30.
   std::vector<c10::IValue> values;
   values.reserve(inputs.size());
   for (const at::Tensor* tensor : inputs) {
     values.emplace_back(*tensor);
   }
-  auto span = std::make_unique<Span>(description, std::move(*callbacks));
+  auto span = std::make_unique<Span>(description, std::move(profilers));
 
   const std::scoped_lock lock(forkSafeMutex<Span>());
   if (spanBoard().closed == 0) {

@@ -14,8 +14,10 @@ namespace commlens {
 /// has stopped, provided closeSpans() ran first.
 class Span {
  public:
-  /// Null unless a profiler is watching this thread.
-  static std::unique_ptr<Span> begin(const Description& description, const Tensors& inputs);
+  /// Null unless one is watching this thread.
+  static std::optional<at::StepCallbacks> profilers();
+  static std::unique_ptr<Span> begin(const Description& description, const Tensors& inputs,
+                                     at::StepCallbacks profilers);
 
   Span(const Description& description, at::StepCallbacks callbacks);
   Span(const Span&) = delete;

@@ -46,13 +46,6 @@ void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
   packed_ = record::packGroup(fields_);
 }
 
-std::optional<int64_t> Comm::globalRank(int rank) const {
-  if (!fields_.members || rank < 0 || rank >= size()) {
-    return std::nullopt;
-  }
-  return (*fields_.members)[rank];
-}
-
 /// The proxy sees a time some microseconds after the GPU has noted it, so the least difference seen
 /// lately is the best offset. It can't have been noted before the op was queued, though, which
 /// puts the offset right again if the GPU's clock is set back.

@@ -20,7 +20,9 @@ class Comm {
 
   /// Learns its members from a c10d op that runs on it: NCCL knows no global ranks.
   void adopt(const Group& group, std::optional<int64_t> peer);
-  [[nodiscard]] std::optional<int64_t> globalRank(int rank) const;
+  [[nodiscard]] std::optional<int64_t> globalRank(int rank) const {
+    return fields_.globalRank(rank);
+  }
 
   /// The group of the ops that the dispatcher doesn't see. It is apart from c10d's, whose numbering
   /// would otherwise depend on how threads interleave.

@@ -40,16 +40,13 @@ void Links::enterState(uint64_t id, uint8_t step, int state, size_t bytes) {
   if (link == nullptr) {
     return;
   }
+  Step& entered = link->steps.at(step % kStepsInFlight);
   WaitingFor waiting_for = WaitingFor::kGpu;
   if (state == abi::kSendWaitsForPeer || state == abi::kRecvWaitsForPeer) {
     waiting_for = WaitingFor::kPeer;
   } else if (state == abi::kSendWaitsForNetwork || state == abi::kRecvWaitsForFlush) {
     waiting_for = WaitingFor::kNetwork;
-  }
-  Step& entered = link->steps.at(step % kStepsInFlight);
-  // In other states NCCL passes the size of some earlier step.
-  if (state == abi::kSendWaitsForNetwork || state == abi::kRecvWaitsForFlush) {
-    entered.bytes = bytes;
+    entered.bytes = bytes;  // in other states NCCL passes the size of some earlier step
   }
   // It repeats a state for as long as it lasts, and only the oldest step says what holds a link up.
   if (std::exchange(entered.waiting_for, waiting_for) != waiting_for &&

@@ -22,7 +22,7 @@ void setCallerFinder(CallerFinder finder) {
   caller_finder = finder;
 }
 
-Caller findCaller() {
+[[gnu::hot]] Caller findCaller() {
   const CallerFinder finder = caller_finder;
   return finder == nullptr ? Caller{} : finder();
 }
@@ -33,7 +33,7 @@ void setRegion(std::optional<std::string> name) {
   latestRegionSlot() = thread_region;
 }
 
-const std::shared_ptr<const Label>& threadRegion() {
+[[gnu::hot]] const std::shared_ptr<const Label>& threadRegion() {
   return thread_region;
 }
 

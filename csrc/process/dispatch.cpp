@@ -15,16 +15,16 @@ void watchDispatches(const DispatchWatcher& watcher) {
   dispatch_watcher = &watcher;
 }
 
-DispatchScope::DispatchScope(const Dispatch& dispatch) : watcher_(dispatch_watcher) {
-  if (watcher_ != nullptr) {
-    contained([&] { watcher_->enter(dispatch); });
-  }
+bool dispatchesAreWatched() {
+  return dispatch_watcher != nullptr;
 }
 
-DispatchScope::~DispatchScope() {
-  if (watcher_ != nullptr) {
-    contained(watcher_->leave);
-  }
+void DispatchScope::enter(const Dispatch& dispatch) {
+  contained([&] { dispatch_watcher.load()->enter(dispatch); });
+}
+
+void DispatchScope::leave() {
+  contained(dispatch_watcher.load()->leave);
 }
 
 }  // namespace commlens

@@ -26,16 +26,29 @@ struct DispatchWatcher {
 
 /// `watcher` must stay for good.
 void watchDispatches(const DispatchWatcher& watcher);
+[[nodiscard]] bool dispatchesAreWatched();
 
 class DispatchScope {
  public:
-  explicit DispatchScope(const Dispatch& dispatch);
+  /// Does nothing for null. Otherwise there must be a watcher.
+  explicit DispatchScope(const Dispatch* dispatch) : entered_(dispatch != nullptr) {
+    if (entered_) {
+      enter(*dispatch);
+    }
+  }
   DispatchScope(const DispatchScope&) = delete;
   DispatchScope& operator=(const DispatchScope&) = delete;
-  ~DispatchScope();
+  ~DispatchScope() {
+    if (entered_) {
+      leave();
+    }
+  }
 
  private:
-  const DispatchWatcher* watcher_;
+  static void enter(const Dispatch& dispatch);
+  static void leave();
+
+  bool entered_;
 };
 
 }  // namespace commlens

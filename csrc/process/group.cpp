@@ -12,15 +12,7 @@ Group::Group(record::Group fields, bool named, uint64_t prior_ops)
       named_(named),
       collectives_(prior_ops) {}
 
-std::optional<int64_t> Group::globalRank(std::optional<int64_t> group_rank) const {
-  if (!group_rank || !fields_.members || *group_rank < 0 ||
-      *group_rank >= std::ssize(*fields_.members)) {
-    return std::nullopt;
-  }
-  return (*fields_.members)[*group_rank];
-}
-
-std::optional<uint64_t> Group::takeSeq(const Counter& counter) {
+[[gnu::hot]] std::optional<uint64_t> Group::takeSeq(const Counter& counter) {
   if (counter.lane == Lane::kCollective) {
     return ++collectives_;
   }

@@ -33,7 +33,9 @@ class Group {
   [[nodiscard]] const record::Shared& packed() const { return packed_; }
   /// Whether the user or a DeviceMesh chose the label.
   [[nodiscard]] bool named() const { return named_; }
-  [[nodiscard]] std::optional<int64_t> globalRank(std::optional<int64_t> group_rank) const;
+  [[nodiscard]] std::optional<int64_t> globalRank(std::optional<int64_t> group_rank) const {
+    return fields_.globalRank(group_rank);
+  }
 
   /// Numbers an op, from 1. Null for a counter beyond the first kMaxCounters.
   std::optional<uint64_t> takeSeq(const Counter& counter);

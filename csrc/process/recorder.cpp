@@ -11,7 +11,7 @@
 
 namespace commlens {
 
-Recorder& Recorder::get() {
+[[gnu::hot]] Recorder& Recorder::get() {
   static auto* recorder = new Recorder;
   return *recorder;
 }
@@ -55,7 +55,7 @@ int64_t Recorder::rank() const {
   return world_.rank;
 }
 
-record::Writer& Recorder::writer() {
+[[gnu::hot]] record::Writer& Recorder::writer() {
   if (record::Writer* made = writer_) {
     return *made;
   }

@@ -13,12 +13,10 @@ namespace {
 
 const Plumbing* known_plumbing = nullptr;
 
-/// A string's text as UTF-8. CPython's own conversion allocates, and so needs the GIL.
-std::string_view textOf(PyObject* string, std::string& buffer) {
+/// CPython's own conversion allocates, and so needs the GIL.
+[[gnu::noinline]] std::string_view encode(PyObject* string) {
+  thread_local std::string buffer;
   const auto length = static_cast<size_t>(PyUnicode_GET_LENGTH(string));
-  if (PyUnicode_IS_ASCII(string)) {
-    return {static_cast<const char*>(PyUnicode_DATA(string)), length};
-  }
   buffer.clear();
   for (size_t index = 0; index < length; ++index) {
     const Py_UCS4 point = PyUnicode_READ_CHAR(string, static_cast<Py_ssize_t>(index));
@@ -33,6 +31,15 @@ std::string_view textOf(PyObject* string, std::string& buffer) {
     }
   }
   return buffer;
+}
+
+/// As UTF-8, valid until the next call.
+std::string_view textOf(PyObject* string) {
+  if (!PyUnicode_IS_ASCII(string)) {
+    return encode(string);
+  }
+  return {static_cast<const char*>(PyUnicode_DATA(string)),
+          static_cast<size_t>(PyUnicode_GET_LENGTH(string))};
 }
 
 bool isPlumbing(std::string_view file) {
@@ -62,6 +69,12 @@ class SiteCache {
         found->second.file == file && found->second.lines == lines) {
       return &found->second.site;
     }
+    return add(frames, file, lines);
+  }
+
+ private:
+  [[gnu::noinline]] const Label* add(const Frames& frames, std::string_view file,
+                                     std::string_view lines) {
     const int line = PyCode_Addr2Line(frames.code(), frames.offsetBytes());
     if (line < 0) {
       return nullptr;
@@ -73,12 +86,12 @@ class SiteCache {
     bytes_ += sizeof(Entry) + lines.size() + (3 * file.size());
     Entry entry{.file = std::string(file),
                 .lines = std::string(lines),
-                .first_line = first_line,
+                .first_line = frames.code()->co_firstlineno,
                 .site = Label(std::string(file) + ":" + std::to_string(line))};
+    const Key key(frames.code(), frames.offsetBytes());
     return &entries_.insert_or_assign(key, std::move(entry)).first->second.site;
   }
 
- private:
   static constexpr size_t kBudgetBytes = size_t{1} << 20;
 
   using Key = std::pair<const PyCodeObject*, int>;
@@ -99,14 +112,13 @@ void setPlumbing(Plumbing plumbing) {
   known_plumbing = new Plumbing(std::move(plumbing));
 }
 
-Caller findPythonCaller() {
+[[gnu::hot, gnu::flatten]] Caller findPythonCaller() {
   thread_local SiteCache sites;
-  thread_local std::string buffer;
   Caller caller;
   for (Frames frames; frames.next();) {
-    const std::string_view file = textOf(frames.code()->co_filename, buffer);
+    const std::string_view file = textOf(frames.code()->co_filename);
     if (file == known_plumbing->c10d_file) {
-      const std::string_view function = textOf(frames.code()->co_name, buffer);
+      const std::string_view function = textOf(frames.code()->co_name);
       caller.blocking_p2p |= function == "send" || function == "recv";
     } else if (!isPlumbing(file)) {
       caller.site = sites.find(frames, file);

@@ -59,7 +59,7 @@ Frame* innermostOf(PyThreadState* thread) {
 
 }  // namespace
 
-bool Frames::next() {
+[[gnu::hot]] bool Frames::next() {
   if (!started_) {
     started_ = true;
     // Once it is shutting down, the interpreter frees the frames of other threads.

@@ -57,7 +57,7 @@ Shared packGroup(const Group& group) {
   return Shared(std::move(out));
 }
 
-Shared packText(std::string_view text) {
+[[gnu::noinline]] Shared packText(std::string_view text) {
   std::string out;
   Packer(out).put(text.substr(0, kMaxTextBytes));
   return Shared(std::move(out));

@@ -45,6 +45,12 @@ struct Group {
   std::optional<std::vector<int64_t>> members;  // global ranks, in the group's order
   int64_t generation = 0;
   bool seq_aligned = true;  // every op of the group was counted
+
+  [[nodiscard]] std::optional<int64_t> globalRank(std::optional<int64_t> group_rank) const {
+    const bool known =
+        group_rank && members && *group_rank >= 0 && *group_rank < std::ssize(*members);
+    return known ? std::optional((*members)[*group_rank]) : std::nullopt;
+  }
 };
 
 /// A packed group, site, region or error, with a hash that stands for it in look-ups.

@@ -5,6 +5,9 @@
 namespace commlens::record {
 
 Heartbeat::Heartbeat(Writer& writer)
-    : thread_(repeatInBackground("commlens", kPeriod, [&writer] { writer.beat(); })) {}
+    : thread_(repeatInBackground("commlens", kPeriod, [&writer] {
+        writer.beat();
+        writer.prepare();
+      })) {}
 
 }  // namespace commlens::record

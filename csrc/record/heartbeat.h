@@ -8,6 +8,7 @@
 namespace commlens::record {
 
 /// A thread that shows readers that the process is alive, whatever the job's threads are doing.
+/// It also does the waiting for the file system.
 class Heartbeat {
  public:
   /// The last beats must show which rank died first, and a launcher ends the rest within 0.1 s.

@@ -80,6 +80,7 @@ inline constexpr Bits kHasSeqBit{12, 1};
 inline constexpr Bits kHasSourceBit{13, 1};
 inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how the event ends
 inline constexpr Bits kFutureTakenBit{15, 1};
+inline constexpr Bits kTotalBit{3, 1};  // of a claimed cell, which then holds a TotalBody for good
 inline constexpr Bits kStepCountBits{3, 3};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
@@ -122,6 +123,17 @@ struct StepsBody {
   std::array<int64_t, 6> end_ns;
 };
 
+/// Counts every event of one op, backend and group. Each word is rewritten by itself.
+struct TotalBody {
+  uint32_t key;  // a definition
+  uint32_t reserved;
+  uint64_t events;
+  uint64_t bytes;
+  uint64_t failed;
+  uint64_t timed;  // the ok events with a start and an end
+  uint64_t duration_ns;
+};
+
 // The next two are notes from NCCL on the event whose number they carry. They are rewritten in
 // place, so each of their words must make sense by itself.
 
@@ -157,6 +169,7 @@ struct Cell {
     DefinitionBody definition;
     ContinuationBody continuation;
     StepsBody steps;
+    TotalBody total;
     KernelBody kernel;
     LinkBody link;
   };

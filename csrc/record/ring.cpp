@@ -1,6 +1,7 @@
 #include "record/ring.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace commlens::record {
@@ -16,6 +17,8 @@ constexpr size_t bytesFor(uint32_t cells) {
 
 // A short run leaves a small file, and a long one asks the file system once in 4,681 ops.
 constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;
+constexpr size_t kLeastPreparedBytes = size_t{32} << 10;
+constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
 }  // namespace
 
@@ -38,7 +41,8 @@ Ring::Ring(Storage& storage, std::function<void(std::error_code)> on_full)
 uint32_t Ring::claim() {
   for (;; ++skipped_) {
     advance();
-    const uint32_t index = cursor_++;
+    const uint32_t index = cursor_;
+    cursor_.store(index + 1, std::memory_order_relaxed);
     Cell& cell = cells_[index];
     const Kind kind = cell.kind();
     const bool in_use =
@@ -63,7 +67,7 @@ void Ring::advance() {
   ++laps_;
 }
 
-bool Ring::grow() {
+[[gnu::noinline]] bool Ring::grow() {
   if (size_ == limit_) {
     return false;
   }
@@ -78,6 +82,27 @@ bool Ring::grow() {
   return true;
 }
 
+void Ring::prepare() {
+  const uint32_t cursor = cursor_;
+  const uint32_t moved = cursor - std::exchange(prepared_at_, cursor);  // huge after a wrap
+  if (moved == 0) {
+    return;
+  }
+  const size_t from = bytesFor(cursor);
+  const size_t to =
+      from + std::clamp(8 * kCellBytes * moved, kLeastPreparedBytes, kMostPreparedBytes);
+  const size_t first = bytesFor(cellsIn(kMinBytes));
+  const size_t limit = bytesFor(cellsIn(storage_.limitBytes()));
+  const size_t step = kGrowthCells * kCellBytes;
+  const size_t steps = (std::max(to, first) - first + step - 1) / step;
+  // grow() meets the same error, and reports it.
+  std::ignore = storage_.reserve(std::min(first + (steps * step), limit));
+  storage_.populate(from, to);
+  if (to > limit) {
+    storage_.populate(0, to - limit + kHeaderBytes);
+  }
+}
+
 void Ring::evict(Cell& cell) {
   const uint64_t stamp = cell.stamp;
   retract(cell, makeStamp(Kind::kClaimed, 0));
@@ -89,8 +114,8 @@ void Ring::evict(Cell& cell) {
   }
 }
 
-bool Ring::makeRoom(std::string_view payload) {
-  const size_t needed = payload.size() / sizeof(ContinuationBody::payload) * 8;
+bool Ring::makeRoom(size_t payload_bytes) {
+  const size_t needed = payload_bytes / sizeof(ContinuationBody::payload) * 8;
   while (size_ < needed && needed <= limit_ && grow()) {
   }
   return size_ >= needed;

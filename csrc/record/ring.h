@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -34,10 +35,14 @@ class Ring {
 
   /// Whether a payload may be defined: at most an eighth of the ring, grown for it if need be, so
   /// that the definitions of one event always fit together.
-  [[nodiscard]] bool makeRoom(std::string_view payload);
+  [[nodiscard]] bool makeRoom(size_t payload_bytes);
   /// Writes a definition with one user. It takes over the caller's use of each of `uses`.
   [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses);
   void release(uint32_t definition);
+
+  /// Allocates and maps the cells that will be claimed next, so that no claim waits for that. One
+  /// thread may call it at intervals, beside the thread that calls the rest.
+  void prepare();
 
   /// From now on the ring notes which blocks of cells change. All that are in use count as changed.
   void trackChanges();
@@ -64,7 +69,8 @@ class Ring {
   Cell* cells_;
   uint32_t limit_;  // all in cells
   uint32_t size_;
-  uint32_t cursor_ = 0;
+  std::atomic<uint32_t> cursor_ = 0;
+  uint32_t prepared_at_ = 0;
   uint32_t skipped_ = 0;  // in this lap
   uint32_t laps_ = 0;
   bool crowded_ = false;

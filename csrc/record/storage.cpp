@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 namespace commlens::record {
@@ -49,7 +50,11 @@ Storage::~Storage() {
 }
 
 std::error_code Storage::reserve(size_t bytes) {
-  if (fd_ >= 0 && bytes > reserved_bytes_) {
+  if (fd_ < 0 || bytes <= reserved_bytes_) {
+    return {};
+  }
+  const std::scoped_lock lock(reserving_);
+  if (bytes > reserved_bytes_) {
     int error = EINTR;
     while (error == EINTR) {
       error = posix_fallocate(fd_, static_cast<off_t>(reserved_bytes_),
@@ -61,6 +66,15 @@ std::error_code Storage::reserve(size_t bytes) {
     reserved_bytes_ = bytes;
   }
   return {};
+}
+
+void Storage::populate(size_t from, size_t to) const {
+  constexpr int kPopulateWrite = 23;  // from Linux 5.14; earlier ones refuse it, which is harmless
+  from -= from % static_cast<size_t>(getpagesize());
+  to = std::min<size_t>(to, reserved_bytes_);
+  if (from < to) {
+    madvise(data_ + from, to - from, kPopulateWrite);
+  }
 }
 
 void Storage::reveal() {

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <mutex>
 #include <system_error>
 
 namespace commlens::record {
 
 /// The memory of one record: a mapped file, or anonymous pages. The whole limit is mapped at once,
 /// so addresses never move, but only what reserve() has granted may be touched. A forked child
-/// does not inherit the mapping. Not thread-safe.
+/// does not inherit the mapping. Any thread may reserve and populate.
 class Storage {
  public:
   /// Both throw std::system_error.
@@ -23,6 +25,8 @@ class Storage {
 
   /// Makes the first `bytes` safe to write. Without this, a full disk would be a SIGBUS.
   [[nodiscard]] std::error_code reserve(size_t bytes);
+  /// Takes the page faults that writing to these bytes would, as far as they are reserved.
+  void populate(size_t from, size_t to) const;
   /// Gives the file its name, once it has a header. Throws std::system_error.
   void reveal();
   /// In a forked child, lets go of the parent's file.
@@ -38,7 +42,8 @@ class Storage {
   void map(int flags);
 
   size_t limit_bytes_;
-  size_t reserved_bytes_ = 0;
+  std::atomic<size_t> reserved_bytes_ = 0;
+  std::mutex reserving_;  // where glibc emulates it, allocating writes zeros
   std::byte* data_ = nullptr;
   int fd_ = -1;
   std::filesystem::path path_;

@@ -54,7 +54,8 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
     : storage_(std::move(storage)),
       ring_(*storage_, std::move(on_full)),
       calls_(ring_),
-      shared_(ring_) {
+      shared_(ring_),
+      totals_(ring_) {
   Header& header = ring_.header();
   header.magic = kMagic;
   header.version = kFormatVersion;
@@ -70,11 +71,44 @@ Ticket Writer::begin(const Launch& launch) {
     return {};
   }
   const std::scoped_lock lock(mutex_);
+  KnownCall call{
+      .fingerprint = launch.fingerprint,
+      .bytes = launch.call->bytes,
+      .total = totals_.cellFor(*launch.call, launch.group, [&] { return useShared(launch.group); }),
+      .async_op = launch.call->async_op};
   // The event's cell comes first, so that the cursor frees its definitions before it meets them.
-  const Ticket ticket{.cell = ring_.claim(), .number = ring_.header().events};
-  Cell& cell = ring_[ticket.cell];
+  const uint32_t index = ring_.claim();
+  call.definition = useCall(launch);
+  call.stamp = ring_[call.definition].stamp;
+  recent_[launch.fingerprint % recent_.size()] = call;
+  return write(index, launch, call);
+}
+
+[[gnu::hot, gnu::flatten]] bool Writer::repeat(const Launch& launch, Ticket& ticket) {
+  if (abandoned_ || launch.fingerprint == 0) {
+    return false;
+  }
+  const std::scoped_lock lock(mutex_);
+  const KnownCall& call = recent_[launch.fingerprint % recent_.size()];
+  Cell& definition = ring_[call.definition];
+  if (call.fingerprint != launch.fingerprint || call.stamp != definition.stamp) {
+    return false;
+  }
+  ++definition.definition.users;
+  ticket = write(ring_.claim(), launch, call);
+  return true;
+}
+
+Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call) {
+  const Ticket ticket{.cell = index, .total = call.total, .number = ring_.header().events};
+  TotalBody& total = ring_[call.total].total;
+  ring_.noteChange(call.total);
+  publish(total.events, total.events + 1);
+  publish(total.bytes, total.bytes + call.bytes);
+
+  Cell& cell = ring_[index];
   cell.event = {.launch_ns = launch.launch_ns,
-                .call = useCall(launch),
+                .call = call.definition,
                 .outcome = kNoCell,
                 .seq = static_cast<uint32_t>(launch.seq.value_or(0)),
                 .step = static_cast<uint32_t>(launch.step),
@@ -87,7 +121,7 @@ Ticket Writer::begin(const Launch& launch) {
   stamp = kFollowedBit.with(stamp, true);
   if (launch.onHost()) {
     stamp = hasMomentBit(Moment::kStart).with(stamp, true);
-    stamp = hasMomentBit(Moment::kBlockedStart).with(stamp, !launch.call->async_op);
+    stamp = hasMomentBit(Moment::kBlockedStart).with(stamp, !call.async_op);
   }
   publish(cell.stamp, stamp);
   publish(ring_.header().events, ticket.number + 1);
@@ -102,7 +136,7 @@ uint32_t Writer::useCall(const Launch& launch) {
   const size_t payload_at = key_.size();
   const auto payload = [&] { return std::string_view(key_).substr(payload_at); };
   packCall(*launch.call, Detail::kFull, key_);
-  if (!ring_.makeRoom(payload())) {
+  if (!ring_.makeRoom(payload().size())) {
     key_.resize(payload_at);
     packCall(*launch.call, Detail::kWithoutLists, key_);
   }
@@ -112,13 +146,14 @@ uint32_t Writer::useCall(const Launch& launch) {
   });
 }
 
-uint32_t Writer::useShared(const Shared* shared) {
+[[gnu::noinline]] uint32_t Writer::useShared(const Shared* shared) {
   if (shared == nullptr) {
     return kNoCell;
   }
   return shared_.use(bytesOf(shared->hash), [&] {
-    return ring_.makeRoom(shared->payload) ? ring_.define(shared->payload, Ring::kUsesNothing)
-                                           : kNoCell;
+    return ring_.makeRoom(shared->payload.size())
+               ? ring_.define(shared->payload, Ring::kUsesNothing)
+               : kNoCell;
   });
 }
 
@@ -128,7 +163,7 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   return cell.kind() == kind && cell.number() == ticket.number ? &cell : nullptr;
 }
 
-void Writer::update(Ticket ticket, const Update& update) {
+[[gnu::hot, gnu::flatten]] void Writer::update(Ticket ticket, const Update& update) {
   if (abandoned_) {
     return;
   }
@@ -144,6 +179,7 @@ void Writer::update(Ticket ticket, const Update& update) {
     ring_.release(error);
     return;
   }
+  const uint64_t before = cell->stamp;
   if (update.status == Status::kOk && kStatusBits.get<Status>(cell->stamp) == Status::kFailed) {
     reopen(*cell);
   }
@@ -180,6 +216,8 @@ void Writer::update(Ticket ticket, const Update& update) {
   stamp = withMoment(event, stamp, Moment::kBlockedStart, update.blocked_start_ns);
   stamp = withMoment(event, stamp, Moment::kBlockedEnd, update.blocked_end_ns);
   publish(cell->stamp, stamp);
+  ring_.noteChange(ticket.total);
+  recount(ring_[ticket.total].total, event, before, stamp);
 }
 
 /// Takes a failure back. This is the only time that announced bytes change, and a reader can tell

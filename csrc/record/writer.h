@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -11,11 +12,13 @@
 #include <string_view>
 #include <vector>
 
+#include "record/brief_mutex.h"
 #include "record/definition_index.h"
 #include "record/definitions.h"
 #include "record/layout.h"
 #include "record/ring.h"
 #include "record/storage.h"
+#include "record/totals.h"
 
 namespace commlens::record {
 
@@ -29,6 +32,7 @@ struct Launch {
   std::optional<uint64_t> seq;
   uint64_t step = 0;
   Timing timing = Timing::kLaunch;
+  uint64_t fingerprint = 0;  // of the call, group, site and region; 0 for none
 
   /// The host runs such an op itself: it starts at the call, which blocks unless it is async.
   [[nodiscard]] bool onHost() const {
@@ -55,6 +59,7 @@ struct Update {
 /// Names an event. It stays safe to use after the event was dropped.
 struct Ticket {
   uint32_t cell = 0;
+  uint32_t total = kNoCell;
   uint64_t number = 0;
 };
 
@@ -73,6 +78,9 @@ class Writer {
          std::function<void(std::error_code)> on_full);
 
   Ticket begin(const Launch& launch);
+  /// Begins an event whose fingerprint begin() has lately seen, and needs no `call` for it.
+  /// Otherwise it does nothing, and returns false.
+  [[nodiscard]] bool repeat(const Launch& launch, Ticket& ticket);
 
   /// The first value given for a moment stands, and so does an ok. A failure gives way to a later
   /// ok, since an op can still succeed after a wait() on it has timed out.
@@ -92,6 +100,8 @@ class Writer {
 
   // These take no lock, so they are safe while the process exits.
   void beat();
+  /// As Ring::prepare().
+  void prepare() { ring_.prepare(); }
   void markPause(Pause pause);
   void markExit(int32_t exit_code);
 
@@ -101,6 +111,18 @@ class Writer {
   [[nodiscard]] const Storage& storage() const { return *storage_; }
 
  private:
+  /// What an event needs of its call.
+  struct KnownCall {
+    uint64_t fingerprint = 0;
+    uint64_t stamp = UINT64_MAX;  // of the definition
+    int64_t bytes = 0;
+    uint32_t definition = 0;
+    uint32_t total = 0;
+    bool async_op = false;
+  };
+
+  /// The event takes over a use of the call's definition.
+  Ticket write(uint32_t index, const Launch& launch, const KnownCall& call);
   uint32_t useCall(const Launch& launch);
   uint32_t useShared(const Shared* shared);
   /// For a cell that is about to change.
@@ -111,12 +133,14 @@ class Writer {
 
   std::unique_ptr<Storage> storage_;
   std::atomic<bool> abandoned_ = false;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   Ring ring_;
   DefinitionIndex calls_;
   DefinitionIndex shared_;  // apart, so that a flood of new shapes doesn't evict the groups
   std::string key_;
   Ticket steps_;
+  Totals totals_;
+  std::array<KnownCall, 1024> recent_;  // by fingerprint
 };
 
 }  // namespace commlens::record

@@ -147,3 +147,38 @@ def test_a_backend_that_we_cannot_follow_gives_launch_events(run_job):
     assert (event.backend, event.rank, event.root, event.group_size) == ("fake", 5, 9, 3)
     assert (event.timing, event.status) == ("launch", "ok")
     assert (event.start_ns, event.end_ns, event.blocked_start_ns) == (None, None, None)
+
+
+def test_calls_from_one_line_are_told_apart_by_any_argument(run_job):
+    def job(rank):
+        other = dist.new_group(group_desc="other")
+        plain = {"shape": (2, 3), "dtype": torch.float32, "dst": 0, "group": None}
+        changes = [{}, {"shape": (3, 2)}, {"shape": (6,)}, {"dtype": torch.int32}, {"dst": 1}]
+        changes += [{"op": dist.ReduceOp.MAX}, {"group": other}, {"async_op": True}]
+        for inference in (False, True):  # in which ops reach the hook unboxed
+            with torch.inference_mode(inference):
+                for change in changes:
+                    options = plain | change
+                    tensor = torch.zeros(options.pop("shape"), dtype=options.pop("dtype"))
+                    if work := dist.reduce(tensor, **options):
+                        work.wait()
+                for sent in (1, 2):
+                    splits = [sent, 3 - sent]
+                    taken = [splits[rank]] * 2
+                    dist.all_to_all_single(torch.zeros(sum(taken)), torch.zeros(3), taken, splits)
+                for tag in (0, 1):
+                    (dist.recv if rank else dist.send)(torch.zeros(1), 1 - rank, tag=tag)
+        return commlens.events()
+
+    names = [
+        "input_shapes",
+        "dtype",
+        "root",
+        "reduce_op",
+        "group",
+        "async_op",
+        "input_splits",
+        "tag",
+    ]
+    calls = [str([getattr(event, name) for name in names]) for event in run_job(job, 2)[0]]
+    assert len(set(calls[:12])) == 12 and calls[12:] == calls[:12]

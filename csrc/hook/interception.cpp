@@ -1,0 +1,72 @@
+#include "hook/interception.h"
+
+#include <utility>
+
+#include "hook/completion.h"
+#include "process/fault.h"
+#include "process/recorder.h"
+#include "record/clock.h"
+
+namespace commlens {
+
+[[gnu::hot]] void Interception::launch(const Arguments& arguments) {
+  const auto device = arguments.device();
+  route_ = device ? findRoute(arguments.processGroup(), device->type()) : nullptr;
+  if (route_ == nullptr) {
+    return;
+  }
+  op_index_ = arguments.opIndex();
+  counter_ = arguments.counter();
+  if (!arguments.anySource()) {
+    seq_ = route_->group->takeSeq(counter_);
+  }
+  if (route_->communicator && dispatchesAreWatched()) {
+    dispatch_.emplace(Dispatch{.group = route_->group});
+  }
+  const bool enabled = Recorder::get().enabled();
+  if (enabled || arguments.anySource()) {
+    operation_ = c10::make_intrusive<Operation>(*route_, arguments);
+  }
+  if (enabled && route_->communicator) {
+    launchOnNccl(arguments);
+  } else if (enabled) {
+    operation_->begin(*route_, arguments, seq_, expectedTiming(*route_, op_index_), nullptr);
+  }
+}
+
+void Interception::launchOnNccl(const Arguments& arguments) {
+  contained([&] { on_device_ = DeviceLaunch::prepare(*route_, arguments); });
+  const auto timing = on_device_ ? record::Timing::kDevice : record::Timing::kLaunch;
+  operation_->begin(*route_, arguments, seq_, timing, dispatch_ ? &*dispatch_ : nullptr);
+  if (on_device_) {
+    on_device_->markReady();
+  }
+}
+
+[[gnu::hot]] void Interception::follow(WorkPtr& work) noexcept {
+  contained([&] {
+    if (on_device_) {
+      std::move(*on_device_).follow(operation_, work);
+    } else {
+      followOnHost(std::move(operation_), *route_, op_index_, work);
+    }
+  });
+}
+
+/// To be called while the dispatch's exception is being handled.
+void Interception::refuse(bool started) noexcept {
+  record::Update update;
+  // The other ranks won't have counted an op that the backend refused.
+  contained(
+      [&] { update.withdraw_seq = !started && seq_ && route_->group->returnSeq(counter_, *seq_); });
+  if (!operation_) {
+    return;
+  }
+  if (route_->followed) {
+    update.end_ns = record::nowNs();
+    update.blocked_end_ns = operation_->asyncOp() ? std::nullopt : update.end_ns;
+  }
+  operation_->fail(update, std::current_exception());
+}
+
+}  // namespace commlens

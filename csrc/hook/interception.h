@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "hook/arguments.h"
+#include "hook/device_completion.h"
+#include "hook/operation.h"
+#include "process/dispatch.h"
+
+namespace commlens {
+
+/// What the hook does around one op's dispatch. For the op's own thread, which must keep the
+/// process group alive meanwhile.
+class Interception {
+ public:
+  // NOLINTNEXTLINE(modernize-use-equals-default): which would have all of it zeroed for each op.
+  Interception() {}
+
+  /// Numbers the op and, unless recording is disabled, writes its event.
+  void launch(const Arguments& arguments);
+
+  /// Returns or throws what the backend does. An op without a Work runs inside the dispatch.
+  template <typename Redispatch>
+  decltype(auto) dispatch(bool returns_work, const Redispatch& redispatch) {
+    try {
+      const DispatchScope scope(dispatch_ ? &*dispatch_ : nullptr);
+      return redispatch();
+    } catch (const std::exception&) {
+      refuse(/*started=*/!returns_work);
+      throw;
+    }
+  }
+
+  [[nodiscard]] bool needsFollowing() const { return operation_ && operation_->needsFollowing(); }
+  /// Sees to it that the op ends. `work` is replaced where the caller's waiting must be seen.
+  void follow(WorkPtr& work) noexcept;
+
+ private:
+  void launchOnNccl(const Arguments& arguments);
+  void refuse(bool started) noexcept;
+
+  size_t op_index_ = 0;
+  Route* route_ = nullptr;
+  Counter counter_;
+  std::optional<uint64_t> seq_;
+  OperationPtr operation_;
+  std::optional<Dispatch> dispatch_;  // these two for NCCL alone
+  std::optional<DeviceLaunch> on_device_;
+};
+
+}  // namespace commlens
