@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from commlens.run import Run
 
 __version__ = "0.1.0"
+_LEAST_WINDOW = 1000
 __all__ = [
     "InputError",
     "Tool",
@@ -36,18 +37,32 @@ __all__ = [
 
 
 def load(
-    path: str | os.PathLike[str], *more: str | os.PathLike[str], attempt: int | None = None
+    path: str | os.PathLike[str],
+    *more: str | os.PathLike[str],
+    attempt: int | None = None,
+    lazy: bool = False,
+    scheduler: str | None = None,
+    window: int | None = None,
 ) -> Run:
     """Reads a job's records, profiler traces or Flight Recorder dumps from directories or files.
 
     Where they hold several attempts, the newest is taken unless `attempt` (1 is the oldest) says
     otherwise. Raises `InputError` if nothing can be read.
+
+    With `lazy`, the events of a finished job stay in its files, which must then stay too. With the
+    address of a Dask `scheduler` they do as well, and its workers read and analyse them. `window`
+    is how many events are analysed at a time.
     """
     # Only now, so that a training process never loads Polars.
     from commlens.readers.sources import read_tables
     from commlens.run import Run
+    from commlens.workers import Cluster, Threads
 
-    return Run(read_tables([path, *more], attempt))
+    if window is not None and window < _LEAST_WINDOW:
+        raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
+    workers = Threads() if scheduler is None else Cluster(scheduler)
+    tables = read_tables([path, *more], attempt, workers=workers if lazy or scheduler else None)
+    return Run(tables, workers, window)
 
 
 _loader.start()

@@ -1,7 +1,6 @@
 """What `commlens.load` returns."""
 
 import os
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -10,19 +9,31 @@ import polars as pl
 from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
 from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.diff import Diff, compare
-from commlens.analysis.overview import build_overview
-from commlens.analysis.report import Report, build_report, report_of
-from commlens.analysis.stragglers import find_stragglers
-from commlens.analysis.timeline import build_timeline
+from commlens.analysis.event_table import event_table
+from commlens.analysis.overview import build_overview, worst_step_of
+from commlens.analysis.report import Report, check_key, report_of
+from commlens.analysis.stragglers import Verdict, find_stragglers
+from commlens.analysis.survey import Outcome, Survey
 from commlens.readers.bench_file import read_bench
+from commlens.readers.progress import showing_progress
 from commlens.tables import Tables
+from commlens.workers import Workers
 
 
 class Run:
     """The records of one attempt of a job."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+    def __init__(
+        self, tables: Tables, workers: Workers | None = None, window: int | None = None
+    ) -> None:
+        self._tables, self._workers, self._window = tables, workers, window
+
+    @cached_property
+    def _analysis(self) -> tuple[Survey, Outcome, Verdict]:
+        survey = Survey(self._tables, self._workers, self._window)
+        with showing_progress("Analysing", lambda: len(survey.windows)) as tick:
+            outcome = survey.sum_up(tick)
+        return survey, outcome, find_stragglers(survey, outcome.summary.cells)
 
     @cached_property
     def events(self) -> pl.DataFrame:
@@ -41,7 +52,10 @@ class Run:
 
     def report(self, by: str = "op", baseline: str | os.PathLike[str] | None = None) -> Report:
         """With `by` as group, site, region or step, it also has a `breakdown`."""
-        return _against(baseline)(build_report(self._tables, by))
+        check_key(by)
+        bench = None if baseline is None else read_bench(Path(baseline))  # before the long part
+        report = report_of(*self._analysis, by)
+        return report if bench is None else report.against(bench)
 
     def page(
         self, by: str = "op", baseline: str | os.PathLike[str] | None = None
@@ -49,17 +63,14 @@ class Run:
         """The report, and the same as one HTML file that needs no network."""
         from commlens.views.html import page_html
 
-        timeline = build_timeline(self._tables)
-        verdict = find_stragglers(timeline)
-        report = _against(baseline)(report_of(self._tables, timeline, verdict, by))
-        durations = (
-            timeline.iterations.durations
-            if timeline.iterations
-            else pl.DataFrame(schema={"step": pl.Int64, "step_s": pl.Float64})
-        )
-        return report, page_html(
-            report, build_overview(report, verdict.grid, durations, timeline.events)
-        )
+        report = self.report(by, baseline)
+        survey, outcome, verdict = self._analysis
+        durations = pl.DataFrame(schema={"step": pl.Int64, "step_s": pl.Float64})
+        durations = survey.iterations.durations if survey.iterations else durations
+        worst = worst_step_of(report, durations)
+        windows = [index for index, steps in enumerate(outcome.steps) if worst in steps] or [0]
+        events = event_table(survey, survey.timeline(windows[len(windows) // 2]))
+        return report, page_html(report, build_overview(report, verdict.grid, durations, events))
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:
         """Hangs, mismatches and dead ranks, as they were when the run was loaded."""
@@ -67,9 +78,3 @@ class Run:
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)
-
-
-def _against(baseline: str | os.PathLike[str] | None) -> Callable[[Report], Report]:
-    """Reads the file first, so that a bad one is refused before the long part."""
-    bench = None if baseline is None else read_bench(Path(baseline))
-    return lambda report: report if bench is None else report.against(bench)

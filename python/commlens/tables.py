@@ -4,6 +4,7 @@ import enum
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ import polars as pl
 
 from commlens.record.events import Event
 from commlens.record.layout import Pause
+from commlens.store import Store
 
 FIELDS = tuple(each.name for each in fields(Event))
 
@@ -36,6 +38,12 @@ LAUNCH_SCHEMA = pl.Schema(
 STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))
 COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
 REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
+TOTAL_SCHEMA = pl.Schema(
+    _alike(pl.String(), "op", "backend", "group_id", "group")
+    | _alike(
+        pl.Int64(), "process", "group_size", "events", "bytes", "failed", "timed", "duration_ns"
+    )
+)
 PROGRESS_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "rank", "number", "channel")
     | _alike(pl.String(), "status", "direction", "waiting_for")
@@ -49,9 +57,15 @@ def _empty(schema: pl.Schema) -> Any:
 
 def frame_of(rows: list[Any], schema: pl.Schema) -> pl.DataFrame:
     """From dicts or structs, through JSON: Polars takes nested Python lists 20 times slower."""
-    if not rows:
-        return pl.DataFrame(schema=schema)
-    return pl.read_ndjson(msgspec.json.Encoder().encode_lines(rows), schema=schema)
+    return frame_of_lines(lines_of(rows), schema)
+
+
+def lines_of(rows: list[Any]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(rows)
+
+
+def frame_of_lines(lines: bytes, schema: pl.Schema) -> pl.DataFrame:
+    return pl.read_ndjson(lines, schema=schema) if lines else pl.DataFrame(schema=schema)
 
 
 class Life(str, enum.Enum):
@@ -88,9 +102,7 @@ class Tables:
     shapes, and a run may have millions of them.
     """
 
-    # A row per event, by process and then by age. `call` indexes `calls`. `process` is the rank in
-    # the process's header, which differs from `rank` only in a later world.
-    launches: pl.DataFrame
+    store: Store
     calls: pl.DataFrame
     processes: tuple[Process, ...]  # by rank
     world_size: int
@@ -101,6 +113,16 @@ class Tables:
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
+    totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
+
+    @cached_property
+    def launches(self) -> pl.DataFrame:
+        """A row per event, by process and then by age. `call` indexes `calls`.
+
+        `process` is the rank in the process's header, which differs from `rank` only in a later
+        world.
+        """
+        return self.store.frame()
 
     @property
     def absent_ranks(self) -> list[range]:

@@ -71,6 +71,11 @@ class WriterTest : public testing::Test {
   [[nodiscard]] RecordView view() const { return RecordView(*writer_); }
   [[nodiscard]] std::vector<Cell> events() const { return view().all(Kind::kEvent); }
 
+  /// Less the totals' keys.
+  [[nodiscard]] size_t definitions() const {
+    return view().all(Kind::kDefinition).size() - view().all(Kind::kClaimed).size();
+  }
+
   void expectEveryEventWhole() const {
     for (const Cell& cell : events()) {
       ASSERT_EQ(view().payload(cell.event.call), AllReduce(cell.event.step).packed());
@@ -98,11 +103,54 @@ TEST_F(WriterTest, WhatRepeatsIsStoredOnceAndTheOldestEventsGo) {
   run(10 * kSmallCells, 4);
 
   const auto kept = events();
-  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U);
+  EXPECT_EQ(definitions(), 2U);
   EXPECT_EQ(view().header().events, 10 * kSmallCells);
   EXPECT_LE(kSmall / kept.size(), 64U);
   EXPECT_EQ(kept.back().number(), (10 * kSmallCells) - 1);
   EXPECT_EQ(kept.back().number() - kept.front().number() + 1, kept.size());
+}
+
+TEST_F(WriterTest, ACallIsRepeatedByItsFingerprintWhileTheRecordHasIt) {
+  const AllReduce op(4);
+  Launch launch{.call = &op.call, .group = &group_, .step = 4, .fingerprint = 7};
+  Ticket ticket;
+  EXPECT_FALSE(writer_->repeat(launch, ticket));
+  finish(writer_->begin(launch));
+
+  launch.call = nullptr;
+  for (size_t index = 0; index < 3 * kSmallCells; ++index) {
+    ASSERT_TRUE(writer_->repeat(launch, ticket));
+    finish(ticket);
+  }
+  expectEveryEventWhole();
+  run(2 * kSmallCells, 5);
+  EXPECT_FALSE(writer_->repeat(launch, ticket));
+}
+
+TEST_F(WriterTest, TotalsOutliveTheEventsAndNeverCrowdThemOut) {
+  constexpr uint64_t kGroups = 5000;
+  AllReduce op(4);
+  op.call.bytes = 16;
+  for (uint64_t index = 0; index < kGroups; ++index) {
+    const Shared group = packGroup({.id = std::to_string(index)});
+    const Ticket ticket = writer_->begin(
+        {.call = &op.call, .group = &group, .launch_ns = 1000, .timing = Timing::kFuture});
+    fail(ticket, "timed out");
+    if (index % 2 == 0) {
+      finish(ticket);
+      finish(ticket, 9000);
+    }
+  }
+
+  std::array<uint64_t, 5> sums{};
+  for (const Cell& cell : view().all(Kind::kClaimed)) {
+    const TotalBody& total = cell.total;
+    const std::array counts{total.events, total.bytes, total.failed, total.timed,
+                            total.duration_ns};
+    std::ranges::transform(sums, counts, sums.begin(), std::plus());
+  }
+  EXPECT_EQ(sums, (std::array{kGroups, 16 * kGroups, kGroups / 2, kGroups / 2, 500 * kGroups}));
+  EXPECT_LT(view().all(Kind::kClaimed).size(), kSmallCells / 32);
 }
 
 TEST_F(WriterTest, ANewShapeEachTimeFillsTheRoomAndNoMore) {
@@ -111,11 +159,11 @@ TEST_F(WriterTest, ANewShapeEachTimeFillsTheRoomAndNoMore) {
   }
   expectEveryEventWhole();
   EXPECT_EQ(events().back().number(), 49'999U);
-  EXPECT_EQ(view().all(Kind::kDefinition).size(), events().size() + 1);
+  EXPECT_EQ(definitions(), events().size() + 1);
   EXPECT_LT(view().all(Kind::kEmpty).size(), 8U);
 
   run(2 * kSmallCells, 4);
-  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U) << "the shapes' room comes back";
+  EXPECT_EQ(definitions(), 2U) << "the shapes' room comes back";
 }
 
 TEST_F(WriterTest, APendingEventSurvivesTheWrapWithItsDefinition) {
@@ -140,7 +188,7 @@ TEST_F(WriterTest, ALateUpdateLeavesAReusedCellAlone) {
   fail(old, "late");
   writer_->update(old, {.blocked_end_ns = 5000});
   EXPECT_EQ(view().cells()[old.cell].stamp, before.stamp);
-  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U) << "nor is the error's text kept";
+  EXPECT_EQ(definitions(), 2U) << "nor is the error's text kept";
 }
 
 TEST_F(WriterTest, MorePendingEventsThanCellsStillRecordsTheNewest) {
@@ -161,7 +209,7 @@ TEST_F(WriterTest, AFailureGivesWayToSuccessButNotTheReverse) {
   fail(ticket, "too late");
   EXPECT_EQ(statusOf(events().at(0)), Status::kOk);
   EXPECT_EQ(events().at(0).event.moment_low[kEnd], 8000U);
-  EXPECT_EQ(view().all(Kind::kDefinition).size(), 2U);
+  EXPECT_EQ(definitions(), 2U);
 }
 
 TEST_F(WriterTest, ShapesTooLargeForTheRecordAreLeftOut) {
@@ -270,6 +318,19 @@ class FileTest : public WriterTest {
   std::filesystem::path path_ = directory_ / "record";
   rlimit limit_{};
 };
+
+TEST_F(FileTest, TheFileIsGrownAheadOfTheWriter) {
+  open(Storage::inFile(directory_ / "record", size_t{16} << 20));
+  run(kSmallCells - 100, 4);
+  EXPECT_LE(std::filesystem::file_size(directory_ / "record"), kSmall);
+
+  writer_->prepare();
+  const auto prepared_bytes = std::filesystem::file_size(directory_ / "record");
+  run(4 * kSmallCells, 4);
+  EXPECT_GT(view().header().cells, 4 * kSmallCells);
+  EXPECT_EQ(std::filesystem::file_size(directory_ / "record"), prepared_bytes);
+  expectEveryEventWhole();
+}
 
 TEST_F(FileTest, TheFileGrowsWithUseUpToItsLimit) {
   constexpr size_t kLimit = size_t{1} << 20;

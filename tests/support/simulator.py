@@ -5,6 +5,7 @@ is a GPipe schedule. Each layer ends in a tensor-parallel all-reduce, a stage's 
 over its replicas, and DDP's buckets overlap the last backward pass.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -106,7 +107,7 @@ class _Simulation:
             fields
             | {"op": op, "stage": stage, "group": group, "axis": axis, "bytes": size_bytes}
             | {"site": f"train.py:{line}", "start": start.copy(), "end": end.copy()}
-            | {"seq": self.seqs[key], "step": self.step}
+            | {"seq": self.seqs[key], "lane": key, "step": self.step}
         )
 
     def ends(self, begun, size_bytes, slowdown=1):
@@ -182,8 +183,11 @@ def simulate(job):
     return simulation.truth
 
 
-def write(truth, writers, directory, **options):
+def write(truth, writers, directory, repeats=1, **options):
+    """The job's steps come `repeats` times, for a run that is too long to simulate."""
     job = truth.job
+    period_s = truth.step_ends_s[-1].max() + 1e-3
+    step_ends_s = np.array(truth.step_ends_s)
     grid = np.arange(job.size).reshape(job.pp, job.dp, job.tp)
     for stage in range(job.pp):
         events = [event for event in truth.events if event["stage"] == stage]
@@ -193,6 +197,11 @@ def write(truth, writers, directory, **options):
         )
         peer_stages = np.array([event.get("peer_stage", -1) for event in events])
         groups = np.array([event["group"] for event in events])
+        lanes = [event["lane"] for event in events]
+        counts = Counter(lanes)
+        seqs, per_repeat = table["seq"].copy(), np.array([counts[lane] for lane in lanes])
+        steps = table["step"].copy()
+        firsts = steps.searchsorted(np.arange(1, job.steps))
         for (replica, shard), rank in np.ndenumerate(grid[stage]):
             members = {"tp": grid[stage, replica], "pp": grid[:, replica, shard]}
             members |= dict.fromkeys(["dp", "ep"], grid[stage, :, shard])
@@ -202,13 +211,17 @@ def write(truth, writers, directory, **options):
                 table["size"][groups == name] = len(ranks)
             table["rank"] = rank
             table["peer"] = np.where(peer_stages >= 0, members["pp"][peer_stages], -1)
-            table["launch_ns"] = truth.local_ns(rank, starts_s[:, replica, shard])
-            table["end_ns"] = truth.local_ns(rank, ends_s[:, replica, shard])
 
             host = f"host-{rank // job.ranks_per_host}" if job.max_offset_s else "host"
             identity = {"rank": int(rank), "world_size": job.size, "host": host, "boot_id": host}
             with writers.open(directory, **({"limit_bytes": 2**26} | identity | options)) as writer:
-                for step, step_ends_s in enumerate(truth.step_ends_s):
-                    writer.run_table(table[table["step"] == step])
-                    if job.marks_steps:
-                        writer.step(step + 1, int(truth.local_ns(rank, step_ends_s[rank])))
+                for repeat in range(repeats):
+                    later_s, first_step = repeat * period_s, repeat * job.steps
+                    table["launch_ns"] = truth.local_ns(rank, starts_s[:, replica, shard] + later_s)
+                    table["end_ns"] = truth.local_ns(rank, ends_s[:, replica, shard] + later_s)
+                    table["seq"], table["step"] = seqs + repeat * per_repeat, steps + first_step
+                    ends_ns = truth.local_ns(rank, step_ends_s[:, rank] + later_s).tolist()
+                    for step, rows in enumerate(np.split(table, firsts)):
+                        writer.run_table(rows)
+                        if job.marks_steps:
+                            writer.step(first_step + step + 1, ends_ns[step])

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import commlens
 from commlens.readers.sources import read_tables
 from commlens.record import layout
+from commlens.record.image import stamps_of
 from commlens.views.exports import write_jsonl
 from commlens.views.terminal import report_text
 from support.cli import ROOT, commlens_cli
@@ -87,7 +89,9 @@ def test_damaged_events_are_counted_and_the_rest_kept(writers, tmp_path):
     with writers.open(tmp_path) as writer:
         for seq in range(3):
             writer.run(seq=seq)
-    first_call = layout.HEADER_BYTES + layout.EVENT.fields["call"][1]
+    kinds = layout.KIND.of(stamps_of(np.fromfile(writer.path, np.uint8)))
+    first_event = layout.HEADER_BYTES + (kinds == layout.Kind.EVENT).argmax() * layout.CELL_BYTES
+    first_call = first_event + layout.EVENT.fields["call"][1]
     writer.path.write_bytes(patched(writer.path.read_bytes(), first_call, b"\xff\xff\xff\x7f"))
     run = commlens.load(tmp_path)
     assert run.events["seq"].to_list() == [1, 2]

@@ -1,71 +1,74 @@
 """When each rank's caller was held up, as opposed to communication that overlapped its work."""
 
-import polars as pl
+from dataclasses import dataclass
 
-from commlens.analysis.intervals import latest_earlier, with_fresh_part
+import numpy as np
+
+from commlens.analysis.arrays import (
+    Flags,
+    Floats,
+    Integers,
+    coalesce,
+    fresh_part,
+    known,
+    last_until,
+    latest_earlier,
+    only,
+)
+from commlens.analysis.events import Events
+from commlens.analysis.phases import Phases, Times
 
 
-def with_blocking(events: pl.DataFrame) -> pl.DataFrame:
-    """Adds `held_from`, `held_to` and `estimated`, and each event's part of four unions.
+@dataclass(frozen=True)
+class Blocking:
+    """The lengths are each event's part of its process's union of such intervals."""
 
-    They are `blocked_s`, `exposed_s` (blocked while waiting for another rank), `in_flight_s`
-    and `active_s` (in flight with every rank there).
-    """
-    events = events.join(_estimates(events), on="index", how="left", maintain_order="left")
-    events = events.with_columns(
-        estimated=pl.col("burst_end").is_not_null(),
-        held_from=pl.coalesce("last_launch", "blocked_start"),
-        held_to=pl.coalesce("burst_end", "blocked_end"),
+    held_from: Floats
+    held_to: Floats
+    estimated: Flags
+    blocked_s: Floats
+    exposed_s: Floats  # blocked while waiting for another rank
+    in_flight_s: Floats
+    active_s: Floats  # in flight with every rank there
+
+
+def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) -> Blocking:
+    held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
+    estimated = np.zeros(len(events), np.bool_)
+    rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
+    estimated[rows] = True
+
+    slot, arrival, seen_end = events.slot, phases.arrival, only(~phases.seen_late, times.end)
+    return Blocking(
+        held_from=held_from,
+        held_to=held_to,
+        estimated=estimated,
+        blocked_s=fresh_part(slot, held_from, held_to),
+        exposed_s=fresh_part(slot, held_from, np.where(held_to < arrival, held_to, arrival)),
+        in_flight_s=fresh_part(slot, times.start, coalesce(seen_end, arrival)),
+        active_s=fresh_part(slot, arrival, seen_end),
     )
-    exposed_to = pl.when(pl.col("held_to") < pl.col("arrival")).then("held_to").otherwise("arrival")
-    seen_end = pl.when(pl.col("unusable").ne_missing("end_seen_late")).then("end")
-    for name, start, end in (
-        ("blocked_s", pl.col("held_from"), pl.col("held_to")),
-        ("exposed_s", pl.col("held_from"), exposed_to),
-        ("in_flight_s", pl.col("start"), pl.coalesce(seen_end, "arrival")),
-        ("active_s", pl.col("arrival"), seen_end),
-    ):
-        events = with_fresh_part(events, name, start, end)
-    return events
 
 
-def _estimates(events: pl.DataFrame) -> pl.DataFrame:
+def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
     """DDP waits on futures, unseen. It does so after its last launch, until all of them have ended.
 
     A burst is a step's such ops, or without steps those that overlap. The rank can't have been
     blocked before the last op of any kind that it started, or was held by, during the burst.
     """
-    unseen = pl.col("future_taken") & pl.col("blocked_start").is_null() & (pl.col("status") == "ok")
-    ops = events.filter(unseen).drop_nulls(["start", "end"])
-    apart = pl.col("start") > latest_earlier("end", ["process"])
-    new_step = pl.col("step").diff().over("process") != 0
+    unseen = events.future_taken & events.ok & np.isnan(times.blocked_start)
+    rows = np.flatnonzero(unseen & known(times.start + times.end))
+    slot, own_step, end = events.slot[rows], step[rows], times.end[rows]
+    if not len(rows):
+        return rows, end, end
+    apart = times.start[rows] > latest_earlier(slot, end)
+    new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(slot, prepend=-1) != 0)
     # In a stock trace any op may be one that the caller waited for at once.
-    opens = (
-        pl.when(pl.col("step").is_null() | (pl.col("origin") == "trace"))
-        .then(apart)
-        .otherwise(new_step)
-        .fill_null(True)
-    )
-    bursts = (
-        ops.with_columns(burst=opens.cum_sum())
-        .group_by("burst")
-        .agg(pl.col("index", "process", "step").last(), burst_end=pl.col("end").max())
-        .sort("burst_end")
-    )
-    activity = events.select(
-        "process", "begin", last_step="step", last_launch=pl.max_horizontal("begin", "blocked_end")
-    )
-    return (
-        bursts.join_asof(
-            activity.sort("begin"),
-            left_on="burst_end",
-            right_on="begin",
-            by="process",
-            check_sortedness=False,
-        )
-        .filter(
-            pl.col("last_launch") < pl.col("burst_end"),
-            pl.col("last_step").eq_missing(pl.col("step")),
-        )
-        .select("index", "last_launch", "burst_end")
-    )
+    by_overlap = (own_step < 0) | events.calls.traced[events.call[rows]]
+    firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))
+    lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
+
+    latest = last_until(events.slot, times.begin, events.slot[lasts], burst_end)
+    free_until = np.fmax(times.begin[latest], times.blocked_end[latest])
+    held = (latest >= 0) & (free_until < burst_end) & (step[latest] == step[lasts])
+    return lasts[held], free_until[held], burst_end[held]

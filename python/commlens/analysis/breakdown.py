@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
+from commlens.analysis.arrays import Groups
 from commlens.analysis.ops import count_ops
-from commlens.analysis.timeline import Timeline
+from commlens.analysis.steps import Iterations
+from commlens.analysis.summary import UNIONS, Summary
 
 KEYS = ("group", "site", "region", "step")
-_UNIONS = ("exposed_s", "active_s", "blocked_s", "in_flight_s")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,9 @@ class Share:
 
 def _per_rank(ranks: int | pl.Expr) -> dict[str, pl.Expr]:
     """Null rather than too small, where over a tenth of the time is that of unusable events."""
-    exposed_s, active_s, blocked_s, in_flight_s = (pl.col(name).sum() / ranks for name in _UNIONS)
-    timed = pl.col("duration_s").count() >= 0.5 * pl.len()
-    matched_s = pl.col("duration_s").filter(pl.col("match").is_not_null()).sum()
-    matched = timed & (matched_s >= 0.9 * pl.col("duration_s").sum())
+    exposed_s, active_s, blocked_s, in_flight_s = (pl.col(name).sum() / ranks for name in UNIONS)
+    timed = pl.col("known_duration_s").sum() >= 0.5 * pl.col("events").sum()
+    matched = timed & (pl.col("matched_s").sum() >= 0.9 * pl.col("duration_s").sum())
     return {
         "wait_s": pl.when(matched).then(exposed_s),
         "transfer_s": pl.when(matched).then(active_s),
@@ -54,41 +55,52 @@ def _per_rank(ranks: int | pl.Expr) -> dict[str, pl.Expr]:
     }
 
 
-def summarise_steps(timeline: Timeline) -> Steps | None:
-    if (iterations := timeline.iterations) is None:
+def _step_sums(summary: Summary) -> pl.DataFrame:
+    """With how many `ranks` have events in each."""
+    rows, sums = summary.cells.rows, summary.sums["steps"]
+    steps = np.sort(rows["step"][Groups.of(rows["step"], rows["slot"]).firsts], kind="stable")
+    step = sums.keys["step"]
+    return sums.frame().with_columns(
+        ranks=steps.searchsorted(step, "right") - steps.searchsorted(step)
+    )
+
+
+def summarise_steps(summary: Summary, iterations: Iterations | None, ranks: int) -> Steps | None:
+    if iterations is None:
         return None
-    durations = iterations.durations
-    mean_s = durations.select(pl.col("step_s").mean()).item()
-    ranks = timeline.events["process"].n_unique()
-    events = timeline.events.join(durations, on="step")
-    events = events.filter(pl.col("process").n_unique().over("step") == ranks)
-    if events.is_empty():
+    mean_s = float(iterations.lengths_s.mean()) if len(iterations.steps) else None
+    steps = _step_sums(summary).filter(ranks=ranks).join(iterations.durations, on="step")
+    if steps.is_empty():
         return Steps(iterations.count, mean_s, iterations.source)
-    steps = events.unique("step")["step_s"]
-    times = events.select(**_per_rank(ranks * len(steps))).row(0, named=True)
+    times = steps.select(**_per_rank(ranks * len(steps))).row(0, named=True)
     idle_s = None
     if times["blocked_s"] is not None:
-        idle_s = max(
-            (float(steps.sum()) - float(events["in_flight_s"].sum()) / ranks) / len(steps), 0
-        )
-    estimated = events["estimated"].any()
+        idle = (pl.col("step_s") - pl.col("in_flight_s") / ranks).mean().clip(0)
+        idle_s = steps.select(idle).item()
+    estimated = bool(steps["estimated"].sum())
     return Steps(
         iterations.count, mean_s, iterations.source, **times, idle_s=idle_s, estimated=estimated
     )
 
 
-def break_down(timeline: Timeline, by: str) -> tuple[Share, ...]:
+def break_down(
+    uses: pl.DataFrame, summary: Summary, iterations: Iterations | None, by: str
+) -> tuple[Share, ...]:
     """Steps in their order, and anything else by blocked time."""
-    if by not in KEYS:
-        raise ValueError(f"by={by!r} is not op or one of {', '.join(KEYS)}")
-    events = timeline.events
-    ranks = pl.col("process").n_unique()
-    rows = (
-        events.group_by(by)
-        .agg(bytes=pl.col("bytes").cast(pl.Float64).sum() / ranks, **_per_rank(ranks))
-        .join(count_ops(events, [by]), on=by, nulls_equal=True)
-        .sort("blocked_s", by, descending=[True, False], nulls_last=True)
-    )
-    if by == "step" and timeline.iterations:
-        rows = rows.join(timeline.iterations.durations, on="step", how="left").sort("step")
+    if by == "step" and iterations:
+        steps = _step_sums(summary).with_columns(step=pl.when(pl.col("step") >= 0).then("step"))
+        ranks = pl.col("ranks").first()
+        rows = steps.group_by("step").agg(
+            pl.col("count").sum().cast(pl.Int64), pl.col("bytes").sum() / ranks, **_per_rank(ranks)
+        )
+        rows = rows.join(iterations.durations, on="step", how="left").sort("step")
+    else:
+        uses, ranks = uses.with_columns(step=pl.lit(None, pl.Int64)), pl.col("slot").n_unique()
+        total_bytes = (pl.col("bytes").cast(pl.Float64) * pl.col("events")).sum()
+        rows = (
+            uses.group_by(by)
+            .agg(bytes=total_bytes / ranks, **_per_rank(ranks))
+            .join(count_ops(uses, [by]), on=by, nulls_equal=True)
+            .sort("blocked_s", by, descending=[True, False], nulls_last=True)
+        )
     return tuple(Share(**row) for row in rows.rename({by: "key"}).iter_rows(named=True))

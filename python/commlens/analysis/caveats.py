@@ -12,23 +12,28 @@ from commlens.wording import plural, ranks_text, runs_text
 _LISTED_RANKS = 4
 
 
-def find_caveats(tables: Tables, clocks: Iterable[Clock]) -> tuple[str, ...]:
-    events = tables.events(["rank", "op", "backend", "status", "error", "timing", "seq_aligned"])
+def find_caveats(
+    tables: Tables, uses: pl.DataFrame, clocks: Iterable[Clock], *, whole: bool
+) -> tuple[str, ...]:
+    """Unless they are `whole`, the tables have only a digest of the events."""
     return (
-        *_about_findings(tables),
+        *_about_findings(tables, whole=whole),
         *_about_ranks(tables),
-        *_about_events(events),
+        *_about_events(tables, uses),
         *_about_channels(tables),
         *_about_gaps(tables),
         *_about_clocks(clocks),
     )
 
 
-def _about_findings(tables: Tables) -> Iterator[str]:
+def _about_findings(tables: Tables, *, whole: bool) -> Iterator[str]:
     if findings := check_job(tables).findings:
         verb = "suspects" if findings[0].suspected else "finds"
         count = "a fault" if len(findings) == 1 else f"{len(findings):,} faults, the first"
-        yield f"`commlens check` {verb} {count}: {findings[0].message}"
+        if whole:
+            yield f"`commlens check` {verb} {count}: {findings[0].message}"
+        else:
+            yield f"`commlens check` {verb} a fault: run it for the ranks and the cause"
 
 
 def _about_ranks(tables: Tables) -> Iterator[str]:
@@ -45,27 +50,30 @@ def _about_ranks(tables: Tables) -> Iterator[str]:
         yield f"The exit status of {ranks_text(failed)} was not 0"
 
 
-def _about_events(events: pl.DataFrame) -> Iterator[str]:
-    def on_ranks(some: pl.DataFrame) -> str:
-        return f"{plural(len(some), 'event')} on {ranks_text(some['rank'].unique().sort())}"
+def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
+    def on_ranks(some: pl.DataFrame, count: str) -> str:
+        ranks = some["rank"].unique().sort()
+        return f"{plural(int(some[count].sum()), 'event')} on {ranks_text(ranks)}"
 
-    if len(failed := events.filter(pl.col("status") == "failed")):
-        first = failed.row(0, named=True)
-        error = (first["error"] or "").partition("\n")[0][:200]
-        yield f"{on_ranks(failed)} failed; {first['op']} on rank {first['rank']}: {error}"
-    if len(pending := events.filter(pl.col("status") == "pending")):
-        yield f"{on_ranks(pending)} had not been seen to end"
-    if len(untimed := events.filter(pl.col("timing") == "launch")):
+    if len(failed := uses.filter(pl.col("failed") > 0)):
+        row = (tables.launches["status"] == "failed").arg_true().head(1)
+        rank, op, error = tables.events(["rank", "op", "error"], row).row(0)
+        error = (error or "").partition("\n")[0][:200]
+        yield f"{on_ranks(failed, 'failed')} failed; {op} on rank {rank}: {error}"
+    if len(pending := uses.filter(pl.col("pending") > 0)):
+        yield f"{on_ranks(pending, 'pending')} had not been seen to end"
+    if len(untimed := uses.filter(pl.col("launch_only") > 0)):
         hint = (
             ": NCCL is timed under `commlens run` or COMMLENS_DEVICE_TIMING=1, and "
             "--nccl-plugin times what that can't"
         )
         on_nccl = untimed["backend"].str.starts_with("nccl").any()
-        yield f"Only the launch is known of {on_ranks(untimed)}{hint if on_nccl else ''}"
-    if len(unaligned := events.filter(~pl.col("seq_aligned"))):
+        which = on_ranks(untimed, "launch_only")
+        yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
+    if len(unaligned := uses.filter(~pl.col("seq_aligned"))):
         yield (
-            f"The numbers of {on_ranks(unaligned)} may not line up with other ranks': import "
-            "commlens before init_process_group"
+            f"The numbers of {on_ranks(unaligned, 'events')} may not line up with other ranks': "
+            "import commlens before init_process_group"
         )
 
 

@@ -1,16 +1,22 @@
-"""Puts every rank's times on the lowest rank's clock."""
+"""Puts every rank's times on one rank's clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from commlens.analysis.offsets import Offsets, solve
-from commlens.analysis.op_table import GIVES, TAKES
-from commlens.tables import Process
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, only
+from commlens.analysis.events import Events
+from commlens.analysis.facts import Facts
+from commlens.analysis.matching import Matches
+from commlens.analysis.offsets import Offsets, align_times, solve
+from commlens.record.column import Column
 
 _DEVICE_SLACK_S = 100e-6  # a GPU's times were themselves placed on the host's clock
+_SAMPLED_PAIRS, _PAIRS_PER_CLOCK = 20_000, 100  # of an operation and a clock
+_OPS_PER_LANE = 16  # that are kept in any case
 
 
 @dataclass(frozen=True)
@@ -24,73 +30,143 @@ class Clock:
     drift_error_ppm: float | None
 
 
+class Reading(NamedTuple):
+    """Each clock minus the lowest rank's, at one instant."""
+
+    at_s: float
+    offsets_s: Floats
+    errors_s: Floats
+    drift_limit: float
+
+
 class Clocks:
-    def __init__(self, events: pl.DataFrame, processes: Sequence[Process]) -> None:
-        ids: dict[str, int] = {}
-        self._clock_of = {p.rank: ids.setdefault(p.clock, len(ids)) for p in processes}
-        # Seconds since each clock's first launch, which a float holds to the nanosecond.
-        firsts = (
-            events.with_columns(clock=self.clock()).group_by("clock").agg(pl.col("launch_ns").min())
-        )
-        self._origins_ns = dict.fromkeys(range(len(ids)), 0) | dict(firsts.rows())
-        self._offsets = (
-            solve(self._orders(events), len(ids)) if len(ids) > 1 else Offsets.unknown(1)
-        )
+    """`origins_ns` are times on each clock, at about the same instant, to count seconds from.
 
-    def clock(self) -> pl.Expr:
-        return pl.col("process").replace_strict(self._clock_of, return_dtype=pl.Int64)
+    Everything is put on the clock `base`. With `sampled`, only some of the ops are asked.
+    """
 
-    def error_s(self) -> pl.Expr:
-        """How far an aligned time of this process is likely to be off. It can be infinite."""
-        errors_s = dict(enumerate(self._offsets.likely_errors_s.tolist()))
-        return self.clock().replace_strict(errors_s, return_dtype=pl.Float64)
+    def __init__(
+        self, events: Events, matches: Matches, origins_ns: Integers, base: int, *, sampled: bool
+    ) -> None:
+        self._origins_ns, self._base = origins_ns, base
+        self._numbers = np.arange(len(origins_ns))  # the solver's, where the base is 0
+        self._numbers[[0, base]] = base, 0
+        self._offsets = Offsets.unknown(1)
+        if len(origins_ns) > 1:
+            orders = _orders(events, matches, origins_ns, sampled=sampled)
+            orders = orders.with_columns(clock=self._numbers[orders["clock"].to_numpy()])
+            self._offsets = solve(orders, len(origins_ns))
 
-    def align(self, frame: pl.DataFrame, *names: str) -> pl.DataFrame:
-        """Adds `start` for `start_ns`, and so on, in seconds."""
-        clock = frame.select(self.clock()).to_series().to_numpy()
-        for name in names:
-            local = frame.select(self._local_s(f"{name}_ns")).to_series()
-            aligned = local - pl.Series(self._offsets.at(clock, local.to_numpy()))
-            frame = frame.with_columns(aligned.alias(name))
-        return frame
+    def errors_s(self, clock: Integers) -> Floats:
+        """How far an aligned time is likely to be off. It can be infinite."""
+        return self._offsets.likely_errors_s[self._numbers][clock]
 
-    def results(self) -> tuple[Clock, ...]:
-        """For every rank but the lowest."""
-        return tuple(self._result(*item) for item in self._clock_of.items())[1:]
+    def align(self, clock: Integers, *columns: Column) -> list[Floats]:
+        """In seconds."""
+        origins_ns, numbers = self._origins_ns[clock], self._numbers[clock]
+        times_s: list[Floats] = []
+        for index, column in enumerate(columns):
+            # Most moments are also an earlier one: an op starts at its launch, say.
+            for earlier, earlier_s in zip(columns[:index], times_s, strict=True):
+                if (((column.values == earlier.values) & earlier.valid) | ~column.valid).all():
+                    times_s.append(only(column.valid, earlier_s))
+                    break
+            else:
+                times_s.append(local_s := _seconds(column, origins_ns))
+                if len(self._origins_ns) > 1:
+                    local_s -= self._offsets.at(numbers, local_s)
+        return times_s
 
-    def _result(self, rank: int, clock: int) -> Clock:
-        knots_s = self._offsets.knots_s
-        offsets_s, errors_s = self._offsets.offsets_s[clock], self._offsets.errors_s[clock]
-        middle, early = len(knots_s) // 2, len(knots_s) // 10
-        if clock == 0 or not np.isfinite(errors_s[middle]):
-            return Clock(rank, *[0.0 if clock == 0 else None] * 4)
-        origin_s = (self._origins_ns[clock] - self._origins_ns[0]) / 1e9
-        ppm = 1e6 / (knots_s[~early] - knots_s[early])
-        drift_error_ppm = float((errors_s[early] + errors_s[~early]) * ppm)
-        drift = (float((offsets_s[~early] - offsets_s[early]) * ppm), drift_error_ppm)
-        tells_something = drift_error_ppm < self._offsets.drift_limit * 1e6
-        offset = (origin_s + float(offsets_s[middle]), float(errors_s[middle]))
-        return Clock(rank, *offset, *(drift if tells_something else (None, None)))
-
-    def _local_s(self, name: str) -> pl.Expr:
-        origin_ns = self.clock().replace_strict(self._origins_ns, return_dtype=pl.Int64)
-        return (pl.col(name) - origin_ns) / 1e9
-
-    def _orders(self, events: pl.DataFrame) -> pl.DataFrame:
-        # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
-        binding = (pl.col("bytes") > 0) | (pl.col("op") == "barrier")
-        binding = binding.fill_null(pl.col("op") != "all_to_all") & ~pl.col("has_empty_part")
-        binding &= pl.col("origin") != "dump"  # whose times are when a watchdog noticed
-        slack_s = pl.when(pl.col("device") == "cpu").then(0).otherwise(_DEVICE_SLACK_S)
-        return (
-            events.filter(pl.col("match").is_not_null() & binding.all().over("match"))
-            .select(
-                "match",
-                clock=self.clock(),
-                start=pl.when(GIVES).then(self._local_s("start_ns")),
-                end=pl.when(TAKES).then(self._local_s("end_ns") + slack_s),
+    def readings(self) -> list[Reading]:
+        """Early, in the middle and late; none unless the base is the lowest rank's clock."""
+        offsets, knots = self._offsets, len(self._offsets.knots_s)
+        origins_s = (self._origins_ns - self._origins_ns[0]) / 1e9
+        return [
+            Reading(
+                float(offsets.knots_s[knot]),
+                origins_s + offsets.offsets_s[:, knot],
+                offsets.errors_s[:, knot].copy(),
+                offsets.drift_limit,
             )
-            .group_by("match", "clock")
-            .agg(pl.col("start").max(), pl.col("end").min())
-            .filter(pl.len().over("match") > 1)
+            for knot in (knots // 10, knots // 2, ~(knots // 10))
+            if self._base == 0 and knots > 1
+        ]
+
+
+def describe_clocks(facts: Facts, readings: Sequence[Reading]) -> tuple[Clock, ...]:
+    """For every rank but the lowest."""
+    count = int(facts.clocks.max()) + 1
+    at_s, limits = (np.array([each[field] for each in readings]) for field in (0, 3))
+    offsets_s, errors_s = (
+        np.array([each[field] for each in readings]).reshape(-1, count) for field in (1, 2)
+    )
+
+    def figures(clock: int) -> list[float | None]:
+        known = np.flatnonzero(np.isfinite(errors_s[:, clock]))
+        if clock == 0 or not len(known):
+            return [0.0 if clock == 0 else None] * 4
+        early, late = known[0], known[-1]
+        middle = known[np.abs(at_s[known] - (at_s[early] + at_s[late]) / 2).argmin()]
+        offset = [float(each[middle, clock]) for each in (offsets_s, errors_s)]
+        span_s, error_s = at_s[late] - at_s[early], errors_s[[early, late], clock].sum()
+        if not error_s < limits[known].max() * span_s:  # it tells nothing
+            return [*offset, None, None]
+        drift_s = offsets_s[late, clock] - offsets_s[early, clock]
+        return [*offset, float(1e6 * drift_s / span_s), float(1e6 * error_s / span_s)]
+
+    by_clock = list(map(figures, range(count)))
+    pairs = zip(facts.ranks.tolist(), facts.clocks.tolist(), strict=True)
+    return tuple(Clock(rank, *by_clock[clock]) for rank, clock in pairs)[1:]
+
+
+def rough_offsets(events: Events, matches: Matches, origins_ns: Integers) -> Floats:
+    """By the ends of ops; NaN for a clock that these don't tie to clock 0."""
+    orders = _orders(events, matches, origins_ns, sampled=True)
+    found = align_times(orders.select("match", "clock", block=0, time=pl.coalesce("end", "start")))
+    offsets_s = np.full(len(origins_ns), np.nan)
+    offsets_s[found["clock"].to_numpy()], offsets_s[0] = found["offset"].to_numpy(), 0
+    return offsets_s
+
+
+def _seconds(column: Column, origins_ns: Integers) -> Floats:
+    """A float holds them to the nanosecond."""
+    seconds = (column.values - origins_ns) / 1e9
+    if not column.valid.all():
+        seconds[~column.valid] = np.nan
+    return seconds
+
+
+def across_clocks(operations: Groups, clock: Integers) -> Flags:
+    """By operation."""
+    return operations.sum(clock != clock[operations.firsts][operations.ids]) > 0
+
+
+def _orders(
+    events: Events, matches: Matches, origins_ns: Integers, *, sampled: bool
+) -> pl.DataFrame:
+    calls, operations = events.calls, matches.operations
+    clock = events.facts.clocks[events.slot]
+    telling = across_clocks(operations, clock)
+    telling &= operations.sum(~(matches.matched & calls.binding[events.call])) == 0
+    if sampled:
+        wanted = max(_SAMPLED_PAIRS, _PAIRS_PER_CLOCK * len(origins_ns))
+        lane = matches.lanes.ids[operations.firsts]
+        share = np.maximum(
+            wanted / max(operations.sizes[telling].sum(), 1),
+            _OPS_PER_LANE / np.bincount(lane)[lane],
         )
+        telling &= np.random.default_rng(0).random(operations.count) < share
+    rows = np.flatnonzero(telling[operations.ids])
+
+    call, clock, match = events.call[rows], clock[rows], operations.ids[rows]
+    start_s, end_s = (
+        _seconds(events.columns[name].take(rows), origins_ns[clock])
+        for name in ("start_ns", "end_ns")
+    )
+    end_s += _DEVICE_SLACK_S * ~calls.on_host[call]
+    pairs = Groups.of(match, clock)
+    start_s = pairs.max(np.where(calls.gives[call], start_s, -np.inf))
+    end_s = pairs.min(np.where(calls.takes[call], end_s, np.inf))
+    columns = {"match": match[pairs.firsts], "clock": clock[pairs.firsts]}
+    times = {"start": only(start_s > -np.inf, start_s), "end": only(end_s < np.inf, end_s)}
+    return pl.DataFrame(columns | times, nan_to_null=True)

@@ -1,43 +1,90 @@
 """Finds the events, one per rank, that are the same collective or the two ends of a message."""
 
-import polars as pl
+import enum
+from dataclasses import dataclass
 
-from commlens.analysis.op_table import IS_MESSAGE, RECEIVER, SENDER
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.analysis.events import Events, Uses
+from commlens.record import layout
 
 
-def match_events(events: pl.DataFrame) -> pl.DataFrame:
-    """Adds `operation`, `unusable` and, where all of an operation's events are usable, `match`.
+class Unusable(enum.IntEnum):
+    """Why an event has no transfer time. 0 is that it has one."""
 
-    An operation is named by the `index` of its first event. It is null without a number to go by.
-    """
-    numbered = pl.col("seq_aligned") & pl.col("seq").is_not_null()
-    numbered &= ~IS_MESSAGE | pl.col("peer").is_not_null()
-    fault = (
-        pl.when(pl.col("status") != "ok")
-        .then("status")
-        .when(pl.col("start_ns").is_null() | pl.col("end_ns").is_null())
-        .then(pl.lit("untimed"))
-        .when(~numbered)
-        .then(pl.lit("unnumbered"))
+    PENDING = 1
+    FAILED = 2
+    UNTIMED = 3
+    UNNUMBERED = 4
+    PEERS_MISSING = 5
+    MISMATCHED = 6
+    CLOCK_UNKNOWN = 7
+    END_SEEN_LATE = 8
+
+
+@dataclass(frozen=True)
+class Matches:
+    operations: Groups  # an event without a number to go by is alone in one
+    lanes: Groups  # what is numbered together
+    numbered: Flags
+    unusable: NDArray[np.uint8]
+    matched: Flags  # all of the operation's events are there, and timed
+
+    def without(self, events: Flags, reason: Unusable) -> "Matches":
+        """Takes whole operations."""
+        unusable = np.where(events, np.uint8(reason), self.unusable)
+        return Matches(self.operations, self.lanes, self.numbered, unusable, self.matched & ~events)
+
+
+def match_events(events: Events) -> Matches:
+    calls, columns = events.calls, events.columns
+    numbered = calls.aligned[events.call] & columns["seq"].valid
+    numbered &= ~events.is_message | (events.peer >= 0)
+
+    def lane_keys(uses: Uses) -> tuple[Integers, ...]:
+        rank, sends, receives = (
+            calls.rank[uses.call],
+            calls.sends[uses.call],
+            calls.receives[uses.call],
+        )
+        sender = np.select([sends, receives], [rank, uses.peer], -1)
+        receiver = np.select([sends, receives], [uses.peer, rank], -1)
+        return calls.group[uses.call], sender, receiver, calls.tag[uses.call]
+
+    lanes = events.lanes(lane_keys)
+    operations = _operations(lanes, columns["seq"].values, numbered)
+
+    # The later a reason is written, the more it counts.
+    unusable = np.zeros(len(events), np.uint8)
+    unusable[~numbered] = Unusable.UNNUMBERED
+    unusable[~(columns["start_ns"].valid & columns["end_ns"].valid)] = Unusable.UNTIMED
+    unusable[events.status == layout.PENDING] = Unusable.PENDING
+    unusable[events.status == layout.FAILED] = Unusable.FAILED
+    sound = unusable == 0
+
+    def in_any(flawed: Flags) -> Flags:
+        return np.asarray((operations.sum(flawed) > 0)[operations.ids] & sound)
+
+    op = calls.op[events.call]
+    unusable[in_any((op != op[operations.firsts][operations.ids]) & ~events.is_message)] = (
+        Unusable.MISMATCHED
     )
-    events = events.with_columns(
-        unusable=fault,
-        sender=SENDER,
-        receiver=RECEIVER,
-        numbered=numbered,
-    )
-    key = ["numbered", "group_id", "seq", "sender", "receiver", "tag"]
-    events = events.with_columns(
-        operation=pl.when("numbered").then(pl.col("index").min().over(key))
-    )
+    short = operations.sizes[operations.ids] != calls.parties[events.call]
+    unusable[in_any(short | ~sound)] = Unusable.PEERS_MISSING
+    return Matches(operations, lanes, numbered, unusable, unusable == 0)
 
-    needed = pl.when(IS_MESSAGE).then(2).otherwise("group_size")
-    whole = pl.col("unusable").is_null().sum().over("operation").eq_missing(needed)
-    whole &= pl.len().over("operation") == needed
-    agreed = IS_MESSAGE | (pl.col("op") == pl.col("op").first()).all().over("operation")
-    theirs = pl.when(~whole).then(pl.lit("peers_missing")).when(~agreed).then(pl.lit("mismatched"))
-    return (
-        events.with_columns(unusable=pl.coalesce("unusable", theirs))
-        .with_columns(match=pl.when(pl.col("unusable").is_null()).then("operation"))
-        .drop("sender", "receiver", "numbered")
-    )
+
+def _operations(lanes: Groups, seq: Integers, numbered: Flags) -> Groups:
+    """Lays the lanes' numbers end to end, so that the keys lie close together."""
+    highest = lanes.max(np.where(numbered, seq, 0))
+    lowest = np.minimum(lanes.min(np.where(numbered, seq, 2**62)), highest)
+    lengths = highest - lowest + 1
+    if lengths.sum(dtype=np.float64) < 2**60 and (lengths > 0).all():
+        keys = seq + (np.cumsum(lengths) - lengths - lowest)[lanes.ids]
+    else:
+        keys = Groups.of(lanes.ids, seq).ids
+    alone = np.flatnonzero(~numbered)
+    keys[alone] = -1 - np.arange(len(alone))
+    return Groups.of(keys)

@@ -6,13 +6,14 @@ that never met. They are found for many instants at once, the knots: an inequali
 nearest knot, loosened by what a clock can have drifted in between.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from commlens.analysis.arrays import Floats
 
 DRIFT_LIMITS = (200e-6, 2000e-6)  # the first that the events allow is assumed
 _KNOT_SPACING_S = 0.1
@@ -40,12 +41,16 @@ class Offsets:
 
     def at(self, clock: NDArray[np.int64], local_s: Floats) -> Floats:
         last = len(self.knots_s) - 1
-        rough_s = np.nan_to_num(local_s) - self.offsets_s[clock, last // 2]
-        position = np.interp(rough_s, self.knots_s, np.arange(last + 1))
+        if last == 0:
+            return np.zeros(len(clock))
+        position = local_s - (self.offsets_s[:, last // 2] + self.knots_s[0])[clock]
+        position *= last / (self.knots_s[-1] - self.knots_s[0])
+        position = np.fmin(np.fmax(position, 0), last)
         before = position.astype(np.int64)
-        share = position - before
-        after_s = self.offsets_s[clock, np.minimum(before + 1, last)]
-        return np.asarray((1 - share) * self.offsets_s[clock, before] + share * after_s)
+        position -= before
+        before += clock * (last + 1)
+        slopes_s = np.diff(self.offsets_s, append=self.offsets_s[:, -1:])
+        return np.asarray(self.offsets_s.ravel()[before] + position * slopes_s.ravel()[before])
 
 
 def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
@@ -110,6 +115,17 @@ def _fit(
     offsets_s = (np.where(known, upper_s, 0) + np.where(known, lower_s, 0)) / 2
     likely_errors_s = np.median(np.maximum(upper_s - lower_s, 0), axis=1) / 2
 
+    if (np.isfinite(likely_errors_s) & (likely_errors_s > _TIGHT_S)).any():
+        for clock, spread_s, by_ends_s in _by_ends(orders, knots_s):
+            if spread_s < likely_errors_s[clock] < np.inf:
+                offsets_s[clock] = by_ends_s.clip(lower_s[clock], upper_s[clock])
+                likely_errors_s[clock] = spread_s
+    errors_s = np.maximum(upper_s - offsets_s, offsets_s - lower_s)
+    return Offsets(knots_s, offsets_s, errors_s, likely_errors_s, drift)
+
+
+def _by_ends(orders: pl.DataFrame, knots_s: Floats) -> Iterator[tuple[int, float, Floats]]:
+    """Each clock, how much its ends scatter, and the offsets that make them most alike."""
     blocks = (pl.col("at").filter(pl.col("clock") == 0).count() // _BLOCK_OPS).clip(1, _MAX_BLOCKS)
     block = ((pl.col("at") - knots_s[0]) / (knots_s[-1] - knots_s[0]) * blocks).cast(
         pl.Int64, strict=False
@@ -117,12 +133,7 @@ def _fit(
     ends = orders.drop_nulls("end").select("match", "clock", block=block, time="end")
     for (clock,), fits in align_times(ends).sort("at").group_by("clock"):
         spread_s = max(3 * float(np.median(fits["spread"].to_numpy())), _TIGHT_S)
-        if spread_s < likely_errors_s[clock] < np.inf:
-            by_ends_s = np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())
-            offsets_s[clock] = by_ends_s.clip(lower_s[clock], upper_s[clock])
-            likely_errors_s[clock] = spread_s
-    errors_s = np.maximum(upper_s - offsets_s, offsets_s - lower_s)
-    return Offsets(knots_s, offsets_s, errors_s, likely_errors_s, drift)
+        yield clock, spread_s, np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())
 
 
 def _upper_bounds(

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from commlens.analysis.intervals import with_fresh_part
+from commlens.analysis.facts import KIND
 from commlens.analysis.op_table import IS_MESSAGE
+from commlens.analysis.summary import BANDWIDTHS, MEANS, Summary
+from commlens.analysis.sums import quantiles
 
-_KIND = ["op", "backend", "group", "group_size", "dtype"]
-_BANDWIDTHS = ("algbw", "busbw", "raw_busbw")
+_PERCENTILES = (0.01, 0.5, 0.9, 0.99)
 
 
 @dataclass(frozen=True)
@@ -55,79 +56,65 @@ class OpRow(OpKey):
     baseline_share: float | None = None  # its median busbw over the baseline's
 
 
-def count_ops(events: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
+def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """What can't be matched by number happened at least as often as any one rank saw it."""
     lane = list(dict.fromkeys([*by, "group_id", "op"]))
-    distinct = pl.col("operation").drop_nulls().n_unique()
-    return (
-        events.with_columns(seen=pl.len().over(*lane, "rank"))
-        .group_by(lane)
-        .agg(pl.col("seen").max(), distinct=distinct, events=pl.len())
-        .with_columns(
-            count=pl.when(IS_MESSAGE)
-            .then("events")
-            .otherwise(pl.max_horizontal("distinct", "seen"))
-        )
-        .group_by(by)
-        .agg(pl.col("count").sum())
+    by_rank = uses.group_by(*lane, "rank").agg(pl.col("events", "operations").sum())
+    lanes = by_rank.group_by(lane).agg(
+        pl.col("events", "operations").sum(), seen=pl.col("events").max()
     )
+    count = pl.when(IS_MESSAGE).then("events").otherwise(pl.max_horizontal("operations", "seen"))
+    return lanes.group_by(by).agg(count=count.sum())
 
 
-def summarise_ops(events: pl.DataFrame, *, max_sizes: int | None = None) -> tuple[OpRow, ...]:
+def summarise_ops(
+    uses: pl.DataFrame, summary: Summary, *, max_sizes: int | None = None
+) -> tuple[OpRow, ...]:
     """The most time first. An op with more than `max_sizes` sizes gets a row per factor of 16."""
-    size = pl.col("operation_bytes")
+    size = sized = pl.when(pl.col("size") >= 0).then("size").otherwise(None)
     if max_sizes is not None:
         magnitude = -1 - (size.clip(1).log(16) + 1e-9).floor().cast(pl.Int64)
-        size = pl.when(size.n_unique().over(_KIND) > max_sizes).then(magnitude).otherwise(size)
-    events = events.with_columns(size=size)
-    key = [*_KIND, "size"]
-    timed = pl.col("duration_s").is_not_null()
+        size = pl.when(size.n_unique().over("kind") > max_sizes).then(magnitude).otherwise(size)
+    uses = uses.with_columns(row_size=size)
+    uses = uses.with_columns(row=pl.struct("kind", "row_size").rank("dense").cast(pl.Int64) - 1)
+    timed = pl.col("known_duration_s").sum() > 0
+    means = {name: pl.col(name).sum() / pl.col(f"known_{name}").sum() for name in MEANS}
+    key = [*KIND, "row_size"]
     rows = (
-        events.group_by(key)
+        uses.group_by("row")
         .agg(
-            pl.col("duration_s", "wait_s", "queue_s", "transfer_s").mean(),
-            *(_spread(name) for name in _BANDWIDTHS),
-            bytes=pl.col("operation_bytes").max(),
-            min_bytes=pl.col("operation_bytes").min(),
-            events=pl.len(),
-            failed=(pl.col("status") == "failed").sum(),
-            pending=(pl.col("status") == "pending").sum(),
-            max_duration_s=pl.col("duration_s").max(),
-            total_duration_s=pl.when(timed.any()).then(
+            pl.col(key).first(),
+            pl.col("events", "failed", "pending").sum(),
+            **{name: mean.fill_nan(None) for name, mean in means.items()},
+            bytes=sized.max(),
+            min_bytes=sized.min(),
+            max_duration_s=pl.when(timed).then(pl.col("max_duration_s").max()),
+            total_duration_s=pl.when(timed).then(
                 pl.col("duration_s").sum() / pl.col("rank").n_unique()
             ),
-            upper_bound=(timed & (pl.col("timing") == "observed") & pl.col("async_op")).any(),
+            upper_bound=pl.col("upper_bounds").sum() > 0,
         )
-        .join(count_ops(events, key), on=key, nulls_equal=True)
+        .join(count_ops(uses, ["row"]), on="row")
         .sort(
-            ["total_duration_s", "count", *key],
+            [pl.col("total_duration_s").round(9), "count", *key],
             descending=[True, True, *[False] * len(key)],
             nulls_last=True,
         )
-        .drop("size")
+        .drop("row_size")
     )
+    keys = uses.select("kind", "size", "row")
+    spreads = {name: quantiles(summary.sums[name], keys, _PERCENTILES) for name in BANDWIDTHS}
     results = []
     for row in rows.iter_rows(named=True):
-        for name in _BANDWIDTHS:
-            spread = row.pop(name)
-            row[f"{name}_bytes_per_s"] = None if spread["mean"] is None else Spread(**spread)
+        index = row.pop("row")
+        for name in BANDWIDTHS:
+            mean = row.pop(name)
+            row[f"{name}_bytes_per_s"] = mean and Spread(mean, *spreads[name][index].tolist())
         results.append(OpRow(**row))
     return tuple(results)
 
 
-def _spread(name: str) -> pl.Expr:
-    values = pl.col(name)
-    percentiles = [values.quantile(n / 100, "linear").alias(f"p{n:02}") for n in (1, 50, 90, 99)]
-    return pl.struct(values.mean().alias("mean"), *percentiles).alias(name)
-
-
-def shared_busbw(events: pl.DataFrame) -> float | None:
+def shared_busbw(uses: pl.DataFrame) -> float | None:
     """PARAM's figure: a rank's bus bytes over the time that it had any of them in flight."""
-    used = events.drop_nulls("raw_busbw")
-    ranks = (
-        with_fresh_part(used, "busy_s", pl.col("start"), pl.col("end"))
-        .group_by("process")
-        .agg(pl.col("moved", "busy_s").sum())
-        .filter(pl.col("busy_s") > 0)
-    )
+    ranks = uses.group_by("slot").agg(pl.col("moved", "busy_s").sum()).filter(pl.col("busy_s") > 0)
     return ranks.select((pl.col("moved") / pl.col("busy_s")).mean()).item()  # type: ignore[no-any-return]

@@ -3,7 +3,6 @@
 import numpy as np
 import polars as pl
 
-from commlens.analysis.intervals import latest_earlier
 from commlens.tables import Tables
 
 
@@ -12,7 +11,7 @@ def hidden_share(tables: Tables) -> float | None:
     if tables.compute.is_empty():
         return None
     kernels = tables.launches.filter(timing="kernel").sort("process", "start_ns")
-    fresh_ns = pl.max_horizontal("start_ns", latest_earlier("end_ns", ["process"]))
+    fresh_ns = pl.max_horizontal("start_ns", pl.col("end_ns").cum_max().shift().over("process"))
     kernels = kernels.with_columns(start_ns=fresh_ns).filter(pl.col("end_ns") > pl.col("start_ns"))
     compute = tables.compute.sort("start_ns").partition_by("rank", as_dict=True)
     shares = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.offsets import Floats
+from commlens.analysis.arrays import Floats
 from commlens.analysis.report import Report
 from commlens.analysis.stragglers import Grid
 

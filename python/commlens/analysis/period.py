@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from commlens.analysis.offsets import Floats
+from commlens.analysis.arrays import Floats, Groups, by_lane
 
 _MIN_REPEATS = 3
 _ALIKE = 0.7  # of the repeats, and of all ops
@@ -17,34 +16,29 @@ _MAX_PHRASE = 3
 Positions = NDArray[np.int64]
 
 
-def find_step_ends(events: pl.DataFrame) -> Positions | None:
+def find_step_ends(kinds: Positions, sizes: Positions, times: Floats) -> Positions | None:
     """The positions of the ops that end an iteration, or None if nothing repeats."""
-    kind = ["op", "group_id", "site", "dtype", "peer"]
-    sizes = events["bytes"].fill_null(0).cast(pl.Float64).to_numpy()
-    times = events["begin"].to_numpy()
     # Sizes tell DDP's buckets apart, but in some jobs they are new every time.
-    for names in ([*kind, "bytes"], kind):
-        tokens = events.select(pl.struct(names).rank("dense")).to_series().to_numpy()
+    for tokens in (Groups.of(kinds, sizes).ids, kinds):
         candidates = [each for phrases in _phrases(tokens) for each in _recurring(phrases)]
         candidates.sort(key=lambda positions: (-len(positions), -positions[-1]))
-        if (ends := _choose(candidates, sizes, times)) is not None:
+        if (ends := _choose(candidates, sizes.astype(np.float64), times)) is not None:
             return ends
     return None
 
 
 def _phrases(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Each op alone, and with those that follow it: in a pipeline no one op is once a step."""
-    phrases = tokens = tokens.astype(np.int64)
+    phrases = tokens
     for ahead in range(1, _MAX_PHRASE + 1):
         yield phrases
-        pairs = phrases * (tokens.max() + 1) + np.roll(tokens, -ahead)
-        phrases = np.unique(pairs, return_inverse=True)[1]
+        phrases = Groups.of(phrases, np.roll(tokens, -ahead)).ids
 
 
 def _recurring(tokens: NDArray[Any]) -> list[Positions]:
     """The ops that come back after the same number of ops, all through the run."""
     counts = np.bincount(tokens)
-    order = np.argsort(tokens, kind="stable")
+    order = by_lane(tokens)
     firsts = np.cumsum(counts) - counts
     frequent = np.flatnonzero(counts >= _MIN_REPEATS)
     found = []

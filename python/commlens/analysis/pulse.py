@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from commlens.analysis.cells import cells_of
 from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Check
+from commlens.analysis.event_table import event_table, whole_survey
 from commlens.analysis.stragglers import Straggler, find_stragglers
-from commlens.analysis.timeline import Timeline, build_timeline
+from commlens.analysis.survey import Survey
+from commlens.analysis.timeline import Timeline
 from commlens.tables import Life, Tables
 
 RECENT_STEPS = 20
@@ -37,16 +40,18 @@ class Pulse:
 
 
 def take_pulse(tables: Tables, stuck_after_s: float) -> Pulse:
-    timeline = build_timeline(tables)
+    survey = whole_survey(tables)
+    timeline = survey.timeline()
     step_s = None
-    if iterations := timeline.iterations:
+    if iterations := survey.iterations:
         durations = iterations.durations.tail(RECENT_STEPS)
         step_s = durations.select(pl.col("step_s").mean()).item()
     measured = pl.col("busbw").is_not_null()
     span_s = pl.col("end").max() - pl.col("begin").min()
     lately = (pl.col("step") >= pl.col("step").max() - RECENT_STEPS).fill_null(True)
     recent = (
-        timeline.events.filter(lately)
+        event_table(survey, timeline)
+        .filter(lately)
         .group_by("process")
         .agg(
             step=pl.col("step").max(),
@@ -96,12 +101,14 @@ def take_pulse(tables: Tables, stuck_after_s: float) -> Pulse:
             )
         )
     check = check_job(tables, stuck_after_s)
-    return Pulse(tables.world_size, tuple(ranks), step_s, _present_straggler(timeline), check)
+    return Pulse(
+        tables.world_size, tuple(ranks), step_s, _present_straggler(survey, timeline), check
+    )
 
 
-def _present_straggler(timeline: Timeline) -> Straggler | None:
+def _present_straggler(survey: Survey, timeline: Timeline) -> Straggler | None:
     """With the steps and the delay that are recent."""
-    if timeline.iterations is None or timeline.iterations.durations.is_empty():
-        return next(iter(find_stragglers(timeline).stragglers), None)
-    first = timeline.iterations.durations.tail(RECENT_STEPS)["step"][0]
-    return next(iter(find_stragglers(timeline, first_step=first).stragglers), None)
+    iterations = survey.iterations
+    first = iterations.steps[-RECENT_STEPS:][0] if iterations and len(iterations.steps) else 0
+    cells = cells_of(timeline, has_steps=iterations is not None)
+    return next(iter(find_stragglers(survey, cells, int(first)).stragglers), None)

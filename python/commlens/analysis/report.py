@@ -5,22 +5,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import polars as pl
 
 from commlens.analysis.baseline import Bench
-from commlens.analysis.breakdown import Share, Steps, break_down, summarise_steps
+from commlens.analysis.breakdown import KEYS, Share, Steps, break_down, summarise_steps
 from commlens.analysis.caveats import find_caveats
-from commlens.analysis.clocks import Clock
+from commlens.analysis.clocks import Clock, describe_clocks
+from commlens.analysis.facts import KIND
+from commlens.analysis.matching import Unusable
 from commlens.analysis.ops import OpRow, shared_busbw, summarise_ops
 from commlens.analysis.overlap import hidden_share
 from commlens.analysis.slow_groups import SlowGroup, find_slow_groups
-from commlens.analysis.stragglers import SlowStep, Straggler, Verdict, find_stragglers
-from commlens.analysis.timeline import Timeline, build_timeline
-from commlens.analysis.traffic import Flow, Imbalance, find_imbalances, find_traffic
-from commlens.tables import Tables
+from commlens.analysis.stragglers import SlowStep, Straggler, Verdict
+from commlens.analysis.summary import Summary
+from commlens.analysis.survey import Outcome, Survey
+from commlens.analysis.totals import Total, find_totals
+from commlens.analysis.traffic import Flow, Imbalance, exchanges_of, find_imbalances, find_traffic
 
 SCHEMA = 1
 SCREEN_ROWS = 12
 _SCREEN_SIZES = 6
+_CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_aligned"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Report:
     unused: dict[str, int]
     warnings: tuple[str, ...]
     folded_ops: tuple[OpRow, ...] = field(repr=False)  # with sizes merged to fit a screen
+    totals: tuple[Total, ...] = ()
+    windows: int = 1
     has_baseline: bool = field(default=False, repr=False)
 
     def against(self, bench: Bench) -> "Report":
@@ -90,37 +97,55 @@ class Report:
         return result
 
 
-def build_report(tables: Tables, by: str = "op") -> Report:
-    timeline = build_timeline(tables)
-    return report_of(tables, timeline, find_stragglers(timeline), by)
+def check_key(by: str) -> None:
+    if by not in ("op", *KEYS):
+        raise ValueError(f"by={by!r} is not op or one of {', '.join(KEYS)}")
 
 
-def report_of(tables: Tables, timeline: Timeline, verdict: Verdict, by: str) -> Report:
-    events = timeline.events
-    ops = summarise_ops(events)
-    unused = events["unusable"].drop_nulls().value_counts().sort("count", "unusable").reverse()
+def report_of(survey: Survey, outcome: Outcome, verdict: Verdict, by: str) -> Report:
+    tables, summary = survey.tables, outcome.summary
+    uses = _uses(survey, summary)
+    ops = summarise_ops(uses, summary)
+    exchanges = exchanges_of(uses, survey.parts)
+    clocks = describe_clocks(survey.facts, summary.readings)
+    unused = [(int(summary.unusable[why]), why.name.lower()) for why in Unusable]
+    caveats = find_caveats(outcome.digest, uses, clocks, whole=len(survey.windows) == 1)
     return Report(
         schema=SCHEMA,
         world_size=tables.world_size,
         ranks=tuple(process.rank for process in tables.processes),
-        events=len(events),
+        events=int(summary.unusable.sum()),
         dropped=tables.dropped,
-        steps=summarise_steps(timeline),
+        steps=summarise_steps(summary, survey.iterations, uses["slot"].n_unique()),
         ops=ops,
-        shared_busbw_bytes_per_s=shared_busbw(events),
+        shared_busbw_bytes_per_s=shared_busbw(uses),
         hidden_share=hidden_share(tables),
         stragglers=verdict.stragglers,
         slow_steps=verdict.slow_steps,
         judged_steps=verdict.judged_steps,
-        slow_groups=find_slow_groups(events),
-        imbalances=find_imbalances(events, timeline.parts),
-        traffic=find_traffic(events, timeline.parts),
-        clocks=timeline.clocks,
+        slow_groups=find_slow_groups(uses, summary),
+        imbalances=find_imbalances(exchanges),
+        traffic=find_traffic(uses, exchanges),
+        clocks=clocks,
         by=by,
-        breakdown=() if by == "op" else break_down(timeline, by),
-        unused=dict(unused.rows()),
-        warnings=(*tables.warnings, *find_caveats(tables, timeline.clocks)),
-        folded_ops=summarise_ops(events, max_sizes=_SCREEN_SIZES)
+        breakdown=() if by == "op" else break_down(uses, summary, survey.iterations, by),
+        unused={why: count for count, why in sorted(unused, reverse=True) if count},
+        totals=find_totals(tables),
+        windows=len(survey.windows),
+        warnings=(*tables.warnings, *caveats),
+        folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS
         else ops,
+    )
+
+
+def _uses(survey: Survey, summary: Summary) -> pl.DataFrame:
+    """The sums by process, call, peer and size, beside the fields of the call."""
+    sums, calls = summary.sums["uses"], survey.facts.calls
+    call = sums.keys["call"]
+    counts = pl.col("events", "operations", "failed", "pending", "launch_only", "^known_.*$")
+    return (
+        sums.frame()
+        .with_columns(counts.cast(pl.Int64), kind=calls.kind[call], flow=calls.flow[call])
+        .hstack(survey.tables.calls.select(_CALL_FIELDS)[call])
     )

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from commlens.analysis.summary import Summary
+from commlens.analysis.sums import quantiles
+
 _MIN_OPS = 5
 _MIN_SLOWDOWN = 1.5
 _MIN_RUN_SHARE = 0.02
@@ -21,22 +24,33 @@ class SlowGroup:
     delay_s: float  # the difference, over the whole run
 
 
-def find_slow_groups(events: pl.DataFrame) -> tuple[SlowGroup, ...]:
+def find_slow_groups(uses: pl.DataFrame, summary: Summary) -> tuple[SlowGroup, ...]:
     """The worst first, each with its worst op. Sends and recvs are compared pair by pair."""
-    like = ["op", "backend", "label", "group_size", "operation_bytes"]
-    unnamed = pl.col("group").str.starts_with("group_")
-    run_s = events.select(pl.col("end").max() - pl.col("begin").min()).item() or 0
-    groups = (
-        events.filter(pl.col("busbw").is_not_null(), pl.col("op") != "send")
-        .with_columns(
-            label=pl.when(~unnamed).then("group"),
-            receiver=pl.when(pl.col("peer").is_not_null()).then("rank"),
-        )
-        .group_by(*like, "group_id", "group", "receiver", "peer")
+    like = ["op", "backend", "label", "group_size", "size"]
+    key = ["flow", "peer", "size"]
+    flows = (
+        uses.filter(pl.col("known_busbw") > 0, pl.col("op") != "send")
+        .group_by(*key, "rank")
         .agg(
-            pl.col("transfer_s").median(),
-            ops=pl.col("match").n_unique(),
-            ranks=pl.col("rank").append(pl.col("peer")).drop_nulls().unique().sort(),
+            pl.col("op", "backend", "group_id", "group", "group_size").first(),
+            pl.col("known_busbw").sum(),
+        )
+        .group_by(key)
+        .agg(
+            pl.exclude("rank", "known_busbw").first(),
+            ops=pl.col("known_busbw").max(),
+            ranks=pl.col("rank"),
+        )
+        .with_columns(row=pl.int_range(pl.len()))
+    )
+    medians_s = quantiles(summary.sums["transfer_s"], flows.select(*key, "row"), [0.5])[:, 0]
+    paired = pl.col("peer") >= 0
+    groups = (
+        flows.with_columns(
+            transfer_s=medians_s,
+            label=pl.when(~pl.col("group").str.starts_with("group_")).then("group"),
+            receiver=pl.when(paired).then(pl.col("ranks").list.first()),
+            ranks=pl.when(paired).then(pl.concat_list("ranks", "peer")).otherwise("ranks"),
         )
         .filter(pl.col("ops") >= _MIN_OPS)
         .with_columns(others_s=pl.col("transfer_s").quantile(0.5, "lower").over(like))
@@ -45,12 +59,13 @@ def find_slow_groups(events: pl.DataFrame) -> tuple[SlowGroup, ...]:
         .filter(
             pl.col("transfer_s") >= _MIN_SLOWDOWN * pl.col("others_s"),
             pl.col("extra_s") >= _MIN_EXTRA_S,
-            pl.col("delay_s") >= _MIN_RUN_SHARE * run_s,
+            pl.col("delay_s") >= _MIN_RUN_SHARE * (summary.ended_s - summary.began_s),
         )
-        .sort("delay_s", descending=True)
+        .sort("delay_s", *key, descending=True)
         .unique(["group_id", "receiver", "peer"], keep="first", maintain_order=True)
     )
-    names = ["group", "ranks", "op", "operation_bytes", "transfer_s", "others_s", "delay_s"]
+    names = ["group", "ranks", "op", "size", "transfer_s", "others_s", "delay_s"]
     return tuple(
-        SlowGroup(group, tuple(ranks), *rest) for group, ranks, *rest in groups.select(names).rows()
+        SlowGroup(group, tuple(sorted(set(ranks))), *rest)
+        for group, ranks, *rest in groups.select(names).rows()
     )

@@ -1,12 +1,18 @@
-"""Says which step each event is in, and how long each step took."""
+"""Says how long each step took, and which step each event is in."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
+from commlens.analysis.arrays import Floats, Groups, Integers
 from commlens.analysis.clocks import Clocks
-from commlens.analysis.op_table import IS_MESSAGE
+from commlens.analysis.events import Events
+from commlens.analysis.facts import Facts
+from commlens.analysis.matching import Matches
 from commlens.analysis.period import find_step_ends
+from commlens.record.column import Column
+from commlens.store import Excerpt
 from commlens.tables import Tables
 
 
@@ -14,43 +20,68 @@ from commlens.tables import Tables
 class Iterations:
     source: str
     count: int
-    durations: pl.DataFrame  # `step`, `step_s`; from one end to the next, unless starts are known
+    steps: Integers  # those whose length is known, in order
+    lengths_s: Floats  # from one end to the next, unless starts are known
+    # The ends on the lowest rank that has any, by which the steps of unmarked events are told.
+    lead_slot: int
+    lead_steps: Integers
+    lead_ends_ns: Integers
+
+    @property
+    def durations(self) -> pl.DataFrame:
+        return pl.DataFrame({"step": self.steps, "step_s": self.lengths_s})
 
 
-def with_steps(
-    events: pl.DataFrame, tables: Tables, clocks: Clocks
-) -> tuple[pl.DataFrame, Iterations | None]:
-    """A rank that marks no steps gets those of the lowest rank that does, or else inferred ones."""
-    if count := max(process.steps for process in tables.processes):
-        source = tables.step_source
-        ends = clocks.align(tables.steps.rename({"rank": "process"}), "start", "end")
-    else:
-        source = "inferred"
-        ends = _infer(events).with_columns(start=pl.lit(None, pl.Float64))
-        count = len(ends)
-    if not count:
-        return events, None
-
-    follows = (pl.col("step").diff() == 1) & (pl.col("process").diff() == 0)
-    start = pl.coalesce("start", pl.when(follows).then(pl.col("end").shift()))
-    durations = ends.with_columns(step_s=pl.col("end") - start).drop_nulls("step_s")
-    durations = durations.group_by("step").agg(pl.col("step_s").mean()).sort("step")
-    lead = ends.filter(pl.col("process") == pl.col("process").min()).sort("end")
-    if len(lead):
-        numbers = pl.concat([lead["step"], lead["step"].tail(1) + 1])
-        by_time = numbers.gather(lead["end"].search_sorted(events["begin"], side="left"))
-        # A rank can enter a collective before the lead has left the last one, but it is one op in
-        # one step. Ops that don't hold their ranks together stay in step with those around them.
-        joint = pl.col("operation").is_not_null() & ~IS_MESSAGE & ~pl.col("future_taken")
-        latest = pl.when(joint).then(pl.col("by_time").max().over("operation"))
-        step = pl.coalesce("step", latest, "by_time")
-        events = events.with_columns(by_time=by_time).with_columns(step=step).drop("by_time")
-    return events, Iterations(source, count, durations)
+def marked_steps(tables: Tables, facts: Facts) -> Iterations | None:
+    if not (count := max(process.steps for process in tables.processes)):
+        return None
+    follows = (pl.col("step").diff() == 1) & (pl.col("rank").diff() == 0)
+    start_ns = pl.coalesce("start_ns", pl.when(follows).then(pl.col("end_ns").shift()))
+    timed = tables.steps.select("step", step_s=(pl.col("end_ns") - start_ns) / 1e9).drop_nulls()
+    step = timed["step"].to_numpy()
+    steps = Groups.of(step)
+    lead = tables.steps.filter(pl.col("rank") == pl.col("rank").min()).sort("end_ns")
+    return Iterations(
+        source=tables.step_source,
+        count=count,
+        steps=step[steps.firsts],
+        lengths_s=steps.sum(timed["step_s"].to_numpy()) / steps.sizes,
+        lead_slot=int(facts.ranks.searchsorted(lead["rank"][0])) if len(lead) else 0,
+        lead_steps=lead["step"].to_numpy(),
+        lead_ends_ns=lead["end_ns"].to_numpy(),
+    )
 
 
-def _infer(events: pl.DataFrame) -> pl.DataFrame:
-    own = events.filter(pl.col("process") == pl.col("process").min())
-    positions = find_step_ends(own) if len(own) else None
-    last_ops = own[[] if positions is None else positions]
-    step = pl.int_range(pl.len(), dtype=pl.Int64)
-    return last_ops.select("process", step=step, end=pl.coalesce("end", "begin").cum_max())
+def inferred_steps(facts: Facts, one_process: Excerpt) -> Iterations | None:
+    events = Events(one_process(), facts)
+    launch, start, end = (events.columns[name] for name in ("launch_ns", "start_ns", "end_ns"))
+    begin_ns = np.where(start.valid, start.values, launch.values)
+    kinds = events.lanes(lambda uses: (events.calls.phrase[uses.call], uses.peer)).ids
+    sizes = np.maximum(events.calls.bytes, 0)[events.call]
+    lasts = find_step_ends(kinds, sizes, (begin_ns - begin_ns[0]) / 1e9)
+    if lasts is None:
+        return None
+    ends_ns = np.maximum.accumulate(np.where(end.valid, end.values, begin_ns)[lasts])
+    steps, slot = np.arange(len(lasts)), int(events.slot[0])
+    return Iterations(
+        "inferred", len(lasts), steps[1:], np.diff(ends_ns) / 1e9, slot, steps, ends_ns
+    )
+
+
+def steps_of(
+    events: Events, matches: Matches, begin: Floats, clocks: Clocks, iterations: Iterations | None
+) -> Integers:
+    """-1 for none. A rank that marks no steps gets the lead's."""
+    own = events.columns["step"]
+    if iterations is None or not len(iterations.lead_steps) or own.valid.all():
+        return np.where(own.valid, own.values, -1)
+    clock = np.full(len(iterations.lead_steps), events.facts.clocks[iterations.lead_slot])
+    [ends] = clocks.align(clock, Column.full(iterations.lead_ends_ns))
+    by_time = np.append(iterations.lead_steps, iterations.lead_steps[-1] + 1)[
+        ends.searchsorted(begin)
+    ]
+    # A rank can enter a collective before the lead has left the last one, but it is one op in
+    # one step. Ops that don't hold their ranks together stay in step with those around them.
+    latest = matches.operations.max(by_time)[matches.operations.ids]
+    by_time = np.where(events.is_message | events.future_taken, by_time, latest)
+    return np.where(own.valid, own.values, by_time)

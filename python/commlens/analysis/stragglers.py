@@ -7,17 +7,15 @@ than the others are. A rank is named when both signs agree, and the second gives
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from commlens.analysis.blame import trace_blame
-from commlens.analysis.offsets import Floats
-from commlens.analysis.op_table import IS_MESSAGE
-from commlens.analysis.timeline import Timeline
-
-Flags = NDArray[np.bool_]
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers
+from commlens.analysis.cells import Cells
+from commlens.analysis.facts import LINE
+from commlens.analysis.survey import Survey
 
 # In a pipeline, part of the blame is lost among the bubbles on its way back.
 _BLAME_LEEWAY = 2
@@ -55,8 +53,8 @@ class SlowStep:
 class Grid:
     """By step and rank."""
 
-    steps: NDArray[np.int64]
-    ranks: NDArray[np.int64]
+    steps: Integers
+    ranks: Integers
     step_s: Floats  # NaN for a step that includes start-up or shut-down
     blocked_s: Floats
     hidden_s: Floats  # work before a recv that then had to wait anyway
@@ -82,11 +80,8 @@ class Verdict:
     judged_steps: int = 0  # 0 if the records don't allow a verdict; 1 for a job without steps
 
 
-def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
-    events = timeline.events.with_columns(
-        blame_s=pl.Series(trace_blame(timeline.events)), hidden_s=_hidden_in_bubble()
-    )
-    events, grid = _tabulate(events.remove(pl.col("step") < first_step), timeline)
+def find_stragglers(survey: Survey, cells: Cells, first_step: int = 0) -> Verdict:
+    grid = _tabulate(survey, cells, first_step)
     whole = grid.step_s > 0
     if len(grid.ranks) < 2 or not whole.any():
         return Verdict(grid)
@@ -101,65 +96,60 @@ def find_stragglers(timeline: Timeline, first_step: int = 0) -> Verdict:
     named |= (spells.sum(axis=0) >= _SPELL_STEPS) & (spell_s >= _SPELL_RUN_SHARE * run_s)
     named |= spell_s >= max(_ONCE_RUN_SHARE * run_s, _ONCE_S)
 
-    has_steps = timeline.iterations is not None
+    has_steps = survey.iterations is not None
+    columns = np.flatnonzero(named).tolist()
+    slots = survey.facts.ranks.searchsorted(grid.ranks[columns])
+    rows = cells.rows[np.isin(cells.rows["slot"], slots)]
+    rows = rows[np.argsort(rows["slot"], kind="stable")]
     stragglers = [
-        _describe(events, grid, excess_s[:, column], slow[:, column], column, has_steps=has_steps)
-        for column in np.flatnonzero(named).tolist()
+        _describe(survey, own, grid, slow[:, column], column)
+        for column, own in zip(
+            columns, np.split(rows, rows["slot"].searchsorted(slots[1:])), strict=False
+        )
     ]
     slow_s = np.where(slow, delays_s, 0)
+    held_up = (slow_s.max(axis=1) > 0) & has_steps
     slow_steps = [
         SlowStep(int(step), int(grid.ranks[row.argmax()]), float(row.max()))
-        for step, row in zip(grid.steps, slow_s, strict=True)
-        if has_steps and row.max() > 0
+        for step, row in zip(grid.steps[held_up], slow_s[held_up], strict=True)
     ]
     stragglers.sort(key=lambda straggler: -straggler.delay_s)
     return Verdict(grid, tuple(stragglers), tuple(slow_steps), int(whole.sum()))
 
 
-def _hidden_in_bubble() -> pl.Expr:
-    """A later stage of a pipeline can idle at the start of a step at no cost to anyone."""
-    free_since = pl.max_horizontal("begin", "held_to").cum_max().shift().over("process")
-    sent = pl.when(pl.col("op") == "send").then("start").max().over("match")
-    source = pl.when(IS_MESSAGE).then(pl.when(pl.col("op") == "recv").then("peer").otherwise(-1))
-    opens = (pl.col("op") == "recv") & (source != source.forward_fill().shift().over("process"))
-    hidden_s = pl.min_horizontal("start", sent) - free_since
-    return pl.when(opens & pl.col("match").is_not_null()).then(hidden_s.clip(0)).fill_null(0)
-
-
-def _tabulate(events: pl.DataFrame, timeline: Timeline) -> tuple[pl.DataFrame, Grid]:
+def _tabulate(survey: Survey, cells: Cells, first_step: int) -> Grid:
     """Keeps the steps that every record has in full, and in which some op can be matched."""
-    ranks = events["process"].unique().sort()
-    resumes = pl.col("number").diff().over("process").fill_null(pl.col("number") + 1) != 1
-    if timeline.iterations is None:
-        # Ranks come to a group's first op as they happen to start.
-        after = pl.col("end").filter(resumes | (pl.col("number") == 0)).max().fill_null(-np.inf)
-        events = events.filter(pl.col("begin") >= after).with_columns(step=pl.lit(0, pl.Int64))
-        span_s = pl.col("end").max() - pl.col("begin").min()
-        durations = events.group_by("step").agg(step_s=span_s)
-    else:
-        events = events.filter(pl.col("step") > pl.col("step").filter(resumes).max().fill_null(-1))
-        durations = timeline.iterations.durations
+    rows, iterations = cells.rows, survey.iterations
+    wanted = rows["step"] >= first_step
+    rows = rows if wanted.all() else rows[wanted]
+    steps, slots = Groups.of(rows["step"]), Groups.of(rows["slot"])
+    present = np.bincount(steps.ids[Groups.of(steps.ids, slots.ids).firsts], minlength=steps.count)
+    numbers = rows["step"][steps.firsts]
+    kept = (present == slots.count) & (steps.sum(rows["matched"]) > 0)
+    if cells.broken_step is not None:
+        kept &= numbers > cells.broken_step
+    numbers = numbers[kept]
 
-    cells = (
-        events.group_by("step", "process")
-        .agg(
-            pl.col("blocked_s", "blame_s").sum(),
-            pl.col("hidden_s").max(),
-            matches=pl.col("match").count(),
-        )
-        .filter(pl.len().over("step") == len(ranks), pl.col("matches").sum().over("step") > 0)
-        .sort("step", "process")
-    )
-    steps = cells.select(pl.col("step").unique().sort())
-    steps = steps.join(durations, on="step", how="left", maintain_order="left")
-    shape = (len(steps), len(ranks))
-    return events, Grid(
-        steps=steps["step"].to_numpy(),
-        ranks=ranks.to_numpy(),
-        step_s=steps["step_s"].to_numpy(),
-        blocked_s=cells["blocked_s"].to_numpy().reshape(shape),
-        hidden_s=cells["hidden_s"].to_numpy().reshape(shape),
-        blame_s=cells["blame_s"].to_numpy().reshape(shape) / max(len(ranks) - 1, 1),
+    # The other steps go to a row of their own.
+    cell = np.where(kept, np.cumsum(kept) - 1, len(numbers))[steps.ids] * slots.count + slots.ids
+
+    def table(function: np.ufunc, name: str) -> Floats:
+        values = np.zeros((len(numbers) + 1, slots.count))
+        function.at(values.ravel(), cell, rows[name].astype(np.float64))
+        return values[:-1]
+
+    step_s = np.full(len(numbers), cells.ended_s - cells.began_s)
+    if iterations is not None:
+        at = iterations.steps.searchsorted(numbers)
+        timed = np.append(iterations.steps, -1)[at] == numbers
+        step_s = np.where(timed, np.append(iterations.lengths_s, 0)[at], np.nan)
+    return Grid(
+        steps=numbers,
+        ranks=survey.facts.ranks[rows["slot"][slots.firsts]],
+        step_s=step_s,
+        blocked_s=table(np.add, "blocked_s"),
+        hidden_s=table(np.maximum, "hidden_s"),
+        blame_s=table(np.add, "blame_s") / max(slots.count - 1, 1),
     )
 
 
@@ -184,15 +174,8 @@ def _slow_cells(excess_s: Floats, blame_s: Floats, step_s: Floats) -> tuple[Flag
     return spells, lagging & (excess_s >= lag_s / 2) & (len(step_s) >= _SPELL_STEPS)
 
 
-def _describe(
-    events: pl.DataFrame,
-    grid: Grid,
-    excess_s: Floats,
-    slow: Flags,
-    column: int,
-    *,
-    has_steps: bool,
-) -> Straggler:
+def _describe(survey: Survey, own: NDArray[Any], grid: Grid, slow: Flags, column: int) -> Straggler:
+    has_steps, excess_s = survey.iterations is not None, grid.excess_s[:, column]
     whole, blame_s = grid.step_s > 0, grid.blame_s[:, column]
     # Blame can land a step before or after the delay.
     near = whole & (slow | np.roll(slow, 1) | np.roll(slow, -1))
@@ -206,14 +189,12 @@ def _describe(
     delay_s += np.minimum(blame_s[edges], usual_s).sum()
     steps = grid.steps[slow | edges].tolist()
 
-    rank = int(grid.ranks[column])
-    own = events.filter(pl.col("process") == rank, pl.col("step").is_in(grid.steps[near].tolist()))
-    lines = own.group_by("site", "op", "group").agg(pl.col("blame_s").sum())
-    site, op, group, _ = lines.sort("blame_s", "op", "site").row(-1)
-    waiters = events.filter(pl.col("late").is_in(own["index"].implode()))
-    estimated_s = (pl.col("exposed_s") * (2 * pl.col("estimated").cast(pl.Int8) - 1)).sum()
+    own = own[np.isin(own["step"], grid.steps[near])]
+    lines = Groups.of(survey.facts.calls.line[own["call"]])
+    call = own["call"][lines.firsts[lines.sum(own["blame_s"]).argmax()]]
+    site, op, group = survey.tables.calls.select(LINE).row(int(call))
     return Straggler(
-        rank=rank,
+        rank=int(grid.ranks[column]),
         delay_s=float(delay_s),
         site=site,
         op=op,
@@ -222,5 +203,5 @@ def _describe(
         expected_step_s=float((grid.step_s[whole].sum() - gain_s) / whole.sum())
         if has_steps
         else None,
-        estimated=waiters.select(estimated_s).item() > 0,
+        estimated=bool(own["estimated_s"].sum() > 0),
     )

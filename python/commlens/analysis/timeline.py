@@ -2,65 +2,48 @@
 
 from dataclasses import dataclass
 
-import polars as pl
+import numpy as np
 
-from commlens.analysis import traffic
-from commlens.analysis.blocking import with_blocking
-from commlens.analysis.clocks import Clock, Clocks
-from commlens.analysis.matching import match_events
-from commlens.analysis.op_table import IS_MESSAGE
-from commlens.analysis.phases import with_phases
-from commlens.analysis.steps import Iterations, with_steps
-from commlens.tables import Tables
+from commlens.analysis.arrays import Flags, Integers, coalesce
+from commlens.analysis.blocking import Blocking, find_blocking
+from commlens.analysis.clocks import Clocks, across_clocks
+from commlens.analysis.events import Events
+from commlens.analysis.facts import Facts
+from commlens.analysis.matching import Matches, Unusable, match_events
+from commlens.analysis.phases import Phases, Times, find_phases
+from commlens.analysis.steps import Iterations, steps_of
+from commlens.analysis.windows import Window
 
-_TIMES = ("launch", "start", "end", "blocked_start", "blocked_end")
-_FIELDS = [
-    *["process", "number", "call", "rank", "op", "backend", "device", "origin", "dtype", "bytes"],
-    *["group_id", "group", "group_size", "seq", "seq_aligned", "peer", "tag", "root"],
-    *["status", "timing", "async_op", "future_taken", "site", "step", "region"],
-    *(f"{name}_ns" for name in _TIMES),
-]
+_TIMES = ("launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
 
 
 @dataclass(frozen=True)
 class Timeline:
-    events: pl.DataFrame  # `index` is the row; times without `_ns` are seconds on one clock
-    clocks: tuple[Clock, ...]
-    iterations: Iterations | None
-    parts: pl.DataFrame  # of all-to-alls
+    events: Events
+    own: Flags  # the others are in the window's margins, and count in another
+    matches: Matches
+    clock: Integers
+    clocks: Clocks
+    times: Times
+    step: Integers
+    phases: Phases
+    blocking: Blocking
 
 
-def build_timeline(tables: Tables) -> Timeline:
-    parts = traffic.parts_of(tables)
-    events = (
-        tables.events(_FIELDS)
-        .with_columns(index=pl.int_range(pl.len(), dtype=pl.Int64))
-        .join(traffic.summarise_calls(parts), on="call", how="left", maintain_order="left")
-        .with_columns(pl.col("has_empty_part").fill_null(pl.col("op") == "all_to_all"))
-    )
-    seen_ns = {process.rank: process.seen_ns for process in tables.processes}
-    events = match_events(events).with_columns(
-        seen_ns=pl.col("process").replace_strict(seen_ns, return_dtype=pl.Int64)
-    )
-    clocks = Clocks(events, tables.processes)
-    events = clocks.align(events, *_TIMES, "seen").with_columns(
-        clock=clocks.clock(), clock_error_s=clocks.error_s()
-    )
+def build_timeline(facts: Facts, iterations: Iterations | None, window: Window) -> Timeline:
+    events = Events(window.excerpt(), facts)
+    own = (events.number >= window.lows[events.slot]) & (events.number < window.highs[events.slot])
+    matches = match_events(events)
+    operations, clock = matches.operations, facts.clocks[events.slot]
+    base = int(clock[own].min()) if own.any() and not window.is_whole else 0
+    clocks = Clocks(events, matches, window.origins_ns, base, sampled=not window.is_whole)
+    if (lost := np.isinf(clocks.errors_s(clock))).any():
+        adrift = across_clocks(operations, clock) & (operations.sum(lost) > 0)
+        matches = matches.without(matches.matched & adrift[operations.ids], Unusable.CLOCK_UNKNOWN)
 
-    spans_clocks = pl.col("clock").min().over("match") != pl.col("clock").max().over("match")
-    adrift = spans_clocks & pl.col("clock_error_s").max().over("match").is_infinite()
-    adrift &= pl.col("match").is_not_null()
-    # The ranks of an uneven collective differ in size, but it is one op, as large as the largest.
-    shared = pl.col("operation").is_not_null() & ~IS_MESSAGE
-    largest = pl.col("bytes").max().over("operation", "op")
-    events = events.with_columns(
-        match=pl.when(~adrift).then("match"),
-        unusable=pl.when(adrift).then(pl.lit("clock_unknown")).otherwise("unusable"),
-        operation_bytes=pl.when(shared).then(largest).otherwise("bytes"),
-        begin=pl.coalesce("start", "launch"),
-        duration_s=pl.when(pl.col("status") == "ok").then(pl.col("end_ns") - pl.col("start_ns"))
-        / 1e9,
-    ).drop(f"{name}_ns" for name in _TIMES)
-
-    events, iterations = with_steps(events, tables, clocks)
-    return Timeline(with_blocking(with_phases(events)), clocks.results(), iterations, parts)
+    launch, start, *later = clocks.align(clock, *(events.columns[name] for name in _TIMES))
+    times = Times(coalesce(start, launch), start, *later)
+    step = steps_of(events, matches, times.begin, clocks, iterations)
+    phases = find_phases(events, matches, times)
+    blocking = find_blocking(events, times, phases, step)
+    return Timeline(events, own, matches, clock, clocks, times, step, phases, blocking)

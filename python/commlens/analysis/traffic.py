@@ -83,24 +83,29 @@ def summarise_calls(parts: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _totals(events: pl.DataFrame, parts: pl.DataFrame, side: str) -> pl.DataFrame:
-    uses = events.filter(status="ok").group_by("call", "group_id", "group").len()
-    parts = parts.filter(pl.col("side") == side, pl.col("other") != pl.col("rank"))
-    return parts.join(uses, on="call").with_columns(bytes=pl.col("part") * pl.col("len"))
+def exchanges_of(uses: pl.DataFrame, parts: pl.DataFrame) -> pl.DataFrame:
+    """The `bytes` of all-to-alls that ended well, by `call`, `side` and `other` rank."""
+    done = pl.col("events") - pl.col("failed") - pl.col("pending")
+    calls = uses.filter(op="all_to_all").group_by("call", "group_id", "group").agg(done=done.sum())
+    parts = parts.filter(pl.col("other") != pl.col("rank")).join(
+        calls.filter(pl.col("done") > 0), on="call"
+    )
+    return parts.with_columns(bytes=pl.col("part") * pl.col("done"))
 
 
-def find_traffic(events: pl.DataFrame, parts: pl.DataFrame) -> tuple[Flow, ...]:
+def find_traffic(uses: pl.DataFrame, exchanges: pl.DataFrame) -> tuple[Flow, ...]:
     """Each side gives a count; the larger is right where the other's record is short or missing."""
-    messages = events.filter(pl.col("status") != "failed").drop_nulls(["peer", "bytes"])
+    messages = uses.filter(pl.col("peer") >= 0).drop_nulls("bytes")
     views = []
     for side, op, ends in (
         ("input", "send", ("sender", "receiver")),
         ("output", "recv", ("receiver", "sender")),
     ):
-        done = messages.filter(pl.col("op") == op, (pl.col("status") == "ok") | (op == "send"))
+        done = pl.col("events") - pl.col("failed") - pl.col("pending") * (op == "recv")
+        size = pl.col("bytes").cast(pl.Float64) * done
         seen = [
-            _totals(events, parts, side).select("rank", "other", "bytes"),
-            done.select("rank", other="peer", bytes=pl.col("bytes").cast(pl.Float64)),
+            exchanges.filter(side=side).select("rank", "other", "bytes"),
+            messages.filter(op=op).select("rank", other="peer", bytes=size),
         ]
         sums = pl.concat(seen).group_by("rank", "other").agg(pl.col("bytes").sum())
         named = sums.rename(dict(zip(("rank", "other"), ends, strict=True)))
@@ -109,9 +114,9 @@ def find_traffic(events: pl.DataFrame, parts: pl.DataFrame) -> tuple[Flow, ...]:
     return tuple(Flow(a, b, round(size)) for a, b, size in flows.sort("sender", "receiver").rows())
 
 
-def find_imbalances(events: pl.DataFrame, parts: pl.DataFrame) -> tuple[Imbalance, ...]:
+def find_imbalances(exchanges: pl.DataFrame) -> tuple[Imbalance, ...]:
     """The worst first."""
-    received = _totals(events, parts, "output").group_by("group_id", "group", "rank")
+    received = exchanges.filter(side="output").group_by("group_id", "group", "rank")
     groups = (
         received.agg(pl.col("bytes").sum())
         .sort("bytes", "rank", descending=[True, False])

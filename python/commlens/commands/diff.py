@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-import commlens
-from commlens.commands.options import AsJson
+from commlens.commands.loading import load
+from commlens.commands.options import AsJson, Scheduler
 from commlens.errors import InputError
 
 
@@ -20,13 +20,17 @@ def diff(
     as_json: AsJson = False,
     attempt_a: Annotated[int | None, typer.Option(metavar="N", help="Which attempt of A.")] = None,
     attempt_b: Annotated[int | None, typer.Option(metavar="N", help="Which attempt of B.")] = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Show what changed between two runs."""
     from commlens.views.changes import diff_text
 
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"--threshold {threshold} is not a percentage")
-    runs = commlens.load(before, attempt=attempt_a), commlens.load(after, attempt=attempt_b)
+    runs = [
+        load(path, attempt=attempt, scheduler=scheduler)
+        for path, attempt in ((before, attempt_a), (after, attempt_b))
+    ]
     result = runs[0].diff(runs[1], threshold)
     print(json.dumps(result.to_dict()) if as_json else diff_text(result))
     raise typer.Exit(int(result.regressed))

@@ -27,7 +27,6 @@ def export(
     attempt: AttemptNumber = None,
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
-    from commlens.analysis.timeline import build_timeline
     from commlens.commands.output import writing
     from commlens.readers.sources import read_tables
     from commlens.views import exports
@@ -42,6 +41,6 @@ def export(
         warn(f"the records no longer hold their oldest {tables.dropped:,} events")
     with writing(output, paths) as file:
         if file_format is Format.PERFETTO:
-            write_perfetto(build_timeline(tables), file)
+            write_perfetto(tables, file)
         else:
             getattr(exports, f"write_{file_format.value}")(tables, file)

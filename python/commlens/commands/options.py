@@ -38,3 +38,6 @@ Nproc = Annotated[
     typer.Option(metavar="N", min=1, max=1024, help="Start this many ranks on this machine."),
 ]
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="gloo, nccl or mpi.")]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Read and analyse on this Dask cluster.")
+]

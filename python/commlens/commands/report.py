@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-import commlens
-from commlens.commands.options import AsJson, AttemptNumber, Paths
+from commlens.commands.loading import load
+from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler
 from commlens.commands.output import writing
 
 
@@ -29,11 +29,15 @@ def report(
     baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Compare with the JSON of `commlens bench`.")
     ] = None,
+    scheduler: Scheduler = None,
+    window: Annotated[
+        int | None, typer.Option(metavar="EVENTS", help="How many to analyse at a time.")
+    ] = None,
 ) -> None:
     """Show what ran, how fast, and who made the others wait."""
     from commlens.views.terminal import report_text
 
-    run = commlens.load(*paths, attempt=attempt)
+    run = load(*paths, attempt=attempt, scheduler=scheduler, window=window)
     if html is None:
         result = run.report(by.value, baseline)
     else:

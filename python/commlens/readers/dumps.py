@@ -16,6 +16,7 @@ from commlens.readers.dump_file import Dump, Entry, read_dump
 from commlens.readers.files import Tick, rank_in_name
 from commlens.readers.foreign import Draft
 from commlens.record.fields import MAX_RANKS
+from commlens.store import FrameStore
 from commlens.tables import REACHED_SCHEMA, Process, Tables
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
@@ -78,7 +79,7 @@ def read_dumps(
             "A dump doesn't say how long an op had been pending, so a hang is only suspected"
         )
     return Tables(
-        launches=launches,
+        store=FrameStore(launches, list(by_rank)),
         calls=calls,
         processes=tuple(map(_process, ranks)),
         world_size=world_size,

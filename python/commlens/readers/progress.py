@@ -1,10 +1,9 @@
-"""A progress bar for loads that turn out to be long."""
+"""A progress bar for work that turns out to be long."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 from commlens.readers.files import Tick
 
@@ -15,23 +14,21 @@ enabled = False
 
 
 @contextlib.contextmanager
-def showing_progress(files: Sequence[Path]) -> Iterator[Tick]:
+def showing_progress(label: str, total: Callable[[], int]) -> Iterator[Tick]:
     due_s = time.monotonic() + _QUIET_S
-    done_bytes, bar = 0, None
+    done, bar = 0, None
 
-    def tick(more_bytes: int) -> None:
-        nonlocal done_bytes, bar
-        done_bytes += more_bytes
+    def tick(more: int) -> None:
+        nonlocal done, bar
+        done += more
         if bar is None and enabled and time.monotonic() > due_s and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import Progress
 
             bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-            bar.add_task(
-                "Reading", total=sum(path.stat().st_size for path in files if path.exists())
-            )
+            bar.add_task(label, total=total())
         if bar is not None:
-            bar.update(bar.task_ids[0], completed=done_bytes)
+            bar.update(bar.task_ids[0], completed=done)
 
     with contextlib.ExitStack() as stack:
         yield tick

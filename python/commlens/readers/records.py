@@ -1,24 +1,61 @@
 """From record files to the tables of one attempt."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attempts
-from commlens.readers.files import Tick
+from commlens.readers.files import Tick, naming
 from commlens.readers.liveness import Watcher, is_local
 from commlens.readers.record_file import RecordFile, open_record, read_record
+from commlens.readers.record_store import RecordStore, Shelf
 from commlens.record import layout
-from commlens.record.decoding import TEXT_COLUMNS, Record
-from commlens.tables import CALL_SCHEMA, PROGRESS_SCHEMA, Life, Process, Tables, frame_of
+from commlens.record.column import Integers
+from commlens.record.decoding import Record
+from commlens.record.header import Header
+from commlens.record.launches import Piece
+from commlens.record.notes import Progress
+from commlens.store import Marks
+from commlens.tables import (
+    CALL_SCHEMA,
+    PROGRESS_SCHEMA,
+    TOTAL_SCHEMA,
+    Life,
+    Process,
+    Tables,
+    frame_of_lines,
+    lines_of,
+)
 from commlens.wording import plural
+from commlens.workers import Threads, Workers
 
 _LEAST_KEPT = 1000  # events of each rank, whatever the budget
+_LEAST_SHELVED = 300  # events; fewer are not worth opening the file again for
+_BATCH_BYTES = 2**24  # of small files, for one task
+_SMALL_BYTES = 2**21  # on which threads would only contend for the GIL
+
+
+@dataclass(frozen=True)
+class _Scanned:
+    """What is kept of a record."""
+
+    path: Path
+    header: Header
+    process: Process
+    events: Piece | Shelf
+    marks: Marks
+    calls: bytes  # these two as JSON Lines
+    totals: bytes
+    generation: int
+    members: dict[str, tuple[range, ...]]
+    steps: Integers
+    step_ends_ns: Integers
+    progress: list[Progress]
+    damaged: int
 
 
 def read_records(
@@ -28,24 +65,88 @@ def read_records(
     budget: int | None,
     watcher: Watcher,
     tick: Tick,
+    workers: Workers | None,
 ) -> Tables:
-    """With a `budget` of events, each rank gives its share of them: its newest."""
+    """With a `budget` of events, each rank gives its share of them: its newest.
+
+    With `workers`, they read the files, and the events of a process that has ended stay there.
+    """
     files = _choose_attempt(_open_all(paths, warnings), attempt, warnings)
     lives = watcher.observe(files)
     last = None if budget is None else max(budget // len(files), _LEAST_KEPT)
+    batches = list(_batches(files, lives))
+    options = last, workers is not None
+    small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
+    workers = workers or Threads()
+    if small and isinstance(workers, Threads):
+        results: Iterator[list[_Scanned | str]] = (_scan_all(options, each) for each in batches)
+    else:
+        results = workers.map(_scan_all, options, batches)
+
     records = []
-    for file in files:
-        tick(file.header.record_bytes)
-        try:
-            records.append(record := _read_latest(file, lives[file.header.id], last))
-        except InputError as error:
-            warnings.append(str(error))
-            continue
-        if record.damaged:
-            warnings.append(f"{file.path} is damaged: {plural(record.damaged, 'event')} left out")
+    for batch, scanned in zip(batches, results, strict=True):
+        tick(sum(file.header.record_bytes for file, _, _ in batch))
+        for record in scanned:
+            if isinstance(record, str):
+                warnings.append(record)
+                continue
+            records.append(record)
+            if record.damaged:
+                left_out = plural(record.damaged, "event")
+                warnings.append(f"{record.path} is damaged: {left_out} left out")
     if not records:
         raise nothing_usable(warnings)
-    return _tables(records, lives, warnings)
+    return _tables(records, warnings)
+
+
+_Batch = list[tuple[RecordFile, Path, Life]]  # with the path that holds in any directory
+
+
+def _batches(files: Sequence[RecordFile], lives: dict[str, Life]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    size_bytes, here = 0, Path.cwd()
+    for file in files:
+        batch.append((file, here / file.path, lives[file.header.id]))
+        size_bytes += file.header.record_bytes
+        if size_bytes >= _BATCH_BYTES or file is files[-1]:
+            yield batch
+            batch, size_bytes = [], 0
+
+
+def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned | str]:
+    """A text says why a file can't be used."""
+    results: list[_Scanned | str] = []
+    for file, path, life in batch:
+        try:
+            results.append(_scan(file, path, life, *options))
+        except InputError as error:
+            results.append(str(error).replace(str(path), str(file.path), 1))
+    return results
+
+
+def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool) -> _Scanned:
+    record = _read_latest(RecordFile(path, file.header), life, last)
+    events: Piece | Shelf = record.piece
+    final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
+    if lazy and final and len(record) >= _LEAST_SHELVED:
+        with naming(path):
+            events = Shelf(path, path.stat().st_size, record.zones, record.piece.legend)
+    marked = record.piece.events[:: Marks.stride(len(record))]
+    return _Scanned(
+        path=file.path,
+        header=record.header,
+        process=_process(record, life),
+        events=events,
+        marks=Marks(len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)),
+        calls=lines_of(record.calls),
+        totals=lines_of(record.totals),
+        generation=max((group.generation for group in record.groups), default=0),
+        members={group.id: group.member_runs for group in record.groups if group.member_runs},
+        steps=record.steps,
+        step_ends_ns=record.step_ends_ns,
+        progress=record.progress,
+        damaged=record.damaged,
+    )
 
 
 def _open_all(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]:
@@ -92,16 +193,18 @@ def _read_latest(file: RecordFile, life: Life, last: int | None) -> Record:
     return read_record(file.path, last)
 
 
-def _tables(records: Sequence[Record], lives: dict[str, Life], warnings: list[str]) -> Tables:
-    generations = [max((group.generation for group in each.groups), default=0) for each in records]
-    newest = max(generations)
-    calls: list[dict[str, Any]] = []
-    for record, generation in zip(records, generations, strict=True):
-        # A rank that came late may have missed whole worlds, and then its group ids are wrong.
-        astray = record.header.late_import and generation != newest
-        calls += (
-            [call | {"seq_aligned": False} for call in record.calls] if astray else record.calls
-        )
+def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
+    counts = [len(record.events.legend.call_cells) for record in records]
+    firsts = np.cumsum([0, *counts[:-1]]).tolist()
+    events = [
+        record.events._replace(legend=record.events.legend._replace(first_call=first))
+        for record, first in zip(records, firsts, strict=True)
+    ]
+    # A rank that came late may have missed whole worlds, and then its group ids are wrong.
+    newest = max(record.generation for record in records)
+    astray = [record.header.late_import and record.generation != newest for record in records]
+    calls = frame_of_lines(b"".join(record.calls for record in records), CALL_SCHEMA)
+    counted = all(record.totals or not record.header.events for record in records)
     ranks = [record.header.rank for record in records]
     steps = {
         "rank": np.repeat(ranks, [len(record.steps) for record in records]),
@@ -109,15 +212,15 @@ def _tables(records: Sequence[Record], lives: dict[str, Life], warnings: list[st
         "end_ns": np.concatenate([record.step_ends_ns for record in records]),
     }
     progress = [(record.header.rank, *row) for record in records for row in record.progress]
-    groups = itertools.chain.from_iterable(record.groups for record in records)
     return Tables(
-        launches=_launches(records),
-        calls=frame_of(calls, CALL_SCHEMA),
+        store=RecordStore(events, [record.marks for record in records]),
+        calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(astray, counts))),
         steps=pl.DataFrame(steps).with_columns(start_ns=pl.lit(None, pl.Int64)),
         progress=pl.DataFrame(progress, schema=PROGRESS_SCHEMA, orient="row"),
-        processes=tuple(_process(record, lives[record.header.id]) for record in records),
+        totals=frame_of_lines(b"".join(each.totals for each in records if counted), TOTAL_SCHEMA),
+        processes=tuple(record.process for record in records),
         world_size=records[0].header.world_size,
-        members={group.id: group.member_runs for group in groups if group.member_runs},
+        members={name: runs for record in records for name, runs in record.members.items()},
         warnings=tuple(warnings),
     )
 
@@ -136,34 +239,4 @@ def _process(record: Record, life: Life) -> Process:
         steps=header.steps,
         dropped=record.dropped,
         pause=header.pause,
-    )
-
-
-def _launches(records: Sequence[Record]) -> pl.DataFrame:
-    lengths = [len(record) for record in records]
-
-    def firsts(counts: list[int]) -> pl.Series:
-        return pl.Series(np.repeat(np.cumsum([0, *counts[:-1]]), lengths))
-
-    def column(name: str) -> pl.Series:
-        parts = [record.columns[name] for record in records]
-        valid = np.concatenate([part.valid for part in parts])
-        if not valid.any():
-            return pl.Series(name, dtype=pl.Int64).extend_constant(None, len(valid))
-        values = pl.Series(name, np.concatenate([part.values for part in parts]))
-        return values if valid.all() else values.set(pl.Series(~valid), None)
-
-    def lookup(indexes: pl.Series, names: Sequence[str | None]) -> pl.Series:
-        return pl.Series(indexes.name, names, pl.String).gather(indexes)
-
-    frame = pl.DataFrame([column(name) for name in records[0].columns])
-    texts = [text for record in records for text in record.texts]
-    first_text = firsts([len(record.texts) for record in records])
-    return frame.with_columns(
-        frame["call"] + firsts([len(record.calls) for record in records]),
-        pl.Series("process", np.repeat([record.header.rank for record in records], lengths)),
-        pl.col("future_taken").cast(pl.Boolean),
-        lookup(frame["status"], layout.STATUSES),
-        lookup(frame["timing"], layout.TIMINGS),
-        *(lookup(frame[name] + first_text, texts) for name in TEXT_COLUMNS),
     )

@@ -14,6 +14,7 @@ from commlens.readers.progress import showing_progress
 from commlens.record import layout
 from commlens.tables import Tables
 from commlens.wording import plural
+from commlens.workers import Workers
 
 MAX_DEPTH, MAX_FILES = 8, 200_000
 _SNIFFED_BYTES = 2**16
@@ -35,14 +36,20 @@ def read_tables(
     attempt: int | None = None,
     budget: int | None = None,
     watcher: Watcher | None = None,
+    workers: Workers | None = None,
 ) -> Tables:
-    """With a `budget` of events, records give only their newest."""
+    """With a `budget` of events, records give only their newest.
+
+    With `workers`, they read the records, whose events stay in the files if they can.
+    """
     kind, files, warnings = find_files(paths)
-    with showing_progress(files) as tick:
+    with showing_progress("Reading", lambda: _bytes_of(files)) as tick:
         if kind is Format.RECORD:
             from commlens.readers.records import read_records
 
-            return read_records(files, warnings, attempt, budget, watcher or Watcher(), tick)
+            return read_records(
+                files, warnings, attempt, budget, watcher or Watcher(), tick, workers
+            )
         if kind is Format.TRACE:
             from commlens.readers.traces import read_traces
 
@@ -50,6 +57,10 @@ def read_tables(
         from commlens.readers.dumps import read_dumps
 
         return read_dumps(files, warnings, attempt, tick)
+
+
+def _bytes_of(files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in files if path.exists())
 
 
 def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[Format, list[Path], list[str]]:

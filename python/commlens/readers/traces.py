@@ -18,6 +18,7 @@ from commlens.readers.foreign import Draft
 from commlens.readers.trace_events import Group, TraceEvents
 from commlens.readers.trace_file import Trace, read_trace
 from commlens.record.column import Integers
+from commlens.store import FrameStore
 from commlens.tables import COMPUTE_SCHEMA, STEP_SCHEMA, Process, Tables
 from commlens.wording import plural, ranks_text
 
@@ -70,7 +71,7 @@ def read_traces(
     groups = [group for cycle in cycles for group in cycle.groups.values()]
     members = {group.id: group.members for group in groups if group.members}
     return Tables(
-        launches=launches,
+        store=FrameStore(launches, list(by_rank)),
         calls=calls,
         processes=tuple(_process(own) for own in run.values()),
         world_size=world_size,

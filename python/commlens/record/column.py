@@ -14,11 +14,14 @@ class Column(NamedTuple):
 
     @classmethod
     def full(cls, values: NDArray[Any]) -> "Column":
-        return cls(values.astype(np.int64), np.ones(len(values), np.bool_))
+        return cls(values.astype(np.int64, copy=False), np.ones(len(values), np.bool_))
 
     @classmethod
     def null(cls, length: int) -> "Column":
         return cls(np.zeros(length, np.int64), np.zeros(length, np.bool_))
+
+    def take(self, rows: NDArray[Any]) -> "Column":
+        return Column(self.values[rows], self.valid[rows])
 
     def put(self, rows: NDArray[Any], values: NDArray[Any] | int) -> None:
         self.values[rows] = values

@@ -49,8 +49,13 @@ class _PackedGroup(msgspec.Struct, array_like=True):
     runs: list[Int64] | None
 
 
+class _PackedTotal(msgspec.Struct, array_like=True):
+    op: bytes
+    backend: bytes
+
+
 _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
-    kind: msgspec.msgpack.Decoder(kind) for kind in (_PackedCall, _PackedGroup, bytes)
+    kind: msgspec.msgpack.Decoder(kind) for kind in (_PackedCall, _PackedGroup, _PackedTotal, bytes)
 }
 
 
@@ -81,11 +86,20 @@ class Definitions:
         packed, (group_cell, site, region) = self._read(cell, _PackedCall)
         group = self._group(group_cell)
         return {
-            **{
-                name: text(value) if isinstance(value, bytes) else value
-                for name, value in msgspec.structs.asdict(packed).items()
-                if name != "size_bytes"
-            },
+            "op": text(packed.op),
+            "variant": text(packed.variant),
+            "backend": text(packed.backend),
+            "device": text(packed.device),
+            "dtype": text(packed.dtype),
+            "reduce_op": text(packed.reduce_op),
+            "async_op": packed.async_op,
+            "peer": packed.peer,
+            "tag": packed.tag,
+            "root": packed.root,
+            "input_shapes": packed.input_shapes,
+            "output_shapes": packed.output_shapes,
+            "input_splits": packed.input_splits,
+            "output_splits": packed.output_splits,
             "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,
@@ -95,6 +109,19 @@ class Definitions:
             "seq_aligned": group is not None and group.seq_aligned,
             "site": self.text(site),
             "region": self.text(region),
+        }
+
+    def total(self, cell: int) -> dict[str, Any]:
+        """What a total counts."""
+        packed, (group_cell, _, _) = self._read(cell, _PackedTotal)
+        group = self._group(group_cell)
+        return {
+            "process": self._rank,
+            "op": text(packed.op),
+            "backend": text(packed.backend),
+            "group_id": group and group.id,
+            "group": group and group.label,
+            "group_size": group and group.size,
         }
 
     def text(self, cell: int) -> str | None:

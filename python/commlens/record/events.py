@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from commlens.record import layout
-from commlens.record.decoding import TEXT_COLUMNS, Record
+from commlens.record.decoding import Record
+from commlens.record.launches import TEXT_COLUMNS, unpack
 
 Shapes = list[list[int]]
 
@@ -54,21 +55,23 @@ class Event:
 
 def events_of(record: Record) -> list[Event]:
     """Events of the same call share their lists of shapes."""
+    launches = unpack([record.piece])
+    del launches.columns["process"]
     columns = []
-    for column in record.columns.values():
+    for column in launches.columns.values():
         values = column.values.astype(object)
         values[~column.valid] = None
         columns.append(values.tolist())
 
     events = []
     for row in zip(*columns, strict=True):
-        fields = dict(zip(record.columns, row, strict=True))
+        fields = dict(zip(launches.columns, row, strict=True))
         fields |= record.calls[fields.pop("call")]
         if (source := fields.pop("source")) is not None:
             fields["peer"] = source
         for name in TEXT_COLUMNS:
             if fields[name] is not None:
-                fields[name] = record.texts[fields[name]]
+                fields[name] = launches.texts[fields[name]]
         fields["future_taken"] = bool(fields["future_taken"])
         fields["status"] = layout.STATUSES[fields["status"]]
         fields["timing"] = layout.TIMINGS[fields["timing"]]

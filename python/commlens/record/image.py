@@ -1,16 +1,22 @@
 """Copies a record that another thread or process may be writing, without a lock."""
 
 import mmap
+import time
 
 import numpy as np
+from numpy.typing import NDArray
 
 from commlens.record import layout
 from commlens.record.header import check_size, parse_header
-from commlens.record.layout import Image, Kind, Words
+from commlens.record.layout import Cells, Image, Kind, Words
+
+_OVER_NS = (
+    10**9
+)  # a process's threads, its heartbeat among them, go on a little after its exit mark
 
 
 def take_image(memory: memoryview | mmap.mmap) -> Image:
-    """A copy in which every event is whole, and has its definitions.
+    """A copy in which every event is whole, and has its definitions; or a view, if it is over.
 
     The writer announces bytes in a cell's stamp only after it has written them, and changes the
     stamp before it reuses them. So a cell is good if it had the same owner before and after the
@@ -21,28 +27,42 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
     check_size(header, len(memory))
     live = np.frombuffer(memory, np.uint8, count=header.record_bytes)
 
-    before = stamps_of(live).copy()
+    if (
+        header.state != layout.State.RUNNING
+        and time.time_ns() - header.heartbeat_unix_ns > _OVER_NS
+    ):
+        return live
+
+    stamps = stamps_of(live).copy()
     image = live.copy()
     after = stamps_of(live).copy()
 
     image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
-    stamps = stamps_of(image)
-    stamps[:] = before
-    owner = layout.KIND.mask | layout.NUMBER.mask
-    stamps[(before ^ after) & owner != 0] = 0
-
-    is_event = layout.KIND.of(stamps) == Kind.EVENT
     # An event newer than the header may use a definition that was written during the copy.
-    stamps[is_event & (layout.NUMBER.of(stamps) >= header.events)] = 0
+    newer = stamps >= np.uint64(header.events << layout.NUMBER.shift)
+    unsure = np.flatnonzero(newer | (stamps != after))
+    stamps[unsure] = _settled(stamps[unsure], after[unsure], newer[unsure])
+    stamps_of(image)[:] = stamps
+    return image
+
+
+def _settled(stamps: Words, after: Words, newer: NDArray[np.bool_]) -> Words:
+    owner = layout.KIND.mask | layout.NUMBER.mask
+    is_event = layout.KIND.of(stamps) == Kind.EVENT
+    stamps[((stamps ^ after) & owner != 0) | (is_event & newer)] = 0
     # An op that succeeded after a timeout had its end rewritten, perhaps while we copied it.
     reopened = is_event & (layout.STATUS.of(stamps) == layout.FAILED)
     reopened &= layout.STATUS.of(after) != layout.FAILED
     stamps[reopened] &= ~(layout.STATUS.mask | layout.HAS_MOMENT["end_ns"].mask)
-    return image
+    return stamps
+
+
+def cells_of(image: Image) -> Cells:
+    return image[layout.HEADER_BYTES :].view(np.uint64).reshape(-1, layout.CELL_WORDS)
 
 
 def stamps_of(image: Image) -> Words:
-    return image[layout.HEADER_BYTES :].view(np.uint64)[:: layout.CELL_BYTES // 8]
+    return cells_of(image)[:, 0]
 
 
 def mark_saved(image: Image) -> Image:

@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Image: TypeAlias = NDArray[np.uint8]
-"""A private copy of a record's bytes."""
+"""A record's bytes, which hold still."""
 
 Words: TypeAlias = NDArray[np.uint64]
+
+Cells: TypeAlias = NDArray[np.uint64]
+"""A row of words for each, which NumPy copies much faster than it does a structure."""
 
 SUFFIX = ".commlens"
 MIRROR_SUFFIX = ".live"
@@ -18,6 +21,7 @@ VERSION = 1
 HEADER_BYTES = 4096
 IDENTITY_AT = 256
 CELL_BYTES = 56
+CELL_WORDS = CELL_BYTES // 8
 NO_CELL = 2**32 - 1
 MICROSECONDS_FLAG = 2**47
 
@@ -50,6 +54,14 @@ EVENT = np.dtype(
     ]
 )
 STEPS = np.dtype([("stamp", "<u8"), ("end_ns", "<i8", (6,))])
+TOTAL = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("key", "<u4"),
+        ("reserved", "V4"),
+        *((name, "<i8") for name in ("events", "bytes", "failed", "timed", "duration_ns")),
+    ]
+)
 KERNEL = np.dtype(
     [
         ("stamp", "<u8"),
@@ -96,6 +108,7 @@ class Kind(enum.IntEnum):
     DEFINITION = 2
     CONTINUATION = 3
     STEPS = 4
+    CLAIMED = 5
     KERNEL = 6
     LINK = 7
 
@@ -119,7 +132,10 @@ class Bits(NamedTuple):
         return np.uint64((2**self.width - 1) << self.shift)
 
     def of(self, stamps: Words) -> NDArray[np.int64]:
-        return ((stamps & self.mask) >> np.uint64(self.shift)).astype(np.int64)
+        values = np.asarray(stamps >> np.uint64(self.shift)).view(np.int64)
+        if self.shift + self.width < 64:
+            values &= 2**self.width - 1
+        return values
 
 
 KIND = Bits(0, 3)
@@ -129,5 +145,6 @@ HAS_MOMENT = {name: Bits(8 + index, 1) for index, name in enumerate(MOMENTS)}
 HAS_SEQ = Bits(12, 1)
 HAS_SOURCE = Bits(13, 1)
 FUTURE_TAKEN = Bits(15, 1)
+IS_TOTAL = Bits(3, 1)
 STEP_COUNT = Bits(3, 3)
 NUMBER = Bits(16, 48)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlens.record import layout
-from commlens.record.column import Column
+from commlens.record.column import Column, Integers
 from commlens.record.fields import text
 
 ABANDONED = "NCCL's communicator was aborted before the op had finished"
@@ -30,18 +30,9 @@ class Progress(NamedTuple):
 
 
 def apply_kernels(
-    kernels: NDArray[Any], columns: dict[str, Column], texts: list[str | None]
+    kernels: NDArray[Any], rows: Integers, columns: dict[str, Column], texts: list[str | None]
 ) -> None:
-    """Adds NCCL's fields to the events, and puts a kernel's own times in place of others."""
-    numbers = columns["number"].values
-    for name in ("algorithm", "protocol", "channels"):
-        columns[name] = Column.null(len(numbers))
-    if not len(kernels):
-        return
-    noted = layout.NUMBER.of(kernels["stamp"])
-    known = np.isin(noted, numbers)
-    kernels, rows = kernels[known], np.searchsorted(numbers, noted[known])
-
+    """Adds NCCL's fields to those events, and puts a kernel's own times in place of others."""
     columns["channels"].put(rows, kernels["channels"])
     for name in ("algorithm", "protocol"):
         names, index = np.unique(kernels[name], return_inverse=True)

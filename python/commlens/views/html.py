@@ -123,6 +123,17 @@ def _tables(report: Report) -> Iterable[Table]:
         **({"of_baseline": _baseline_share} if report.has_baseline else {}),
     )
     yield _table(
+        "The whole run, with the events that are gone",
+        report.totals if report.dropped else (),
+        op=lambda row: _text(row.op),
+        group=lambda row: _text(row.group),
+        ranks=lambda row: _count(row.group_size),
+        count=lambda row: _count(row.count),
+        bytes_per_rank=lambda row: _size(row.bytes),
+        duration=lambda row: _time(row.duration_s),
+        total=lambda row: _time(row.total_duration_s),
+    )
+    yield _table(
         f"By {report.by}, per rank",
         report.breakdown,
         **{report.by: lambda row: _count(row.key) if report.by == "step" else _text(row.key)},

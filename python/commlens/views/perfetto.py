@@ -1,14 +1,16 @@
 """All ranks on one clock, in the JSON trace format that Perfetto and chrome://tracing open."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 import polars as pl
 
+from commlens.analysis.clocks import Clock, describe_clocks
+from commlens.analysis.event_table import event_table, whole_survey
 from commlens.analysis.op_table import DIRECTION
-from commlens.analysis.timeline import Timeline
+from commlens.tables import Tables
 
 _BATCH_ROWS = 100_000
 _ARROWS = 8  # from one late rank, to those that waited longest
@@ -17,11 +19,14 @@ _ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "sta
 _ARGS += ["wait_s", "queue_s", "transfer_s"]
 
 
-def write_perfetto(timeline: Timeline, file: BinaryIO) -> None:
-    events = _placed(timeline.events)
+def write_perfetto(tables: Tables, file: BinaryIO) -> None:
+    survey = whole_survey(tables)
+    timeline = survey.timeline()
+    clocks = describe_clocks(survey.facts, timeline.clocks.readings())
+    events = _placed(event_table(survey, timeline))
     file.write(b'{"writtenBy":"commlens","displayTimeUnit":"ns","traceEvents":[')
     separator = b"\n"
-    for frame in (*_names(events, timeline), *_slices(events), *_arrows(events)):
+    for frame in (*_names(events, clocks), *_slices(events), *_arrows(events)):
         for rows in frame.iter_slices(_BATCH_ROWS):
             file.write(separator + rows.write_ndjson().rstrip().replace("\n", ",\n").encode())
             separator = b",\n"
@@ -73,8 +78,8 @@ def _lanes(events: pl.DataFrame) -> np.ndarray:
     return lanes
 
 
-def _names(events: pl.DataFrame, timeline: Timeline) -> Iterator[pl.DataFrame]:
-    adrift = [clock.rank for clock in timeline.clocks if clock.offset_s is None]
+def _names(events: pl.DataFrame, clocks: Iterable[Clock]) -> Iterator[pl.DataFrame]:
+    adrift = [clock.rank for clock in clocks if clock.offset_s is None]
     note = pl.when(pl.col("process").is_in(adrift)).then(pl.lit(" (clock not aligned)"))
     name = pl.concat_str(pl.lit("rank "), "process", note, ignore_nulls=True)
     ranks, threads = (events.unique(key, maintain_order=True) for key in ("pid", "tid"))

@@ -54,6 +54,8 @@ def report_text(report: Report) -> str:
     parts = ["\n".join(map(printable, [*findings(report), *summary_lines(report)]))]
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
+    if report.dropped and report.totals:
+        parts.append(_totals_text(report))
     closing = warning_lines(report.warnings[:_WARNINGS])
     if len(report.warnings) > _WARNINGS:
         closing.append(omitted_text(len(report.warnings) - _WARNINGS, "warning"))
@@ -121,6 +123,24 @@ def _ops_text(report: Report) -> str:
         lines.append(UPPER_BOUND_NOTE)
     if any(row.raw_busbw_bytes_per_s and not row.busbw_bytes_per_s for row in shown):
         lines.append(">= marks a bandwidth over the whole duration, waiting included.")
+    return "\n".join(lines)
+
+
+def _totals_text(report: Report) -> str:
+    cells = [
+        [
+            row.op,
+            f"{row.group or '-'} ({row.group_size or '?'})",
+            f"{row.count:,}",
+            size_text(round(row.bytes)),
+            *map(time_text, (row.duration_s, row.total_duration_s)),
+        ]
+        for row in report.totals[:SCREEN_ROWS]
+    ]
+    head = ["op", "group", "count", "bytes per rank", "duration", "in all"]
+    lines = ["The whole run, with the events that are gone:", columns_text(head, cells, left=2)]
+    if len(report.totals) > SCREEN_ROWS:
+        lines.append(omitted_text(len(report.totals) - SCREEN_ROWS, "row"))
     return "\n".join(lines)
 
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from commlens.record import layout
 from commlens.record.decoding import Record
+from commlens.record.launches import unpack
 from commlens.views.text import UPPER_BOUND_NOTE, columns_text, timed_text
-from commlens.wording import plural, size_text
+from commlens.wording import plural, size_text, time_text
 
 _ROWS = 50
 _KEY = ["op", "backend", "group", "dtype", "bytes"]
@@ -15,7 +16,7 @@ _HEAD = ["op", "backend", "group", "dtype", "size", "count", "mean", "total"]
 def totals_text(record: Record | None) -> str:
     if record is None or not len(record):
         return "No communication has been recorded."
-    columns = record.columns
+    columns = unpack([record.piece]).columns
     keys: dict[tuple[str, ...], int] = {}
     row_of_call = [
         keys.setdefault(tuple(call[name] for name in _KEY), len(keys)) for call in record.calls
@@ -53,4 +54,19 @@ def totals_text(record: Record | None) -> str:
         "dropped to make room": record.dropped,
     }
     lines += [f"{plural(int(n), 'event')} {state}." for state, n in untimed.items() if n]
+    if record.dropped and record.totals:
+        lines += ["", "The whole run:", _whole_run_text(record)]
     return "\n".join(lines)
+
+
+def _whole_run_text(record: Record) -> str:
+    cells = [
+        [
+            *(total[name] or "-" for name in _KEY[:3]),
+            f"{total['events']:,}",
+            size_text(total["bytes"]),
+            time_text(total["duration_ns"] / 1e9 if total["timed"] else None),
+        ]
+        for total in sorted(record.totals, key=lambda total: -total["duration_ns"])[:_ROWS]
+    ]
+    return columns_text([*_KEY[:3], "count", "bytes", "total"], cells, left=3)

@@ -12,7 +12,7 @@ from commlens.analysis.op_table import bus_factor
 from commlens.workloads.collectives import Trials
 from commlens.workloads.flops import measure_devices, prepare_step
 from commlens.workloads.options import BenchOptions
-from commlens.workloads.world import World, unrecorded
+from commlens.workloads.world import World, slowest_s, unrecorded
 
 _IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
 _PAIR_BYTES = 16 * 2**20
@@ -25,6 +25,7 @@ def run(world: World, options: BenchOptions) -> Bench:
     world.require_memory(int(3 * padding * max(options.sizes_bytes)))
     step = prepare_step(world, options.model) if options.flops else None
     trials = Trials(world, dtype)
+    trials.all_reduce(1).count_wrong(world)  # NCCL's first op must be of all ranks
     results = [list(_sweep(world, trials, op, options)) for op in options.ops]
     with unrecorded():  # so that a report on the record has the sweep alone
         skew = tuple(_compare_skewed(world, trials, options)) if options.skew_ratio else ()
@@ -83,16 +84,12 @@ def _measure_pairs(world: World, trials: Trials, options: BenchOptions) -> tuple
     """Pairs that run at once can slow each other, so one that seems slow is tried again alone."""
     count = max(min(max(options.sizes_bytes), _PAIR_BYTES) // _item_bytes(options), 1)
     size_bytes = count * _item_bytes(options)
-    world.time_each(trials.all_reduce(1).run, 1, 0)  # NCCL's first op must be of all ranks
 
     def rates_of(pairs: list[tuple[int, int]]) -> dict[tuple[int, int], float]:
         peer = next((sum(pair) - world.rank for pair in pairs if world.rank in pair), None)
-        action = (lambda: None) if peer is None else trials.send_recv(count, (peer, peer)).run
-        times_s = world.gather(world.time_each(action, max(options.warmup, 1), options.repeats))
-        return {
-            (a, b): size_bytes / statistics.median(map(max, times_s[a], times_s[b]))
-            for a, b in pairs
-        }
+        action = (lambda: None) if peer is None else trials.exchange(count, peer).run
+        spans = world.gather(world.time_each(action, max(options.warmup, 1), options.repeats))
+        return {(a, b): size_bytes / slowest_s([spans[a], spans[b]]) for a, b in pairs}
 
     rates: dict[tuple[int, int], float] = {}
     for pairs in rounds_of_pairs(world.size):

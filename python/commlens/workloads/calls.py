@@ -64,8 +64,8 @@ def call_of(event: dict[str, Any], group: int, members: list[int], backend: str)
         # A trace may not say.
         return call_of(event | {"root": members[0]}, group, members, backend)
     return Call(
-        op, group, dtype, item_bytes, inputs, outputs, listed, splits[0], splits[1], reduce_op, other,
-        event["tag"] or 0, event["region"],
+        op, group, dtype, item_bytes, inputs, outputs, listed, splits[0], splits[1], reduce_op,
+        other, event["tag"] or 0, event["region"],
     )  # fmt: skip
 
 

@@ -88,15 +88,24 @@ class Trials:
 
         return Trial(lambda: dist.all_to_all_single(taken, given), [(taken, expected)])
 
-    def send_recv(self, count: int, peers: tuple[int, int] | None = None) -> Trial:
-        """By default in a ring."""
-        rank, size = self._world.rank, self._world.size
-        source, destination = peers or ((rank - 1) % size, (rank + 1) % size)
+    def send_recv(self, count: int) -> Trial:
+        """One way, as in a pipeline: from each rank of the first half to one of the second."""
+        rank, half = self._world.rank, self._world.size // 2
+        tensor = self._own(count)
+        if rank < half:
+            return Trial(lambda: dist.send(tensor, rank + half), [])
+        if rank < 2 * half:
+            sent = [rank - half]
+            return Trial(
+                lambda: dist.recv(tensor, sent[0]), [(tensor, lambda: self._of(sent, count))]
+            )
+        return Trial(lambda: None, [])
+
+    def exchange(self, count: int, peer: int) -> Trial:
         given, taken = self._own(count), self._blank(count)
-        ops = [dist.P2POp(dist.irecv, taken, source), dist.P2POp(dist.isend, given, destination)]
+        ops = [dist.P2POp(dist.irecv, taken, peer), dist.P2POp(dist.isend, given, peer)]
         return Trial(
-            lambda: [work.wait() for work in dist.batch_isend_irecv(ops)],
-            [(taken, lambda: self._of([source], count))],
+            lambda: _wait(dist.batch_isend_irecv(ops)), [(taken, lambda: self._of([peer], count))]
         )
 
     def grouped_all_gather(self, counts: list[int]) -> Trial:

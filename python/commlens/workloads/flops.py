@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from commlens.analysis.baseline import SLOW_SHARE, Device
 from commlens.errors import InputError
 from commlens.workloads.options import BenchOptions
-from commlens.workloads.world import World
+from commlens.workloads.world import World, slowest_s
 
 
 class Step(NamedTuple):
@@ -42,7 +42,7 @@ def prepare_step(world: World, model: str | None) -> Step:
 
 
 def measure_devices(world: World, step: Step, options: BenchOptions) -> tuple[Device, ...]:
-    time_s = statistics.median(world.time_each(step.run, options.warmup, options.repeats))
+    time_s = slowest_s([world.time_each(step.run, options.warmup, options.repeats)])
     found = world.gather((world.host, step.flop, step.flop / time_s))
     usual = statistics.median_high(rate for *_, rate in found)
     return tuple(

@@ -10,9 +10,8 @@ from typing import Any
 import polars as pl
 
 from commlens.analysis.diagnosis.check import check_job
+from commlens.analysis.event_table import event_table, whole_survey
 from commlens.analysis.op_table import IS_MESSAGE, OPS
-from commlens.analysis.ops import count_ops
-from commlens.analysis.timeline import build_timeline
 from commlens.errors import InputError
 from commlens.tables import Tables
 from commlens.wording import plural, ranks_text, runs_text
@@ -60,10 +59,10 @@ class Plan:
 def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse: bool) -> Plan:
     if gaps := tables.absent_ranks:
         raise InputError(f"there is no usable record of {runs_text('rank', gaps)}")
-    if len(tables.launches) > MAX_EVENTS:
+    if sum(marks.events for marks in tables.store.marks) > MAX_EVENTS:
         raise InputError(f"it has more than the limit of {MAX_EVENTS:,} events")
-    timeline = build_timeline(tables)
-    events, warnings = timeline.events, list(tables.warnings)
+    survey = whole_survey(tables)
+    events, warnings = event_table(survey, survey.timeline()), list(tables.warnings)
     if steps is not None:
         events = events.filter(pl.col("step").is_between(steps.start, steps.stop - 1))
     _refuse_faults(tables, events)
@@ -81,8 +80,8 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
     moved = dict(events.group_by("rank").agg(pl.col("moved").sum()).rows())
     replayed = events["step"].drop_nulls().unique()
     recorded_s = None
-    if timeline.iterations:
-        durations = timeline.iterations.durations.filter(pl.col("step").is_in(replayed.implode()))
+    if survey.iterations:
+        durations = survey.iterations.durations.filter(pl.col("step").is_in(replayed.implode()))
         recorded_s = durations.select(pl.col("step_s").mean()).item()
         replayed = replayed.filter(replayed <= (durations["step"].max() or 0))
     return Plan(
@@ -91,7 +90,7 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
             Script(groups, each, moved.get(rank, 0), tensor_bytes)
             for rank, each in enumerate(actions)
         ],
-        operations=int(count_ops(events, ["backend"])["count"].sum()),
+        operations=events.select("operation", pl.when(IS_MESSAGE).then("op")).n_unique(),
         steps=len(replayed),
         recorded_iteration_s=recorded_s,
         warnings=tuple(warnings),

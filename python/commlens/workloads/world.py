@@ -21,6 +21,9 @@ from commlens.workloads.memory import require_host_memory
 
 _CLOCK_ROUNDS = 21
 
+Spans = list[tuple[float, float]]
+"""Each repeat's start and end, in seconds after the instant that the ranks agreed on."""
+
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -49,7 +52,7 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def line_up(self) -> None:
+    def line_up(self) -> float:
         """Ranks leave a barrier as their threads happen to wake, so they agree on an instant."""
         self.synchronize()
         offset_s, notice_s = self._clock
@@ -59,6 +62,7 @@ class World:
         start_s = now_s.item() + offset_s + notice_s
         while time.monotonic() < start_s:
             os.sched_yield()
+        return float(start_s)
 
     @cached_property
     def _clock(self) -> tuple[float, float]:
@@ -79,25 +83,29 @@ class World:
             dist.all_gather_object(values, value, self._control)
         return values
 
-    def time_each(self, action: Callable[[], object], warmup: int, repeats: int) -> list[float]:
-        """On this rank, from a common start."""
-        times_s = []
+    def time_each(self, action: Callable[[], object], warmup: int, repeats: int) -> Spans:
+        """On this rank."""
+        spans = []
         with unrecorded():
             for _ in range(warmup):
                 action()
         for _ in range(repeats):
-            self.line_up()
-            began_s = time.perf_counter()
+            agreed_s = self.line_up()
+            began_s = time.monotonic()
             action()
             self.synchronize()
-            times_s.append(time.perf_counter() - began_s)
+            spans.append((began_s - agreed_s, time.monotonic() - agreed_s))
         self.line_up()
-        return times_s
+        return spans
 
     def time_slowest(self, action: Callable[[], object], warmup: int, repeats: int) -> float:
-        """The median, over the repeats, of the slowest rank's time."""
-        by_rank = self.gather(self.time_each(action, warmup, repeats))
-        return float(statistics.median(map(max, zip(*by_rank, strict=True))))
+        return slowest_s(self.gather(self.time_each(action, warmup, repeats)))
+
+
+def slowest_s(by_rank: list[Spans]) -> float:
+    """The median, over the repeats, of the time from the last rank's start to the last end."""
+    repeats = (zip(*spans, strict=True) for spans in zip(*by_rank, strict=True))
+    return float(statistics.median(max(ends_s) - max(starts_s) for starts_s, ends_s in repeats))
 
 
 @contextlib.contextmanager

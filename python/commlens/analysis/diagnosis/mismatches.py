@@ -10,7 +10,8 @@ import polars as pl
 
 from commlens.analysis import traffic
 from commlens.analysis.diagnosis.job import Job, Row
-from commlens.analysis.op_table import OPS
+from commlens.analysis.op_table import IS_MESSAGE, OPS
+from commlens.tables import Tables
 
 _COMPARED = ("op", "shape", "layout", "dtype", "reduce_op", "root")  # the first to differ is named
 _SIDES = ("input", "output")
@@ -51,7 +52,7 @@ def odd_ones(sides: list[list[int]]) -> list[int]:
 
 
 def find_mismatches(job: Job) -> list[Mismatch]:
-    calls = _comparable(job)
+    calls = _comparable(job.tables)
     events = job.events.filter("aligned", pl.col("seq").is_not_null())
     events = events.select("index", "lane", "seq", "call", "rank", "status", "message", "sends")
     found = [
@@ -70,9 +71,32 @@ def find_mismatches(job: Job) -> list[Mismatch]:
     return kept
 
 
-def _comparable(job: Job) -> pl.DataFrame:
+def call_signs(tables: Tables) -> pl.Series:
+    """Calls of one operation that have the same sign can't be a mismatch, but in their splits."""
+    of_message = pl.struct("bytes", "dtype").hash()
+    sign = pl.when(IS_MESSAGE).then(of_message).otherwise(pl.struct(_COMPARED).hash())
+    return _comparable(tables).select(sign).to_series()
+
+
+def balances_of(parts: pl.DataFrame) -> pl.DataFrame:
+    """By `call`. Where all agree, each part is there twice, and an operation's balances cancel."""
+    sign = (pl.struct("sender", "receiver", "part").hash() % 2**32).cast(pl.Int64)
+    balance = pl.when(pl.col("side") == "input").then(sign).otherwise(-sign).sum()
+    return _directed(parts).group_by("call").agg(balance=balance)
+
+
+def _directed(parts: pl.DataFrame) -> pl.DataFrame:
+    sends = pl.col("side") == "input"
+    return parts.with_columns(
+        pl.col("part").round().cast(pl.Int64, strict=False),
+        sender=pl.when(sends).then("rank").otherwise("other"),
+        receiver=pl.when(sends).then("other").otherwise("rank"),
+    )
+
+
+def _comparable(tables: Tables) -> pl.DataFrame:
     """Per call, a value for each of _COMPARED that must be equal on all ranks, or null."""
-    calls = job.tables.calls
+    calls = tables.calls
     output_ops = [name for name, op in OPS.items() if op.sized_by == "output_shapes"]
     sized = pl.col("op").is_in([name for name, op in OPS.items() if op.sized_by])
     shapes = pl.when(pl.col("op").is_in(output_ops)).then("output_shapes").otherwise("input_shapes")
@@ -170,20 +194,11 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
     if events.is_empty():
         return
     parts = traffic.parts_of(job.tables, pl.col("call").is_in(events["call"].unique().implode()))
-    sends = pl.col("side") == "input"
-    parts = parts.with_columns(
-        pl.col("part").round().cast(pl.Int64, strict=False),
-        sender=pl.when(sends).then("rank").otherwise("other"),
-        receiver=pl.when(sends).then("other").otherwise("rank"),
-    )
-    # Where all agree, each part is there twice, and these sums cancel.
-    sign = (pl.struct("sender", "receiver", "part").hash() % 2**32).cast(pl.Int64)
-    sums = parts.group_by("call").agg(balance=pl.when(sends).then(sign).otherwise(-sign).sum())
     suspects = (
-        events.join(sums, on="call")
+        events.join(balances_of(parts), on="call")
         .group_by("lane", "seq")
         .agg(pl.col("balance").sum(), "index")
-        .filter(pl.col("balance") != 0)
+        .filter(pl.col("balance") != 0, pl.col("index").list.len() > 1)
         .sort("seq")
         .filter(pl.int_range(pl.len()).over("lane") < _EXAMINED)
     )
@@ -196,7 +211,7 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
 
 
 def _compare_parts(job: Job, members: pl.DataFrame, parts: pl.DataFrame) -> Mismatch | None:
-    parts = parts.join(members, on="call", how="semi")
+    parts = _directed(parts.join(members, on="call", how="semi"))
     sides = [parts.filter(side=side).select("sender", "receiver", "part") for side in _SIDES]
     pairs = sides[0].join(sides[1], on=["sender", "receiver"], suffix="_expected")
     wrong = (

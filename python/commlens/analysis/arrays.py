@@ -1,0 +1,199 @@
+"""Grouping and ordering of NumPy arrays, in which NaN stands for null."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Pairs = NDArray[np.complex128]
+
+_LONG_RUN = 8
+_LONG_LANE = 500  # rows, from which a call for each lane pays
+
+
+class Groups:
+    """Rows with equal keys. The groups are numbered from 0, in the order of the keys."""
+
+    def __init__(self, ids: Integers, count: int) -> None:
+        self.ids, self.count = ids, count
+
+    @classmethod
+    def of(cls, *keys: NDArray[Any]) -> "Groups":
+        """Without hashing, and without sorting where the keys lie close together."""
+        rows = len(keys[0])
+        ids, span, table = np.zeros(rows, np.int64), 1, 8 * rows + 4096
+        for key in keys if rows else ():
+            low, high = int(key.min()), int(key.max())
+            if 1 < span <= table < span * (high - low + 1) or span * rows >= 2**62:
+                ids, span = _renumbered(ids, span, table)
+            if span * (high - low + 1) >= 2**62:
+                distinct, key = np.unique(key, return_inverse=True)
+                low, high = 0, len(distinct) - 1
+            if high > low:
+                offsets = key.astype(np.int64, copy=False) - low
+                ids = offsets if span == 1 else ids * (high - low + 1) + offsets
+                span *= high - low + 1
+        return cls(*_renumbered(ids, span, table))
+
+    @cached_property
+    def sizes(self) -> Integers:
+        return np.bincount(self.ids, minlength=self.count)
+
+    @cached_property
+    def firsts(self) -> Integers:
+        """The first row of each."""
+        firsts = np.full(self.count, len(self.ids))
+        np.minimum.at(firsts, self.ids, np.arange(len(self.ids)))
+        return firsts
+
+    def sum(self, values: NDArray[Any]) -> Floats:
+        if values.dtype == np.bool_:
+            return np.bincount(self.ids[values], minlength=self.count).astype(np.float64)
+        return np.bincount(self.ids, values, self.count).astype(np.float64, copy=False)
+
+    def max(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The values may not be NaN."""
+        return self._reduce(np.maximum, values)
+
+    def min(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._reduce(np.minimum, values)
+
+    def argmax(self, values: NDArray[Any]) -> Integers:
+        """A row that has the group's largest value."""
+        rows = np.flatnonzero(values == self.max(values)[self.ids])
+        found = np.zeros(self.count, np.int64)
+        found[self.ids[rows]] = rows
+        return found
+
+    def _reduce(self, function: np.ufunc, values: NDArray[Any]) -> NDArray[Any]:
+        results = np.zeros(self.count, values.dtype)
+        results[self.ids] = values
+        function.at(results, self.ids, values)
+        return results
+
+
+class Runs(Groups):
+    """Groups of rows that mostly come one after the other, and so are summed a run at a time."""
+
+    @classmethod
+    def of(cls, *keys: NDArray[Any]) -> Groups:
+        opens = np.zeros(len(keys[0]), np.bool_)
+        opens[:1] = True
+        for key in keys:
+            opens[1:] |= key[1:] != key[:-1]
+        starts = np.flatnonzero(opens)
+        if _LONG_RUN * len(starts) >= len(opens):
+            return Groups.of(*keys)
+        return cls(starts, len(opens), Groups.of(*(key[starts] for key in keys)))
+
+    def __init__(self, starts: Integers, rows: int, runs: Groups) -> None:
+        lengths = np.diff(starts, append=rows)
+        super().__init__(np.repeat(runs.ids, lengths), runs.count)
+        self._starts, self._runs = starts, runs
+        self.firsts, self.sizes = starts[runs.firsts], runs.sum(lengths).astype(np.int64)
+
+    def sum(self, values: NDArray[Any]) -> Floats:
+        return self._runs.sum(np.add.reduceat(values, self._starts, dtype=np.float64))
+
+    def _reduce(self, function: np.ufunc, values: NDArray[Any]) -> NDArray[Any]:
+        return self._runs._reduce(function, function.reduceat(values, self._starts))
+
+
+def _renumbered(ids: Integers, span: int, table: int) -> tuple[Integers, int]:
+    if span > table:
+        distinct, ids = np.unique(ids, return_inverse=True)
+        return ids, len(distinct)
+    present = np.zeros(span, np.bool_)
+    present[ids] = True
+    used = np.flatnonzero(present)
+    if len(used) == span:
+        return ids, span
+    numbers = np.empty(span, np.int64)
+    numbers[used] = np.arange(len(used))
+    return numbers[ids], len(used)
+
+
+def known(values: Floats) -> Flags:
+    return ~np.isnan(values)
+
+
+def coalesce(values: Floats, otherwise: Floats | float) -> Floats:
+    """It may return `values` itself."""
+    unknown = np.isnan(values)
+    return np.where(unknown, otherwise, values) if unknown.any() else values
+
+
+def only(wanted: Flags, values: NDArray[Any]) -> Floats:
+    """It may return `values` itself."""
+    if wanted.all():
+        return values.astype(np.float64, copy=False)
+    return np.where(wanted, values, np.nan)
+
+
+def scattered(length: int, rows: Integers, values: NDArray[Any], fill: float = np.nan) -> Floats:
+    result = np.full(length, fill, np.float64)
+    result[rows] = values
+    return result
+
+
+def paired(lane: Integers, values: Floats) -> Pairs:
+    """NumPy sorts and searches complex numbers by one part, and then by the other."""
+    pairs = np.empty(len(lane), np.complex128)
+    pairs.real, pairs.imag = lane, values
+    return pairs
+
+
+def by_lane(lane: Integers) -> Integers:
+    """A stable order. NumPy has a radix sort for 16 bits."""
+    small = len(lane) and lane.max() < 2**16
+    return np.argsort(lane.astype(np.uint16) if small else lane, kind="stable")
+
+
+def in_order(lane: Integers, times: Floats) -> Integers | slice:
+    """By lane and time, which is quick where each lane's times are nearly in order."""
+    order: Integers | slice = slice(None) if (lane[1:] >= lane[:-1]).all() else by_lane(lane)
+    lane, times = lane[order], times[order]
+    if ((times[1:] >= times[:-1]) | (lane[1:] != lane[:-1])).all():
+        return order
+    finer = np.argsort(paired(lane, times), kind="stable")
+    return finer if isinstance(order, slice) else order[finer]
+
+
+def latest_earlier(lane: Integers, ends: Floats) -> Floats:
+    """How far the earlier rows of each row's lane reach; -inf for its first. Takes sorted lanes."""
+    opens = lane[1:] != lane[:-1]
+    if not ((ends[1:] >= ends[:-1]) | opens).all():
+        bounds = np.flatnonzero(opens) + 1
+        if len(bounds) < len(lane) // _LONG_LANE:
+            ends = np.concatenate(list(map(np.fmax.accumulate, np.split(ends, bounds))))
+        else:
+            ends = np.maximum.accumulate(paired(lane, ends)).imag
+    reach = np.roll(ends, 1)
+    reach[:1] = reach[1:][opens] = -np.inf
+    return reach
+
+
+def last_until(lane: Integers, times: Floats, asked_lane: Integers, asked: Floats) -> Integers:
+    """For each time that is asked, the latest row of its lane that is no later; or -1."""
+    rows = np.arange(len(lane))[in_order(lane, times)]
+    found = paired(lane[rows], times[rows]).searchsorted(paired(asked_lane, asked), "right") - 1
+    return np.where((found >= 0) & (lane[rows[found]] == asked_lane), rows[found], -1)
+
+
+def fresh_part(lane: Integers, start: Floats, end: Floats) -> Floats:
+    """How much of each interval the earlier ones of its lane leave uncovered; 0 for a null one.
+
+    So a sum is a union's length.
+    """
+    lengths, rows = np.zeros(len(lane)), np.flatnonzero(end > start)
+    if len(rows) < len(lane):
+        lane, start, end = lane[rows], start[rows], end[rows]
+    order = in_order(lane, start)
+    start, end = start[order], end[order]
+    fresh = end - np.maximum(start, latest_earlier(lane[order], end))
+    lengths[rows[order]] = np.maximum(fresh, 0)
+    return lengths

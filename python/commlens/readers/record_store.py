@@ -1,0 +1,98 @@
+"""The events of record files: in memory, or left in the files until they are asked for."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from commlens.errors import InputError
+from commlens.readers.files import naming
+from commlens.record import layout
+from commlens.record.column import Integers
+from commlens.record.launches import Launches, Legend, Piece, oldest_first, sound_events, unpack
+from commlens.record.layout import Cells, Kind
+from commlens.record.zones import Zones
+from commlens.store import NO_BOUND, Excerpt, Marks, frame_of_launches
+
+_NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
+
+
+class Shelf(NamedTuple):
+    """A record that no longer changes."""
+
+    path: Path
+    size_bytes: int
+    zones: Zones
+    legend: Legend
+
+
+class _Order(NamedTuple):
+    """A piece that has yet to be read."""
+
+    path: Path
+    size_bytes: int
+    spans: list[tuple[int, int]]
+    low: int
+    high: int
+    legend: Legend
+
+
+class RecordStore:
+    def __init__(self, records: Sequence[Piece | Shelf], marks: Sequence[Marks]) -> None:
+        self._records = records
+        self.marks = marks
+
+    def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
+        return functools.partial(
+            _fetch, list(map(_part, self._records, lows.tolist(), highs.tolist()))
+        )
+
+    def frame(self) -> pl.DataFrame:
+        lows = np.zeros(len(self._records), np.int64)
+        return frame_of_launches(self.excerpt(lows, lows + NO_BOUND)())
+
+
+def _part(record: Piece | Shelf, low: int, high: int) -> Piece | _Order:
+    if low >= high:
+        return Piece(_NO_CELLS, _NO_CELLS, record.legend)
+    if isinstance(record, Shelf):
+        spans = record.zones.spans(low, high)
+        return _Order(record.path, record.size_bytes, spans, low, high, record.legend)
+    if (low, high) == (0, NO_BOUND):
+        return record
+
+    # A stamp's highest bits are its number.
+    bounds = np.array([min(n << layout.NUMBER.shift, 2**64 - 1) for n in (low, high)], np.uint64)
+    events, kernels = (each[slice(*each[:, 0].searchsorted(bounds))] for each in record[:2])
+    return Piece(events, kernels, record.legend)
+
+
+def _fetch(parts: Sequence[Piece | _Order]) -> Launches:
+    return unpack([part if isinstance(part, Piece) else _read(part) for part in parts])
+
+
+def _read(order: _Order) -> Piece:
+    cells = _read_cells(order)
+    stamps = cells[:, 0].copy()
+    numbers = layout.NUMBER.of(stamps)
+    kinds = layout.KIND.of(stamps) * ((numbers >= order.low) & (numbers < order.high))
+    events = oldest_first(cells, np.flatnonzero(kinds == Kind.EVENT.value))
+    kernels = cells[kinds == Kind.KERNEL.value]
+    return Piece(sound_events(events, order.legend.call_cells), kernels, order.legend)
+
+
+def _read_cells(order: _Order) -> Cells:
+    with naming(order.path), order.path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size != order.size_bytes:
+            raise InputError("it changed while it was being read")
+        cells = np.zeros((sum(count for _, count in order.spans), layout.CELL_WORDS), np.uint64)
+        done = 0
+        for first, count in order.spans:
+            file.seek(layout.HEADER_BYTES + first * layout.CELL_BYTES)
+            file.readinto(cells[done : done + count].data)
+            done += count
+    return cells

@@ -1,0 +1,128 @@
+"""Turns the cells of events into columns, with no Python loop per event."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.record import layout
+from commlens.record.column import Column, Integers
+from commlens.record.layout import Cells
+from commlens.record.notes import apply_kernels
+
+TEXT_COLUMNS = ("error", "algorithm", "protocol")
+_FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
+_SOUND_FLAGS = (layout.STATUS.of(_FLAGS) < len(layout.STATUSES)) & (
+    layout.TIMING.of(_FLAGS) < len(layout.TIMINGS)
+)
+
+
+class Launches(NamedTuple):
+    """Each column has a row per event, by process and then oldest first.
+
+    `call` indexes a list of calls, the `TEXT_COLUMNS` index `texts`, and `status` and `timing`
+    index the layout's names. `source` replaces the call's `peer` where it is valid.
+    """
+
+    columns: dict[str, Column]
+    texts: list[str | None]
+
+    def take(self, rows: NDArray[Any]) -> "Launches":
+        return Launches({name: each.take(rows) for name, each in self.columns.items()}, self.texts)
+
+
+class Legend(NamedTuple):
+    """What the references in one record's events mean."""
+
+    process: int
+    has_steps: bool
+    call_cells: Integers  # sorted; the calls are in this order
+    errors: dict[int, str | None]  # by cell
+    first_call: int = 0
+
+
+class Piece(NamedTuple):
+    """Some of a record's events, oldest first, and the NCCL plugin's notes on them."""
+
+    events: Cells
+    kernels: Cells
+    legend: Legend
+
+
+def sound_events(events: Cells, call_cells: Integers) -> Cells:
+    """Those with a known call, status and timing."""
+    fields = events.view(layout.EVENT)[:, 0]
+    stamps, calls = events[:, 0].astype(np.uint8), fields["call"].astype(np.int64)
+    sound = np.append(call_cells, -1).take(call_cells.searchsorted(calls)) == calls
+    sound &= _SOUND_FLAGS.take(stamps)
+    return events if sound.all() else events[sound]
+
+
+def oldest_first(cells: Cells, rows: Integers) -> Cells:
+    numbers = layout.NUMBER.of(cells[:, 0][rows])
+    if (numbers[1:] < numbers[:-1]).any():
+        rows = rows[np.argsort(numbers, kind="stable")]
+    return cells.take(rows, axis=0)
+
+
+def unpack(pieces: Sequence[Piece]) -> Launches:
+    lengths = [len(piece.events) for piece in pieces]
+    legends = [piece.legend for piece in pieces]
+    events = np.concatenate([piece.events for piece in pieces]).view(layout.EVENT)[:, 0]
+    columns = _columns(events)
+    columns["process"] = Column.full(np.repeat([each.process for each in legends], lengths))
+    has_steps = np.repeat([each.has_steps for each in legends], lengths)
+    columns["step"] = Column(events["step"].astype(np.int64), has_steps)
+    columns["call"] = calls = Column.full(events["call"])
+    columns |= {name: Column.null(len(events)) for name in (*TEXT_COLUMNS, "channels")}
+
+    texts: list[str | None] = []
+    kernels, kernel_rows, end = [], [], 0
+    for (_, notes, legend), length in zip(pieces, lengths, strict=True):
+        first, end = end, end + length
+        calls.values[first:end] = legend.call_cells.searchsorted(calls.values[first:end])
+        calls.values[first:end] += legend.first_call
+        if legend.errors:
+            # An error's text is written after its event, so a live copy can lack it.
+            rows = first + np.flatnonzero(columns["status"].values[first:end] == layout.FAILED)
+            cells, which = np.unique(events["outcome"][rows], return_inverse=True)
+            columns["error"].put(rows, len(texts) + which)
+            texts += [legend.errors.get(cell) for cell in cells.tolist()]
+        if len(notes) and length:
+            numbers, noted = columns["number"].values[first:end], layout.NUMBER.of(notes[:, 0])
+            rows = numbers.searchsorted(noted).clip(max=length - 1)
+            known = numbers[rows] == noted
+            kernels.append(notes[known])
+            kernel_rows.append(first + rows[known])
+    if kernels:
+        fields = np.concatenate(kernels).view(layout.KERNEL)[:, 0]
+        apply_kernels(fields, np.concatenate(kernel_rows), columns, texts)
+    return Launches(columns, texts)
+
+
+def _columns(events: NDArray[Any]) -> dict[str, Column]:
+    stamps, launch_ns = events["stamp"].copy(), events["launch_ns"].copy()
+    flags = stamps.astype(np.uint16)
+
+    def has(flag: layout.Bits) -> NDArray[np.bool_]:
+        return np.asarray(flags & np.uint16(flag.mask) != 0)
+
+    columns = {
+        "number": Column.full(layout.NUMBER.of(stamps)),
+        "status": Column.full(layout.STATUS.of(stamps)),
+        "timing": Column.full(layout.TIMING.of(stamps)),
+        "launch_ns": Column.full(launch_ns),
+        "future_taken": Column.full(has(layout.FUTURE_TAKEN)),
+        "seq": Column(events["seq"].astype(np.int64), has(layout.HAS_SEQ)),
+        "source": Column(events["outcome"].astype(np.int64), has(layout.HAS_SOURCE)),
+    }
+    for index, name in enumerate(layout.MOMENTS):
+        offset = events["moment_low"][:, index].astype(np.int64)
+        if (high := events["moment_high"][:, index]).any():
+            offset |= high.astype(np.int64) << 32
+            coarse = offset >= layout.MICROSECONDS_FLAG
+            offset[coarse] = (offset[coarse] - layout.MICROSECONDS_FLAG) * 1000
+        offset += launch_ns
+        columns[name] = Column(offset, has(layout.HAS_MOMENT[name]))
+    return columns

@@ -1,0 +1,39 @@
+"""Says where in a file the events of some numbers are, so that they can be read alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.record import layout
+from commlens.record.column import Integers
+
+_LEAST_CELLS, _MOST_CELLS = 16, 256
+
+
+class Zones(NamedTuple):
+    """The lowest and highest number in each stretch of `length` cells."""
+
+    length: int
+    lows: Integers
+    highs: Integers
+
+    @classmethod
+    def of(cls, stamps: layout.Words, counted: NDArray[np.bool_]) -> "Zones":
+        length = min(max(len(stamps) // 64, _LEAST_CELLS), _MOST_CELLS)
+        firsts = np.arange(0, len(stamps), length)
+        lows = np.minimum.reduceat(np.where(counted, stamps, ~np.uint64(0)), firsts)
+        highs = np.maximum.reduceat(stamps * counted, firsts)
+        return cls(length, layout.NUMBER.of(lows), layout.NUMBER.of(highs))
+
+    def spans(self, low: int, high: int) -> list[tuple[int, int]]:
+        """The first cell and the count of each run of cells that may hold such numbers."""
+        spans: list[tuple[int, int]] = []
+        for first in (
+            np.flatnonzero((self.lows < high) & (self.highs >= low)) * self.length
+        ).tolist():
+            if spans and sum(spans[-1]) == first:
+                spans[-1] = spans[-1][0], spans[-1][1] + self.length
+            else:
+                spans.append((first, self.length))
+        return spans

@@ -1,0 +1,92 @@
+"""Runs the parts of a large job of reading or analysis, on this machine or on a Dask cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import polars as pl
+
+from commlens.errors import InputError
+
+_MAX_THREADS = 8  # each holds a window
+_PATIENCE_S = 10
+
+_Shared = TypeVar("_Shared")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Workers(Protocol):
+    def map(
+        self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        """In the order of the items, of which only a few are taken at a time."""
+
+
+class Threads:
+    def map(
+        self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        count = min(pl.thread_pool_size(), _MAX_THREADS)
+        with ThreadPoolExecutor(count) as pool:
+            yield from _in_order((pool.submit(function, shared, item) for item in items), count + 1)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """All data goes as tasks, which Dask runs again if their worker dies."""
+
+    address: str
+
+    def map(
+        self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        try:
+            import distributed
+        except ImportError as error:
+            raise InputError("a scheduler needs Dask: install commlens's extra `dask`") from error
+        try:
+            distributed.comm.resolve_address(self.address)  # which the client would only retry
+            client = distributed.Client(self.address, timeout=_PATIENCE_S, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"the scheduler {self.address} can't be reached: {error}") from error
+        with client:
+            try:
+                client.wait_for_workers(1, _PATIENCE_S)
+                common = client.submit(_opened, _Sealed(shared), pure=False)
+                futures = (
+                    client.submit(_apply, function, common, _Sealed(item), pure=False)
+                    for item in items
+                )
+                yield from _in_order(futures, 2 * sum(client.nthreads().values()) + 1)
+            except InputError:
+                raise
+            except (Exception, distributed.CancelledError) as error:
+                raise InputError(f"the cluster at {self.address} failed: {error}") from error
+
+
+class _Sealed:
+    """Keeps Dask from searching a value for tasks, and from rebuilding its tuples."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _opened(sealed: _Sealed) -> Any:
+    return sealed.value
+
+
+def _apply(function: Callable[[Any, Any], _Result], shared: Any, item: _Sealed) -> _Result:
+    return function(shared, item.value)
+
+
+def _in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
+    pending: deque[Any] = deque()
+    for future in futures:
+        pending.append(future)
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
