@@ -6,6 +6,8 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
+BENCHMARKS ?= overhead steady_state training_step record_size real_jobs stragglers diagnosis \
+	large_runs workloads
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
@@ -69,11 +71,9 @@ gpu-kit:
 		--python-version $(GPU_KIT_PYTHON) $(GPU_KIT_PACKAGES)
 
 benchmark: hook
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/record_size.py
-	$(BIN)/python benchmarks/real_jobs.py
-	$(BIN)/python benchmarks/stragglers.py
-	$(BIN)/python benchmarks/diagnosis.py
+	failed=; for name in $(BENCHMARKS); do \
+		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
 
 lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/ruff check

@@ -6,13 +6,17 @@ wouldn't make anyway; if memory or the file grow; or if importing takes 100 ms. 
 
 import argparse
 import ctypes
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tiny_ops import OPS, tiny_op
@@ -44,6 +48,22 @@ def count(name: str) -> float:
         op()
     os.getppid()
     return (allocations.value - before) / COUNTED_OPS
+
+
+def marks_us() -> list[float]:
+    """A region and a step while no profile runs, and torch's own mark beside them."""
+    import torch
+
+    import commlens
+
+    def enter(mark: Callable[[str], AbstractContextManager[object]]) -> None:
+        with mark("eval"):
+            pass
+
+    tiny_op(OPS[0])()
+    marks = commlens.region, torch.profiler.record_function
+    actions = [*(functools.partial(enter, mark) for mark in marks), commlens.step]
+    return [min(timeit.repeat(action, number=10_000)) * 100 for action in actions]
 
 
 def endure(ops: int, *, new_shapes: bool) -> list[float]:
@@ -117,6 +137,9 @@ def main() -> None:
             f"{total:,} counted"
         )
         met &= last_memory - memory < 2 and last_file == file and total == ops
+    print(
+        "region {:.1f} us, record_function {:.1f} us, step {:.1f} us".format(*child("marks_us()"))
+    )
     imports_s = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
     print(f"import after torch: {statistics.median(imports_s) * 1e3:.0f} ms")
     if not met or statistics.median(imports_s) >= 0.1:

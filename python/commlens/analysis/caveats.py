@@ -6,6 +6,8 @@ import polars as pl
 
 from commlens.analysis.clocks import Clock
 from commlens.analysis.diagnosis.check import check_job
+from commlens.analysis.diagnosis.findings import Link
+from commlens.analysis.diagnosis.sentences import progress_text
 from commlens.tables import Life, Tables
 from commlens.wording import plural, ranks_text, runs_text
 
@@ -93,13 +95,8 @@ def _about_channels(tables: Tables) -> Iterator[str]:
             channels = some.filter(number=first["number"])["channel"]
             yield f"{where}: still running on channel {', '.join(map(str, channels))}"
             continue
-        peer = f"rank {first['peer']}"
-        if first["peer"] is None:
-            peer = f"NCCL's rank {first['nccl_peer']}"
-        moved = "sent {} steps to" if first["direction"] == "send" else "received {} steps from"
-        steps = f"{first['steps_done']} of {first['steps']}"
-        cause = f", and was waiting for the {first['waiting_for']}" if first["waiting_for"] else ""
-        yield f"{where}: channel {first['channel']} had {moved.format(steps)} {peer}{cause}"
+        link = Link(*(first[name] for name in Link.__dataclass_fields__))
+        yield f"{where}: channel {link.channel} had {progress_text(link)}"
 
 
 def _about_gaps(tables: Tables) -> Iterator[str]:

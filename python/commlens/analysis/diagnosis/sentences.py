@@ -27,11 +27,15 @@ def op_text(op: Row | Place, *, with_site: bool = True) -> str:
 def link_text(link: Link) -> str:
     if link.direction is None:
         return f"NCCL's channel {link.channel} on rank {link.rank} never stopped"
+    return f"on NCCL's channel {link.channel}, rank {link.rank} had {progress_text(link)}"
+
+
+def progress_text(link: Link) -> str:
     peer = f"NCCL's rank {link.nccl_peer}" if link.peer is None else f"rank {link.peer}"
     moved = "sent {} steps to" if link.direction == "send" else "received {} steps from"
     cause = f", and was waiting for the {link.waiting_for}" if link.waiting_for else ""
     steps = moved.format(f"{link.steps_done} of {link.steps}")
-    return f"on NCCL's channel {link.channel}, rank {link.rank} had {steps} {peer}{cause}"
+    return f"{steps} {peer}{cause}"
 
 
 def describe(job: Job, cause: Cause) -> str:
