@@ -14,15 +14,17 @@ import commlens
 from commlens.tables import FIELDS
 from commlens.views.terminal import report_text
 from support.cli import commlens_cli
+from support.native import on_this_host
 
 MS = 10**6
 
 
 @contextlib.contextmanager
 def world(writers, directory, size):
+    here = on_this_host(alive=True)  # or a reader would wait for a heartbeat
     with contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(writers.open(directory, rank=rank, world_size=size))
+            stack.enter_context(writers.open(directory, rank=rank, world_size=size, **here))
             for rank in range(size)
         ]
 

@@ -19,7 +19,7 @@ from commlens.workloads.calls import call_of
 from commlens.workloads.script import Action, Call, Lap, Replayed, Script
 
 MAX_EVENTS = 5_000_000
-_DETAILS = ["input_shapes", "output_shapes", "input_splits", "output_splits", "reduce_op"]
+_DETAILS = ["input_shapes", "output_shapes", "input_splits", "output_splits", "reduce_op", "tag"]
 
 
 @dataclass(frozen=True)
