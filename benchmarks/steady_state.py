@@ -21,7 +21,7 @@ from pathlib import Path
 
 from tiny_ops import OPS, tiny_op
 
-COUNTED_OPS = 50_000
+COUNTED_OPS = 20_000
 MARK = "getppid"
 COUNTER = """
 #include <stddef.h>

@@ -89,12 +89,14 @@ def launches_of(frame: pl.DataFrame) -> Launches:
 
 def frame_of_launches(launches: Launches) -> pl.DataFrame:
     def series(name: str, column: Column) -> pl.Series:
-        if column.valid.any():
-            values = pl.Series(name, column.values)
-            values = values if column.valid.all() else values.set(pl.Series(~column.valid), None)
-        else:
-            values = pl.Series(name, dtype=pl.Int64).extend_constant(None, len(column.valid))
-        if name in _NAMES or name in TEXT_COLUMNS:
+        is_text = name in _NAMES or name in TEXT_COLUMNS
+        if len(column.valid) and not column.valid.any():  # so that no memory is touched
+            return pl.Series(name, dtype=pl.String if is_text else pl.Int64).clear(
+                len(column.valid)
+            )
+        values = pl.Series(name, column.values)
+        values = values if column.valid.all() else values.set(pl.Series(~column.valid), None)
+        if is_text:
             return pl.Series(name, _NAMES.get(name, launches.texts), pl.String).gather(values)
         return values.cast(pl.Boolean) if name == "future_taken" else values
 

@@ -48,7 +48,7 @@ class Cluster:
         except ImportError as error:
             raise InputError("a scheduler needs Dask: install commlens's extra `dask`") from error
         try:
-            distributed.comm.resolve_address(self.address)  # which the client would only retry
+            distributed.comm.addressing.resolve_address(self.address)  # a client would only retry
             client = distributed.Client(self.address, timeout=_PATIENCE_S, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"the scheduler {self.address} can't be reached: {error}") from error

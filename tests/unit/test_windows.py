@@ -45,6 +45,19 @@ def test_windows_give_the_whole_runs_report(writers, tmp_path, name):
     assert "Rank 5" in cut.page()[1] or not job.slow
 
 
+@pytest.mark.parametrize("window", [None, 8000])
+def test_a_late_replica_of_a_deep_pipeline_whose_hosts_have_their_own_clocks(
+    writers, tmp_path, window
+):
+    job = Job(pp=8, dp=4, tp=8, slow=(Slow(3, 0.15),), max_offset_s=100, max_drift=2e-5)
+    write(truth := simulate(job), writers, tmp_path)
+    report = commlens.load(tmp_path, window=window).report()
+    [straggler] = report.stragglers
+    assert (straggler.rank, straggler.delay_s) == (3, pytest.approx(20 * 0.15, rel=0.06))
+    assert report.slow_groups == ()
+    assert max(abs(clock.offset_s - truth.offset_s(clock.rank)) for clock in report.clocks) < 1e-3
+
+
 def test_windows_follow_clocks_that_are_hours_apart_and_drift(writers, tmp_path):
     job = Job(**MIXED, max_offset_s=10_000, max_drift=1e-4, ranks_per_host=2)
     write(truth := simulate(job), writers, tmp_path)

@@ -18,6 +18,7 @@ CELL = np.dtype(
         ("slot", np.int32),
         ("call", np.int32),  # of the line that has the most blame
         ("blocked_s", np.float32),
+        ("exposed_s", np.float32),  # blocked while waiting
         ("blame_s", np.float32),
         ("hidden_s", np.float32),
         ("estimated_s", np.float32),  # what its waiters are estimated to have lost, less the rest
@@ -62,6 +63,7 @@ def cells_of(timeline: Timeline, *, has_steps: bool) -> Cells:
     signed_s = blocking.exposed_s[waiters] * (2 * blocking.estimated[waiters] - 1)
     for name, values in {
         "blocked_s": cells.sum(blocking.blocked_s),
+        "exposed_s": cells.sum(np.fmax(blocking.exposed_s, 0)),
         "blame_s": cells.sum(blame_s),
         "hidden_s": cells.max(hidden_in_bubble(timeline)),
         "estimated_s": Groups(cells.ids[timeline.phases.late[waiters]], cells.count).sum(signed_s),

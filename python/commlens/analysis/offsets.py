@@ -6,14 +6,14 @@ that never met. They are found for many instants at once, the knots: an inequali
 nearest knot, loosened by what a clock can have drifted in between.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Floats
+from commlens.analysis.arrays import Floats, Integers
 
 DRIFT_LIMITS = (200e-6, 2000e-6)  # the first that the events allow is assumed
 _KNOT_SPACING_S = 0.1
@@ -86,10 +86,11 @@ def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
     return Offsets.unknown(clocks)
 
 
-def align_times(times: pl.DataFrame) -> pl.DataFrame:
+def align_times(times: pl.DataFrame, anchors: Sequence[int] = (0,)) -> pl.DataFrame:
     """Per `block` and `clock`, the `offset` that makes the `time`s of a match most alike."""
     node = ["block", "clock"]
-    found = times.filter(clock=0).select(node).unique().with_columns(offset=0.0, spread=0.0, at=0.0)
+    found = times.filter(pl.col("clock").is_in(anchors)).select(node).unique()
+    found = found.with_columns(offset=0.0, spread=0.0, at=0.0)
     known = found.clear()
     while not found.is_empty():
         met = times.join(found, on=node).group_by("match")
@@ -116,7 +117,8 @@ def _fit(
     likely_errors_s = np.median(np.maximum(upper_s - lower_s, 0), axis=1) / 2
 
     if (np.isfinite(likely_errors_s) & (likely_errors_s > _TIGHT_S)).any():
-        for clock, spread_s, by_ends_s in _by_ends(orders, knots_s):
+        middle = Offsets(knots_s, offsets_s, upper_s - offsets_s, likely_errors_s.copy())
+        for clock, spread_s, by_ends_s in _by_ends(orders, middle):
             if spread_s < likely_errors_s[clock] < np.inf:
                 offsets_s[clock] = by_ends_s.clip(lower_s[clock], upper_s[clock])
                 likely_errors_s[clock] = spread_s
@@ -124,16 +126,35 @@ def _fit(
     return Offsets(knots_s, offsets_s, errors_s, likely_errors_s, drift)
 
 
-def _by_ends(orders: pl.DataFrame, knots_s: Floats) -> Iterator[tuple[int, float, Floats]]:
-    """Each clock, how much its ends scatter, and the offsets that make them most alike."""
+def _by_ends(orders: pl.DataFrame, middle: Offsets) -> Iterator[tuple[int, float, Floats]]:
+    """Each clock, how far off it then likely is, and the offsets that make its ends most alike.
+
+    Collectives tie clocks into sets, such as a pipeline's stages. Each follows its surest clock.
+    """
+    knots_s = middle.knots_s
     blocks = (pl.col("at").filter(pl.col("clock") == 0).count() // _BLOCK_OPS).clip(1, _MAX_BLOCKS)
     block = ((pl.col("at") - knots_s[0]) / (knots_s[-1] - knots_s[0]) * blocks).cast(
         pl.Int64, strict=False
     )
     ends = orders.drop_nulls("end").select("match", "clock", block=block, time="end")
-    for (clock,), fits in align_times(ends).sort("at").group_by("clock"):
+    clocks, ends_s = ends["clock"].to_numpy(), ends["time"].to_numpy()
+    anchor = _surest_tied(ends["match"].rle_id().to_numpy(), clocks, middle.likely_errors_s)
+    is_anchor = anchor == np.arange(len(anchor))
+    ends = ends.with_columns(time=ends_s - is_anchor[clocks] * middle.at(clocks, ends_s))
+    aligned = align_times(ends, np.flatnonzero(is_anchor).tolist())
+    for (clock,), fits in aligned.sort("at").group_by("clock"):
         spread_s = max(3 * float(np.median(fits["spread"].to_numpy())), _TIGHT_S)
-        yield clock, spread_s, np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())
+        offsets_s = np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())
+        yield clock, middle.likely_errors_s[anchor[clock]] + spread_s, offsets_s
+
+
+def _surest_tied(match: NDArray[np.uint32], clock: Integers, errors_s: Floats) -> Integers:
+    """By clock, the one with the least error that a chain of matches leads to."""
+    order = np.argsort(errors_s, kind="stable")
+    place, firsts = np.argsort(order), np.flatnonzero(np.diff(match.astype(np.int64), prepend=-1))
+    while ((best := np.minimum.reduceat(place[clock], firsts)[match]) < place[clock]).any():
+        np.minimum.at(place, clock, best)
+    return order[place]
 
 
 def _upper_bounds(

@@ -19,6 +19,8 @@ from commlens.analysis.survey import Survey
 
 # In a pipeline, part of the blame is lost among the bubbles on its way back.
 _BLAME_LEEWAY = 2
+# A rank that gets the lost blame too has this share of the rest, and this many times the mean.
+_HEIR_SHARE, _HEIR_TIMES = 0.2, 3
 # A steady delay: its least share of a step, and its least size.
 _STEADY_SHARE, _STEADY_S = 0.04, 0.001
 # A delay in some steps only. The least size is above what a busy scheduler causes.
@@ -143,14 +145,27 @@ def _tabulate(survey: Survey, cells: Cells, first_step: int) -> Grid:
         at = iterations.steps.searchsorted(numbers)
         timed = np.append(iterations.steps, -1)[at] == numbers
         step_s = np.where(timed, np.append(iterations.lengths_s, 0)[at], np.nan)
+    blame_s = table(np.add, "blame_s")
+    blame_s *= _for_lost_blame(blame_s[step_s > 0], table(np.add, "exposed_s")[step_s > 0].sum())
     return Grid(
         steps=numbers,
         ranks=survey.facts.ranks[rows["slot"][slots.firsts]],
         step_s=step_s,
         blocked_s=table(np.add, "blocked_s"),
         hidden_s=table(np.maximum, "hidden_s"),
-        blame_s=table(np.add, "blame_s") / max(slots.count - 1, 1),
+        blame_s=blame_s / max(slots.count - 1, 1),
     )
+
+
+def _for_lost_blame(blame_s: Floats, exposed_s: float) -> Floats:
+    """A factor by rank. In a deep pipeline, blame goes round and round, a step earlier each time.
+
+    Most of it then leaves the run, or the window, before a rank has kept it. In an endless run it
+    would be kept in the same shares as the rest; but a share only tells if it stands out.
+    """
+    kept_s = blame_s.sum(axis=0)
+    least_s = max(_HEIR_SHARE, _HEIR_TIMES / max(len(kept_s), 1)) * kept_s.sum()
+    return np.where(kept_s > least_s, max(exposed_s / max(kept_s.sum(), 1e-9), 1), 1)
 
 
 def _median_of_others(values: Floats) -> Floats:

@@ -1,8 +1,10 @@
+import gc
 import json
 from typing import Annotated
 
 import typer
 
+from commlens.commands.loading import keep_freed_memory
 from commlens.commands.options import AsJson, AttemptNumber, Paths, StuckAfter
 
 
@@ -21,6 +23,8 @@ def check(
     from commlens.readers.sources import read_tables
     from commlens.views.diagnosis import check_text
 
+    keep_freed_memory()
+    gc.disable()  # what is read is needed to the end
     result = check_job(read_tables(paths, attempt, newest), stuck_after)
     print(json.dumps(result.to_dict(), allow_nan=False) if as_json else check_text(result))
     raise typer.Exit(int(bool(result.findings)))

@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
+def keep_freed_memory() -> None:
+    """glibc would give a file's or window's arrays back to the kernel, and fault them in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_TRIM_THRESHOLD, 2**28), (_TOP_PAD, 2**26), (_MMAP_THRESHOLD, 2**25):
+            ctypes.CDLL(None).mallopt(*setting)
+
+
 def load(
     *paths: Path, attempt: int | None, scheduler: str | None, window: int | None = None
 ) -> Run:
-    if platform.libc_ver()[0] == "glibc":
-        # It would give each window's arrays back to the kernel, and fault them in for the next.
-        for setting in (_TRIM_THRESHOLD, 2**28), (_TOP_PAD, 2**26), (_MMAP_THRESHOLD, 2**25):
-            ctypes.CDLL(None).mallopt(*setting)
+    keep_freed_memory()
     return commlens.load(*paths, attempt=attempt, lazy=True, scheduler=scheduler, window=window)

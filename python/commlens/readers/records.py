@@ -130,7 +130,7 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
     final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
     if lazy and final and len(record) >= _LEAST_SHELVED:
         with naming(path):
-            events = Shelf(path, path.stat().st_size, record.zones, record.piece.legend)
+            events = Shelf(path, path.stat().st_size, record.find_zones(), record.piece.legend)
     marked = record.piece.events[:: Marks.stride(len(record))]
     return _Scanned(
         path=file.path,

@@ -1,6 +1,7 @@
 """Sorts out the cells of an image."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ _T = TypeVar("_T")
 class Record:
     header: Header
     piece: Piece  # all its events
-    zones: Zones
+    find_zones: Callable[[], Zones]
     calls: list[dict[str, Any]]
     groups: list[Group]
     steps: Integers  # the steps whose end is known
@@ -54,7 +55,7 @@ def decode(image: Image, last: int | None = None) -> Record:
         return cells.take(np.flatnonzero(kinds == kind.value), axis=0).view(fields)[:, 0]
 
     wanted, is_kernel = kinds == Kind.EVENT.value, kinds == Kind.KERNEL.value
-    zones = Zones.of(stamps, wanted | is_kernel)
+    find_zones = functools.partial(Zones.of, stamps, wanted | is_kernel)
     if last is not None and last < header.events:
         recent = layout.NUMBER.of(stamps) >= header.events - last
         wanted &= recent | (layout.STATUS.of(stamps) != layout.OK)
@@ -73,7 +74,7 @@ def decode(image: Image, last: int | None = None) -> Record:
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
-        zones=zones,
+        find_zones=find_zones,
         calls=list(calls.values()),
         groups=groups,
         steps=steps,

@@ -10,9 +10,7 @@ from commlens.record import layout
 from commlens.record.header import check_size, parse_header
 from commlens.record.layout import Cells, Image, Kind, Words
 
-_OVER_NS = (
-    10**9
-)  # a process's threads, its heartbeat among them, go on a little after its exit mark
+_OVER_NS = 10**9  # a process's threads go on a little after its exit mark
 
 
 def take_image(memory: memoryview | mmap.mmap) -> Image:
@@ -34,6 +32,8 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
         return live
 
     stamps = stamps_of(live).copy()
+    live = _up_to_last_used(live, stamps)
+    stamps = stamps[: len(cells_of(live))]
     image = live.copy()
     after = stamps_of(live).copy()
 
@@ -57,6 +57,12 @@ def _settled(stamps: Words, after: Words, newer: NDArray[np.bool_]) -> Words:
     return stamps
 
 
+def _up_to_last_used(image: Image, stamps: Words) -> Image:
+    used = stamps[::-1] != 0
+    cells = len(used) - int(used.argmax()) if used.any() else 0
+    return image[: layout.HEADER_BYTES + cells * layout.CELL_BYTES]
+
+
 def cells_of(image: Image) -> Cells:
     return image[layout.HEADER_BYTES :].view(np.uint64).reshape(-1, layout.CELL_WORDS)
 
@@ -67,9 +73,8 @@ def stamps_of(image: Image) -> Words:
 
 def mark_saved(image: Image) -> Image:
     """Makes an image a record of its own, whose process is not expected to go on writing it."""
-    used = np.flatnonzero(stamps_of(image))
-    cells = int(used[-1]) + 1 if len(used) else 0
+    image = _up_to_last_used(image, stamps_of(image))
     header = image[: layout.HEADER.itemsize].view(layout.HEADER)
     header["state"] = layout.State.SAVED
-    header["cells"] = cells
-    return image[: layout.HEADER_BYTES + cells * layout.CELL_BYTES]
+    header["cells"] = len(cells_of(image))
+    return image
