@@ -31,6 +31,7 @@ def train(rank: int, directory: str, delay_s: float) -> None:
         loss = model(torch.ones(8, 64)).sum()
         loss.backward()
         dist.all_reduce(loss.detach())
+    del model  # DDP that outlives its Gloo group can deadlock in torch
     dist.destroy_process_group()
 
 

@@ -47,6 +47,7 @@ def train(job: str) -> None:
             splits = counts[:, rank].tolist(), counts[rank].tolist()
             dist.all_to_all_single(*(torch.ones(sum(each), WIDTH) for each in splits), *splits)
         commlens.step()
+    del model  # DDP that outlives its Gloo group can deadlock in torch
     dist.destroy_process_group()
 
 

@@ -60,6 +60,7 @@ def main() -> None:
     else:
         for _ in range(PROFILED_STEPS):
             train_step(model, optimizer)
+    del model  # DDP that outlives its Gloo group can deadlock in torch
     dist.destroy_process_group()
 
 
