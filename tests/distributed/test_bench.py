@@ -15,6 +15,7 @@ import commlens
 from commlens.analysis.baseline import Measurement, fit_line
 from commlens.views.bench import bench_text
 from commlens.workloads.options import OPS, BenchOptions
+from commlens.workloads.world import slowest_s
 from support import cli
 
 QUICK = ["-b", "3K", "-e", "48K", "--warmup", 1, "--repeats", 3]
@@ -129,3 +130,10 @@ def test_the_fit_finds_the_latency_and_the_bandwidth(latency_s, bandwidth):
     )
     assert (fit.latency_s, fit.algbw_bytes_per_s) == pytest.approx((latency_s, bandwidth), rel=1e-6)
     assert fit.max_error < 1e-6
+
+
+def test_a_time_is_the_slowest_ranks_median_without_its_wait():
+    early = [(0, 11), (0, 50), (0, 11)]
+    late = [(10, 12), (10, 13), (10, 90)]
+
+    assert slowest_s([early, late]) == slowest_s([late, early]) == 3

@@ -103,9 +103,12 @@ class World:
 
 
 def slowest_s(by_rank: list[Spans]) -> float:
-    """The median, over the repeats, of the time from the last rank's start to the last end."""
-    repeats = (zip(*spans, strict=True) for spans in zip(*by_rank, strict=True))
-    return float(statistics.median(max(ends_s) - max(starts_s) for starts_s, ends_s in repeats))
+    """The slowest rank's median time, from the last rank's start in a repeat to its own end."""
+    starts_s = [max(start_s for start_s, _ in spans) for spans in zip(*by_rank, strict=True)]
+    return max(
+        statistics.median(end_s - last_s for (_, end_s), last_s in zip(own, starts_s, strict=True))
+        for own in by_rank
+    )
 
 
 @contextlib.contextmanager
