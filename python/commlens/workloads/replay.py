@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections import defaultdict
 from typing import Any
@@ -14,7 +15,8 @@ from commlens.workloads.options import ReplayOptions
 from commlens.workloads.script import Action, Call, Lap, Script
 from commlens.workloads.world import World, all_gather_flat, reduce_scatter_flat, unrecorded
 
-_OVERSLEEP_S = 0.0002
+_CALL_S = 0.0001  # a recorded gap includes Python's way into and out of an op, which is paid again
+_OVERSLEEP_S = 0.001
 
 
 def run(world: World, task: tuple[Script, ReplayOptions]) -> list[list[Lap]]:
@@ -61,8 +63,7 @@ class _Player:
             tensors = self._take_tensors(action) if action.call else None
             if keep_gaps and action.gap_s > 0:
                 gaps_s += action.gap_s
-                if (left_s := free_s + action.gap_s - time.perf_counter()) > _OVERSLEEP_S:
-                    time.sleep(left_s - _OVERSLEEP_S / 2)
+                _pause_until(free_s + action.gap_s - _CALL_S)
             if action.call and tensors:
                 region = action.call.region
                 with commlens.region(region) if region else contextlib.nullcontext():
@@ -129,6 +130,14 @@ class _Player:
         for buffer in self._buffers.pop(number):
             if self._reuse:
                 self._spare[len(buffer)].append(buffer)
+
+
+def _pause_until(end_s: float) -> None:
+    """A core that has gone idle wakes late, so the last stretch is spent awake."""
+    if (sleep_s := end_s - _OVERSLEEP_S - time.perf_counter()) > 0:
+        time.sleep(sleep_s)
+    while time.perf_counter() < end_s:
+        os.sched_yield()
 
 
 def _collective(call: Call, given: list[Any], taken: list[Any], how: dict[str, Any]) -> Any:
