@@ -78,7 +78,7 @@ def set_up(arm: str, directory: str, options: argparse.Namespace) -> Round:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--sets", type=int, default=12, help="of fresh processes; 2 or more")
+    parser.add_argument("--sets", type=int, default=12, help="of fresh processes; 5 or more")
     parser.add_argument("--op", choices=OPS, default=OPS[0])
     parser.add_argument("--write-back", action="store_true", help="flush ten times a second")
     parser.add_argument("--busy-thread", action="store_true", help="which contends for the GIL")

@@ -37,7 +37,9 @@ class Difference:
     def over(cls, sets: list["Difference"]) -> "Difference":
         """Where its code and data happen to lie makes one process faster than the next."""
         medians_us = [each.median_us for each in sets]
-        error_us = 2.2 * statistics.stdev(medians_us) / len(sets) ** 0.5  # Student's, for a dozen
+        freedom = len(sets) - 1
+        students_t = 1.96 + 2.4 / freedom + 3 / freedom**2  # within 1% from five sets on
+        error_us = students_t * statistics.stdev(medians_us) / len(sets) ** 0.5
         return cls(statistics.fmean(medians_us), error_us)
 
 

@@ -124,6 +124,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", type=int, default=10_000_000, help="a tenth with new shapes")
     options = parser.parse_args()
+    # On one core an op is several times as quick, as it wakes no other.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
     with tempfile.TemporaryDirectory() as scratch:
         met = per_op(Path(scratch))
