@@ -105,10 +105,11 @@ class World:
 def slowest_s(by_rank: list[Spans]) -> float:
     """The slowest rank's median time, from the last rank's start in a repeat to its own end."""
     starts_s = [max(start_s for start_s, _ in spans) for spans in zip(*by_rank, strict=True)]
-    return max(
+    medians_s: list[float] = [
         statistics.median(end_s - last_s for (_, end_s), last_s in zip(own, starts_s, strict=True))
         for own in by_rank
-    )
+    ]
+    return max(medians_s)
 
 
 @contextlib.contextmanager
