@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import time
 from collections import defaultdict
 from typing import Any
@@ -13,7 +12,13 @@ import torch.distributed as dist
 import commlens
 from commlens.workloads.options import ReplayOptions
 from commlens.workloads.script import Action, Call, Lap, Script
-from commlens.workloads.world import World, all_gather_flat, reduce_scatter_flat, unrecorded
+from commlens.workloads.world import (
+    World,
+    all_gather_flat,
+    reduce_scatter_flat,
+    spin_until,
+    unrecorded,
+)
 
 _CALL_S = 0.0001  # a recorded gap includes Python's way into and out of an op, which is paid again
 _OVERSLEEP_S = 0.001
@@ -57,7 +62,7 @@ class _Player:
                     dist.all_reduce(torch.zeros(1, device=world.device), group=group)
 
     def play(self, *, keep_gaps: bool, marks_steps: bool) -> Lap:
-        began_s = free_s = time.perf_counter()
+        began_s = free_s = time.monotonic()
         gaps_s, step_ends_s = 0.0, []
         for action in self._actions:
             tensors = self._take_tensors(action) if action.call else None
@@ -75,12 +80,12 @@ class _Player:
                 if keep_gaps and self._world.device.type == "cuda":
                     torch.cuda.current_stream().synchronize()
             elif action.kind == "step":
-                step_ends_s.append(time.perf_counter() - began_s)
+                step_ends_s.append(time.monotonic() - began_s)
                 if marks_steps:
                     commlens.step()
-            free_s = time.perf_counter()
+            free_s = time.monotonic()
         self._world.synchronize()
-        return Lap(time.perf_counter() - began_s, gaps_s, step_ends_s)
+        return Lap(time.monotonic() - began_s, gaps_s, step_ends_s)
 
     def _take_tensors(self, action: Action) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         call = action.call
@@ -134,10 +139,9 @@ class _Player:
 
 def _pause_until(end_s: float) -> None:
     """A core that has gone idle wakes late, so the last stretch is spent awake."""
-    if (sleep_s := end_s - _OVERSLEEP_S - time.perf_counter()) > 0:
+    if (sleep_s := end_s - _OVERSLEEP_S - time.monotonic()) > 0:
         time.sleep(sleep_s)
-    while time.perf_counter() < end_s:
-        os.sched_yield()
+    spin_until(end_s)
 
 
 def _collective(call: Call, given: list[Any], taken: list[Any], how: dict[str, Any]) -> Any:

@@ -60,8 +60,7 @@ class World:
             now_s = torch.tensor([time.monotonic() - offset_s], dtype=torch.float64)
             dist.all_reduce(now_s, dist.ReduceOp.MAX, self._control)
         start_s = now_s.item() + offset_s + notice_s
-        while time.monotonic() < start_s:
-            os.sched_yield()
+        spin_until(start_s)
         return float(start_s)
 
     @cached_property
@@ -100,6 +99,11 @@ class World:
 
     def time_slowest(self, action: Callable[[], object], warmup: int, repeats: int) -> float:
         return slowest_s(self.gather(self.time_each(action, warmup, repeats)))
+
+
+def spin_until(monotonic_s: float) -> None:
+    while time.monotonic() < monotonic_s:
+        os.sched_yield()
 
 
 def slowest_s(by_rank: list[Spans]) -> float:
