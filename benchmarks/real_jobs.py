@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import commlens
-from commlens.analysis.report import Report
+from commlens.analysis.report.building import Report
 
 OFFSETS_S = (0, 3, 7200)
 SLOW_RANK, DELAY_S, WORK_S, STEPS = 1, 0.05, 0.05, 40

@@ -8,15 +8,15 @@ import polars as pl
 
 from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
 from commlens.analysis.diagnosis.findings import Check
-from commlens.analysis.diff import Diff, compare
-from commlens.analysis.event_table import event_table
-from commlens.analysis.overview import build_overview, worst_step_of
-from commlens.analysis.report import Report, check_key, report_of
-from commlens.analysis.stragglers import Verdict, find_stragglers
-from commlens.analysis.survey import Outcome, Survey
+from commlens.analysis.report.building import Report, check_key, report_of
+from commlens.analysis.report.diff import Diff, compare
+from commlens.analysis.report.overview import build_overview, worst_step_of
+from commlens.analysis.report.stragglers import Verdict, find_stragglers
+from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
+from commlens.analysis.windows.event_table import event_table
 from commlens.readers.bench_file import read_bench
 from commlens.readers.progress import showing_progress
-from commlens.tables import Tables
+from commlens.tables.job import Tables
 from commlens.workers import Workers
 
 
@@ -29,11 +29,11 @@ class Run:
         self._tables, self._workers, self._window = tables, workers, window
 
     @cached_property
-    def _analysis(self) -> tuple[Survey, Outcome, Verdict]:
-        survey = Survey(self._tables, self._workers, self._window)
-        with showing_progress("Analysing", lambda: len(survey.windows)) as tick:
-            outcome = survey.sum_up(tick)
-        return survey, outcome, find_stragglers(survey, outcome.summary.cells)
+    def _analysis(self) -> tuple[WindowedAnalysis, Outcome, Verdict]:
+        analysis = WindowedAnalysis(self._tables, self._workers, self._window)
+        with showing_progress("Analysing", lambda: len(analysis.windows)) as tick:
+            outcome = analysis.sum_up(tick)
+        return analysis, outcome, find_stragglers(analysis, outcome.summary.cells)
 
     @cached_property
     def events(self) -> pl.DataFrame:
@@ -64,12 +64,12 @@ class Run:
         from commlens.views.html import page_html
 
         report = self.report(by, baseline)
-        survey, outcome, verdict = self._analysis
+        analysis, outcome, verdict = self._analysis
         durations = pl.DataFrame(schema={"step": pl.Int64, "step_s": pl.Float64})
-        durations = survey.iterations.durations if survey.iterations else durations
+        durations = analysis.iterations.durations if analysis.iterations else durations
         worst = worst_step_of(report, durations)
         windows = [index for index, steps in enumerate(outcome.steps) if worst in steps] or [0]
-        events = event_table(survey, survey.timeline(windows[len(windows) // 2]))
+        events = event_table(analysis, analysis.timeline(windows[len(windows) // 2]))
         return report, page_html(report, build_overview(report, verdict.grid, durations, events))
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:

@@ -43,6 +43,10 @@ def share_text(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
+def group_text(label: str | None, size: int | None) -> str:
+    return f"{label or '-'} ({size or '?'})"
+
+
 def ranks_text(ranks: Iterable[int]) -> str:
     return numbers_text("rank", ranks)
 

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from commlens.analysis.baseline import Measurement, fit_line
+from commlens.tables.bench import Measurement
 from commlens.views.bench import bench_text
+from commlens.workloads.fitting import fit_line
 from commlens.workloads.options import OPS, BenchOptions
 from commlens.workloads.world import slowest_s
 from support import cli

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import commlens
-from commlens.tables import FIELDS
+from commlens.tables.schemas import FIELDS
 from support.cli import commlens_cli
 from support.simulator import Job, Slow, simulate, write
 

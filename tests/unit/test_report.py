@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from commlens.tables import FIELDS
+from commlens.tables.schemas import FIELDS
 from commlens.views.terminal import report_text
 from support.cli import commlens_cli
 from support.native import on_this_host

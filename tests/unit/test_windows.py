@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import commlens
 from commlens.analysis.arrays import Groups, Runs, fresh_part
-from commlens.analysis.sums import Pile, quantiles, sketch
+from commlens.analysis.windows.sums import Pile, quantiles, sketch
 from support import fault_simulator
 from support.cli import COMMLENS, commlens_cli, run
 from support.results import differences

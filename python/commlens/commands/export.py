@@ -27,6 +27,8 @@ def export(
     attempt: AttemptNumber = None,
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
+    from commlens.analysis.timeline.clocks import describe_clocks
+    from commlens.analysis.windows.event_table import event_table, in_one_window
     from commlens.commands.output import writing
     from commlens.readers.sources import read_tables
     from commlens.views import exports
@@ -41,6 +43,9 @@ def export(
         warn(f"the records no longer hold their oldest {tables.dropped:,} events")
     with writing(output, paths) as file:
         if file_format is Format.PERFETTO:
-            write_perfetto(tables, file)
+            analysis = in_one_window(tables)
+            timeline = analysis.timeline()
+            clocks = describe_clocks(analysis.arrays, timeline.clocks.readings())
+            write_perfetto(event_table(analysis, timeline), clocks, file)
         else:
             getattr(exports, f"write_{file_format.value}")(tables, file)

@@ -22,11 +22,11 @@ def top(
     from rich.console import Console
     from rich.text import Text
 
-    from commlens.analysis.pulse import take_pulse
+    from commlens.monitor.status import status_of
     from commlens.readers import progress
     from commlens.readers.liveness import Watcher
     from commlens.readers.sources import read_tables
-    from commlens.tables import Life
+    from commlens.tables.job import Life
     from commlens.views.live import screen_text
     from commlens.views.text import printable
 
@@ -35,10 +35,10 @@ def top(
 
     def look() -> tuple[str, bool]:
         """A screen, and whether the job goes on."""
-        pulse = take_pulse(read_tables([directory], None, _EVENTS, watcher), stuck_after)
+        status = status_of(read_tables([directory], None, _EVENTS, watcher), stuck_after)
         size = console.size if console.is_terminal else (sys.maxsize, sys.maxsize)
-        lives = {rank.life for rank in pulse.ranks}
-        return screen_text(pulse, *size), bool(lives & {Life.RUNNING, Life.STOPPED})
+        lives = {rank.life for rank in status.ranks}
+        return screen_text(status, *size), bool(lives & {Life.RUNNING, Life.STOPPED})
 
     if once or not console.is_terminal or not directory.is_dir():
         print(look()[0])

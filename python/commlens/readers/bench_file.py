@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from commlens.analysis.baseline import SCHEMA, Bench
 from commlens.errors import InputError
 from commlens.readers.files import naming, whole_content
+from commlens.tables.bench import SCHEMA, Bench
 
 
 def read_bench(path: Path) -> Bench:

@@ -16,8 +16,10 @@ from commlens.readers.dump_file import Dump, Entry, read_dump
 from commlens.readers.files import Tick, rank_in_name
 from commlens.readers.foreign import Draft
 from commlens.record.fields import MAX_RANKS
-from commlens.store import FrameStore
-from commlens.tables import REACHED_SCHEMA, Process, Tables
+from commlens.tables.groups import label_of
+from commlens.tables.job import Process, Tables
+from commlens.tables.schemas import REACHED_SCHEMA
+from commlens.tables.store import FrameStore
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
 _NUMBER = re.compile(r"(\d{1,7})\D*$")
@@ -159,7 +161,7 @@ def _drafts(rank: _Rank, members: dict[str, Sequence[int]]) -> Iterator[Draft]:
             rank=rank.rank,
             device="cpu" if backend == "gloo" else "cuda",
             group_id=name,
-            group=foreign.label_of(name, "".join(entry.process_group[1:2])),
+            group=label_of(name, "".join(entry.process_group[1:2])),
             group_size=len(group) if group else None,
             dtype=foreign.dtype_of(entry.input_dtypes or entry.output_dtypes),
             input_shapes=entry.input_sizes,

@@ -10,7 +10,7 @@ import msgspec
 import polars as pl
 
 from commlens.record.fields import Int64
-from commlens.tables import CALL_SCHEMA, LAUNCH_SCHEMA, frame_of
+from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA, frame_of
 
 Shapes = list[list[Int64]]
 Instant = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -132,14 +132,6 @@ def dtype_of(names: Iterable[Any]) -> str | None:
 
 def elements(shapes: Shapes | None) -> int | None:
     return sum(math.prod(shape[:64]) for shape in shapes) if shapes else None
-
-
-def label_of(name: str, description: str | None) -> str:
-    """As the hook has it."""
-    if description == "default_pg" or (name == "0" and not description):
-        return "default"
-    chosen = description not in (None, "", "undefined") and ":split:" not in (description or "")
-    return description if description and chosen else f"group_{name[:8]}"
 
 
 def numbers_in(listed: str | Sequence[int] | None) -> tuple[list[int], bool]:

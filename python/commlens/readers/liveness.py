@@ -11,7 +11,7 @@ from commlens.errors import InputError
 from commlens.readers.record_file import RecordFile, open_record
 from commlens.record.header import Header
 from commlens.record.layout import State
-from commlens.tables import Life
+from commlens.tables.job import Life
 
 PATIENCE_S = 6  # three of a mirror's periods
 LONG_GONE_NS = 600 * 10**9  # more than the wall clocks of two hosts are taken to differ by

@@ -16,12 +16,12 @@ from commlens.record.column import Integers
 from commlens.record.launches import Launches, Legend, Piece, oldest_first, sound_events, unpack
 from commlens.record.layout import Cells, Kind
 from commlens.record.zones import Zones
-from commlens.store import NO_BOUND, Excerpt, Marks, frame_of_launches
+from commlens.tables.store import NO_BOUND, Excerpt, Marks, frame_of_launches
 
 _NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
 
 
-class Shelf(NamedTuple):
+class OnDiskRecord(NamedTuple):
     """A record that no longer changes."""
 
     path: Path
@@ -42,7 +42,7 @@ class _Order(NamedTuple):
 
 
 class RecordStore:
-    def __init__(self, records: Sequence[Piece | Shelf], marks: Sequence[Marks]) -> None:
+    def __init__(self, records: Sequence[Piece | OnDiskRecord], marks: Sequence[Marks]) -> None:
         self._records = records
         self.marks = marks
 
@@ -56,10 +56,10 @@ class RecordStore:
         return frame_of_launches(self.excerpt(lows, lows + NO_BOUND)())
 
 
-def _part(record: Piece | Shelf, low: int, high: int) -> Piece | _Order:
+def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _Order:
     if low >= high:
         return Piece(_NO_CELLS, _NO_CELLS, record.legend)
-    if isinstance(record, Shelf):
+    if isinstance(record, OnDiskRecord):
         spans = record.zones.spans(low, high)
         return _Order(record.path, record.size_bytes, spans, low, high, record.legend)
     if (low, high) == (0, NO_BOUND):

@@ -12,29 +12,27 @@ from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attemp
 from commlens.readers.files import Tick, naming
 from commlens.readers.liveness import Watcher, is_local
 from commlens.readers.record_file import RecordFile, open_record, read_record
-from commlens.readers.record_store import RecordStore, Shelf
+from commlens.readers.record_store import OnDiskRecord, RecordStore
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.decoding import Record
 from commlens.record.header import Header
 from commlens.record.launches import Piece
 from commlens.record.notes import Progress
-from commlens.store import Marks
-from commlens.tables import (
+from commlens.tables.job import Life, Process, Tables
+from commlens.tables.schemas import (
     CALL_SCHEMA,
     PROGRESS_SCHEMA,
     TOTAL_SCHEMA,
-    Life,
-    Process,
-    Tables,
     frame_of_lines,
     lines_of,
 )
+from commlens.tables.store import Marks
 from commlens.wording import plural
 from commlens.workers import Threads, Workers
 
 _LEAST_KEPT = 1000  # events of each rank, whatever the budget
-_LEAST_SHELVED = 300  # events; fewer are not worth opening the file again for
+_LEAST_LEFT_ON_DISK = 300  # events; fewer are not worth opening the file again for
 _BATCH_BYTES = 2**24  # of small files, for one task
 _SMALL_BYTES = 2**21  # on which threads would only contend for the GIL
 
@@ -46,7 +44,7 @@ class _Scanned:
     path: Path
     header: Header
     process: Process
-    events: Piece | Shelf
+    events: Piece | OnDiskRecord
     marks: Marks
     calls: bytes  # these two as JSON Lines
     totals: bytes
@@ -126,11 +124,13 @@ def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned 
 
 def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool) -> _Scanned:
     record = _read_latest(RecordFile(path, file.header), life, last)
-    events: Piece | Shelf = record.piece
+    events: Piece | OnDiskRecord = record.piece
     final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
-    if lazy and final and len(record) >= _LEAST_SHELVED:
+    if lazy and final and len(record) >= _LEAST_LEFT_ON_DISK:
         with naming(path):
-            events = Shelf(path, path.stat().st_size, record.find_zones(), record.piece.legend)
+            events = OnDiskRecord(
+                path, path.stat().st_size, record.find_zones(), record.piece.legend
+            )
     marked = record.piece.events[:: Marks.stride(len(record))]
     return _Scanned(
         path=file.path,

@@ -12,7 +12,7 @@ from commlens.readers.files import chunks_of, naming
 from commlens.readers.liveness import Watcher
 from commlens.readers.progress import showing_progress
 from commlens.record import layout
-from commlens.tables import Tables
+from commlens.tables.job import Tables
 from commlens.wording import plural
 from commlens.workers import Workers
 

@@ -15,6 +15,7 @@ from commlens.readers.trace_file import Span, Trace
 from commlens.readers.trace_ops import Rows, gather_rows
 from commlens.record import layout
 from commlens.record.fields import MAX_RANKS, Int64, Size
+from commlens.tables.groups import WORLD, label_of
 
 _KERNEL = re.compile(r"_(RING|TREE|NVLS_TREE|NVLS|COLLNET_[A-Z]+|PAT)_(LL128|LL|SIMPLE)")
 _LISTS = ("input_shapes", "output_shapes", "input_splits", "output_splits")
@@ -98,9 +99,7 @@ class TraceEvents:
         if len(groups) == 1:
             return groups[0]
         if world_size and (groups or world_size == 2) and all(g.size == world_size for g in groups):
-            return self.groups.setdefault(
-                "world", Group("world", "world", world_size, range(world_size))
-            )
+            return self.groups.setdefault(WORLD, Group(WORLD, WORLD, world_size, range(world_size)))
         return None
 
     def _from_our_row(self, span: Span) -> Draft:
@@ -177,7 +176,7 @@ class TraceEvents:
         if metadata.name is None:
             if self._sole_group and self._sole_group.size == metadata.size:
                 return self._sole_group
-            name = "world" if metadata.size == world_size else f"ranks {metadata.ranks}"
+            name = WORLD if metadata.size == world_size else f"ranks {metadata.ranks}"
         if name not in self.groups or self.groups[name].members is None:
             group = _group(name, metadata.description, metadata.size, metadata.ranks, world_size)
             if metadata.name is None and group.members is None:
@@ -218,9 +217,7 @@ def _group(
             *run[len(listed) - 1 :][:1],
         ):
             members = run
-    return Group(
-        name, "world" if name == "world" else foreign.label_of(name, description), size, members
-    )
+    return Group(name, label_of(name, description), size, members)
 
 
 def _shapes(value: Any, kind: Any) -> Shapes | None:

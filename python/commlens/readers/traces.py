@@ -18,8 +18,9 @@ from commlens.readers.foreign import Draft
 from commlens.readers.trace_events import Group, TraceEvents
 from commlens.readers.trace_file import Trace, read_trace
 from commlens.record.column import Integers
-from commlens.store import FrameStore
-from commlens.tables import COMPUTE_SCHEMA, STEP_SCHEMA, Process, Tables
+from commlens.tables.job import Process, Tables
+from commlens.tables.schemas import COMPUTE_SCHEMA, STEP_SCHEMA
+from commlens.tables.store import FrameStore
 from commlens.wording import plural, ranks_text
 
 

@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
-from commlens.analysis.baseline import Bench, Measurement
+from commlens.tables.bench import Bench, Measurement
 from commlens.views.text import columns_text, printable
 from commlens.wording import plural, ranks_text, rate_text, size_text, time_text
 from commlens.workloads.script import Replayed

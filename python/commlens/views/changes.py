@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from commlens.analysis.diff import Change, Diff, OpChange
-from commlens.analysis.report import SCREEN_ROWS
+from commlens.analysis.report.building import SCREEN_ROWS
+from commlens.analysis.report.diff import Change, Diff, OpChange
 from commlens.views.text import columns_text, omitted_text, warning_lines
 from commlens.wording import ranks_text, size_text, time_text
 

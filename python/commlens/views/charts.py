@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commlens.analysis.overview import Matrix, Overview
-from commlens.analysis.report import Report
+from commlens.analysis.report.building import Report
+from commlens.analysis.report.overview import Matrix, Overview
 from commlens.views.text import printable
 from commlens.wording import size_text
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from commlens.analysis.diagnosis.findings import Check, Finding, Place
 from commlens.analysis.diagnosis.sentences import op_text
-from commlens.tables import Life
+from commlens.tables.job import Life
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import plural, ranks_text, time_text
 

@@ -5,7 +5,8 @@ from typing import BinaryIO
 
 import polars as pl
 
-from commlens.tables import FIELDS, Tables
+from commlens.tables.job import Tables
+from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable
 
 _BATCH_VALUES = 2_000_000

@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from commlens.analysis.overview import Overview
-from commlens.analysis.report import Report
+from commlens.analysis.report.building import Report
+from commlens.analysis.report.overview import Overview
 from commlens.views.charts import charts_of
 from commlens.views.terminal import summary_lines
 from commlens.views.text import printable

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
-from commlens.analysis.pulse import Pulse, RankPulse
-from commlens.tables import Life
+from commlens.monitor.status import LiveStatus, RankStatus
+from commlens.tables.job import Life
 from commlens.views.diagnosis import check_text
 from commlens.views.text import columns_text, printable
 from commlens.wording import plural, rate_text, share_text, time_text
@@ -13,38 +13,40 @@ from commlens.wording import plural, rate_text, share_text, time_text
 _HEAD = ["rank", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
 
 
-def screen_text(pulse: Pulse, width: int, height: int) -> str:
-    states = Counter(rank.life.value for rank in pulse.ranks)
-    if unrecorded := pulse.world_size - len(pulse.ranks):
+def screen_text(status: LiveStatus, width: int, height: int) -> str:
+    states = Counter(rank.life.value for rank in status.ranks)
+    if unrecorded := status.world_size - len(status.ranks):
         states["without a record"] = unrecorded
-    head = f"{plural(pulse.world_size, 'rank')}: "
+    head = f"{plural(status.world_size, 'rank')}: "
     head += ", ".join(f"{count:,} {state}" for state, count in states.items()) + "."
-    if pulse.step_s is not None:
-        head += f" A step takes {time_text(pulse.step_s)}."
-    verdict = check_text(pulse.check) if pulse.check.findings else printable(_straggler_text(pulse))
+    if status.step_s is not None:
+        head += f" A step takes {time_text(status.step_s)}."
+    verdict = (
+        check_text(status.check) if status.check.findings else printable(_straggler_text(status))
+    )
     opening = f"{head}\n{verdict}\n"
 
     used = sum(max(-(-len(line) // width), 1) for line in opening.split("\n")) + 2
     room = max(height - used, 3)
-    shown = list(pulse.ranks)
+    shown = list(status.ranks)
     if len(shown) > room:
-        shown = sorted(sorted(shown, key=_interest(pulse))[: room - 1], key=lambda rank: rank.rank)
+        shown = sorted(sorted(shown, key=_interest(status))[: room - 1], key=lambda rank: rank.rank)
     table = columns_text(_HEAD, [_cells(rank) for rank in shown], left=5).split("\n")
-    if hidden := len(pulse.ranks) - len(shown):
+    if hidden := len(status.ranks) - len(shown):
         table.append(f"... and {plural(hidden, 'more rank')}, which wait more than these.")
     return "\n".join([opening, *(line[:width] for line in table)])
 
 
-def _interest(pulse: Pulse) -> Callable[[RankPulse], tuple[bool, float]]:
+def _interest(status: LiveStatus) -> Callable[[RankStatus], tuple[bool, float]]:
     """Those at fault come first, and then those that wait least, as a slow rank does."""
-    named = {rank for finding in pulse.check.findings for rank in finding.ranks}
-    if pulse.straggler:
-        named.add(pulse.straggler.rank)
+    named = {rank for finding in status.check.findings for rank in finding.ranks}
+    if status.straggler:
+        named.add(status.straggler.rank)
     return lambda rank: (rank.rank not in named, rank.waiting_share or 0)
 
 
-def _straggler_text(pulse: Pulse) -> str:
-    if (straggler := pulse.straggler) is None:
+def _straggler_text(status: LiveStatus) -> str:
+    if (straggler := status.straggler) is None:
         return "No straggler stands out."
     delay = time_text(straggler.delay_s / max(len(straggler.steps), 1))
     line = f" at {os.path.basename(straggler.site)}" if straggler.site else ""
@@ -54,7 +56,7 @@ def _straggler_text(pulse: Pulse) -> str:
     )
 
 
-def _cells(rank: RankPulse) -> list[str]:
+def _cells(rank: RankStatus) -> list[str]:
     state = "in" if rank.in_op else "after"
     return [
         str(rank.rank),

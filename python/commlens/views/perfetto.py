@@ -7,10 +7,8 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from commlens.analysis.clocks import Clock, describe_clocks
-from commlens.analysis.event_table import event_table, whole_survey
-from commlens.analysis.op_table import DIRECTION
-from commlens.tables import Tables
+from commlens.analysis.timeline.clocks import Clock
+from commlens.tables.ops import DIRECTION
 
 _BATCH_ROWS = 100_000
 _ARROWS = 8  # from one late rank, to those that waited longest
@@ -19,11 +17,9 @@ _ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "sta
 _ARGS += ["wait_s", "queue_s", "transfer_s"]
 
 
-def write_perfetto(tables: Tables, file: BinaryIO) -> None:
-    survey = whole_survey(tables)
-    timeline = survey.timeline()
-    clocks = describe_clocks(survey.facts, timeline.clocks.readings())
-    events = _placed(event_table(survey, timeline))
+def write_perfetto(events: pl.DataFrame, clocks: Iterable[Clock], file: BinaryIO) -> None:
+    """Takes an `event_table`."""
+    events = _placed(events)
     file.write(b'{"writtenBy":"commlens","displayTimeUnit":"ns","traceEvents":[')
     separator = b"\n"
     for frame in (*_names(events, clocks), *_slices(events), *_arrows(events)):

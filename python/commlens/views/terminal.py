@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from commlens.analysis.breakdown import Share, Steps
-from commlens.analysis.ops import OpRow
-from commlens.analysis.report import SCREEN_ROWS, Report
+from commlens.analysis.report.breakdown import Share, Steps
+from commlens.analysis.report.building import SCREEN_ROWS, Report
+from commlens.analysis.report.ops import OpRow
 from commlens.views.text import (
     UPPER_BOUND_NOTE,
     columns_text,
@@ -14,7 +14,7 @@ from commlens.views.text import (
     warning_lines,
 )
 from commlens.views.verdict import findings
-from commlens.wording import plural, rate_text, share_text, size_text, time_text
+from commlens.wording import group_text, plural, rate_text, share_text, size_text, time_text
 
 _WARNINGS = 8
 _OP_HEAD = [
@@ -130,7 +130,7 @@ def _totals_text(report: Report) -> str:
     cells = [
         [
             row.op,
-            f"{row.group or '-'} ({row.group_size or '?'})",
+            group_text(row.group, row.group_size),
             f"{row.count:,}",
             size_text(round(row.bytes)),
             *map(time_text, (row.duration_s, row.total_duration_s)),
@@ -148,7 +148,7 @@ def _op_cells(row: OpRow) -> list[str]:
     sizes = dict.fromkeys(map(size_text, (row.min_bytes, row.bytes)))
     return [
         row.op,
-        f"{row.group or '-'} ({row.group_size or '?'})",
+        group_text(row.group, row.group_size),
         row.dtype or "-",
         " - ".join(sizes),
         f"{row.count:,}",

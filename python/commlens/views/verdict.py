@@ -4,8 +4,8 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from commlens.analysis.report import Report
-from commlens.analysis.stragglers import Straggler
+from commlens.analysis.report.building import Report
+from commlens.analysis.report.stragglers import Straggler
 from commlens.wording import numbers_text, plural, ranks_text, size_text, time_text
 
 _LISTED = 3

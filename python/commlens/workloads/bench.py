@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from commlens.analysis import baseline
-from commlens.analysis.baseline import Bench, Measurement, Pair, Skew
-from commlens.analysis.op_table import bus_factor
+from commlens.tables.bench import SCHEMA, SLOW_SHARE, Bench, Measurement, Pair, Skew
+from commlens.tables.ops import bus_factor
 from commlens.workloads.collectives import Trials
+from commlens.workloads.fitting import fit_line
 from commlens.workloads.flops import measure_devices, prepare_step
 from commlens.workloads.options import BenchOptions
 from commlens.workloads.world import World, slowest_s, unrecorded
@@ -32,12 +32,12 @@ def run(world: World, options: BenchOptions) -> Bench:
         pairs = _measure_pairs(world, trials, options) if options.pairs else ()
         devices = measure_devices(world, step, options) if step else ()
     return Bench(
-        schema=baseline.SCHEMA,
+        schema=SCHEMA,
         backend=world.backend,
         world_size=world.size,
         dtype=options.dtype,
         results=tuple(itertools.chain(*results)),
-        fits=tuple(baseline.fit_line(each) for each in results if len(each) > 2),
+        fits=tuple(fit_line(each) for each in results if len(each) > 2),
         skew=skew,
         pairs=pairs,
         devices=devices,
@@ -102,7 +102,7 @@ def _measure_pairs(world: World, trials: Trials, options: BenchOptions) -> tuple
     usual = {local: statistics.median_high(each) for local, each in alike.items() if each}
 
     def is_slow(pair: tuple[int, int]) -> bool:
-        return rates[pair] < baseline.SLOW_SHARE * usual[hosts[pair[0]] == hosts[pair[1]]]
+        return rates[pair] < SLOW_SHARE * usual[hosts[pair[0]] == hosts[pair[1]]]
 
     for pair in sorted(filter(is_slow, rates), key=rates.__getitem__)[:_RETESTED_PAIRS]:
         rates[pair] = max(rates[pair], rates_of([pair])[pair])

@@ -12,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from commlens.analysis.baseline import SLOW_SHARE, Device
 from commlens.errors import InputError
+from commlens.tables.bench import SLOW_SHARE, Device
 from commlens.workloads.options import BenchOptions
 from commlens.workloads.world import World, slowest_s
 

@@ -10,18 +10,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 from commlens.capture import settings
 from commlens.errors import InputError
-
-
-class Place(NamedTuple):
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    store_file: str | None = None
+from commlens.workloads.options import Place
 
 
 def launcher_place(nproc: int | None) -> Place | None:

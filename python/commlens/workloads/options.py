@@ -1,6 +1,7 @@
 """What the commands ask of the workloads. It needs no torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
@@ -27,3 +28,13 @@ class ReplayOptions:
     keep_gaps: bool
     profiled: range  # of replays
     profile_directory: str
+
+
+class Place(NamedTuple):
+    """Where one rank of a workload stands among the others."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store_file: str | None = None

@@ -10,10 +10,11 @@ from typing import Any
 import polars as pl
 
 from commlens.analysis.diagnosis.check import check_job
-from commlens.analysis.event_table import event_table, whole_survey
-from commlens.analysis.op_table import IS_MESSAGE, OPS
+from commlens.analysis.windows.event_table import event_table, in_one_window
 from commlens.errors import InputError
-from commlens.tables import Tables
+from commlens.tables.groups import DEFAULT, WORLD
+from commlens.tables.job import Tables
+from commlens.tables.ops import IS_MESSAGE, OPS
 from commlens.wording import plural, ranks_text, runs_text
 from commlens.workloads.calls import call_of
 from commlens.workloads.script import Action, Call, Lap, Replayed, Script
@@ -61,8 +62,8 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
         raise InputError(f"there is no usable record of {runs_text('rank', gaps)}")
     if sum(marks.events for marks in tables.store.marks) > MAX_EVENTS:
         raise InputError(f"it has more than the limit of {MAX_EVENTS:,} events")
-    survey = whole_survey(tables)
-    events, warnings = event_table(survey, survey.timeline()), list(tables.warnings)
+    analysis = in_one_window(tables)
+    events, warnings = event_table(analysis, analysis.timeline()), list(tables.warnings)
     if steps is not None:
         events = events.filter(pl.col("step").is_between(steps.start, steps.stop - 1))
     _refuse_faults(tables, events)
@@ -80,8 +81,8 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
     moved = dict(events.group_by("rank").agg(pl.col("moved").sum()).rows())
     replayed = events["step"].drop_nulls().unique()
     recorded_s = None
-    if survey.iterations:
-        durations = survey.iterations.durations.filter(pl.col("step").is_in(replayed.implode()))
+    if analysis.iterations:
+        durations = analysis.iterations.durations.filter(pl.col("step").is_in(replayed.implode()))
         recorded_s = durations.select(pl.col("step_s").mean()).item()
         replayed = replayed.filter(replayed <= (durations["step"].max() or 0))
     return Plan(
@@ -154,7 +155,7 @@ def _calls(
         members = (
             list(itertools.islice(itertools.chain(*tables.members.get(group_id, ())), size)) or seen
         )
-        default = label in ("default", "world") and size == tables.world_size
+        default = label in (DEFAULT, WORLD) and size == tables.world_size
         if not all(0 <= rank < tables.world_size for rank in members):
             raise InputError(f"its group {label} has ranks outside the world")
         members_of[group_id], index_of[group_id] = (

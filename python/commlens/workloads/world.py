@@ -16,8 +16,8 @@ import torch.distributed as dist
 from commlens.capture import controls
 from commlens.errors import InputError
 from commlens.wording import size_text
-from commlens.workloads.launch import Place
 from commlens.workloads.memory import require_host_memory
+from commlens.workloads.options import Place
 
 _CLOCK_ROUNDS = 21
 

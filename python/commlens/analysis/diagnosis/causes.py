@@ -10,12 +10,12 @@ import polars as pl
 from commlens.analysis.diagnosis.deadlocks import blame_knot
 from commlens.analysis.diagnosis.deaths import find_own_deaths
 from commlens.analysis.diagnosis.findings import Link
-from commlens.analysis.diagnosis.graph import Graph, Meeting, Node
+from commlens.analysis.diagnosis.graph import Graph, Node, PendingOp
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import Mismatch
 from commlens.analysis.diagnosis.shifts import find_shift
 from commlens.analysis.diagnosis.waits import Wait
-from commlens.tables import Life
+from commlens.tables.job import Life
 
 _MAX_SHIFT_SEARCHES = 32
 _CLEAR_LEAD_S = 1.0
@@ -27,7 +27,7 @@ class Cause:
     ranks: list[int]
     nodes: list[Node]  # whoever waits for these is held up by it
     row: Row | None = None  # the op that it is about
-    meeting: Meeting | None = None
+    pending: PendingOp | None = None
     suspected: bool = False
     mismatch: Mismatch | None = None
     shift: int = 0
@@ -53,10 +53,10 @@ class Causes:
         explained = {node for cause in causes for node in cause.nodes}
         # Past a shift, who is absent from an op of that group says nothing more.
         moot = {
-            meeting
+            pending
             for cause in causes
-            for meeting in cause.nodes
-            if isinstance(meeting, Meeting) and cause.row and meeting.row.seq != cause.row.seq
+            for pending in cause.nodes
+            if isinstance(pending, PendingOp) and cause.row and pending.row.seq != cause.row.seq
         }
         blamed = {rank for cause in causes if cause.nodes for rank in cause.ranks}
         causes += self._of_deaths()
@@ -77,12 +77,12 @@ class Causes:
     def _of_mismatch(self, mismatch: Mismatch) -> Cause:
         row = mismatch.sides[next(iter(mismatch.sides))][0]
         nodes: list[Node] = [
-            meeting
-            for meeting in self.graph.meetings
-            if meeting.row.lane == row.lane
-            and meeting.row.seq is not None
+            pending
+            for pending in self.graph.pending_ops
+            if pending.row.lane == row.lane
+            and pending.row.seq is not None
             and (
-                meeting.row.seq == row.seq or (mismatch.shifts and meeting.row.seq > (row.seq or 0))
+                pending.row.seq == row.seq or (mismatch.shifts and pending.row.seq > (row.seq or 0))
             )
         ]
         cause = Cause("mismatch", mismatch.at_fault, nodes, row, mismatch=mismatch)
@@ -116,11 +116,11 @@ class Causes:
         for rank in sorted(self.dead):
             alike[job.life(rank), job.processes[rank].exit_code].append(rank)
         for (life, _), ranks in alike.items():
-            meetings = [each for rank in ranks for each in self.graph.keeps.get(rank, ())]
-            meeting = self._longest(meetings)
-            row = meeting.row if meeting else job.last_rows.get(ranks[0])
-            cause = Cause("dead", ranks, list(ranks), row, meeting)
-            if life is Life.KILLED and not meetings:
+            pending_ops = [each for rank in ranks for each in self.graph.blocks.get(rank, ())]
+            pending = self._longest(pending_ops)
+            row = pending.row if pending else job.last_rows.get(ranks[0])
+            cause = Cause("dead", ranks, list(ranks), row, pending)
+            if life is Life.KILLED and not pending_ops:
                 cause.suspected = self._only_just_first(ranks)
             yield cause
 
@@ -141,10 +141,10 @@ class Causes:
             at_fault = blame_knot(self._job, graph, self._waits, knot)
             cycle = graph.shortest_cycle(at_fault[0])
             shifts = (
-                self._of_shift(rank, meeting.absent, list(meeting.inside.values()), knot)
+                self._of_shift(rank, pending.absent, list(pending.inside.values()), knot)
                 for rank in cycle
-                for meeting in graph.keeps[rank]
-                if rank in meeting.absent and meeting in knot
+                for pending in graph.blocks[rank]
+                if rank in pending.absent and pending in knot
             )
             guessed = any(self._waits[rank].guessed for rank in cycle)
             yield next(filter(None, shifts), None) or Cause(
@@ -156,42 +156,42 @@ class Causes:
                 cycle=cycle,
             )
 
-    def _of_absences(self, moot: set[Meeting], blamed: set[int]) -> Iterator[Cause]:
+    def _of_absences(self, moot: set[PendingOp], blamed: set[int]) -> Iterator[Cause]:
         job, graph = self._job, self.graph
         alike = defaultdict(list)
-        for rank, meetings in sorted(graph.keeps.items()):
-            meetings = [meeting for meeting in meetings if meeting not in moot]
-            if rank in self.dead or rank in blamed or not meetings or self._is_held(rank):
+        for rank, pending_ops in sorted(graph.blocks.items()):
+            pending_ops = [pending for pending in pending_ops if pending not in moot]
+            if rank in self.dead or rank in blamed or not pending_ops or self._is_held(rank):
                 continue
-            if self._kept_them_waiting(rank, meetings):
-                meeting = self._longest(meetings) or meetings[0]
-                late = rank in meeting.inside and meeting.inside[rank].device == "cpu"
-                stalled = rank in meeting.inside and (job.life(rank) is Life.STOPPED or not late)
-                alike[meeting, job.life(rank), stalled, rank in meeting.hidden].append(rank)
-        for (meeting, _, stalled, hidden), ranks in alike.items():
-            others = list(meeting.inside.values())
-            lacks_it = ranks[0] in meeting.absent and ranks[0] in job.processes
+            if self._kept_them_waiting(rank, pending_ops):
+                pending = self._longest(pending_ops) or pending_ops[0]
+                late = rank in pending.inside and pending.inside[rank].device == "cpu"
+                stalled = rank in pending.inside and (job.life(rank) is Life.STOPPED or not late)
+                alike[pending, job.life(rank), stalled, rank in pending.hidden].append(rank)
+        for (pending, _, stalled, hidden), ranks in alike.items():
+            others = list(pending.inside.values())
+            lacks_it = ranks[0] in pending.absent and ranks[0] in job.processes
             if lacks_it and (shifted := self._of_shift(ranks[0], ranks, others, [])):
                 shifted.nodes += shifted.ranks
                 yield shifted
                 ranks = sorted(set(ranks) - set(shifted.ranks))
             if ranks:
-                suspected = hidden or self._is_open(ranks, meeting.waiters)
+                suspected = hidden or self._is_open(ranks, pending.waiters)
                 kind = "stalled" if stalled else "missing"
-                yield Cause(kind, ranks, list(ranks), meeting.row, meeting, suspected)
+                yield Cause(kind, ranks, list(ranks), pending.row, pending, suspected)
 
     def _is_held(self, rank: int) -> bool:
         """A rank in an op that is about to end is merely busy."""
-        meeting = self.graph.meeting_of.get(rank)
+        pending = self.graph.pending_op_of.get(rank)
         wait = self._waits.get(rank)
-        return bool(meeting and wait and (meeting.kept_by or wait.long or wait.failed))
+        return bool(pending and wait and (pending.blocked_on or wait.long or wait.failed))
 
-    def _kept_them_waiting(self, rank: int, meetings: list[Meeting]) -> bool:
+    def _kept_them_waiting(self, rank: int, pending_ops: list[PendingOp]) -> bool:
         job = self._job
         if not job.has_ended(rank):
-            return self._is_long(list(meetings))
+            return self._is_long(list(pending_ops))
         end_s = job.end_s(rank)
-        waiters = [waiter for meeting in meetings for waiter in meeting.waiters]
+        waiters = [waiter for pending in pending_ops for waiter in pending.waiters]
         if not job.has_crashed(rank) and not any(
             job.end_s(other) < end_s - job.slack_s(rank, other) for other in self._first_crash
         ):
@@ -208,27 +208,27 @@ class Causes:
         return sorted(self.dead, key=self._job.end_s)[:1]
 
     def _of_stalls(self, explained: set[Node]) -> Iterator[Cause]:
-        for meeting in self.graph.meetings:
-            waits = [self._waits[rank] for rank in meeting.waiters]
-            if meeting.kept_by or meeting in explained or not meeting.numbered:
+        for pending in self.graph.pending_ops:
+            waits = [self._waits[rank] for rank in pending.waiters]
+            if pending.blocked_on or pending in explained or not pending.numbered:
                 continue
             if not any(wait.long and (wait.row.timed_out or not wait.failed) for wait in waits):
                 continue
-            ranks = sorted(meeting.waiters)
-            link = self._stopped_link(meeting)
-            if link and link.direction and not meeting.finished:
+            ranks = sorted(pending.waiters)
+            link = self._stopped_link(pending)
+            if link and link.direction and not pending.finished:
                 both = link.peer is not None and link.waiting_for != "gpu"
                 ranks = sorted({link.rank, link.peer or 0} if both else {link.rank})
-            row = meeting.inside.get(ranks[0], meeting.row)
-            suspected = self._is_open(ranks, meeting.waiters)
-            yield Cause("stalled", ranks, [meeting], row, meeting, suspected, link=link)
+            row = pending.inside.get(ranks[0], pending.row)
+            suspected = self._is_open(ranks, pending.waiters)
+            yield Cause("stalled", ranks, [pending], row, pending, suspected, link=link)
 
-    def _stopped_link(self, meeting: Meeting) -> Link | None:
+    def _stopped_link(self, pending: PendingOp) -> Link | None:
         """The one that got least far: in a ring, the others only starve behind it."""
         progress = self._job.tables.progress
         if progress.is_empty():
             return None
-        events = [(row.rank, row.number) for row in meeting.inside.values()]
+        events = [(row.rank, row.number) for row in pending.inside.values()]
         inside = pl.DataFrame(events, ["rank", "number"], orient="row")
         links = progress.filter(pl.col("status") != "ok").join(inside, on=["rank", "number"])
         starved = pl.col("waiting_for").eq_missing("peer")
@@ -260,22 +260,22 @@ class Causes:
             return job.time_s(rank, row.end_ns or row.launch_ns)
 
         first = min(broken, key=failure_s)
-        meeting = graph.meeting_of.get(first)
+        pending = graph.pending_op_of.get(first)
         # A rank that raised closes its connections, and may be killed before it has exited.
-        if meeting and (gone := [rank for rank in meeting.kept_by if job.has_crashed(rank)]):
-            yield Cause("dead", gone, list(gone), meeting.row, meeting, suspected=len(gone) > 1)
+        if pending and (gone := [rank for rank in pending.blocked_on if job.has_crashed(rank)]):
+            yield Cause("dead", gone, list(gone), pending.row, pending, suspected=len(gone) > 1)
             return
         ranks = sorted(
             r for r in broken if failure_s(r) - failure_s(first) <= job.slack_s(r, first)
         )
-        nodes: list[Node] = [*ranks, *([meeting] if meeting else [])]
-        yield Cause("failed", ranks, nodes, self._waits[first].row, meeting)
+        nodes: list[Node] = [*ranks, *([pending] if pending else [])]
+        yield Cause("failed", ranks, nodes, self._waits[first].row, pending)
 
-    def _longest(self, meetings: list[Meeting]) -> Meeting | None:
-        def age_s(meeting: Meeting) -> float:
-            return self._waits[meeting.waiters[0]].age_s or 0
+    def _longest(self, pending_ops: list[PendingOp]) -> PendingOp | None:
+        def age_s(pending: PendingOp) -> float:
+            return self._waits[pending.waiters[0]].age_s or 0
 
-        return max(dict.fromkeys(meetings), key=age_s, default=None)
+        return max(dict.fromkeys(pending_ops), key=age_s, default=None)
 
 
 def _merged(causes: list[Cause]) -> list[Cause]:
@@ -283,10 +283,10 @@ def _merged(causes: list[Cause]) -> list[Cause]:
     merged: dict[object, Cause] = {}
     for cause in causes:
         key: object = id(cause)
-        if cause.kind == "stalled" and cause.row and cause.meeting and not cause.link:
+        if cause.kind == "stalled" and cause.row and cause.pending and not cause.link:
             row = cause.row
-            key = (row.op, row.group, row.seq, row.site, bool(cause.meeting.finished))
-            key = (key, cause.suspected, bool(cause.meeting.kept_by))
+            key = (row.op, row.group, row.seq, row.site, bool(cause.pending.finished))
+            key = (key, cause.suspected, bool(cause.pending.blocked_on))
         if (kept := merged.setdefault(key, cause)) is not cause:
             kept.ranks = sorted({*kept.ranks, *cause.ranks})
             kept.nodes += cause.nodes

@@ -8,11 +8,11 @@ from commlens.analysis.diagnosis import sentences
 from commlens.analysis.diagnosis.causes import Cause, Causes
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place
 from commlens.analysis.diagnosis.job import Job, Row
-from commlens.analysis.diagnosis.leftovers import find_leftovers
 from commlens.analysis.diagnosis.mismatches import find_mismatches
+from commlens.analysis.diagnosis.unmatched import find_unmatched
 from commlens.analysis.diagnosis.waits import Wait, find_waits
 from commlens.errors import InputError
-from commlens.tables import Life, Tables
+from commlens.tables.job import Life, Tables
 from commlens.wording import plural, ranks_text, runs_text
 
 STUCK_AFTER_S = 10.0
@@ -79,14 +79,16 @@ def _finding(
     job: Job, waits: Mapping[int, Wait], found: Causes, cause: Cause, at_fault: set[int]
 ) -> Finding:
     graph = found.graph
-    in_knot = [node for node in cause.nodes if isinstance(node, int) and node in graph.meeting_of]
+    in_knot = [
+        node for node in cause.nodes if isinstance(node, int) and node in graph.pending_op_of
+    ]
     held = [*graph.held_up_by(cause.nodes), *in_knot]
     waiting = [rank for rank in held if rank not in at_fault]
     shown = dict.fromkeys([*cause.cycle, *waiting])
 
     def waited_in(rank: int) -> tuple[Row, float | None]:
         wait = waits[rank]
-        return graph.meeting_of[rank].inside.get(rank, wait.row), wait.age_s
+        return graph.pending_op_of[rank].inside.get(rank, wait.row), wait.age_s
 
     def did_last(rank: int) -> tuple[Row, float | None]:
         row, seen_ns = job.last_rows[rank], job.processes[rank].seen_ns
@@ -139,12 +141,12 @@ def _places(events: Iterable[tuple[Row, float | None]]) -> tuple[Place, ...]:
 
 
 def _unmatched(job: Job) -> Iterator[Finding]:
-    for _, leftover in zip(range(_MAX_FINDINGS), find_leftovers(job), strict=False):
-        row = leftover.row
+    for _, unmatched in zip(range(_MAX_FINDINGS), find_unmatched(job), strict=False):
+        row = unmatched.row
         yield Finding(
             kind="unmatched",
-            ranks=tuple(leftover.at_fault),
-            message=sentences.describe_leftover(leftover),
+            ranks=tuple(unmatched.at_fault),
+            message=sentences.describe_unmatched(unmatched),
             op=row.op,
             group=row.group,
             seq=row.seq,
@@ -162,8 +164,8 @@ def _caveats(job: Job, waits: Mapping[int, Wait], found: Causes) -> Iterator[str
         yield f"Recording is disabled on {ranks_text(paused)}"
     unnumbered = [
         rank
-        for rank, meeting in found.graph.meeting_of.items()
-        if not meeting.numbered and waits[rank].long and not waits[rank].failed
+        for rank, pending in found.graph.pending_op_of.items()
+        if not pending.numbered and waits[rank].long and not waits[rank].failed
     ]
     if unnumbered:
         yield (

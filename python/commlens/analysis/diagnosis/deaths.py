@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from commlens.analysis.diagnosis.job import Job
 from commlens.analysis.diagnosis.waits import Wait
-from commlens.tables import Life
+from commlens.tables.job import Life
 
 _TEARDOWN_S = 2.0  # how far apart ranks that raised the same exception may exit
 _SWEEP_S = 1.0  # how long a launcher takes to end all its ranks

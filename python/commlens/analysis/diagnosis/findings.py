@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from commlens.tables import Life
+from commlens.tables.job import Life
 
 SCHEMA = 1
 

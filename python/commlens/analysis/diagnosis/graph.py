@@ -1,4 +1,4 @@
-"""The wait-for graph. A rank waits in a meeting, and a meeting waits for the ranks that keep it.
+"""The wait-for graph. A rank waits in a pending op, which is blocked on other ranks.
 
 With ops as nodes of their own, a collective of n ranks takes n edges, and not n squared.
 """
@@ -12,11 +12,11 @@ import polars as pl
 
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.waits import Wait
-from commlens.tables import Life
+from commlens.tables.job import Life
 
 
 @dataclass(eq=False)
-class Meeting:
+class PendingOp:
     """A collective or a message, and where its members are."""
 
     row: Row  # of the first rank found waiting in it
@@ -25,59 +25,61 @@ class Meeting:
     finished: list[int] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
     hidden: list[int] = field(default_factory=list)
-    kept_by: list[int] = field(default_factory=list)
+    blocked_on: list[int] = field(default_factory=list)
     numbered: bool = True
 
 
-Node = int | Meeting
+Node = int | PendingOp
 
 
 class Graph:
     def __init__(self, job: Job, waits: Mapping[int, Wait], dead: Iterable[int]) -> None:
         """The `dead` wait for nobody."""
         self._job, self._waits, self._dead = job, waits, set(dead)
-        self._meetings: dict[tuple[int, int | None, int | None], Meeting] = {}
+        self._pending_ops: dict[tuple[int, int | None, int | None], PendingOp] = {}
         rows = [row for wait in waits.values() for row in (wait.row, *wait.older)]
         self._read_lanes(rows)
 
-        self.meeting_of = {
-            rank: self._meet(wait.row) for rank, wait in waits.items() if rank not in self._dead
+        self.pending_op_of = {
+            rank: self._pending_op(wait.row)
+            for rank, wait in waits.items()
+            if rank not in self._dead
         }
-        for rank, meeting in self.meeting_of.items():
-            meeting.waiters.append(rank)
-        for meeting in self.meetings:
-            if not meeting.kept_by and not meeting.finished and meeting.numbered:
-                meeting.kept_by = self._held_by_messages(meeting) or meeting.hidden
-        for meeting in self.meetings:
-            if meeting.row.any_source:
+        for rank, pending in self.pending_op_of.items():
+            pending.waiters.append(rank)
+        for pending in self.pending_ops:
+            if not pending.blocked_on and not pending.finished and pending.numbered:
+                pending.blocked_on = self._held_by_messages(pending) or pending.hidden
+        for pending in self.pending_ops:
+            if pending.row.any_source:
                 # Any one sender would do, and those who wait themselves can't be it.
-                free = [rank for rank in meeting.kept_by if rank not in self.meeting_of]
-                meeting.kept_by = free or meeting.kept_by
-            for rank in meeting.kept_by:
-                if self.meeting_of.get(rank) is meeting:
-                    del self.meeting_of[rank]
-                    meeting.waiters.remove(rank)
+                free = [rank for rank in pending.blocked_on if rank not in self.pending_op_of]
+                pending.blocked_on = free or pending.blocked_on
+            for rank in pending.blocked_on:
+                if self.pending_op_of.get(rank) is pending:
+                    del self.pending_op_of[rank]
+                    pending.waiters.remove(rank)
 
     @property
-    def meetings(self) -> list[Meeting]:
-        return list(dict.fromkeys(self.meeting_of.values()))
+    def pending_ops(self) -> list[PendingOp]:
+        return list(dict.fromkeys(self.pending_op_of.values()))
 
     def after(self, node: Node) -> list[Node]:
-        if isinstance(node, Meeting):
-            return list(node.kept_by)
-        return [self.meeting_of[node]] if node in self.meeting_of else []
+        if isinstance(node, PendingOp):
+            return list(node.blocked_on)
+        return [self.pending_op_of[node]] if node in self.pending_op_of else []
 
     def before(self, node: Node) -> list[Node]:
-        return list(node.waiters if isinstance(node, Meeting) else self.keeps.get(node, ()))
+        return list(node.waiters if isinstance(node, PendingOp) else self.blocks.get(node, ()))
 
     @cached_property
-    def keeps(self) -> dict[int, list[Meeting]]:
-        """By rank, the meetings that wait for it."""
-        meetings: dict[int, list[Meeting]] = {}
-        for meeting in self.meetings:
-            for rank in meeting.kept_by:
-                meetings.setdefault(rank, []).append(meeting)
-        return meetings
+    def blocks(self) -> dict[int, list[PendingOp]]:
+        """By rank, the pending ops that wait for it."""
+        pending_ops: dict[int, list[PendingOp]] = {}
+        for pending in self.pending_ops:
+            for rank in pending.blocked_on:
+                pending_ops.setdefault(rank, []).append(pending)
+        return pending_ops
 
     def held_up_by(self, nodes: Iterable[Node]) -> list[int]:
         """The ranks that wait for these, the nearest first."""
@@ -94,7 +96,7 @@ class Graph:
         """The strongly connected components that have a cycle, by Kosaraju's method."""
         order: list[Node] = []
         seen: set[Node] = set()
-        stack: list[tuple[Node, bool]] = [(rank, False) for rank in self.meeting_of]
+        stack: list[tuple[Node, bool]] = [(rank, False) for rank in self.pending_op_of]
         while stack:
             node, leaving = stack.pop()
             if leaving:
@@ -131,7 +133,7 @@ class Graph:
         job = self._job
         wanted = pl.DataFrame(
             [(row.lane, row.seq) for row in rows],
-            schema={"lane": pl.UInt64, "seq": pl.Int64},
+            schema={"lane": pl.Int64, "seq": pl.Int64},
             orient="row",
         ).unique()
         counts = job.counts.join(wanted, on="lane", how="semi").select("lane", "rank", "count")
@@ -149,41 +151,41 @@ class Graph:
         )
         self._listening = {(row.group_id, row.tag, row.rank) for row in job.rows(any_source)}
 
-    def _meet(self, row: Row) -> Meeting:
+    def _pending_op(self, row: Row) -> PendingOp:
         alone = row.seq is None and (row.peer is None or row.refused)
         key = (row.lane, row.seq, row.rank if alone else None)
-        if key not in self._meetings:
-            meeting = self._meetings[key] = Meeting(row, inside={row.rank: row})
-            meeting.numbered = row.lane in self._aligned and not row.refused
-            if meeting.numbered:
-                self._locate_members(meeting)
-                meeting.kept_by = self._keepers(meeting)
-        return self._meetings[key]
+        if key not in self._pending_ops:
+            pending = self._pending_ops[key] = PendingOp(row, inside={row.rank: row})
+            pending.numbered = row.lane in self._aligned and not row.refused
+            if pending.numbered:
+                self._locate_members(pending)
+                pending.blocked_on = self._blockers(pending)
+        return self._pending_ops[key]
 
-    def _locate_members(self, meeting: Meeting) -> None:
-        job, row = self._job, meeting.row
+    def _locate_members(self, pending: PendingOp) -> None:
+        job, row = self._job, pending.row
         others = job.members(row) if row.peer is None else [row.peer]
         for rank in others:
             if rank == row.rank:
                 continue
             if theirs := self._unfinished.get((row.lane, row.seq, rank)):
-                meeting.inside[rank] = theirs
+                pending.inside[rank] = theirs
             elif (row.seq is not None and self._counts.get((row.lane, rank), 0) >= row.seq) or (
                 row.op == "send" and (row.group_id, row.tag, rank) in self._listening
             ):
-                meeting.finished.append(rank)
+                pending.finished.append(rank)
             elif job.is_hidden(rank) and (rank in job.processes or rank in self._took_part):
-                meeting.hidden.append(rank)
+                pending.hidden.append(rank)
             else:
-                meeting.absent.append(rank)
+                pending.absent.append(rank)
 
-    def _keepers(self, meeting: Meeting) -> list[int]:
-        job, rows = self._job, meeting.inside.values()
+    def _blockers(self, pending: PendingOp) -> list[int]:
+        job, rows = self._job, pending.inside.values()
         started = any(row.start_ns is not None for row in rows)
         failures = [(job.time_s(r.rank, r.end_ns), r.rank) for r in rows if r.error and r.end_ns]
         gave_up_s, quitter = min(failures, default=(None, 0))
 
-        def keeps(row: Row) -> bool:
+        def blocks(row: Row) -> bool:
             wait = self._waits.get(row.rank)
             if row.rank in self._dead or job.life(row.rank) is Life.STOPPED:
                 return True
@@ -196,19 +198,19 @@ class Graph:
             # Its GPU has not come to the op.
             return started or (wait is not None and wait.row.number < row.number)
 
-        keepers = meeting.absent + [row.rank for row in rows if keeps(row)]
-        return keepers or [rank for rank in meeting.finished if rank in self._dead]
+        blockers = pending.absent + [row.rank for row in rows if blocks(row)]
+        return blockers or [rank for rank in pending.finished if rank in self._dead]
 
-    def _held_by_messages(self, meeting: Meeting) -> list[int]:
+    def _held_by_messages(self, pending: PendingOp) -> list[int]:
         """With everyone in the op, some may still be held up by an earlier message, unseen."""
         held = []
-        for rank in list(meeting.waiters):
-            earlier = (self._meet(row) for row in self._waits[rank].older)
-            if cause := next((each for each in earlier if set(each.kept_by) - {rank}), None):
+        for rank in list(pending.waiters):
+            earlier = (self._pending_op(row) for row in self._waits[rank].older)
+            if cause := next((each for each in earlier if set(each.blocked_on) - {rank}), None):
                 held.append(rank)
-                meeting.waiters.remove(rank)
+                pending.waiters.remove(rank)
                 cause.waiters.append(rank)
-                self.meeting_of[rank] = cause
+                self.pending_op_of[rank] = cause
         return held
 
     @cached_property

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import polars as pl
 
-from commlens.analysis.offsets import align_times
-from commlens.analysis.op_table import ENDS_TOGETHER, IS_MESSAGE, RECEIVER, SENDER
+from commlens.analysis.timeline.clocks import offsets_by_ends
+from commlens.analysis.timeline.lanes import COLLECTIVE_LANE, LANE, with_source
 from commlens.record.layout import Pause
-from commlens.tables import Life, Process, Tables
+from commlens.tables.job import Life, Process, Tables
+from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
 
 # How far apart two instants must be for their order to be known.
 _ONE_CLOCK_S = 0.025  # two heartbeats and a half
@@ -64,11 +66,7 @@ class Row(NamedTuple):
 
 
 class Job:
-    """`events` has a few columns of every event, and `rows` gives more of some.
-
-    A `lane` is what is numbered together: a group's collectives, or its messages of one tag from
-    one rank to another.
-    """
+    """`events` has a few columns of every event, and `rows` gives more of some."""
 
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
@@ -86,7 +84,7 @@ class Job:
             aligned=(pl.col("seq_aligned") & pl.col("group_id").is_not_null())
             .all()
             .over("group_id"),
-            lane=lane_of(pl.col("group_id").hash(), SENDER, RECEIVER),
+            lane=LANE,
         )
         launches = tables.launches
         events = launches.select(_LAUNCH_FIELDS).hstack(calls[launches["call"]])
@@ -98,7 +96,7 @@ class Job:
             lane = pl.when(source.is_null()).then("lane")
             self.events = events.with_columns(
                 peer=pl.coalesce("peer", source),
-                lane=lane.otherwise(lane_of(pl.col("group"), source, pl.col("rank"))),
+                lane=lane.otherwise(with_source(pl.col("lane"), source)),
             )
 
         # A process can have another rank in a later world.
@@ -127,9 +125,7 @@ class Job:
         null = pl.lit(None, pl.Int64)
         group = pl.col("group_id").hash()
         reached = self.tables.reached.with_columns(tag=null, peer=null, message=False, sends=False)
-        reached = reached.with_columns(
-            group=group, lane=lane_of(group, pl.col("peer"), pl.col("peer"))
-        )
+        reached = reached.with_columns(group=group, lane=COLLECTIVE_LANE)
         names = ["lane", "rank", "message", "sends", "peer", "group", "seq"]
         return (
             pl.concat(
@@ -203,8 +199,8 @@ class Job:
         clocks = list(self._wall_offsets_ns)
         if len(clocks) == 1:
             return {}
-        numbers = {clock: number for number, clock in enumerate(clocks)}
-        clock_of = {process.rank: numbers[process.clock] for process in self.tables.processes}
+        ranks = (process.rank for process in self.tables.processes)
+        clock_of = dict(zip(ranks, self.tables.clocks, strict=True))
         walls_s = {number: ns / 1e9 for number, ns in enumerate(self._wall_offsets_ns.values())}
         ends = (
             self.events.filter("aligned", "together", pl.col("end_ns").is_not_null(), status="ok")
@@ -212,16 +208,10 @@ class Job:
             .with_columns(clock=pl.col("process").replace_strict(clock_of, return_dtype=pl.Int64))
             .select(
                 "clock",
-                block=0,
                 match=pl.struct("lane", "seq").hash(),
                 time=pl.col("end_ns") / 1e9
                 + pl.col("clock").replace_strict(walls_s, return_dtype=pl.Float64),
             )
         )
-        found = align_times(ends).select("clock", "offset").rows()
-        return {clocks[0]: 0.0} | {clocks[number]: offset_s for number, offset_s in found}
-
-
-def lane_of(group: pl.Expr, sender: pl.Expr, receiver: pl.Expr) -> pl.Expr:
-    tag = pl.col("tag")
-    return pl.struct(group=group, sender=sender, receiver=receiver, tag=tag).hash()
+        found = zip(clocks, offsets_by_ends(ends, len(clocks)).tolist(), strict=True)
+        return {clock: offset_s for clock, offset_s in found if not math.isnan(offset_s)}

@@ -8,10 +8,10 @@ from typing import Any
 
 import polars as pl
 
-from commlens.analysis import traffic
 from commlens.analysis.diagnosis.job import Job, Row
-from commlens.analysis.op_table import IS_MESSAGE, OPS
-from commlens.tables import Tables
+from commlens.analysis.timeline.all_to_all import parts_of
+from commlens.tables.job import Tables
+from commlens.tables.ops import IS_MESSAGE, OPS
 
 _COMPARED = ("op", "shape", "layout", "dtype", "reduce_op", "root")  # the first to differ is named
 _SIDES = ("input", "output")
@@ -193,7 +193,7 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
     events = events.join(uneven, on=["lane", "seq"], how="semi")
     if events.is_empty():
         return
-    parts = traffic.parts_of(job.tables, pl.col("call").is_in(events["call"].unique().implode()))
+    parts = parts_of(job.tables, pl.col("call").is_in(events["call"].unique().implode()))
     suspects = (
         events.join(balances_of(parts), on="call")
         .group_by("lane", "seq")

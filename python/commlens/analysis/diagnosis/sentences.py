@@ -5,10 +5,10 @@ import os
 from commlens.analysis.diagnosis.causes import Cause
 from commlens.analysis.diagnosis.findings import Link, Place
 from commlens.analysis.diagnosis.job import Job, Row
-from commlens.analysis.diagnosis.leftovers import Leftover
 from commlens.analysis.diagnosis.mismatches import Mismatch
+from commlens.analysis.diagnosis.unmatched import Unmatched
 from commlens.record.layout import Pause
-from commlens.tables import Life
+from commlens.tables.job import Life
 from commlens.wording import plural, ranks_text
 
 _SIDES = 4
@@ -50,12 +50,12 @@ def describe(job: Job, cause: Cause) -> str:
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def describe_leftover(leftover: Leftover) -> str:
-    more = f", and {plural(leftover.count - 1, 'more op')} after it" if leftover.count > 1 else ""
-    never = "receiving it" if leftover.row.is_message else "running it"
+def describe_unmatched(unmatched: Unmatched) -> str:
+    more = f", and {plural(unmatched.count - 1, 'more op')} after it" if unmatched.count > 1 else ""
+    never = "receiving it" if unmatched.row.is_message else "running it"
     return (
-        f"{ranks_text(leftover.launched).capitalize()} launched {op_text(leftover.row)}{more}, "
-        f"but {ranks_text(leftover.absent)} exited without {never}."
+        f"{ranks_text(unmatched.launched).capitalize()} launched {op_text(unmatched.row)}{more}, "
+        f"but {ranks_text(unmatched.absent)} exited without {never}."
     )
 
 
@@ -110,9 +110,9 @@ def _dead(job: Job, cause: Cause) -> str:
     where = f" (pid {process.pid} on {process.host})" if len(cause.ranks) == 1 else ""
     if cause.suspected:
         where += ", just before the others"
-    if cause.meeting is None or cause.row is None:
+    if cause.pending is None or cause.row is None:
         return f"{fate}{where}"
-    absent = any(rank in cause.meeting.absent for rank in cause.ranks)
+    absent = any(rank in cause.pending.absent for rank in cause.ranks)
     return f"{fate}{where} {'before it came to' if absent else 'during'} {_wanted(cause.row)}"
 
 
@@ -125,11 +125,11 @@ def _wanted(row: Row) -> str:
 
 
 def _missing(job: Job, cause: Cause) -> str:
-    assert cause.row is not None and cause.meeting is not None
+    assert cause.row is not None and cause.pending is not None
     ranks, wanted = cause.ranks, _wanted(cause.row)
     life, has = job.life(ranks[0]), "has" if len(ranks) == 1 else "have"
     if life is Life.NO_RECORD:
-        if ranks[0] in cause.meeting.hidden:
+        if ranks[0] in cause.pending.hidden:
             return (
                 f"{ranks_text(ranks)} took part earlier but {has} no record here, and all other "
                 f"ranks have come to {op_text(cause.row)}"
@@ -140,7 +140,7 @@ def _missing(job: Job, cause: Cause) -> str:
             f"{ranks_text(ranks)} {has} recording disabled, and all other ranks have come to "
             f"{op_text(cause.row)}"
         )
-    if ranks[0] in cause.meeting.inside:
+    if ranks[0] in cause.pending.inside:
         return f"{ranks_text(ranks)} came to {wanted} only after it had failed"
     if life is Life.EXITED and not job.has_crashed(ranks[0]):
         return f"{ranks_text(ranks)} exited without coming to {wanted}"
@@ -153,15 +153,15 @@ def _missing(job: Job, cause: Cause) -> str:
 
 
 def _stalled(job: Job, cause: Cause) -> str:
-    assert cause.row is not None and cause.meeting is not None
-    ranks, meeting = cause.ranks, cause.meeting
-    op = op_text(meeting.inside.get(ranks[0], cause.row))
+    assert cause.row is not None and cause.pending is not None
+    ranks, pending = cause.ranks, cause.pending
+    op = op_text(pending.inside.get(ranks[0], cause.row))
     link = f": {link_text(cause.link)}" if cause.link else ""
     if job.life(ranks[0]) is Life.STOPPED:
         return f"{_subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
-    if meeting.kept_by:
+    if pending.blocked_on:
         return f"{ranks_text(ranks)} launched {op}, but the GPU is stuck in earlier work"
-    if meeting.finished:
+    if pending.finished:
         return f"{_subject(ranks, 'is', 'are')} stalled in {op}, which other ranks finished{link}"
     return f"all ranks have come to {op}, but it does not end{link}"
 

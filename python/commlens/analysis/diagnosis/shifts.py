@@ -23,13 +23,13 @@ def find_shift(job: Job, rank: int, others: list[Row]) -> tuple[list[Row], int] 
         theirs = _calls_by_seq(job, witness.rank, lane)
         for shift in _SHIFTS:
             if (first := _start_of_shift(ours, theirs, seq, shift)) is not None:
-                return job.rows(job.events.filter(lane=pl.lit(lane, pl.UInt64), seq=first)), shift
+                return job.rows(job.events.filter(lane=pl.lit(lane, pl.Int64), seq=first)), shift
     return None
 
 
 def _calls_by_seq(job: Job, rank: int, lane: int) -> dict[int, int]:
     names = ["site", "op", "bytes", "dtype", "root"]
-    calls = job.history(rank, pl.col("lane") == pl.lit(lane, pl.UInt64), names=["seq", *names])
+    calls = job.history(rank, pl.col("lane") == pl.lit(lane, pl.Int64), names=["seq", *names])
     return dict(calls.drop_nulls(["seq", "site"]).select("seq", pl.struct(names).hash()).rows())
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from commlens.analysis.diagnosis.job import Job, Row
-from commlens.tables import Life
+from commlens.analysis.timeline.blocking import SEEN_BLOCKING
+from commlens.tables.job import Life
 
 _LEAST_LONG_S = 0.5  # of a rank that has since ended
 
@@ -78,8 +79,7 @@ def _since_ns(head: dict[str, int]) -> int:
 
 def _hold() -> pl.Expr:
     message, on_host = pl.col("message"), pl.col("on_host")
-    blocked = ~pl.col("async_op") | pl.col("blocked_start_ns").is_not_null()
-    blocked = blocked.fill_null(~message)
+    blocked = SEEN_BLOCKING.fill_null(~message)
     listener = message & on_host & pl.col("overtaken")  # on a thread of its own
     waits_seen = pl.col("async_op").is_not_null() & (on_host | (pl.col("timing") == "device"))
     return (
@@ -159,7 +159,7 @@ def _unanswered_launches(job: Job) -> pl.DataFrame:
         known = [rank for rank in known if rank in seen or not job.processes[rank].dropped]
         least[row.lane] = min((seen.get(rank, 0) for rank in known), default=0)
     table = pl.DataFrame(
-        {"lane": pl.Series(list(least), dtype=pl.UInt64), "least": list(least.values())}
+        {"lane": pl.Series(list(least), dtype=pl.Int64), "least": list(least.values())}
     )
     ahead = launched.join(table, on="lane").filter(pl.col("seq") > pl.col("least"))
     return ahead.drop("least").with_columns(status=pl.lit("pending"))

@@ -1,0 +1,1 @@
+"""What ran and how fast, and how two runs differ."""

@@ -1,0 +1,157 @@
+"""What ran, how fast, and who made the others wait."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from commlens.analysis.report.breakdown import KEYS, Share, Steps, break_down, summarise_steps
+from commlens.analysis.report.caveats import find_caveats
+from commlens.analysis.report.ops import OpRow, shared_busbw, summarise_ops
+from commlens.analysis.report.overlap import hidden_share
+from commlens.analysis.report.slow_groups import SlowGroup, find_slow_groups
+from commlens.analysis.report.stragglers import SlowStep, Straggler, Verdict
+from commlens.analysis.report.totals import Total, find_totals
+from commlens.analysis.report.traffic import (
+    Flow,
+    Imbalance,
+    exchanges_of,
+    find_imbalances,
+    find_traffic,
+)
+from commlens.analysis.timeline.calls import KIND
+from commlens.analysis.timeline.clocks import Clock, describe_clocks
+from commlens.analysis.timeline.matching import Unusable
+from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
+from commlens.analysis.windows.summary import Summary
+from commlens.tables.bench import Bench
+
+SCHEMA = 1
+SCREEN_ROWS = 12
+_SCREEN_SIZES = 6
+_CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_aligned"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """docs/report.md says what each field means."""
+
+    schema: int
+    world_size: int
+    ranks: tuple[int, ...]
+    events: int
+    dropped: int
+    steps: Steps | None
+    ops: tuple[OpRow, ...]
+    shared_busbw_bytes_per_s: float | None
+    hidden_share: float | None
+    stragglers: tuple[Straggler, ...]
+    slow_steps: tuple[SlowStep, ...]
+    judged_steps: int
+    slow_groups: tuple[SlowGroup, ...]
+    imbalances: tuple[Imbalance, ...]
+    traffic: tuple[Flow, ...]
+    clocks: tuple[Clock, ...]
+    by: str
+    breakdown: tuple[Share, ...]
+    unused: dict[str, int]
+    warnings: tuple[str, ...]
+    folded_ops: tuple[OpRow, ...] = field(repr=False)  # with sizes merged to fit a screen
+    totals: tuple[Total, ...] = ()
+    windows: int = 1
+    has_baseline: bool = field(default=False, repr=False)
+
+    def against(self, bench: Bench) -> "Report":
+        """Gives each op as a share of what the cluster reached."""
+
+        def compared(row: OpRow) -> OpRow:
+            alike = row.backend == bench.backend and row.bytes and row.bytes == row.min_bytes
+            reached = bench.busbw_at(row.op, row.bytes or 0) if alike else None
+            share = (
+                row.busbw_bytes_per_s.p50 / reached if reached and row.busbw_bytes_per_s else None
+            )
+            return dataclasses.replace(row, baseline_share=share)
+
+        ops, warnings = tuple(map(compared, self.ops)), []
+        if all(row.baseline_share is None for row in ops):
+            warnings.append(
+                f"The baseline, on {bench.backend}, has none of these ops at these sizes"
+            )
+        elif any(row.group_size != bench.world_size for row in ops if row.baseline_share):
+            warnings.append(
+                f"The baseline is of {bench.world_size:,} ranks: other groups may use other links"
+            )
+        return dataclasses.replace(
+            self,
+            ops=ops,
+            folded_ops=tuple(map(compared, self.folded_ops)),
+            warnings=(*self.warnings, *warnings),
+            has_baseline=True,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `commlens report --json` prints."""
+        plain = dataclasses.replace(self, folded_ops=())
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
+        del result["folded_ops"], result["has_baseline"]
+        for row in result["ops"]:
+            del row["min_bytes"]  # which only folding sets apart from `bytes`
+            if not self.has_baseline:
+                del row["baseline_share"]
+        return result
+
+
+def check_key(by: str) -> None:
+    if by not in ("op", *KEYS):
+        raise ValueError(f"by={by!r} is not op or one of {', '.join(KEYS)}")
+
+
+def report_of(analysis: WindowedAnalysis, outcome: Outcome, verdict: Verdict, by: str) -> Report:
+    tables, summary = analysis.tables, outcome.summary
+    uses = _uses(analysis, summary)
+    ops = summarise_ops(uses, summary)
+    exchanges = exchanges_of(uses, analysis.parts)
+    clocks = describe_clocks(analysis.arrays, summary.readings)
+    unused = [(int(summary.unusable[why]), why.name.lower()) for why in Unusable]
+    caveats = find_caveats(outcome.digest, uses, clocks, whole=len(analysis.windows) == 1)
+    return Report(
+        schema=SCHEMA,
+        world_size=tables.world_size,
+        ranks=tuple(process.rank for process in tables.processes),
+        events=int(summary.unusable.sum()),
+        dropped=tables.dropped,
+        steps=summarise_steps(summary, analysis.iterations, uses["slot"].n_unique()),
+        ops=ops,
+        shared_busbw_bytes_per_s=shared_busbw(uses),
+        hidden_share=hidden_share(tables),
+        stragglers=verdict.stragglers,
+        slow_steps=verdict.slow_steps,
+        judged_steps=verdict.judged_steps,
+        slow_groups=find_slow_groups(uses, summary),
+        imbalances=find_imbalances(exchanges),
+        traffic=find_traffic(uses, exchanges),
+        clocks=clocks,
+        by=by,
+        breakdown=() if by == "op" else break_down(uses, summary, analysis.iterations, by),
+        unused={why: count for count, why in sorted(unused, reverse=True) if count},
+        totals=find_totals(tables),
+        windows=len(analysis.windows),
+        warnings=(*tables.warnings, *caveats),
+        folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
+        if len(ops) > SCREEN_ROWS
+        else ops,
+    )
+
+
+def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
+    """The sums by process, call, peer and size, beside the fields of the call."""
+    sums, calls = summary.sums["uses"], analysis.arrays.calls
+    call = sums.keys["call"]
+    counts = pl.col("events", "operations", "failed", "pending", "launch_only", "^known_.*$")
+    return (
+        sums.frame()
+        .with_columns(counts.cast(pl.Int64), kind=calls.kind[call], flow=calls.flow[call])
+        .hstack(analysis.tables.calls.select(_CALL_FIELDS)[call])
+    )

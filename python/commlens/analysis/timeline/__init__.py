@@ -1,0 +1,1 @@
+"""Matching, clocks, steps, waits and blocking, decided once for every analysis."""

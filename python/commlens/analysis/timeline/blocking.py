@@ -1,0 +1,81 @@
+"""When each rank's caller was held up, as opposed to communication that overlapped its work."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import (
+    Flags,
+    Floats,
+    Integers,
+    coalesce,
+    fresh_part,
+    known,
+    last_until,
+    latest_earlier,
+    only,
+)
+from commlens.analysis.timeline.events import Events
+from commlens.analysis.timeline.phases import Phases, Times
+
+SEEN_BLOCKING = ~pl.col("async_op") | pl.col("blocked_start_ns").is_not_null()
+"""The caller of an unfinished op is held up in it. Null if a file doesn't say."""
+
+MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
+"""Or it may be, unseen, as in DDP. How long a finished op held it up is `find_blocking`'s."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The lengths are each event's part of its process's union of such intervals."""
+
+    held_from: Floats
+    held_to: Floats
+    estimated: Flags
+    blocked_s: Floats
+    exposed_s: Floats  # blocked while waiting for another rank
+    in_flight_s: Floats
+    active_s: Floats  # in flight with every rank there
+
+
+def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) -> Blocking:
+    held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
+    estimated = np.zeros(len(events), np.bool_)
+    rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
+    estimated[rows] = True
+
+    slot, arrival, seen_end = events.slot, phases.arrival, only(~phases.seen_late, times.end)
+    return Blocking(
+        held_from=held_from,
+        held_to=held_to,
+        estimated=estimated,
+        blocked_s=fresh_part(slot, held_from, held_to),
+        exposed_s=fresh_part(slot, held_from, np.where(held_to < arrival, held_to, arrival)),
+        in_flight_s=fresh_part(slot, times.start, coalesce(seen_end, arrival)),
+        active_s=fresh_part(slot, arrival, seen_end),
+    )
+
+
+def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
+    """DDP waits on futures, unseen. It does so after its last launch, until all of them have ended.
+
+    A burst is a step's such ops, or without steps those that overlap. The rank can't have been
+    blocked before the last op of any kind that it started, or was held by, during the burst.
+    """
+    unseen = events.future_taken & events.ok & np.isnan(times.blocked_start)
+    rows = np.flatnonzero(unseen & known(times.start + times.end))
+    slot, own_step, end = events.slot[rows], step[rows], times.end[rows]
+    if not len(rows):
+        return rows, end, end
+    apart = times.start[rows] > latest_earlier(slot, end)
+    new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(slot, prepend=-1) != 0)
+    # In a stock trace any op may be one that the caller waited for at once.
+    by_overlap = (own_step < 0) | events.calls.traced[events.call[rows]]
+    firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))
+    lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
+
+    latest = last_until(events.slot, times.begin, events.slot[lasts], burst_end)
+    free_until = np.fmax(times.begin[latest], times.blocked_end[latest])
+    held = (latest >= 0) & (free_until < burst_end) & (step[latest] == step[lasts])
+    return lasts[held], free_until[held], burst_end[held]

@@ -1,0 +1,60 @@
+"""All that is worked out per event, for the analyses to sum up."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from commlens.analysis.arrays import Flags, Integers, coalesce
+from commlens.analysis.timeline.blocking import Blocking, find_blocking
+from commlens.analysis.timeline.calls import RunArrays
+from commlens.analysis.timeline.clocks import Clocks, across_clocks
+from commlens.analysis.timeline.events import Events
+from commlens.analysis.timeline.matching import Matches, Unusable, match_events
+from commlens.analysis.timeline.phases import Phases, Times, find_phases
+from commlens.analysis.timeline.steps import RunSteps, steps_of
+from commlens.tables.store import Excerpt
+
+_TIMES = ("launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Some of a run's events, with a margin of others on either side."""
+
+    excerpt: Excerpt
+    lows: Integers  # by process, the numbers of its own events
+    highs: Integers
+    origins_ns: Integers  # by clock
+    is_whole: bool
+
+
+@dataclass(frozen=True)
+class Timeline:
+    events: Events
+    own: Flags  # the others are in the window's margins, and count in another
+    matches: Matches
+    clock: Integers
+    clocks: Clocks
+    times: Times
+    step: Integers
+    phases: Phases
+    blocking: Blocking
+
+
+def build_timeline(arrays: RunArrays, iterations: RunSteps | None, window: Window) -> Timeline:
+    events = Events(window.excerpt(), arrays)
+    own = (events.number >= window.lows[events.slot]) & (events.number < window.highs[events.slot])
+    matches = match_events(events)
+    operations, clock = matches.operations, arrays.clocks[events.slot]
+    base = int(clock[own].min()) if own.any() and not window.is_whole else 0
+    clocks = Clocks(events, matches, window.origins_ns, base, sampled=not window.is_whole)
+    if (lost := np.isinf(clocks.errors_s(clock))).any():
+        adrift = across_clocks(operations, clock) & (operations.sum(lost) > 0)
+        matches = matches.without(matches.matched & adrift[operations.ids], Unusable.CLOCK_UNKNOWN)
+
+    launch, start, *later = clocks.align(clock, *(events.columns[name] for name in _TIMES))
+    times = Times(coalesce(start, launch), start, *later)
+    step = steps_of(events, matches, times.begin, clocks, iterations)
+    phases = find_phases(events, matches, times)
+    blocking = find_blocking(events, times, phases, step)
+    return Timeline(events, own, matches, clock, clocks, times, step, phases, blocking)

@@ -1,0 +1,101 @@
+"""What is the same for all events of a call, or of a process, as arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from commlens.analysis.arrays import Flags, Floats, Integers
+from commlens.analysis.timeline.all_to_all import summarise_calls
+from commlens.analysis.timeline.lanes import LANE
+from commlens.tables.job import Tables
+from commlens.tables.ops import BUS_FACTOR, GIVES, IS_MESSAGE, TAKES
+
+KIND = ["op", "backend", "group", "group_size", "dtype"]
+LINE = ["site", "op", "group"]
+
+
+@dataclass(frozen=True)
+class CallArrays:
+    """A row per call. A null integer is -1."""
+
+    rank: Integers
+    peer: Integers
+    bytes: Integers
+    parties: Integers  # how many events make an operation
+    bus_factor: Floats
+    exchanged: Floats  # the bytes of an all-to-all that cross between ranks
+    sends: Flags
+    receives: Flags
+    gives: Flags
+    takes: Flags
+    binding: Flags  # those that take can't end before those that give have started
+    aligned: Flags
+    async_op: Flags
+    on_host: Flags
+    traced: Flags
+    # These only tell calls apart.
+    op: Integers
+    group: Integers
+    lane: Integers  # but for a recv from any source
+    kind: Integers  # by KIND
+    line: Integers  # by LINE
+    flow: Integers  # by op, backend, group and rank, if it has a peer
+    phrase: Integers  # by what marks its place in a step, but for its peer and size
+
+    @property
+    def is_message(self) -> Flags:
+        return self.sends | self.receives
+
+
+@dataclass(frozen=True)
+class RunArrays:
+    """What any window of a run needs to know of the whole."""
+
+    calls: CallArrays
+    ranks: Integers  # of the processes, in order
+    clocks: Integers  # by process; the lowest rank's is 0
+
+
+def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
+    def told_apart(*keys: str | pl.Expr) -> pl.Expr:
+        return pl.struct(*keys).hash().rank("dense").cast(pl.Int64)
+
+    calls = tables.calls.drop(pl.selectors.ends_with("_shapes", "_splits"))
+    calls = calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
+    calls = calls.join(summarise_calls(parts), on="call", how="left", maintain_order="left")
+    op = pl.col("op")
+    # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
+    binding = ((pl.col("bytes") > 0) | (op == "barrier")).fill_null(op != "all_to_all")
+    binding &= ~pl.col("has_empty_part").fill_null(op == "all_to_all")
+    binding &= pl.col("origin") != "dump"  # whose times are when a watchdog noticed
+    columns = calls.select(
+        pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
+        "exchanged",
+        "async_op",
+        parties=pl.when(IS_MESSAGE).then(2).otherwise("group_size").fill_null(-1),
+        bus_factor=BUS_FACTOR,
+        sends=op == "send",
+        receives=op == "recv",
+        gives=GIVES,
+        takes=TAKES,
+        binding=binding,
+        aligned="seq_aligned",
+        on_host=pl.col("device") == "cpu",
+        traced=pl.col("origin") == "trace",
+        op=told_apart("op"),
+        group=told_apart("group_id"),
+        lane=LANE,
+        kind=told_apart(*KIND),
+        line=told_apart(*LINE),
+        flow=told_apart("op", "backend", "group_id", "group", pl.when(IS_MESSAGE).then("rank")),
+        phrase=told_apart("op", "group_id", "site", "dtype"),
+    ).with_columns(pl.selectors.boolean().fill_null(False))
+    arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}
+
+    ranks = [process.rank for process in tables.processes]
+    return RunArrays(
+        CallArrays(**arrays), np.array(ranks, np.int64), np.array(tables.clocks, np.int64)
+    )

@@ -1,0 +1,85 @@
+"""Finds the events, one per rank, that are the same collective or the two ends of a message."""
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.analysis.timeline.events import Events, Uses
+from commlens.analysis.timeline.lanes import with_source
+from commlens.record import layout
+
+
+class Unusable(enum.IntEnum):
+    """Why an event has no transfer time. 0 is that it has one."""
+
+    PENDING = 1
+    FAILED = 2
+    UNTIMED = 3
+    UNNUMBERED = 4
+    PEERS_MISSING = 5
+    MISMATCHED = 6
+    CLOCK_UNKNOWN = 7
+    END_SEEN_LATE = 8
+
+
+@dataclass(frozen=True)
+class Matches:
+    operations: Groups  # an event without a number to go by is alone in one
+    lanes: Groups  # what is numbered together
+    numbered: Flags
+    unusable: NDArray[np.uint8]
+    matched: Flags  # all of the operation's events are there, and timed
+
+    def without(self, events: Flags, reason: Unusable) -> "Matches":
+        """Takes whole operations."""
+        unusable = np.where(events, np.uint8(reason), self.unusable)
+        return Matches(self.operations, self.lanes, self.numbered, unusable, self.matched & ~events)
+
+
+def match_events(events: Events) -> Matches:
+    calls, columns = events.calls, events.columns
+    numbered = calls.aligned[events.call] & columns["seq"].valid
+    numbered &= ~events.is_message | (events.peer >= 0)
+
+    def lane_keys(uses: Uses) -> tuple[Integers, ...]:
+        lane, any_source = calls.lane[uses.call], calls.peer[uses.call] != uses.peer
+        return (np.where(any_source, with_source(lane, uses.peer), lane),)
+
+    lanes = events.lanes(lane_keys)
+    operations = _operations(lanes, columns["seq"].values, numbered)
+
+    # The later a reason is written, the more it counts.
+    unusable = np.zeros(len(events), np.uint8)
+    unusable[~numbered] = Unusable.UNNUMBERED
+    unusable[~(columns["start_ns"].valid & columns["end_ns"].valid)] = Unusable.UNTIMED
+    unusable[events.status == layout.PENDING] = Unusable.PENDING
+    unusable[events.status == layout.FAILED] = Unusable.FAILED
+    sound = unusable == 0
+
+    def in_any(flawed: Flags) -> Flags:
+        return np.asarray((operations.sum(flawed) > 0)[operations.ids] & sound)
+
+    op = calls.op[events.call]
+    unusable[in_any((op != op[operations.firsts][operations.ids]) & ~events.is_message)] = (
+        Unusable.MISMATCHED
+    )
+    short = operations.sizes[operations.ids] != calls.parties[events.call]
+    unusable[in_any(short | ~sound)] = Unusable.PEERS_MISSING
+    return Matches(operations, lanes, numbered, unusable, unusable == 0)
+
+
+def _operations(lanes: Groups, seq: Integers, numbered: Flags) -> Groups:
+    """Lays the lanes' numbers end to end, so that the keys lie close together."""
+    highest = lanes.max(np.where(numbered, seq, 0))
+    lowest = np.minimum(lanes.min(np.where(numbered, seq, 2**62)), highest)
+    lengths = highest - lowest + 1
+    if lengths.sum(dtype=np.float64) < 2**60 and (lengths > 0).all():
+        keys = seq + (np.cumsum(lengths) - lengths - lowest)[lanes.ids]
+    else:
+        keys = Groups.of(lanes.ids, seq).ids
+    alone = np.flatnonzero(~numbered)
+    keys[alone] = -1 - np.arange(len(alone))
+    return Groups.of(keys)

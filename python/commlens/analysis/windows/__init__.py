@@ -1,0 +1,1 @@
+"""Cuts a large run into parts, analyses each, and merges the results."""

@@ -1,0 +1,142 @@
+"""Cuts a run into stretches of time that can each be analysed alone.
+
+Every event belongs to one window. A window also reads a margin of each process's events on either
+side, so that it has the peers of its own events, and the waits that led up to them.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from commlens.analysis.arrays import Floats, Integers, coalesce
+from commlens.analysis.timeline.building import Window
+from commlens.analysis.timeline.calls import RunArrays
+from commlens.analysis.timeline.clocks import rough_offsets
+from commlens.analysis.timeline.events import Events
+from commlens.analysis.timeline.matching import match_events
+from commlens.tables.job import Tables
+from commlens.tables.store import NO_BOUND, Excerpt, Marks
+from commlens.workers import Workers
+
+WHOLE_EVENTS = 1_000_000  # a run with no more is one window
+_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 400_000, 32
+_MARGIN_STEPS, _MARGIN_SHARE, _LEAST_MARGIN = 1.5, 1 / 16, 12  # of one process's events
+
+
+class Windows:
+    """`size` is the events in each. The cuts depend on the run and on that alone."""
+
+    def __init__(
+        self, tables: Tables, arrays: RunArrays, steps: float, workers: Workers, size: int | None
+    ) -> None:
+        self._tables, self._arrays, self._workers = tables, arrays, workers
+        self._marks = tables.store.marks
+        counts = np.array([marks.events for marks in self._marks])
+        self._origins_ns = self._first_launches_ns()
+        if size is None:
+            size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(counts))
+            size = WHOLE_EVENTS if counts.sum() <= WHOLE_EVENTS else size
+        self._count = max(-(-int(counts.sum()) // size), 1)
+        if self._count == 1:
+            return
+
+        self._strides = np.array([Marks.stride(count) for count in counts.tolist()])
+        self._lengths = np.array([len(marks.numbers) for marks in self._marks])
+        self._firsts = np.cumsum(self._lengths) - self._lengths
+        self._numbers = np.concatenate([*(marks.numbers for marks in self._marks), [NO_BOUND]])
+        share = counts / self._count
+        begun = counts + np.array([process.dropped for process in tables.processes])
+        margin = np.clip(
+            _MARGIN_STEPS * begun / steps if steps else 0, _MARGIN_SHARE * share, share
+        )
+        self._margins = (
+            np.ceil(np.maximum(margin, _LEAST_MARGIN) / self._strides).astype(np.int64) + 1
+        )
+
+        self._fits = self._fit_clocks()
+        times_s = self._aligned_marks_s(self._fits)
+        everyone_s = np.concatenate(times_s)
+        order = np.argsort(everyone_s, kind="stable")
+        passed = np.cumsum(np.repeat(self._strides, self._lengths)[order])
+        cuts = passed.searchsorted(np.arange(self._count) * passed[-1] / self._count)
+        self._cuts_s = everyone_s[order[cuts]]
+        self._cuts = np.array([each.searchsorted([*self._cuts_s, np.inf]) for each in times_s])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Window]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Window:
+        if self._count == 1:
+            lows = np.zeros(len(self._marks), np.int64)
+            highs = lows + NO_BOUND
+            return Window(
+                self._tables.store.excerpt(lows, highs), lows, highs, self._origins_ns, True
+            )
+        first, last = self._cuts[:, index], self._cuts[:, index + 1]
+        shifts_ns = (1e9 * _offsets_at(self._fits, self._cuts_s[index])).astype(np.int64)
+        return Window(
+            excerpt=self._excerpt(first - self._margins, last + self._margins),
+            lows=self._number_at(first),
+            highs=self._number_at(last),
+            origins_ns=self._origins_ns + shifts_ns,
+            is_whole=False,
+        )
+
+    def _number_at(self, mark: Integers) -> Integers:
+        return self._numbers[np.where(mark < self._lengths, self._firsts + np.maximum(mark, 0), -1)]
+
+    def _excerpt(self, first: Integers, last: Integers) -> Excerpt:
+        return self._tables.store.excerpt(self._number_at(first), self._number_at(last))
+
+    def _first_launches_ns(self) -> Integers:
+        origins_ns = np.full(self._arrays.clocks.max() + 1, 2**62)
+        firsts_ns = [marks.launch_ns[0] if marks.events else 2**62 for marks in self._marks]
+        np.minimum.at(origins_ns, self._arrays.clocks, firsts_ns)
+        return np.where(origins_ns == 2**62, 0, origins_ns)
+
+    def _aligned_marks_s(self, fits: "_Fits") -> list[Floats]:
+        times_s = []
+        for marks, clock in zip(self._marks, self._arrays.clocks.tolist(), strict=True):
+            local_s = (np.maximum.accumulate(marks.launch_ns) - self._origins_ns[clock]) / 1e9
+            times_s.append((local_s - fits[0][clock]) / (1 + fits[1][clock]))
+        return times_s
+
+    def _fit_clocks(self) -> "_Fits":
+        """Good enough to cut by: from the last ops, and from the first that all processes have."""
+        still = np.zeros(len(self._origins_ns))
+        if len(still) == 1:
+            return still, still
+        walls_ns = self._origins_ns.astype(np.float64)
+        walls_ns[self._arrays.clocks] = [
+            float(self._origins_ns[clock]) + process.unix_offset_ns
+            for clock, process in zip(self._arrays.clocks, self._tables.processes, strict=True)
+        ]
+        late_s = self._probe(self._lengths - 2 * self._margins)
+        guess_s = coalesce(late_s, (walls_ns[0] - walls_ns) / 1e9)
+
+        times_s = self._aligned_marks_s((guess_s, still))
+        began_s = max(each[0] for each in times_s if len(each))
+        ended_s = float(np.median([each[-1] for each in times_s if len(each)]))
+        early_s = self._probe(np.array([each.searchsorted(began_s) for each in times_s]))
+        drift = np.nan_to_num((late_s - early_s) / max(ended_s - began_s, 1)).clip(-0.01, 0.01)
+        return coalesce(early_s, guess_s) - drift * began_s, drift
+
+    def _probe(self, first: Integers) -> Floats:
+        excerpt = self._excerpt(first, first + 2 * self._margins)
+        [offsets_s] = self._workers.map(_rough_offsets, (self._arrays, self._origins_ns), [excerpt])
+        return offsets_s
+
+
+_Fits = tuple[Floats, Floats]  # by clock: the offset at time 0, and the drift
+
+
+def _offsets_at(fits: _Fits, time_s: float) -> Floats:
+    return fits[0] + fits[1] * time_s
+
+
+def _rough_offsets(shared: tuple[RunArrays, Integers], excerpt: Excerpt) -> Floats:
+    events = Events(excerpt(), shared[0])
+    return rough_offsets(events, match_events(events), shared[1])

@@ -1,0 +1,53 @@
+"""A timeline as a table with names in it, for those that show or repeat single events."""
+
+import dataclasses
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.windows.analysis import WindowedAnalysis
+from commlens.record.column import Column
+from commlens.tables.job import Tables
+from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
+
+_FIELDS = [
+    *["process", "number", "call", "rank", "op", "backend", "dtype", "bytes", "group_id", "group"],
+    *["group_size", "seq", "peer", "root", "status", "timing", "async_op", "site", "region"],
+]
+_PHASES = ("moved", "arrival", "duration_s", "wait_s", "queue_s", "transfer_s", "busbw")
+
+
+def in_one_window(tables: Tables) -> WindowedAnalysis:
+    """With one window, however long the run."""
+    return WindowedAnalysis(tables, window_events=NO_BOUND)
+
+
+def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
+    """`index` is the row, which `late` refers to. Times without `_ns` are seconds on one clock."""
+    events, matches, phases = timeline.events, timeline.matches, timeline.phases
+    store = FrameStore(frame_of_launches(events.launches), analysis.arrays.ranks.tolist())
+    seen_ns = pl.Series([process.seen_ns for process in analysis.tables.processes], dtype=pl.Int64)
+    seen = Column(seen_ns.fill_null(0).to_numpy(), seen_ns.is_not_null().to_numpy())
+    integers = {
+        "index": np.arange(len(events)),
+        "operation": np.where(matches.numbered, matches.operations.ids, -1),
+        "match": np.where(matches.matched, matches.operations.ids, -1),
+        "late": phases.late,
+        "operation_bytes": phases.bytes,
+        "step": timeline.step,
+    }
+    floats = {
+        **timeline.times._asdict(),
+        **{name: getattr(phases, name) for name in _PHASES},
+        **{
+            name: getattr(timeline.blocking, name) for name in ("held_from", "held_to", "exposed_s")
+        },
+        "seen": timeline.clocks.align(analysis.arrays.clocks, seen)[0][events.slot],
+    }
+    return (
+        dataclasses.replace(analysis.tables, store=store)
+        .events(_FIELDS)
+        .hstack(pl.DataFrame(integers).select(pl.when(pl.all() >= 0).then(pl.all())))
+        .hstack(pl.DataFrame(floats, nan_to_null=True))
+    )

@@ -1,0 +1,1 @@
+"""The one form that a run has between its readers and its analyses."""

@@ -1,0 +1,93 @@
+"""What `commlens bench` measured: its result, and the baseline that `report` reads."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+SCHEMA = 1
+SLOW_SHARE = 0.7  # of the median
+
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    op: str
+    bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
+    count: int  # elements, as in nccl-tests: of one rank's part, where there are parts
+    time_s: Positive
+    algbw_bytes_per_s: Positive
+    busbw_bytes_per_s: Positive
+    wrong: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """time = latency_s + bytes / algbw_bytes_per_s. The errors are shares of the measured times."""
+
+    op: str
+    latency_s: float
+    algbw_bytes_per_s: float | None  # null if the sizes were too small to show one
+    rms_error: float
+    max_error: float
+
+
+@dataclass(frozen=True)
+class Skew:
+    op: str
+    bytes: int  # of all shards, without padding
+    ratio: float  # of the largest shard to the others
+    padded_s: float
+    grouped_s: float
+    wrong: int
+
+
+@dataclass(frozen=True)
+class Pair:
+    ranks: tuple[int, int]
+    bytes: int
+    bytes_per_s: float
+    slow: bool
+
+
+@dataclass(frozen=True)
+class Device:
+    rank: int
+    host: str
+    workload: str
+    flop: int  # in one step
+    flop_per_s: float
+    slow: bool
+
+
+@dataclass(frozen=True)
+class Bench:
+    schema: int
+    backend: str
+    world_size: int
+    dtype: str
+    results: tuple[Measurement, ...]
+    fits: tuple[Fit, ...] = ()
+    skew: tuple[Skew, ...] = ()
+    pairs: tuple[Pair, ...] = ()
+    devices: tuple[Device, ...] = ()
+
+    @property
+    def wrong(self) -> int:
+        return sum(each.wrong for each in self.results) + sum(each.wrong for each in self.skew)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def busbw_at(self, op: str, size_bytes: int) -> float | None:
+        """Between two measured sizes on logarithmic scales, and null beyond twice their range."""
+        name = "send_recv" if op in ("send", "recv") else op
+        points = sorted(
+            (each.bytes, each.busbw_bytes_per_s) for each in self.results if each.op == name
+        )
+        if not points or not points[0][0] / 2 <= size_bytes <= points[-1][0] * 2:
+            return None
+        return float(np.exp(np.interp(np.log(size_bytes), *np.log(points).T)))

@@ -1,0 +1,111 @@
+"""The tables that every reader gives and every analysis takes."""
+
+import enum
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from commlens.record.layout import Pause
+from commlens.tables.schemas import (
+    COMPUTE_SCHEMA,
+    FIELDS,
+    PROGRESS_SCHEMA,
+    REACHED_SCHEMA,
+    STEP_SCHEMA,
+    TOTAL_SCHEMA,
+)
+from commlens.tables.store import Store
+
+
+def _empty(schema: pl.Schema) -> Any:
+    return field(default_factory=lambda: pl.DataFrame(schema=schema))
+
+
+class Life(str, enum.Enum):
+    """What had become of a process when it was read."""
+
+    RUNNING = "running"
+    STOPPED = "stopped"  # by a signal or a debugger
+    EXITED = "exited"
+    KILLED = "killed"
+    SAVED = "saved"  # all that there is, is a copy that it made at some time
+    NO_RECORD = "no_record"
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int
+    host: str
+    clock: str  # the same for processes that share one
+    life: Life = Life.SAVED
+    pid: int | None = None
+    exit_code: int | None = None
+    seen_ns: int | None = None  # its last sign of life
+    unix_offset_ns: int = 0  # from its events' times to its host's Unix time
+    steps: int = 0  # that it has marked
+    dropped: int = 0  # events
+    pause: Pause = Pause.NEVER
+
+
+@dataclass(frozen=True)
+class Tables:
+    """One attempt of a job.
+
+    What repeats stays in `calls` until it is asked for: an all-gather over 1,000 ranks has 1,000
+    shapes, and a run may have millions of them.
+    """
+
+    store: Store
+    calls: pl.DataFrame
+    processes: tuple[Process, ...]  # by rank
+    world_size: int
+    members: Mapping[str, tuple[range, ...]]  # by group id, where they are known
+    warnings: tuple[str, ...]  # about the input
+    steps: pl.DataFrame = _empty(STEP_SCHEMA)  # without a start, one begins where the last ended
+    step_source: str = "marked"
+    progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
+    compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
+    reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
+    totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
+
+    @cached_property
+    def launches(self) -> pl.DataFrame:
+        """A row per event, by process and then by age. `call` indexes `calls`.
+
+        `process` is the rank in the process's header, which differs from `rank` only in a later
+        world.
+        """
+        return self.store.frame()
+
+    @property
+    def absent_ranks(self) -> list[range]:
+        bounds = [-1, *(process.rank for process in self.processes), self.world_size]
+        return [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
+
+    @cached_property
+    def clocks(self) -> list[int]:
+        """By process, a number for its clock. The lowest rank's is 0."""
+        numbers: dict[str, int] = {}
+        return [numbers.setdefault(process.clock, len(numbers)) for process in self.processes]
+
+    @property
+    def dropped(self) -> int:
+        return sum(process.dropped for process in self.processes)
+
+    def events(
+        self, names: Iterable[str] = FIELDS, rows: slice | pl.Series = slice(None)
+    ) -> pl.DataFrame:
+        """The event table, or some of its columns and rows."""
+        launches = self.launches[rows]
+
+        def column(name: str) -> pl.Series:
+            if name in launches.columns:
+                return launches[name]
+            shared = self.calls[name].gather(launches["call"])
+            return shared.fill_null(launches["source"]) if name == "peer" else shared
+
+        return pl.DataFrame([column(name) for name in names])

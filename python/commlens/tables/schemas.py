@@ -1,0 +1,58 @@
+"""The columns of each table, and how rows become one."""
+
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from commlens.record.events import Event
+
+FIELDS = tuple(each.name for each in fields(Event))
+
+
+def _alike(dtype: pl.DataType, *names: str) -> dict[str, pl.DataType]:
+    return dict.fromkeys(names, dtype)
+
+
+CALL_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "rank", "group_size", "peer", "tag", "root", "bytes")
+    | _alike(pl.String(), "op", "variant", "origin", "backend", "device", "dtype", "reduce_op")
+    | _alike(pl.String(), "group_id", "group", "site", "region")
+    | _alike(pl.Boolean(), "async_op", "seq_aligned")
+    | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")
+    | _alike(pl.List(pl.Int64), "input_splits", "output_splits")
+)
+LAUNCH_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "process", "number", "call", "seq", "source", "step", "channels")
+    | _alike(pl.String(), "status", "timing", "error", "algorithm", "protocol")
+    | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
+    | _alike(pl.Boolean(), "future_taken")
+)
+STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))
+COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
+REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
+TOTAL_SCHEMA = pl.Schema(
+    _alike(pl.String(), "op", "backend", "group_id", "group")
+    | _alike(
+        pl.Int64(), "process", "group_size", "events", "bytes", "failed", "timed", "duration_ns"
+    )
+)
+PROGRESS_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "rank", "number", "channel")
+    | _alike(pl.String(), "status", "direction", "waiting_for")
+    | _alike(pl.Int64(), "peer", "nccl_peer", "steps", "steps_done", "bytes", "moved_ns")
+)
+
+
+def frame_of(rows: list[Any], schema: pl.Schema) -> pl.DataFrame:
+    """From dicts or structs, through JSON: Polars takes nested Python lists 20 times slower."""
+    return frame_of_lines(lines_of(rows), schema)
+
+
+def lines_of(rows: list[Any]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(rows)
+
+
+def frame_of_lines(lines: bytes, schema: pl.Schema) -> pl.DataFrame:
+    return pl.read_ndjson(lines, schema=schema) if lines else pl.DataFrame(schema=schema)
