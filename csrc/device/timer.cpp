@@ -46,16 +46,16 @@ Mark Timer::markBehind(Event event, Communicator& communicator) {
   });
 }
 
-void Timer::follow(std::shared_ptr<Flight> flight) {
-  post({.flight = std::move(flight)});
+void Timer::follow(std::shared_ptr<TimedOp> timed_op) {
+  post({.timed_op = std::move(timed_op)});
 }
 
-void Timer::addWait(std::shared_ptr<Flight> flight, Wait wait) {
-  post({.flight = std::move(flight), .wait = std::move(wait)});
+void Timer::addWait(std::shared_ptr<TimedOp> timed_op, Wait wait) {
+  post({.timed_op = std::move(timed_op), .wait = std::move(wait)});
 }
 
-void Timer::drop(std::shared_ptr<Flight> flight) {
-  post({.flight = std::move(flight), .drop = true});
+void Timer::drop(std::shared_ptr<TimedOp> timed_op) {
+  post({.timed_op = std::move(timed_op), .drop = true});
 }
 
 /// It wakes nobody, which would be a system call in the job's thread.
@@ -68,7 +68,7 @@ void Timer::post(Message message) {
 
 void Timer::settle() {
   std::unique_lock lock(mutex_);
-  const uint64_t wanted = rounds_begun_ + 2;  // a flight may be held over for one
+  const uint64_t wanted = rounds_begun_ + 2;  // a timed op may be held over for one
   rounds_wanted_ = wanted;
   changed_.notify_all();
   changed_.wait_for(lock, kSettleLimit, [&] { return stopped_ || rounds_done_ >= wanted; });
@@ -101,9 +101,9 @@ void Timer::run() {
     } catch (const std::exception& error) {
       // A fault in any kernel spoils the whole context.
       const std::string reason = std::string("the GPU can't be asked about it: ") + error.what();
-      std::ranges::for_each(flights_, [&](const auto& flight) { flight->fail(reason); });
+      std::ranges::for_each(timed_ops_, [&](const auto& timed_op) { timed_op->fail(reason); });
     }
-    std::erase_if(flights_, [](const auto& flight) { return flight->settled(); });
+    std::erase_if(timed_ops_, [](const auto& timed_op) { return timed_op->settled(); });
     std::erase_if(lanes_, [](const auto& item) { return item.second.communicator.expired(); });
     messages.clear();
 
@@ -114,20 +114,20 @@ void Timer::run() {
 }
 
 void Timer::receive(Message& message) {
-  Flight& flight = *message.flight;
+  TimedOp& timed_op = *message.timed_op;
   if (message.drop) {
-    flight.dropped = true;
+    timed_op.dropped = true;
     return;
   }
-  if (!message.wait || flight.settled()) {
-    flights_.push_back(message.flight);
+  if (!message.wait || timed_op.settled()) {
+    timed_ops_.push_back(message.timed_op);
   }
-  flight.wait = std::move(message.wait);
+  timed_op.wait = std::move(message.wait);
 }
 
 /// Asks about no mark that is behind an unreached one: the job's threads need the driver too.
 void Timer::observe() {
-  if (flights_.empty()) {
+  if (timed_ops_.empty()) {
     return;
   }
   anchor_.refresh();
@@ -142,39 +142,39 @@ void Timer::observe() {
       stuck_ns = mark->reached ? stuck_ns : mark->placed_by_ns;
     }
   };
-  for (const auto& flight : flights_) {
-    ask(flight->ready);
-    ask(flight->end);
-    if (flight->wait) {
-      ask(flight->wait->before);
-      ask(flight->wait->after);
+  for (const auto& timed_op : timed_ops_) {
+    ask(timed_op->ready);
+    ask(timed_op->end);
+    if (timed_op->wait) {
+      ask(timed_op->wait->before);
+      ask(timed_op->wait->after);
     }
   }
 }
 
-Timer::Lane& Timer::laneOf(const Flight& flight) {
-  Lane& lane = lanes_[{flight.communicator.get(), flight.lane}];
+Timer::Lane& Timer::laneOf(const TimedOp& timed_op) {
+  Lane& lane = lanes_[{timed_op.communicator.get(), timed_op.lane}];
   if (lane.communicator.expired()) {
-    lane = {.communicator = flight.communicator};
+    lane = {.communicator = timed_op.communicator};
   }
   return lane;
 }
 
 void Timer::advance() {
   std::set<const Communicator*> probed;
-  for (const auto& flight : flights_) {
-    Communicator& communicator = *flight->communicator;
+  for (const auto& timed_op : timed_ops_) {
+    Communicator& communicator = *timed_op->communicator;
     if (probed.insert(&communicator).second) {
       communicator.probe();
     }
     if (communicator.failed()) {
-      flight->fail(communicator.reason());
+      timed_op->fail(communicator.reason());
       continue;
     }
-    Lane& lane = laneOf(*flight);
-    flight->advance(anchor_, lane.last_end_ns, lane.queued_in_round == round_);
-    lane.last_end_ns = std::max(lane.last_end_ns, flight->exactEndNs().value_or(0));
-    if (flight->end) {
+    Lane& lane = laneOf(*timed_op);
+    timed_op->advance(anchor_, lane.last_end_ns, lane.queued_in_round == round_);
+    lane.last_end_ns = std::max(lane.last_end_ns, timed_op->exactEndNs().value_or(0));
+    if (timed_op->end) {
       lane.queued_in_round = round_;
     }
   }

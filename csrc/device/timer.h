@@ -11,13 +11,13 @@
 #include <vector>
 
 #include "device/anchor.h"
-#include "device/flight.h"
 #include "device/gpu.h"
 #include "device/mark.h"
+#include "device/timed_op.h"
 
 namespace commlens::device {
 
-/// Follows the flights of one GPU from a thread of its own. Any thread may call it. A query can
+/// Follows the timed ops of one GPU from a thread of its own. Any thread may call it. A query can
 /// hang on the driver's lock, so that thread holds none of ours meanwhile.
 class Timer {
  public:
@@ -37,10 +37,10 @@ class Timer {
   /// A mark just behind an event on a stream that we can't reach. Null if that can't be had.
   [[nodiscard]] Mark markBehind(Event event, Communicator& communicator);
 
-  void follow(std::shared_ptr<Flight> flight);
-  void addWait(std::shared_ptr<Flight> flight, Wait wait);
-  /// Nobody can wait for the flight any more.
-  void drop(std::shared_ptr<Flight> flight);
+  void follow(std::shared_ptr<TimedOp> timed_op);
+  void addWait(std::shared_ptr<TimedOp> timed_op, Wait wait);
+  /// Nobody can wait for the timed op any more.
+  void drop(std::shared_ptr<TimedOp> timed_op);
 
   /// Returns once what the GPU has finished is reported, or after kSettleLimit.
   void settle();
@@ -51,7 +51,7 @@ class Timer {
 
  private:
   struct Message {
-    std::shared_ptr<Flight> flight;
+    std::shared_ptr<TimedOp> timed_op;
     std::optional<Wait> wait;
     bool drop = false;
   };
@@ -66,7 +66,7 @@ class Timer {
   void receive(Message& message);
   void observe();
   void advance();
-  Lane& laneOf(const Flight& flight);
+  Lane& laneOf(const TimedOp& timed_op);
 
   std::unique_ptr<Gpu> gpu_;
   MarkPool marks_;
@@ -82,7 +82,7 @@ class Timer {
 
   // The thread's own.
   Anchor anchor_;
-  std::vector<std::shared_ptr<Flight>> flights_;  // in the order of their launch
+  std::vector<std::shared_ptr<TimedOp>> timed_ops_;  // in the order of their launch
   std::map<std::pair<const Communicator*, int64_t>, Lane> lanes_;
   uint64_t round_ = 0;
 

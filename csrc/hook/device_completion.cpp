@@ -51,7 +51,7 @@ DeviceLaunch::DeviceLaunch(const Route& route, const Arguments& arguments, devic
       lane_(arguments.counter().peer),
       has_messages_(arguments.counter().lane != Lane::kCollective) {
   if (!has_messages_ || open_batch.depth > 0) {
-    lane_ = device::Flight::kCollectives;
+    lane_ = device::TimedOp::kCollectives;
   }
 }
 
@@ -83,31 +83,31 @@ void DeviceLaunch::absorb(DeviceLaunch earlier) {
 WorkPtr DeviceLaunch::submit(WorkPtr work) {
   bool submitted = false;
   contained([&] {
-    const auto flight = std::make_shared<device::Flight>();
-    flight->ready = std::move(ready_);
-    flight->communicator = communicator_;
-    flight->lane = lane_;
-    flight->blocking = blocking_;
+    const auto timed_op = std::make_shared<device::TimedOp>();
+    timed_op->ready = std::move(ready_);
+    timed_op->communicator = communicator_;
+    timed_op->lane = lane_;
+    timed_op->blocking = blocking_;
     // A recv can wait for what this rank has yet to compute. A shadow that waits with it could
     // hold up that very work, so sends and recvs get none.
     if (blocking_ && !has_messages_) {
-      flight->end = timer_->mark(stream_);
+      timed_op->end = timer_->mark(stream_);
     } else if (const device::Event event =
                    work && !has_messages_ ? eventBehind(*work, device_) : nullptr) {
-      flight->end = timer_->markBehind(event, *communicator_);
+      timed_op->end = timer_->markBehind(event, *communicator_);
     }
-    if (!flight->ready || (!flight->end && !work)) {
+    if (!timed_op->ready || (!timed_op->end && !work)) {
       return;
     }
-    flight->report = [operations = operations_](const record::Update& update) {
+    timed_op->report = [operations = operations_](const record::Update& update) {
       for (const auto& operation : operations) {
         operation->update(update);
       }
     };
-    timer_->follow(flight);
+    timer_->follow(timed_op);
     submitted = true;
     if (work) {
-      work = c10::make_intrusive<DeviceWork>(work, *timer_, device_, flight);
+      work = c10::make_intrusive<DeviceWork>(work, *timer_, device_, timed_op);
     }
   });
   if (!submitted) {

@@ -9,21 +9,24 @@
 namespace commlens {
 
 DeviceWork::DeviceWork(WorkPtr work, device::Timer& timer, c10::Device device,
-                       std::shared_ptr<device::Flight> flight)
-    : ForwardingWork(std::move(work)), timer_(timer), device_(device), flight_(std::move(flight)) {}
+                       std::shared_ptr<device::TimedOp> timed_op)
+    : ForwardingWork(std::move(work)),
+      timer_(timer),
+      device_(device),
+      timed_op_(std::move(timed_op)) {}
 
 DeviceWork::~DeviceWork() {
-  if (!flight_->ended()) {
-    contained([&] { timer_.drop(flight_); });
+  if (!timed_op_->ended()) {
+    contained([&] { timer_.drop(timed_op_); });
   }
 }
 
 template <typename Block>
 void DeviceWork::observe(const Block& block) {
   device::Wait marks;
-  if (!flight_->ended() && !waited_.test_and_set()) {
+  if (!timed_op_->ended() && !waited_.test_and_set()) {
     contained([&] {
-      watchForTimeout(backendWork(), flight_->communicator);
+      watchForTimeout(backendWork(), timed_op_->communicator);
       if (const device::Stream stream = currentStream(device_); timer_.canMark(stream)) {
         marks.before = timer_.mark(stream);
       }
@@ -32,14 +35,14 @@ void DeviceWork::observe(const Block& block) {
   try {
     block();
   } catch (const std::exception&) {
-    contained([&] { flight_->communicator->fail(errorText(std::current_exception())); });
+    contained([&] { timed_op_->communicator->fail(errorText(std::current_exception())); });
     throw;
   }
   if (marks.before) {
     contained([&] {
       marks.after = timer_.mark(marks.before->stream);
       if (marks.after) {
-        timer_.addWait(flight_, std::move(marks));
+        timer_.addWait(timed_op_, std::move(marks));
       }
     });
   }
@@ -60,14 +63,14 @@ void DeviceWork::blockCurrentStream() {
 }
 
 FuturePtr DeviceWork::getFuture() {
-  flight_->report({.future_taken = true});
+  timed_op_->report({.future_taken = true});
   return ForwardingWork::getFuture();
 }
 
 void DeviceWork::abort() {
   contained([&] {
     timer_.settle();
-    flight_->communicator->fail(device::Communicator::kAborted);
+    timed_op_->communicator->fail(device::Communicator::kAborted);
   });
   ForwardingWork::abort();
 }

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "device/flight.h"
+#include "device/timed_op.h"
 #include "device/timer.h"
 #include "hook/forwarding_work.h"
 
@@ -12,7 +12,7 @@ namespace commlens {
 class DeviceWork final : public ForwardingWork {
  public:
   DeviceWork(WorkPtr work, device::Timer& timer, c10::Device device,
-             std::shared_ptr<device::Flight> flight);
+             std::shared_ptr<device::TimedOp> timed_op);
   DeviceWork(const DeviceWork&) = delete;
   DeviceWork& operator=(const DeviceWork&) = delete;
   ~DeviceWork() override;
@@ -29,7 +29,7 @@ class DeviceWork final : public ForwardingWork {
 
   device::Timer& timer_;
   c10::Device device_;
-  std::shared_ptr<device::Flight> flight_;
+  std::shared_ptr<device::TimedOp> timed_op_;
   std::atomic_flag waited_;
 };
 

@@ -25,9 +25,9 @@ class TimedOp {
   TimedOp(Timer& timer, const std::shared_ptr<Communicator>& communicator, int64_t duration_ns,
           const TimedOp* behind = nullptr) {
     const Stream stream = simulation::newStream();
-    const auto flight = std::make_shared<Flight>();
-    flight->communicator = communicator;
-    flight->report = [seen = seen_](const record::Update& update) {
+    const auto timed_op = std::make_shared<TimedOp>();
+    timed_op->communicator = communicator;
+    timed_op->report = [seen = seen_](const record::Update& update) {
       const std::scoped_lock lock(seen->mutex);
       const std::optional<int64_t> start_ns = seen->update.start_ns;
       seen->update = update.status ? update : seen->update;
@@ -36,11 +36,11 @@ class TimedOp {
     };
     // Held back until both marks are there, as when the host is ahead of the GPU.
     const auto gate = simulation::launch(stream, 0, true);
-    flight->ready = timer.mark(stream);
+    timed_op->ready = timer.mark(stream);
     kernel =
         simulation::launch(stream, duration_ns, true, behind != nullptr ? behind->kernel : nullptr);
-    flight->end = timer.mark(stream);
-    timer.follow(flight);
+    timed_op->end = timer.mark(stream);
+    timer.follow(timed_op);
     simulation::release(gate);
   }
 

@@ -23,7 +23,7 @@ struct Wait {
 /// An op on its way through a GPU, or a batch of ops that start and end together. The caller fills
 /// it in and hands it to the Timer, whose thread alone uses it from then on, but for ended() and
 /// `report`.
-class Flight {
+class TimedOp {
  public:
   static constexpr int64_t kCollectives = -1;
 

@@ -1,4 +1,4 @@
-#include "device/flight.h"
+#include "device/timed_op.h"
 
 #include <algorithm>
 #include <utility>
@@ -18,14 +18,14 @@ constexpr record::Update kOnlyLaunched = {.status = Status::kOk, .timing = Timin
 
 }  // namespace
 
-const MarkState* Flight::closingMark() const {
+const MarkState* TimedOp::closingMark() const {
   if (end) {
     return end.get();
   }
   return wait ? wait->after.get() : nullptr;
 }
 
-void Flight::advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued) {
+void TimedOp::advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued) {
   if (!ended_ && closingMark() == nullptr && dropped) {
     finish(kOnlyLaunched);
   } else if (!anchor.usable()) {
@@ -51,7 +51,7 @@ void Flight::advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued) {
 }
 
 /// A GPU that is too busy to take an anchor must not make finished ops look stuck.
-void Flight::awaitAnchor() {
+void TimedOp::awaitAnchor() {
   if (ended_ || closingMark() == nullptr || !closingMark()->reached) {
     return;
   }
@@ -62,7 +62,7 @@ void Flight::awaitAnchor() {
   }
 }
 
-void Flight::reportEnd(const Anchor& anchor, int64_t ahead_end_ns) {
+void TimedOp::reportEnd(const Anchor& anchor, int64_t ahead_end_ns) {
   const int64_t ready_ns = ready_ns_.value_or(0);
   const MarkState& closing = *closingMark();
   const int64_t end_ns = std::max(anchor.hostNs(closing, *ready, ready_ns), ready_ns);
@@ -91,7 +91,7 @@ void Flight::reportEnd(const Anchor& anchor, int64_t ahead_end_ns) {
   finish(update);
 }
 
-void Flight::reportWait(const Anchor& anchor) {
+void TimedOp::reportWait(const Anchor& anchor) {
   if (!wait || !wait->before->reached) {
     return;
   }
@@ -108,14 +108,14 @@ void Flight::reportWait(const Anchor& anchor) {
   }
 }
 
-void Flight::fail(std::string_view reason) {
+void TimedOp::fail(std::string_view reason) {
   wait.reset();
   if (!ended_) {
     finish({.status = Status::kFailed, .error = reason, .end_ns = record::nowNs()});
   }
 }
 
-void Flight::finish(const record::Update& update) {
+void TimedOp::finish(const record::Update& update) {
   report(update);
   ready.reset();
   end.reset();
