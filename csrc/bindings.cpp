@@ -11,6 +11,7 @@
 #include "hook/hook.h"
 #include "nccl/plugin.h"
 #include "process/caller.h"
+#include "process/fault.h"
 #include "process/recorder.h"
 #include "python/call_site.h"
 
@@ -48,6 +49,19 @@ std::optional<py::memoryview> recordMemory() {
                                      static_cast<py::ssize_t>(storage.limitBytes()));
 }
 
+/// Sets the global `stepped` to an object that dies when an optimizer is assigned in its place. It
+/// then declares that optimizer's step, and makes way for another such object.
+void watchSteppedOptimizer(py::handle globals) {
+  globals["stepped"] = py::capsule(
+      globals.ptr(), +[](void* dict) {
+        const PyObject* optimizer = PyDict_GetItemString(static_cast<PyObject*>(dict), "stepped");
+        if (optimizer != nullptr && optimizer != Py_None) {  // else Python is shutting down
+          declareOptimizerStep(optimizer);
+          contained([&] { watchSteppedOptimizer(static_cast<PyObject*>(dict)); });
+        }
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_commlens, module) {
@@ -60,6 +74,8 @@ PYBIND11_MODULE(_commlens, module) {
   module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
   module.def("set_region", &setRegion);
   module.def("end_step", [] { Recorder::get().endStep(); });
+  module.def("watch_stepped_optimizer",
+             [](const py::dict& globals) { watchSteppedOptimizer(globals.inc_ref()); });
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,

@@ -24,6 +24,9 @@ void declareWorld(const record::World& world);
 void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> members,
                   uint64_t prior_ops, bool seq_aligned);
 
+/// An optimizer has stepped on this thread. Its address only tells it from others.
+void declareOptimizerStep(const void* optimizer);
+
 /// Whether NCCL ops are timed on the GPU from now on. Off at first.
 void setDeviceTiming(bool on);
 /// Returns once the record has the ops that the GPUs have finished, or after a second for each. It

@@ -7,19 +7,16 @@
 #include <vector>
 
 #include "hook/arguments.h"
+#include "hook/dispatch_key.h"
 #include "hook/hook.h"
 #include "hook/interception.h"
+#include "hook/range_callback.h"
 #include "hook/signatures.h"
 #include "process/fault.h"
 #include "process/recorder.h"
 
 namespace commlens {
 namespace {
-
-// The last key before the backends' own: modes and tensor subclasses have had their turn by then,
-// and unlike autograd's keys it is never switched off.
-constexpr auto kHookKey = c10::DispatchKey::BackendSelect;
-constexpr c10::DispatchKeySet kAfterHook(c10::DispatchKeySet::FULL_AFTER, kHookKey);
 
 /// Meta and fake tensors only pass through here while a graph is traced.
 bool communicates(c10::DispatchKeySet keys) {
@@ -124,6 +121,7 @@ torch::CppFunction kernelFor(size_t op_index, const c10::OperatorHandle& op) {
 
 std::vector<std::string> registerKernels() {
   Recorder::get();
+  contained([] { listenToRanges(); });
   auto* library = new torch::Library(torch::Library::IMPL, "c10d", kHookKey, __FILE__, __LINE__);
   std::vector<std::string> hooked;
   for (size_t index = 0; index < kOps.size(); ++index) {

@@ -6,6 +6,7 @@
 
 #include "process/caller.h"
 #include "process/fault.h"
+#include "process/ranges.h"
 #include "process/recorder.h"
 #include "record/clock.h"
 
@@ -74,6 +75,7 @@ Operation::~Operation() {
                         .launch_ns = record::nowNs(),
                         .seq = seq,
                         .step = recorder.steps(),
+                        .forward_passes = forwardPasses(),
                         .timing = timing};
   launch.fingerprint = fingerprintOf(launch, arguments, async_op_);
 

@@ -12,7 +12,7 @@ namespace commlens::record {
 
 static_assert(std::endian::native == std::endian::little);
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr std::array<char, 16> kMagic = {'\x89', 'C', 'O',  'M',  'M',    'L', 'E',
                                                 'N',    'S', '\r', '\n', '\x1a', '\n'};
 inline constexpr size_t kHeaderBytes = 4096;
@@ -47,11 +47,13 @@ enum class Kind : uint8_t {
   kEvent,
   kDefinition,
   kContinuation,
-  kSteps,
+  kMark,
   kClaimed,
   kKernel,
   kLink,
 };
+/// What a cell of kind kMark holds. A reader passes over those that it doesn't know.
+enum class Mark : uint8_t { kSteps, kRange };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
@@ -82,6 +84,7 @@ inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how t
 inline constexpr Bits kFutureTakenBit{15, 1};
 inline constexpr Bits kTotalBit{3, 1};  // of a claimed cell, which then holds a TotalBody for good
 inline constexpr Bits kStepCountBits{3, 3};
+inline constexpr Bits kMarkBits{8, 4};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
 
@@ -99,7 +102,9 @@ inline constexpr uint64_t kMicrosecondsFlag = uint64_t{1} << 47;
 struct EventBody {
   int64_t launch_ns;
   uint32_t call;
-  uint32_t outcome;  // the error's definition if failed, else the source of an any-source recv
+  // The error's definition if failed, the source of an any-source recv, and otherwise how many
+  // forward passes DDP or FSDP had begun.
+  uint32_t outcome;
   uint32_t seq;
   uint32_t step;
   std::array<uint32_t, 4> moment_low;
@@ -121,6 +126,17 @@ struct ContinuationBody {
 
 struct StepsBody {
   std::array<int64_t, 6> end_ns;
+};
+
+/// One of torch's named ranges, written when it has ended.
+struct RangeBody {
+  int64_t start_ns;
+  int64_t end_ns;
+  uint32_t name;       // a definition
+  int32_t thread;      // the kernel's id
+  uint64_t round;      // of an optimizer's step: how many so far have followed a forward pass
+  uint32_t optimizer;  // tells optimizers apart; 0 for any other range
+  std::array<char, 12> reserved;
 };
 
 /// Counts every event of one op, backend and group. Each word is rewritten by itself.
@@ -169,12 +185,16 @@ struct Cell {
     DefinitionBody definition;
     ContinuationBody continuation;
     StepsBody steps;
+    RangeBody range;
     TotalBody total;
     KernelBody kernel;
     LinkBody link;
   };
 
   [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(stamp); }
+  [[nodiscard]] bool holds(Mark mark) const {
+    return kind() == Kind::kMark && kMarkBits.get<Mark>(stamp) == mark;
+  }
   [[nodiscard]] uint64_t number() const { return kNumberBits.get(stamp); }
 };
 static_assert(sizeof(Cell) == kCellBytes);

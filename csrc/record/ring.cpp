@@ -105,7 +105,11 @@ void Ring::prepare() {
 
 void Ring::evict(Cell& cell) {
   const uint64_t stamp = cell.stamp;
+  const bool is_range = cell.holds(Mark::kRange);
   retract(cell, makeStamp(Kind::kClaimed, 0));
+  if (is_range) {
+    release(cell.range.name);
+  }
   if (kKindBits.get<Kind>(stamp) == Kind::kEvent) {
     release(cell.event.call);
     if (kStatusBits.get<Status>(stamp) == Status::kFailed) {

@@ -55,6 +55,7 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       ring_(*storage_, std::move(on_full)),
       calls_(ring_),
       shared_(ring_),
+      range_names_(ring_),
       totals_(ring_) {
   Header& header = ring_.header();
   header.magic = kMagic;
@@ -109,7 +110,7 @@ Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call
   Cell& cell = ring_[index];
   cell.event = {.launch_ns = launch.launch_ns,
                 .call = call.definition,
-                .outcome = kNoCell,
+                .outcome = launch.forward_passes,
                 .seq = static_cast<uint32_t>(launch.seq.value_or(0)),
                 .step = static_cast<uint32_t>(launch.step),
                 .moment_low = {},
@@ -188,7 +189,9 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   uint64_t stamp = cell->stamp;
   if (update.status && kStatusBits.get<Status>(stamp) == Status::kPending) {
     stamp = kFollowedBit.with(kStatusBits.with(stamp, *update.status), false);
-    event.outcome = std::exchange(error, kNoCell);
+    if (update.status == Status::kFailed) {
+      event.outcome = std::exchange(error, kNoCell);
+    }
     if (update.source && update.status == Status::kOk) {
       event.outcome = static_cast<uint32_t>(*update.source);
       stamp = kHasSourceBit.with(stamp, true);
@@ -225,7 +228,7 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
 void Writer::reopen(Cell& cell) {
   const uint64_t pending = kStatusBits.with(cell.stamp, Status::kPending);
   retract(cell, hasMomentBit(Moment::kEnd).with(pending, false));
-  ring_.release(cell.event.outcome);
+  ring_.release(std::exchange(cell.event.outcome, kNoCell));
 }
 
 template <typename Fill>
@@ -264,16 +267,32 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
     return;
   }
   const uint64_t step = steps - 1;
-  Cell* cell = find(steps_, Kind::kSteps);
-  uint64_t count = cell == nullptr ? 0 : kStepCountBits.get(cell->stamp);
-  if (cell == nullptr || count == cell->steps.end_ns.size() || steps_.number + count != step) {
+  Cell* cell = find(steps_, Kind::kMark);
+  uint64_t count = cell == nullptr ? 0 : kStepCountBits.get(cell->stamp);  // 0 in any other mark
+  if (count == 0 || count == cell->steps.end_ns.size() || steps_.number + count != step) {
     steps_ = {.cell = ring_.claim(), .number = step};
     cell = &ring_[steps_.cell];
     cell->steps = {};
     count = 0;
   }
   cell->steps.end_ns[count] = *end_ns;
-  publish(cell->stamp, kStepCountBits.with(makeStamp(Kind::kSteps, steps_.number), count + 1));
+  publish(cell->stamp, kStepCountBits.with(makeStamp(Kind::kMark, steps_.number), count + 1));
+}
+
+void Writer::addRange(std::string_view name, RangeBody body) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  Cell& cell = ring_[ring_.claim()];
+  name = name.substr(0, kMaxTextBytes);
+  body.name = range_names_.use(name, [&] {
+    const Shared text = packText(name);
+    return ring_.makeRoom(text.payload.size()) ? ring_.define(text.payload, Ring::kUsesNothing)
+                                               : kNoCell;
+  });
+  cell.range = body;
+  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, ranges_++), Mark::kRange));
 }
 
 void Writer::trackChanges() {

@@ -31,6 +31,7 @@ struct Launch {
   int64_t launch_ns = 0;
   std::optional<uint64_t> seq;
   uint64_t step = 0;
+  uint32_t forward_passes = kNoCell;
   Timing timing = Timing::kLaunch;
   uint64_t fingerprint = 0;  // of the call, group, site and region; 0 for none
 
@@ -94,12 +95,16 @@ class Writer {
   /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
   void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
 
+  /// Fills in the `name`.
+  void addRange(std::string_view name, RangeBody body);
+
   void trackChanges();
   /// Those since the last call. It holds the lock for about 100 KB at a time.
   [[nodiscard]] Changes takeChanges();
 
   // These take no lock, so they are safe while the process exits.
   void beat();
+  [[nodiscard]] uint64_t events() const { return std::atomic_ref(ring_.header().events); }
   /// As Ring::prepare().
   void prepare() { ring_.prepare(); }
   void markPause(Pause pause);
@@ -137,8 +142,10 @@ class Writer {
   Ring ring_;
   DefinitionIndex calls_;
   DefinitionIndex shared_;  // apart, so that a flood of new shapes doesn't evict the groups
+  DefinitionIndex range_names_;
   std::string key_;
   Ticket steps_;
+  uint64_t ranges_ = 0;
   Totals totals_;
   std::array<KnownCall, 1024> recent_;  // by fingerprint
 };

@@ -11,7 +11,6 @@ from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.report.building import Report, check_key, report_of
 from commlens.analysis.report.diff import Diff, compare
 from commlens.analysis.report.overview import build_overview, worst_step_of
-from commlens.analysis.report.stragglers import Verdict, find_stragglers
 from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
 from commlens.analysis.windows.event_table import event_table
 from commlens.readers.bench_file import read_bench
@@ -27,18 +26,28 @@ class Run:
         self, tables: Tables, workers: Workers | None = None, window: int | None = None
     ) -> None:
         self._tables, self._workers, self._window = tables, workers, window
+        self._outcomes: dict[range | None, Outcome] = {}
 
     @cached_property
-    def _analysis(self) -> tuple[WindowedAnalysis, Outcome, Verdict]:
-        analysis = WindowedAnalysis(self._tables, self._workers, self._window)
-        with showing_progress("Analysing", lambda: len(analysis.windows)) as tick:
-            outcome = analysis.sum_up(tick)
-        return analysis, outcome, find_stragglers(analysis, outcome.summary.cells)
+    def _whole(self) -> WindowedAnalysis:
+        return WindowedAnalysis(self._tables, self._workers, self._window)
+
+    def _analysed(self, steps: range | None, last: int | None) -> tuple[WindowedAnalysis, Outcome]:
+        analysis = self._whole.of_steps(steps, last)
+        if (chosen := analysis.steps.chosen) not in self._outcomes:
+            with showing_progress("Analysing", lambda: len(analysis.windows)) as tick:
+                self._outcomes[chosen] = analysis.sum_up(tick)
+        return analysis, self._outcomes[chosen]
 
     @cached_property
     def events(self) -> pl.DataFrame:
         """A row per event, by rank and then oldest first."""
         return self._tables.events()
+
+    @property
+    def ranges(self) -> pl.DataFrame:
+        """The ranges that torch and the job named with `record_function`, as they ended."""
+        return self._tables.ranges()
 
     @property
     def progress(self) -> pl.DataFrame:
@@ -50,27 +59,42 @@ class Run:
         """Files that were left out, and why; other attempts that there are."""
         return self._tables.warnings
 
-    def report(self, by: str = "op", baseline: str | os.PathLike[str] | None = None) -> Report:
-        """With `by` as group, site, region or step, it also has a `breakdown`."""
+    def report(
+        self,
+        by: str = "op",
+        baseline: str | os.PathLike[str] | None = None,
+        *,
+        steps: range | None = None,
+        last: int | None = None,
+    ) -> Report:
+        """With `by` as group, site, region or step, it also has a `breakdown`.
+
+        It is of the whole run, or of some `steps`, or of the `last` few.
+        """
         check_key(by)
         bench = None if baseline is None else read_bench(Path(baseline))  # before the long part
-        report = report_of(*self._analysis, by)
+        report = report_of(*self._analysed(steps, last), by)
         return report if bench is None else report.against(bench)
 
     def page(
-        self, by: str = "op", baseline: str | os.PathLike[str] | None = None
+        self,
+        by: str = "op",
+        baseline: str | os.PathLike[str] | None = None,
+        *,
+        steps: range | None = None,
+        last: int | None = None,
     ) -> tuple[Report, str]:
         """The report, and the same as one HTML file that needs no network."""
         from commlens.views.html import page_html
 
-        report = self.report(by, baseline)
-        analysis, outcome, verdict = self._analysis
-        durations = pl.DataFrame(schema={"step": pl.Int64, "step_s": pl.Float64})
-        durations = analysis.iterations.durations if analysis.iterations else durations
+        report = self.report(by, baseline, steps=steps, last=last)
+        analysis, outcome = self._analysed(steps, last)
+        durations = analysis.steps.durations
         worst = worst_step_of(report, durations)
-        windows = [index for index, steps in enumerate(outcome.steps) if worst in steps] or [0]
+        windows = [index for index, own in enumerate(outcome.steps) if worst in own] or [0]
         events = event_table(analysis, analysis.timeline(windows[len(windows) // 2]))
-        return report, page_html(report, build_overview(report, verdict.grid, durations, events))
+        overview = build_overview(report, outcome.verdict.excess, durations, events)
+        return report, page_html(report, overview)
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:
         """Hangs, mismatches and dead ranks, as they were when the run was loaded."""

@@ -240,7 +240,7 @@ TEST_F(WriterTest, StepsShareCells) {
   for (int64_t steps = 1; steps <= 8; ++steps) {
     writer_->markSteps(steps, steps * 100);
   }
-  const auto cells = view().all(Kind::kSteps);
+  const auto cells = view().all(Kind::kMark);
   ASSERT_EQ(cells.size(), 2U);
   EXPECT_EQ(cells[1].number(), 6U);
   EXPECT_EQ(kStepCountBits.get(cells[1].stamp), 2U);

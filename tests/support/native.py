@@ -160,6 +160,13 @@ class Writer:
     def step(self, steps, end_ns):
         self._shim.shim_step(self._writer, c_uint64(steps), c_int64(end_ns))
 
+    def range(self, name, start_ns, end_ns, round=0, optimizer=0):
+        times = c_int64(start_ns), c_int64(end_ns)
+        self._shim.shim_range(self._writer, name.encode(), *times, c_uint64(round), optimizer)
+
+    def optimizer_step(self, round, end_ns, optimizer=1):
+        self.range("Optimizer.step#SGD.step", end_ns - 1000, end_ns, round, optimizer)
+
     def close(self, exit_code=0):
         """Without an exit code, as if the process had been killed."""
         self._shim.shim_close(self._writer, c_int32(-1 if exit_code is None else exit_code))

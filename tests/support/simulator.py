@@ -24,7 +24,7 @@ class Slow:
 
     rank: int
     delay_s: float  # per step
-    steps: range | None = None
+    steps: range | tuple[int, ...] | None = None
     spread: bool = False
 
 
@@ -41,11 +41,18 @@ class Job:
     jitter: float = 0.02  # of each piece of work
     hiccups: float = 0  # the share of pieces that take half as long again
     marks_steps: bool = True
+    optimizer: bool = False
     ranks_per_host: int = 8
     max_offset_s: float = 0
     max_drift: float = 0
     slow: tuple[Slow, ...] = ()
-    slow_tp_group: int | None = None  # a rank of the group whose transfers take 20 times as long
+    pauses: tuple[Slow, ...] = ()
+    stage_work: tuple[float, ...] | None = None  # a factor by stage
+    lengths: float = 0  # the spread of a microbatch's work, on a logarithmic scale
+    evened: bool = False  # the replicas share each microbatch's work equally
+    slow_tp_group: int | None = None  # a rank of the group whose transfers are slow
+    slow_link: int | None = None  # a host whose transfers with others are
+    link_factor: float = 20
     seed: int = 0
 
     @property
@@ -84,12 +91,15 @@ class _Simulation:
         self.seqs = {}
         self.step = 0
         hosts = np.arange(job.size) // job.ranks_per_host
+        self.hosts = hosts.reshape(self.grid.shape)
+        self.length = 1
+        self.draw_lengths = np.random.default_rng([job.seed, 1])
         self.truth.offsets_s = self.random.uniform(-1, 1, job.size)[hosts] * job.max_offset_s
         self.truth.drifts = self.random.uniform(-1, 1, job.size)[hosts] * job.max_drift
 
     def delays_s(self, *, spread):
         delays_s = np.zeros(self.job.size)
-        for slow in self.job.slow:
+        for slow in self.job.slow + self.job.pauses:
             if slow.spread == spread and (slow.steps is None or self.step in slow.steps):
                 delays_s[slow.rank] += slow.delay_s
         return delays_s.reshape(self.grid.shape)
@@ -98,6 +108,7 @@ class _Simulation:
         shape = self.now[stage].shape
         noise = self.random.lognormal(0, self.job.jitter, shape)
         noise += 0.5 * (self.random.random(shape) < self.job.hiccups)
+        noise *= self.length * (self.job.stage_work[stage] if self.job.stage_work else 1)
         self.now[stage] += share * (self.job.compute_s * noise + self.delays_s(spread=True)[stage])
 
     def log(self, op, stage, group, axis, size_bytes, line, start, end, **fields):
@@ -114,11 +125,16 @@ class _Simulation:
         transfer_s = (LATENCY_S + size_bytes / BYTES_PER_S) * slowdown
         return begun + transfer_s * self.random.uniform(1, 1.05, self.now[0].shape)
 
+    def slowdown(self, hosts, axis, in_slow_group=False):
+        crosses = np.ptp(hosts, axis, keepdims=True) > 0
+        on_slow_link = crosses & (hosts == self.job.slow_link).any(axis, keepdims=True)
+        return np.where(on_slow_link | in_slow_group, self.job.link_factor, 1)
+
     def collective(self, op, stage, group, axis, size_bytes, line):
         start = self.now[stage]
         if start.shape[axis] > 1:
             in_slow = (self.grid[stage] == self.job.slow_tp_group).any(axis, keepdims=True)
-            slowdown = np.where(in_slow & (group == "tp"), 20, 1)
+            slowdown = self.slowdown(self.hosts[stage], axis, in_slow & (group == "tp"))
             end = self.ends(start.max(axis, keepdims=True), size_bytes, slowdown)
             self.log(op, stage, group, axis, size_bytes, line, start, end)
             self.now[stage] = end
@@ -131,7 +147,8 @@ class _Simulation:
     def recv(self, sent):
         sender, stage, sent_s, slot = sent
         start = self.now[stage]
-        end = self.ends(np.maximum(start, sent_s), ACTIVATION_BYTES)
+        [slowdown] = self.slowdown(self.hosts[[sender, stage]], 0)
+        end = self.ends(np.maximum(start, sent_s), ACTIVATION_BYTES, slowdown)
         options = {"peer_stage": stage, "async_op": True}
         self.log("send", sender, "pp", None, ACTIVATION_BYTES, 50, sent_s, end, **options)
         self.truth.events[slot] = self.truth.events.pop()
@@ -150,7 +167,8 @@ class _Simulation:
             self.compute(stage, share / BUCKETS / 2)
             if job.dp > 1:
                 start, size_bytes = self.now[stage], BUCKET_BYTES + bucket
-                done = self.ends(np.maximum(start, done).max(0, keepdims=True), size_bytes)
+                ready = np.maximum(start, done).max(0, keepdims=True)
+                done = self.ends(ready, size_bytes, self.slowdown(self.hosts[stage], 0))
                 options = {"async_op": True, "future_taken": True}
                 self.log("all_reduce", stage, "dp", 0, size_bytes, 40, start, done, **options)
         return done
@@ -159,10 +177,13 @@ class _Simulation:
         job = self.job
         self.now += self.delays_s(spread=False)
         buckets_done = np.zeros_like(self.now)
+        lengths = self.draw_lengths.lognormal(0, job.lengths, (job.microbatches, job.dp, 1))
+        lengths = lengths.mean(1, keepdims=True) if job.evened else lengths
         for backward, stages in enumerate((range(job.pp), range(job.pp)[::-1])):
             share = (1 + backward) / 3 / job.microbatches
             for microbatch in range(job.microbatches):
                 last, sent = bool(backward) and microbatch == job.microbatches - 1, None
+                self.length = lengths[microbatch]
                 for stage in stages:
                     if sent:
                         self.recv(sent)
@@ -212,8 +233,9 @@ def write(truth, writers, directory, repeats=1, **options):
             table["rank"] = rank
             table["peer"] = np.where(peer_stages >= 0, members["pp"][peer_stages], -1)
 
-            host = f"host-{rank // job.ranks_per_host}" if job.max_offset_s else "host"
-            identity = {"rank": int(rank), "world_size": job.size, "host": host, "boot_id": host}
+            host = f"host-{rank // job.ranks_per_host}"
+            identity = {"rank": int(rank), "world_size": job.size, "host": host}
+            identity["boot_id"] = host if job.max_offset_s else "one clock"
             with writers.open(directory, **({"limit_bytes": 2**26} | identity | options)) as writer:
                 for repeat in range(repeats):
                     later_s, first_step = repeat * period_s, repeat * job.steps
@@ -223,5 +245,7 @@ def write(truth, writers, directory, repeats=1, **options):
                     ends_ns = truth.local_ns(rank, step_ends_s[:, rank] + later_s).tolist()
                     for step, rows in enumerate(np.split(table, firsts)):
                         writer.run_table(rows)
+                        if job.optimizer:
+                            writer.optimizer_step(first_step + step + 1, ends_ns[step])
                         if job.marks_steps:
                             writer.step(first_step + step + 1, ends_ns[step])

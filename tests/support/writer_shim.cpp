@@ -130,4 +130,10 @@ void shim_step(Writer* writer, uint64_t steps, int64_t end_ns) {
   writer->markSteps(steps, end_ns);
 }
 
+void shim_range(Writer* writer, const char* name, int64_t start_ns, int64_t end_ns, uint64_t round,
+                uint32_t optimizer) {
+  writer->addRange(
+      name, {.start_ns = start_ns, .end_ns = end_ns, .round = round, .optimizer = optimizer});
+}
+
 }  // extern "C"

@@ -27,7 +27,7 @@ DAMAGE = {
     "it is truncated: 5,000 of": lambda data: data[:5000],
     "it is truncated: 7 bytes": lambda data: data[:7],
     "it is not a commlens record": lambda data: b'{"traceEvents": []}',
-    "format version 2, newer than": lambda data: patched(data, 16, b"\x02")[:64],
+    "format version 99, newer than": lambda data: patched(data, 16, bytes([99]))[:64],
     "compressed with gzip": gzip.compress,
     "copied as text": lambda data: data.replace(b"\r\n", b"\n"),
     "its header is damaged": lambda data: patched(data, layout.IDENTITY_AT, b"\xc1"),

@@ -150,7 +150,8 @@ def open_page():
 
 def test_the_page_draws_zooms_and_sorts(open_page, records, tmp_path):
     page = open_page(records, tmp_path / "page.html")
-    assert page.inner_text("h1").startswith(f"Rank {SLOW_RANK} holds the job up")
+    assert page.inner_text("h1").startswith("A step takes")
+    assert f"Rank {SLOW_RANK} holds the job up in steps 3-6" in page.inner_text("header")
     assert page.locator(".chart .main-svg").count() >= 5 == page.locator(".chart").count()
     blame = page.evaluate("document.getElementById('blame').data[0]")
     assert [

@@ -85,7 +85,7 @@ def test_ranks_that_profiled_different_steps_are_compared_in_the_common_ones(tmp
     for rank, steps in enumerate([range(3, 9), range(5, 12)]):
         save(tmp_path / f"{rank}.json", trace(training_rows(rank, steps), rank))
     run = commlens.load(tmp_path)
-    assert run.report().stragglers[0].steps == (5, 6, 7, 8)
+    assert run.report().stragglers[0].steps == (6, 7, 8)
     assert run.check().findings == ()
 
 

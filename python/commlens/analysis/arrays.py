@@ -197,3 +197,26 @@ def fresh_part(lane: Integers, start: Floats, end: Floats) -> Floats:
     fresh = end - np.maximum(start, latest_earlier(lane[order], end))
     lengths[rows[order]] = np.maximum(fresh, 0)
     return lengths
+
+
+def hashed(values: NDArray[Any]) -> Integers:
+    """24 bits each, so that a sum stands for a multiset, and is exact in a float."""
+    mixed = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray(mixed >> np.uint64(40), np.int64)
+
+
+def mode(values: Integers) -> int:
+    distinct, counts = np.unique(values, return_counts=True)
+    return int(distinct[counts.argmax()])
+
+
+def in_runs(flags: Flags, length: int) -> Flags:
+    """Those that are among `length` or more in a row, down each column."""
+    found = np.zeros_like(flags)
+    if length <= len(flags):
+        counts = np.cumsum(np.insert(flags, 0, False, axis=0), axis=0, dtype=np.int32)
+        starts = counts[length:] - counts[:-length] == length
+        for offset in range(length):
+            found[offset : offset + len(starts)] |= starts
+    return found

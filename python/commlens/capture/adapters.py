@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 import torch
 import typing_extensions
 
-from commlens.capture import groups, nccl_plugin
+from commlens.capture import groups, nccl_plugin, optimizers
 
 
 def attach(extension: Any) -> None:
     groups.watch(extension)
     nccl_plugin.offer(extension)
+    optimizers.watch(extension)
     _guard_profiler_stop(extension)
     _mark_hard_exits(extension)
     _settle_forked_workers(extension)

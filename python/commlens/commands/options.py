@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,17 @@ def _positive(seconds: float) -> float:
 
 def seconds_option(help_text: str) -> Any:
     return typer.Option(metavar="SECONDS", callback=_positive, help=help_text)
+
+
+def _range(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
+    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise typer.BadParameter(f"{text} is not a number, or a range such as 2-5")
+    return numbers
+
+
+def range_option(help_text: str) -> Any:
+    return typer.Option(parser=_range, metavar="A-B", help=help_text)
 
 
 Paths = Annotated[

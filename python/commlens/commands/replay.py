@@ -1,24 +1,12 @@
 import json
-import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from commlens.commands.options import AsJson, AttemptNumber, Backend, Nproc, Paths
+from commlens.commands.options import AsJson, AttemptNumber, Backend, Nproc, Paths, range_option
 from commlens.errors import InputError
 from commlens.workloads.options import ReplayOptions
-
-
-def _range(text: str) -> range:
-    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
-    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
-        raise typer.BadParameter(f"{text} is not a number, or a range such as 2-5")
-    return numbers
-
-
-def _range_option(help_text: str) -> Any:
-    return typer.Option(parser=_range, metavar="A-B", help=help_text)
 
 
 def replay(
@@ -27,12 +15,12 @@ def replay(
     backend: Backend = None,
     warmup: Annotated[int, typer.Option(min=0, help="Replays that don't count.")] = 1,
     replays: Annotated[int, typer.Option(min=1)] = 1,
-    steps: Annotated[range | None, _range_option("Only these steps of the run.")] = None,
+    steps: Annotated[range | None, range_option("Only these steps of the run.")] = None,
     keep_gaps: Annotated[
         bool, typer.Option("--keep-gaps", help="Idle as long as the job computed.")
     ] = False,
     reuse_tensors: Annotated[bool, typer.Option(help="Or make new ones for each op.")] = True,
-    profile: Annotated[range | None, _range_option("Profile these replays, from 0.")] = None,
+    profile: Annotated[range | None, range_option("Profile these replays, from 0.")] = None,
     profile_dir: Annotated[Path, typer.Option(metavar="DIR")] = Path("commlens-profile"),
     as_json: AsJson = False,
     attempt: AttemptNumber = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from commlens.commands.loading import load
-from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler
+from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, range_option
 from commlens.commands.output import writing
 
 
@@ -33,15 +33,19 @@ def report(
     window: Annotated[
         int | None, typer.Option(metavar="EVENTS", help="How many to analyse at a time.")
     ] = None,
+    steps: Annotated[range | None, range_option("Only these steps of the run.")] = None,
+    last: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Only the last N steps.")
+    ] = None,
 ) -> None:
-    """Show what ran, how fast, and who made the others wait."""
+    """Show what would speed the job up, and what ran how fast."""
     from commlens.views.terminal import report_text
 
     run = load(*paths, attempt=attempt, scheduler=scheduler, window=window)
     if html is None:
-        result = run.report(by.value, baseline)
+        result = run.report(by.value, baseline, steps=steps, last=last)
     else:
-        result, page = run.page(by.value, baseline)
+        result, page = run.page(by.value, baseline, steps=steps, last=last)
         with writing(html, paths) as file:
             file.write(page.encode())
         if html == Path("-"):

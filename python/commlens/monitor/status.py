@@ -6,11 +6,8 @@ import polars as pl
 
 from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Check
-from commlens.analysis.model.step_stats import step_stats_of
-from commlens.analysis.report.stragglers import Straggler, find_stragglers
+from commlens.analysis.model.findings import Verdict
 from commlens.analysis.timeline.blocking import MAY_BLOCK
-from commlens.analysis.timeline.building import Timeline
-from commlens.analysis.windows.analysis import WindowedAnalysis
 from commlens.analysis.windows.event_table import event_table, in_one_window
 from commlens.tables.job import Life, Tables
 
@@ -36,23 +33,27 @@ class LiveStatus:
     world_size: int
     ranks: tuple[RankStatus, ...]
     step_s: float | None
-    straggler: Straggler | None
+    verdict: Verdict  # on the last steps
     check: Check
 
 
 def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
     analysis = in_one_window(tables)
     timeline = analysis.timeline()
-    step_s = None
-    if iterations := analysis.iterations:
-        durations = iterations.durations.tail(RECENT_STEPS)
-        step_s = durations.select(pl.col("step_s").mean()).item()
+    lately = analysis.of_steps(None, RECENT_STEPS) if len(analysis.steps.durations) else analysis
+    steps = lately.steps
+    step_s = (
+        float(steps.lengths_s[steps.steady].mean())
+        if lately is not analysis and steps.steady.any()
+        else None
+    )
+    verdict = lately.judge(timeline)
     measured = pl.col("busbw").is_not_null()
     span_s = pl.col("end").max() - pl.col("begin").min()
-    lately = (pl.col("step") >= pl.col("step").max() - RECENT_STEPS).fill_null(True)
+    is_recent = (pl.col("step") >= pl.col("step").max() - RECENT_STEPS).fill_null(True)
     recent = (
         event_table(analysis, timeline)
-        .filter(lately)
+        .filter(is_recent)
         .group_by("process")
         .agg(
             step=pl.col("step").max(),
@@ -99,14 +100,4 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
             )
         )
     check = check_job(tables, stuck_after_s)
-    return LiveStatus(
-        tables.world_size, tuple(ranks), step_s, _present_straggler(analysis, timeline), check
-    )
-
-
-def _present_straggler(analysis: WindowedAnalysis, timeline: Timeline) -> Straggler | None:
-    """With the steps and the delay that are recent."""
-    iterations = analysis.iterations
-    first = iterations.steps[-RECENT_STEPS:][0] if iterations and len(iterations.steps) else 0
-    cells = step_stats_of(timeline, has_steps=iterations is not None)
-    return next(iter(find_stragglers(analysis, cells, int(first)).stragglers), None)
+    return LiveStatus(tables.world_size, tuple(ranks), step_s, verdict, check)

@@ -1,6 +1,7 @@
 """From record files to the tables of one attempt."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attemp
 from commlens.readers.files import Tick, naming
 from commlens.readers.liveness import Watcher, is_local
 from commlens.readers.record_file import RecordFile, open_record, read_record
+from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
 from commlens.readers.record_store import OnDiskRecord, RecordStore
 from commlens.record import layout
 from commlens.record.column import Integers
@@ -22,6 +24,7 @@ from commlens.record.notes import Progress
 from commlens.tables.job import Life, Process, Tables
 from commlens.tables.schemas import (
     CALL_SCHEMA,
+    OPTIMIZER_SCHEMA,
     PROGRESS_SCHEMA,
     TOTAL_SCHEMA,
     frame_of_lines,
@@ -52,6 +55,8 @@ class _Scanned:
     members: dict[str, tuple[range, ...]]
     steps: Integers
     step_ends_ns: Integers
+    optimizer_steps: Integers
+    read_ranges: Callable[[], pl.DataFrame]
     progress: list[Progress]
     damaged: int
 
@@ -125,12 +130,15 @@ def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned 
 def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool) -> _Scanned:
     record = _read_latest(RecordFile(path, file.header), life, last)
     events: Piece | OnDiskRecord = record.piece
+    rank = record.header.rank
+    ranges = functools.partial(ranges_frame, rank, record.ranges, record.range_names)
     final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
     if lazy and final and len(record) >= _LEAST_LEFT_ON_DISK:
         with naming(path):
             events = OnDiskRecord(
                 path, path.stat().st_size, record.find_zones(), record.piece.legend
             )
+        ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
     marked = record.piece.events[:: Marks.stride(len(record))]
     return _Scanned(
         path=file.path,
@@ -144,6 +152,8 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
         members={group.id: group.member_runs for group in record.groups if group.member_runs},
         steps=record.steps,
         step_ends_ns=record.step_ends_ns,
+        optimizer_steps=optimizer_rounds(rank, record.ranges),
+        read_ranges=ranges,
         progress=record.progress,
         damaged=record.damaged,
     )
@@ -216,6 +226,12 @@ def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
         store=RecordStore(events, [record.marks for record in records]),
         calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(astray, counts))),
         steps=pl.DataFrame(steps).with_columns(start_ns=pl.lit(None, pl.Int64)),
+        optimizer_steps=pl.DataFrame(
+            np.concatenate([record.optimizer_steps for record in records]),
+            OPTIMIZER_SCHEMA,
+            orient="row",
+        ),
+        range_readers=[record.read_ranges for record in records],
         progress=pl.DataFrame(progress, schema=PROGRESS_SCHEMA, orient="row"),
         totals=frame_of_lines(b"".join(each.totals for each in records if counted), TOTAL_SCHEMA),
         processes=tuple(record.process for record in records),

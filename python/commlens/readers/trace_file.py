@@ -14,12 +14,15 @@ from commlens.errors import InputError
 from commlens.readers.files import Tick, chunks_of, naming
 from commlens.readers.foreign import Instant
 from commlens.record.fields import Size
+from commlens.tables import ranges
 
 MAX_PART_BYTES = 64 * 2**20  # of one event, or of all that is before or after the events
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*\{")
 _LOOK_BACK_BYTES, _TRIES = 2**15, 3
 _KEPT = ("c10d::", "commlens::", "gloo:", "mpi:", "nccl", "record_param_comms", "ProfilerStep#")
+_RANGES = (ranges.OPTIMIZER, ranges.LOADER, *ranges.FORWARD)
+_BACKWARD = "autograd::engine::evaluate_function"
 _LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module)*Launch")
 
 Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
@@ -76,6 +79,8 @@ class Trace:
     pid: int | str | None = None
     spans: list[Span] = field(default_factory=list)  # on the host
     kernels: list[Span] = field(default_factory=list)  # NCCL's
+    ranges: list[Span] = field(default_factory=list)  # those of torch's that tell the steps
+    backward_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))
     launches: dict[int | None, tuple[int | str, float]] = field(default_factory=dict)
     compute_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))  # in pairs
 
@@ -159,13 +164,20 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
     kept = {name for name in names if name.startswith(_KEPT) or "ncclKernel" in name[:24]}
     kept |= {name for name in names if "ncclDevKernel" in name[:24]}
     launches = set(filter(_LAUNCH.match, names))
-    wanted = kept | launches
+    named = {name for name in names if name.startswith(_RANGES)}
+    backward = {name for name in names if name.startswith(_BACKWARD)}
+    wanted = kept | launches | named | backward
     for row in [row for row in rows if row.name in wanted or row.cat in ("kernel", "Kernel")]:
         if isinstance(row.ts, str) or row.dur is None or isinstance(row.dur, str):
             continue
         on_gpu, end_us = row.cat in ("kernel", "Kernel"), row.ts + max(row.dur, 0)
         if row.name in launches:
             trace.launches[_CORRELATED.decode(row.args).correlation] = row.tid, row.ts
+        elif row.name in backward:
+            trace.backward_us.append(row.ts)
+        elif row.name in named:
+            if row.cat != "gpu_user_annotation":
+                trace.ranges.append(Span(row.name, row.tid, row.ts, end_us, {}))
         elif row.name not in kept:
             trace.compute_us.extend((row.ts, end_us))
         elif row.cat != "gpu_user_annotation":

@@ -1,6 +1,7 @@
 """From torch.profiler traces to the tables of one attempt."""
 
 import bisect
+import functools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,14 @@ from commlens.readers.files import Tick, naming, rank_in_name
 from commlens.readers.foreign import Draft
 from commlens.readers.trace_events import Group, TraceEvents
 from commlens.readers.trace_file import Trace, read_trace
+from commlens.readers.trace_ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
 from commlens.tables.job import Process, Tables
-from commlens.tables.schemas import COMPUTE_SCHEMA, STEP_SCHEMA
+from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 from commlens.wording import plural, ranks_text
+
+_STREAM_SLACK_NS = 500_000
 
 
 @dataclass
@@ -37,6 +41,7 @@ class _Cycle:
     groups: dict[str, Group]
     steps: list[tuple[int, int, int]]  # with its start and end
     compute_ns: Integers  # disjoint intervals
+    ranges: pl.DataFrame
 
 
 _Run = dict[int, list[_Cycle]]  # by rank
@@ -71,6 +76,7 @@ def read_traces(
     world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)
     groups = [group for cycle in cycles for group in cycle.groups.values()]
     members = {group.id: group.members for group in groups if group.members}
+    ranges = [pl.concat(cycle.ranges for cycle in own) for own in run.values()]
     return Tables(
         store=FrameStore(launches, list(by_rank)),
         calls=calls,
@@ -81,6 +87,8 @@ def read_traces(
         warnings=(*warnings, *_caveats(run, by_rank)),
         steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
         step_source="profiler",
+        optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
+        range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
         compute=pl.DataFrame(np.concatenate(compute), COMPUTE_SCHEMA, orient="row"),
     )
 
@@ -117,6 +125,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         groups=events.groups,
         steps=steps,
         compute_ns=compute_ns,
+        ranges=ranges_of(trace, rank),
     )
 
 
@@ -152,7 +161,15 @@ def _see_blocking(draft: Draft, compute_ns: Integers) -> None:
     """A GPU is held up by an op from when it has nothing else to run until the op ends."""
     assert draft.start_ns is not None and draft.end_ns is not None
     begun = int(np.searchsorted(compute_ns[:, 0], draft.end_ns))
-    idle_from_ns = max(draft.start_ns, int(compute_ns[begun - 1, 1]) if begun else 0)
+
+    def idle_since_ns(kernels: int) -> int:
+        return max(draft.start_ns or 0, int(compute_ns[kernels - 1, 1]) if kernels else 0)
+
+    # Streams' timestamps differ a little, so the kernel that waited can seem to start early.
+    early_ns = draft.end_ns - int(compute_ns[begun - 1, 0]) if begun else _STREAM_SLACK_NS
+    if early_ns < min(_STREAM_SLACK_NS, (draft.end_ns - idle_since_ns(max(begun - 1, 0))) // 4):
+        begun -= 1
+    idle_from_ns = idle_since_ns(begun)
     draft.future_taken, draft.blocked_start_ns = False, None
     if idle_from_ns < draft.end_ns:
         draft.blocked_start_ns, draft.blocked_end_ns = idle_from_ns, draft.end_ns

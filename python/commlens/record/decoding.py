@@ -15,7 +15,7 @@ from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, parse_header
 from commlens.record.image import cells_of
 from commlens.record.launches import Legend, Piece, oldest_first, sound_events
-from commlens.record.layout import Image, Kind
+from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
 from commlens.record.zones import Zones
 
@@ -32,6 +32,8 @@ class Record:
     groups: list[Group]
     steps: Integers  # the steps whose end is known
     step_ends_ns: Integers
+    ranges: NDArray[Any]  # of `layout.RANGE`, as they ended
+    range_names: dict[int, str | None]  # by cell
     progress: list[Progress]
     totals: list[dict[str, Any]]  # per op, backend and group; none unless they cover every event
     damaged: int  # events that could not be read
@@ -70,7 +72,10 @@ def decode(image: Image, last: int | None = None) -> Record:
     events = sound_events(found, legend.call_cells)
     kernels = oldest_first(cells, np.flatnonzero(is_kernel))
     groups = list(definitions.groups.values())
-    steps, step_ends_ns = _step_ends(all_of(Kind.STEPS, layout.STEPS))
+    marks = oldest_first(cells, np.flatnonzero(kinds == Kind.MARK.value))
+    holds = layout.MARK.of(marks[:, 0])
+    steps, step_ends_ns = _step_ends(marks[holds == Mark.STEPS].view(layout.STEPS)[:, 0])
+    ranges = marks[holds == Mark.RANGE].view(layout.RANGE)[:, 0]
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
@@ -79,6 +84,8 @@ def decode(image: Image, last: int | None = None) -> Record:
         groups=groups,
         steps=steps,
         step_ends_ns=step_ends_ns,
+        ranges=ranges,
+        range_names=_resolve(ranges["name"], len(cells), definitions.text),
         progress=read_progress(kernels.view(layout.KERNEL)[:, 0], all_of(Kind.LINK, layout.LINK)),
         totals=_totals(all_of(Kind.CLAIMED, layout.TOTAL), definitions, header.events),
         damaged=len(found) - len(events),

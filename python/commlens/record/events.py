@@ -56,7 +56,7 @@ class Event:
 def events_of(record: Record) -> list[Event]:
     """Events of the same call share their lists of shapes."""
     launches = unpack([record.piece])
-    del launches.columns["process"]
+    del launches.columns["process"], launches.columns["forward"]
     columns = []
     for column in launches.columns.values():
         values = column.values.astype(object)

@@ -49,7 +49,8 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
 def _settled(stamps: Words, after: Words, newer: NDArray[np.bool_]) -> Words:
     owner = layout.KIND.mask | layout.NUMBER.mask
     is_event = layout.KIND.of(stamps) == Kind.EVENT
-    stamps[((stamps ^ after) & owner != 0) | (is_event & newer)] = 0
+    remarked = (layout.KIND.of(stamps) == Kind.MARK) & ((stamps ^ after) & layout.MARK.mask != 0)
+    stamps[((stamps ^ after) & owner != 0) | (is_event & newer) | remarked] = 0
     # An op that succeeded after a timeout had its end rewritten, perhaps while we copied it.
     reopened = is_event & (layout.STATUS.of(stamps) == layout.FAILED)
     reopened &= layout.STATUS.of(after) != layout.FAILED

@@ -117,6 +117,9 @@ def _columns(events: NDArray[Any]) -> dict[str, Column]:
         "seq": Column(events["seq"].astype(np.int64), has(layout.HAS_SEQ)),
         "source": Column(events["outcome"].astype(np.int64), has(layout.HAS_SOURCE)),
     }
+    outcome = columns["source"]
+    is_count = (outcome.values != layout.NO_CELL) & ~outcome.valid
+    columns["forward"] = Column(outcome.values, is_count & (columns["status"].values == layout.OK))
     for index, name in enumerate(layout.MOMENTS):
         offset = events["moment_low"][:, index].astype(np.int64)
         if (high := events["moment_high"][:, index]).any():

@@ -17,7 +17,7 @@ Cells: TypeAlias = NDArray[np.uint64]
 SUFFIX = ".commlens"
 MIRROR_SUFFIX = ".live"
 MAGIC = b"\x89COMMLENS\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 HEADER_BYTES = 4096
 IDENTITY_AT = 256
 CELL_BYTES = 56
@@ -54,6 +54,18 @@ EVENT = np.dtype(
     ]
 )
 STEPS = np.dtype([("stamp", "<u8"), ("end_ns", "<i8", (6,))])
+RANGE = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("name", "<u4"),
+        ("thread", "<i4"),
+        ("round", "<i8"),
+        ("optimizer", "<u4"),
+        ("reserved", "V12"),
+    ]
+)
 TOTAL = np.dtype(
     [
         ("stamp", "<u8"),
@@ -107,10 +119,17 @@ class Kind(enum.IntEnum):
     EVENT = 1
     DEFINITION = 2
     CONTINUATION = 3
-    STEPS = 4
+    MARK = 4
     CLAIMED = 5
     KERNEL = 6
     LINK = 7
+
+
+class Mark(enum.IntEnum):
+    """What a cell of the kind MARK holds. Version 1 has only steps."""
+
+    STEPS = 0
+    RANGE = 1
 
 
 STATUSES = ("pending", "ok", "failed")
@@ -147,4 +166,5 @@ HAS_SOURCE = Bits(13, 1)
 FUTURE_TAKEN = Bits(15, 1)
 IS_TOTAL = Bits(3, 1)
 STEP_COUNT = Bits(3, 3)
+MARK = Bits(8, 4)
 NUMBER = Bits(16, 48)

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,9 @@ from commlens.record.layout import Pause
 from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
     FIELDS,
+    OPTIMIZER_SCHEMA,
     PROGRESS_SCHEMA,
+    RANGE_SCHEMA,
     REACHED_SCHEMA,
     STEP_SCHEMA,
     TOTAL_SCHEMA,
@@ -67,6 +69,9 @@ class Tables:
     warnings: tuple[str, ...]  # about the input
     steps: pl.DataFrame = _empty(STEP_SCHEMA)  # without a start, one begins where the last ended
     step_source: str = "marked"
+    # The last step of each round: of those that follow each other without a forward pass.
+    optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
+    range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
@@ -77,9 +82,14 @@ class Tables:
         """A row per event, by process and then by age. `call` indexes `calls`.
 
         `process` is the rank in the process's header, which differs from `rank` only in a later
-        world.
+        world. `forward` counts the passes that DDP or FSDP had begun by then.
         """
         return self.store.frame()
+
+    def ranges(self, slots: slice = slice(None)) -> pl.DataFrame:
+        """The named ranges of some of the processes."""
+        frames = (read() for read in self.range_readers[slots])
+        return pl.concat([pl.DataFrame(schema=RANGE_SCHEMA), *frames])
 
     @property
     def absent_ranks(self) -> list[range]:

@@ -25,11 +25,16 @@ CALL_SCHEMA = pl.Schema(
 )
 LAUNCH_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "process", "number", "call", "seq", "source", "step", "channels")
+    | _alike(pl.Int64(), "forward")
     | _alike(pl.String(), "status", "timing", "error", "algorithm", "protocol")
     | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
     | _alike(pl.Boolean(), "future_taken")
 )
 STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))
+OPTIMIZER_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "round", "optimizer", "end_ns"))
+RANGE_SCHEMA = pl.Schema(
+    {"rank": pl.Int64(), "name": pl.String()} | _alike(pl.Int64(), "thread", "start_ns", "end_ns")
+)
 COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
 REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
 TOTAL_SCHEMA = pl.Schema(

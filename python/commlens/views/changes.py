@@ -1,30 +1,31 @@
 """The difference between two runs, for the terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from commlens.analysis.report.building import SCREEN_ROWS
-from commlens.analysis.report.diff import Change, Diff, OpChange
-from commlens.views.text import columns_text, omitted_text, warning_lines
-from commlens.wording import ranks_text, size_text, time_text
+from commlens.analysis.report.diff import Change, Diff, OpChange, OpTotalChange
+from commlens.views.text import columns_text, omitted_text, printable, warning_lines
+from commlens.wording import size_text, time_text
 
 _HEAD = ["op", "group", "size", "count", "wait", "transfer"]
+_TOTAL_HEAD = ["op", "group", "count", "bytes", "time"]
+_NOTABLE_SHARE = 0.01  # of a step
 
 
 def diff_text(diff: Diff) -> str:
-    opening = [_headline(diff)]
-    for verb, ours, theirs in (
-        ("Newly late", diff.stragglers_after, diff.stragglers_before),
-        ("No longer late", diff.stragglers_before, diff.stragglers_after),
-    ):
-        if ranks := sorted(set(ours) - set(theirs)):
-            opening.append(f"{verb}: {ranks_text(ranks)}.")
-    parts = ["\n".join(opening)]
+    opening = [_headline(diff), *_step_lines(diff)]
+    opening += [f"New in B: {each.message}" for each in diff.slowdowns_came]
+    opening += [f"Gone in B: {each.message}" for each in diff.slowdowns_went]
+    parts = ["\n".join(map(printable, opening))]
+    if len(diff.op_totals) < len(diff.ops):
+        cells = [_total_cells(each) for each in diff.op_totals[:SCREEN_ROWS]]
+        parts.append(columns_text(_TOTAL_HEAD, cells, left=2))
     if diff.ops:
         lines = [columns_text(_HEAD, [_cells(op) for op in diff.ops[:SCREEN_ROWS]], left=2)]
         if len(diff.ops) > SCREEN_ROWS:
             lines.append(omitted_text(len(diff.ops) - SCREEN_ROWS, "row"))
         if diff.measure == "step":
-            lines.append("Counts are per step.")
+            lines.append("Counts, bytes and time are per step, without start-up and warm-up.")
         parts.append("\n".join(lines))
     if diff.warnings:
         parts.append("\n".join(warning_lines(diff.warnings)))
@@ -43,7 +44,44 @@ def _headline(diff: Diff) -> str:
     if diff.threshold_percent is None:
         return f"{sentence}."
     side = "over" if diff.regressed else "within"
+    side = f"per microbatch, {side}" if diff.threshold_on == "microbatch_s" else side
     return f"{sentence}: {side} the threshold of {diff.threshold_percent:g}%."
+
+
+def _step_lines(diff: Diff) -> Iterator[str]:
+    if diff.microbatches and diff.microbatches.percent and diff.microbatch_s and diff.total_s:
+        yield (
+            f"The step itself changed: its microbatches went from {diff.microbatches.before:g} to "
+            f"{diff.microbatches.after:g}. A microbatch takes {_change_text(diff.microbatch_s)}, "
+            f"and all steps {_change_text(diff.total_s)}."
+        )
+    elif diff.step_changed:
+        yield "The step itself changed: its ops move another amount of data."
+    if (between_s := diff.between_s) and diff.median_s:
+        moved_s = abs((between_s.after or 0) - (between_s.before or 0))
+        if moved_s >= _NOTABLE_SHARE * (diff.time_s.before or 0):
+            yield (
+                f"The time between steps is {_pair(between_s, time_text)} a step. The median step "
+                f"takes {_change_text(diff.median_s)}."
+            )
+
+
+def _change_text(change: Change) -> str:
+    return f"{_pair(change, time_text)} ({change.percent or 0:+,.1f}%)"
+
+
+def _total_cells(total: OpTotalChange) -> list[str]:
+    return [
+        total.op,
+        total.group or "-",
+        _pair(total.count, _count_text),
+        _pair(total.bytes, lambda size_bytes: size_text(round(size_bytes or 0))),
+        _pair(total.total_duration_s, time_text),
+    ]
+
+
+def _count_text(count: float | None) -> str:
+    return f"{count or 0:,.4g}"
 
 
 def _cells(op: OpChange) -> list[str]:
@@ -51,7 +89,7 @@ def _cells(op: OpChange) -> list[str]:
         op.op,
         op.group or "-",
         size_text(op.bytes),
-        _pair(op.count, lambda count: f"{count or 0:,.4g}"),
+        _pair(op.count, _count_text),
         _pair(op.wait_s, time_text),
         _pair(op.transfer_s, time_text),
     ]

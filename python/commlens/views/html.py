@@ -84,6 +84,17 @@ def _table(title: str, items: Sequence[Any], **columns: Callable[[Any], Cell]) -
 
 def _tables(report: Report) -> Iterable[Table]:
     yield _table(
+        "Slowdowns",
+        report.slowdowns,
+        kind=lambda row: _text(row.kind),
+        ranks=lambda row: _text(ranks_text(row.ranks) if row.ranks else None),
+        cost=lambda row: _time(row.cost_s),
+        step_without_it=lambda row: _time(row.expected_step_s),
+        op=lambda row: _text(row.op),
+        line=lambda row: _text(os.path.basename(row.site or "")),
+        when=lambda row: _text(numbers_text("step", row.steps) if row.steps else None),
+    )
+    yield _table(
         "Stragglers",
         report.stragglers,
         rank=lambda row: _count(row.rank),

@@ -4,10 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
+from commlens.analysis.model.findings import Verdict
 from commlens.monitor.status import LiveStatus, RankStatus
 from commlens.tables.job import Life
 from commlens.views.diagnosis import check_text
 from commlens.views.text import columns_text, printable
+from commlens.views.verdict import doubt_text, slowdown_lines, step_text
 from commlens.wording import plural, rate_text, share_text, time_text
 
 _HEAD = ["rank", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
@@ -20,10 +22,9 @@ def screen_text(status: LiveStatus, width: int, height: int) -> str:
     head = f"{plural(status.world_size, 'rank')}: "
     head += ", ".join(f"{count:,} {state}" for state, count in states.items()) + "."
     if status.step_s is not None:
-        head += f" A step takes {time_text(status.step_s)}."
-    verdict = (
-        check_text(status.check) if status.check.findings else printable(_straggler_text(status))
-    )
+        best_s = status.verdict.best_step_s if status.verdict.slowdowns else None
+        head += " " + step_text(status.step_s, best_s, status.verdict.slowdowns)
+    verdict = check_text(status.check) if status.check.findings else _verdict_text(status.verdict)
     opening = f"{head}\n{verdict}\n"
 
     used = sum(max(-(-len(line) // width), 1) for line in opening.split("\n")) + 2
@@ -40,20 +41,19 @@ def screen_text(status: LiveStatus, width: int, height: int) -> str:
 def _interest(status: LiveStatus) -> Callable[[RankStatus], tuple[bool, float]]:
     """Those at fault come first, and then those that wait least, as a slow rank does."""
     named = {rank for finding in status.check.findings for rank in finding.ranks}
-    if status.straggler:
-        named.add(status.straggler.rank)
+    named |= {rank for slowdown in status.verdict.slowdowns for rank in slowdown.ranks}
     return lambda rank: (rank.rank not in named, rank.waiting_share or 0)
 
 
-def _straggler_text(status: LiveStatus) -> str:
-    if (straggler := status.straggler) is None:
-        return "No straggler stands out."
-    delay = time_text(straggler.delay_s / max(len(straggler.steps), 1))
-    line = f" at {os.path.basename(straggler.site)}" if straggler.site else ""
-    return (
-        f"Rank {straggler.rank} holds the job up: {'about ' * straggler.estimated}{delay} "
-        f"{'a step' if straggler.steps else 'in all'}, before {straggler.op}{line}."
-    )
+def _verdict_text(verdict: Verdict) -> str:
+    lines = list(slowdown_lines(verdict.slowdowns, listed=2))
+    if not lines:
+        lines = [
+            doubt_text(verdict.doubt, found_some=False)
+            if verdict.doubt
+            else "No straggler stands out."
+        ]
+    return "\n".join(map(printable, lines))
 
 
 def _cells(rank: RankStatus) -> list[str]:

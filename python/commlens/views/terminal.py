@@ -14,9 +14,18 @@ from commlens.views.text import (
     warning_lines,
 )
 from commlens.views.verdict import findings
-from commlens.wording import group_text, plural, rate_text, share_text, size_text, time_text
+from commlens.wording import (
+    group_text,
+    numbers_text,
+    plural,
+    rate_text,
+    share_text,
+    size_text,
+    time_text,
+)
 
 _WARNINGS = 8
+_NOTABLE_SHARE = 0.01
 _OP_HEAD = [
     "op",
     "group",
@@ -76,14 +85,22 @@ def _summary(report: Report) -> str:
         f"{ranks} ran {plural(sum(row.count for row in report.ops), 'operation')} on {backends}"
     )
     if report.steps:
-        noun = "inferred step" if report.steps.source == "inferred" else "step"
-        sentence += f", in {plural(report.steps.count, noun)}"
+        noun = {"inferred": "inferred step", "optimizer": "optimizer step"}.get(report.steps.source)
+        sentence += f", in {plural(report.steps.count, noun or 'step')}"
         if report.steps.mean_s is not None:
             sentence += f" of {time_text(report.steps.mean_s)}"
+            sentence += f" (median {time_text(report.steps.median_s)}"
+            warmup = report.steps.warmup
+            sentence += f", after {warmup:,} of warm-up)" if warmup else ")"
     return f"{sentence}."
 
 
 def _step_lines(steps: Steps | None) -> Iterator[str]:
+    if steps and steps.mean_s and (steps.between_s or 0) >= _NOTABLE_SHARE * steps.mean_s:
+        yield (
+            f"{time_text(steps.between_s)} of that lies between steps, as evaluation, logging and "
+            f"checkpoints do: after {numbers_text('step', steps.between_after)}."
+        )
     if steps is None or steps.blocked_s is None:
         return
     shares = {

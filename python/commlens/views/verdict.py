@@ -1,41 +1,29 @@
-"""A report's findings as sentences, the most important first."""
+"""The first lines of a report: the few things that would speed the job up, the largest first."""
 
-import itertools
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from commlens.analysis.model.findings import Slowdown
 from commlens.analysis.report.building import Report
-from commlens.analysis.report.stragglers import Straggler
-from commlens.wording import numbers_text, plural, ranks_text, size_text, time_text
+from commlens.wording import size_text, time_text
 
 _LISTED = 3
 
 
 def findings(report: Report) -> Iterator[str]:
-    if _takes_turns(report):
-        delays_s = sorted(step.delay_s for step in report.slow_steps)
-        turns = ", ".join(f"rank {step.rank} in step {step.step}" for step in report.slow_steps[:4])
+    """A line of advice is indented."""
+    steps = report.steps
+    if report.slowdowns and steps and steps.mean_s:
+        yield step_text(steps.mean_s, report.best_step_s, report.slowdowns)
+    yield from slowdown_lines(report.slowdowns)
+    if report.doubt and report.ops:
+        yield doubt_text(report.doubt, found_some=bool(report.slowdowns))
+    if steps and (slower := steps.slower_from):
         yield (
-            f"A different rank holds the job up from step to step, by about "
-            f"{time_text(delays_s[len(delays_s) // 2])}, in {len(delays_s):,} of "
-            f"{plural(report.judged_steps, 'step')}: {turns}, ..."
+            f"The job is slower from step {slower.step} on: a step takes "
+            f"{time_text(slower.after_s)}, and took {time_text(slower.before_s)} before."
         )
-    elif report.stragglers:
-        yield from (_straggler_text(report, straggler) for straggler in report.stragglers[:_LISTED])
-        if rest := report.stragglers[_LISTED:]:
-            yield f"Also late: {ranks_text(sorted(straggler.rank for straggler in rest))}."
-        if expected_s := report.stragglers[0].expected_step_s:
-            rank = report.stragglers[0].rank
-            yield f"Without rank {rank}'s delay a step would take about {time_text(expected_s)}."
-    elif report.judged_steps and len(report.ranks) == report.world_size:
-        yield "No rank is late." if report.slow_groups else "No rank holds the job up."
-
-    for slow in report.slow_groups[:_LISTED]:
-        yield (
-            f"{slow.op} of {size_text(slow.bytes)} is slow between {ranks_text(slow.ranks)} "
-            f"({slow.group}): its transfer takes {time_text(slow.transfer_s)}, and "
-            f"{time_text(slow.others_transfer_s)} in like groups."
-        )
+    if report.judged_steps and not report.slowdowns and not report.doubt:
+        yield "No rank holds the job up."
     for uneven in report.imbalances[:1]:
         times = (
             f", {uneven.received_bytes / uneven.others_bytes:,.3g} times"
@@ -49,22 +37,22 @@ def findings(report: Report) -> Iterator[str]:
         )
 
 
-def _takes_turns(report: Report) -> bool:
-    steps = report.slow_steps
-    changes = sum(one.rank != other.rank for one, other in itertools.pairwise(steps))
-    steady = any(len(each.steps) > 0.6 * report.judged_steps for each in report.stragglers)
-    return len(steps) >= max(report.judged_steps / 2, 4) and changes > len(steps) / 2 and not steady
+def step_text(step_s: float, best_s: float | None, slowdowns: Sequence[Slowdown]) -> str:
+    if best_s is None:
+        return f"A step takes {time_text(step_s)}."
+    bound = "as little as" if any(each.kind == "communication" for each in slowdowns) else "about"
+    return f"A step takes {time_text(step_s)}, and could take {bound} {time_text(best_s)}."
 
 
-def _straggler_text(report: Report, straggler: Straggler) -> str:
-    about = "about " if straggler.estimated else ""
-    line = f" at {os.path.basename(straggler.site)}" if straggler.site else ""
-    opening, before = f"Rank {straggler.rank} holds the job up:", f"before {straggler.op}{line}"
-    if not straggler.steps or not report.steps:
-        return f"{opening} {about}{time_text(straggler.delay_s)} in all, {before}."
-    each = about + time_text(straggler.delay_s / len(straggler.steps))
-    slow, count = len(straggler.steps), max(report.steps.count, len(straggler.steps))
-    if slow >= 0.8 * report.judged_steps:
-        step = time_text(report.steps.mean_s)
-        return f"{opening} {each} of each {step} step, {before} ({slow:,} of {count:,} steps)."
-    return f"{opening} {each} a step in {numbers_text('step', straggler.steps)}, {before}."
+def slowdown_lines(slowdowns: Sequence[Slowdown], listed: int = _LISTED) -> Iterator[str]:
+    for slowdown in slowdowns[:listed]:
+        yield slowdown.message
+        yield f"  {slowdown.advice}"
+    if rest := slowdowns[listed:]:
+        kinds = ", ".join(dict.fromkeys(each.kind for each in rest))
+        yield f"... and {len(rest):,} more ({kinds}); `commlens report --json` has all."
+
+
+def doubt_text(doubt: str, *, found_some: bool) -> str:
+    opening = "There may be more" if found_some else "Whether a rank holds the job up can't be told"
+    return f"{opening}: {doubt}."

@@ -81,8 +81,8 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
     moved = dict(events.group_by("rank").agg(pl.col("moved").sum()).rows())
     replayed = events["step"].drop_nulls().unique()
     recorded_s = None
-    if analysis.iterations:
-        durations = analysis.iterations.durations.filter(pl.col("step").is_in(replayed.implode()))
+    if analysis.steps.found:
+        durations = analysis.steps.durations.filter(pl.col("step").is_in(replayed.implode()))
         recorded_s = durations.select(pl.col("step_s").mean()).item()
         replayed = replayed.filter(replayed <= (durations["step"].max() or 0))
     return Plan(

@@ -1,94 +1,108 @@
-"""How each rank fared in each step, which is what stragglers are told by."""
+"""How long each rank worked in each step. That is all that the model keeps of a whole long run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Groups, Runs
-from commlens.analysis.model.blame import hidden_in_bubble, trace_blame
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, Runs, hashed
+from commlens.analysis.model.actions import Actions
 from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.timeline.steps import RunSteps
+from commlens.record import layout
 
-# A long run has millions.
-CELL = np.dtype(
+RankStepStats = NDArray[Any]
+"""Rows of `_STATS`. A step that is in two windows has two for a rank."""
+
+_STATS = np.dtype(
     [
-        ("step", np.int64),  # 0 in a run without steps
+        ("step", np.int64),
+        ("first", np.int64),  # the number of the first event
         ("slot", np.int32),
-        ("call", np.int32),  # of the line that has the most blame
-        ("blocked_s", np.float32),
-        ("exposed_s", np.float32),  # blocked while waiting
-        ("blame_s", np.float32),
-        ("hidden_s", np.float32),
-        ("estimated_s", np.float32),  # what its waiters are estimated to have lost, less the rest
-        ("matched", np.bool_),
+        ("events", np.int32),
+        ("work_s", np.float32),  # NaN if some of the step is not on record
+        ("signature", np.uint32),  # of which ops ran how often
+        ("linked", np.bool_),  # some op is
+        ("matched", np.bool_),  # all are
     ]
 )
 
 
-@dataclass(frozen=True)
-class RankStepStats:
-    """A step that is in two windows has two rows for a rank."""
+def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
+    events, event, launches = timeline.events, actions.event, actions.launches
+    own = timeline.own[event]
+    cells = Runs.of(~own, actions.slot, actions.step)
+    firsts = cells.firsts[own[cells.firsts]]
 
-    rows: NDArray[Any]
-    broken_step: int | None  # the last in which a record begins late, or resumes after a gap
-    # For a run without steps: the time that is covered, and whether earlier windows are void.
-    began_s: float = np.inf
-    ended_s: float = -np.inf
-    restarts: bool = False
-
-
-def step_stats_of(timeline: Timeline, *, has_steps: bool) -> RankStepStats:
-    events, times, blocking, own = timeline.events, timeline.times, timeline.blocking, timeline.own
     opens = np.diff(events.slot, prepend=-1) != 0
-    resumes = own & np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
-    step, counted = timeline.step, own
-    if not has_steps:
-        # Ranks come to a group's first op as they happen to start.
-        resumes |= own & (events.number == 0)
-        counted = own & (times.begin >= np.fmax.reduce(times.end[resumes], initial=-np.inf))
-        step = np.zeros(len(events), np.int64)
+    resumes = np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
+    unfinished = (events.status != layout.OK) & ~events.is_message
+    columns = {
+        "step": actions.step[firsts],
+        "slot": actions.slot[firsts],
+        "first": cells.min(np.where(launches, events.number[event], 2**62)),
+        "events": cells.sum(launches),
+        "work_s": cells.sum(np.where((resumes | unfinished)[event], np.nan, actions.work_s)),
+        "signature": cells.sum(hashed(events.calls.duty)[events.call[event]] * launches) % 2**32,
+        "linked": cells.max(timeline.matches.linked[event]),
+        "matched": cells.min(timeline.matches.matched[event]),
+    }
+    stats = np.zeros(len(firsts), _STATS)
+    for name, values in columns.items():
+        stats[name] = values[: len(stats)]
+    return stats
 
-    cells = Runs.of(~counted, events.slot, step)
-    firsts = cells.firsts[counted[cells.firsts]]
-    rows = np.zeros(len(firsts), CELL)
-    rows["step"], rows["slot"], rows["call"] = (
-        step[firsts],
-        events.slot[firsts],
-        events.call[firsts],
+
+@dataclass(frozen=True)
+class WorkTable:
+    """By step and rank, of the steps that can be judged and the ranks that take part in most."""
+
+    steps: Integers
+    slots: Integers
+    step_s: Floats
+    work_s: Floats
+    signature: Integers
+    events: Integers  # by step
+    follows: Flags  # by step: no other step with ops lies between it and the one before
+
+
+def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTable:
+    """A rank that `paused` its recording may have spent unrecorded time in ops."""
+    rows = Groups.of(stats["step"])
+    numbers, slots = stats["step"][rows.firsts], int(stats["slot"].max(initial=0)) + 1
+    cell = rows.ids * slots + stats["slot"]
+
+    def table(values: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(cell, values, len(numbers) * slots).reshape(-1, slots)
+
+    present = table(stats["events"]) > 0
+    active = _in_most_steps(present, np.asarray(table(stats["first"] == 0).any(axis=0)))
+    work_s, whole = table(stats["work_s"])[:, active], present[:, active].all(axis=1)
+    # A rank's first work in a step reaches back to its last op.
+    judged = whole & np.append(True, whole)[:-1] & ~np.isnan(work_s).any(axis=1)
+    judged &= np.isin(numbers, steps.steps[steps.steady]) & (rows.sum(stats["linked"]) > 0)
+    if paused:
+        judged &= rows.sum(~stats["matched"]) == 0
+    judged &= active.sum() > 1
+    follows = np.append(False, judged)[:-1]
+    if steps.source == "profiler":
+        follows &= np.diff(numbers, prepend=0) == 1  # a trace has nothing of the steps between
+    return WorkTable(
+        steps=numbers[judged],
+        slots=np.flatnonzero(active),
+        step_s=steps.lengths_s[steps.steps.searchsorted(numbers[judged])],
+        work_s=work_s[judged],
+        signature=(table(stats["signature"])[judged][:, active] % 2**32).astype(np.int64),
+        events=rows.sum(stats["events"])[judged].astype(np.int64),
+        follows=follows[judged],
     )
-    blame_s = trace_blame(timeline)
-    waiters = np.flatnonzero(blocking.exposed_s > 0)
-    signed_s = blocking.exposed_s[waiters] * (2 * blocking.estimated[waiters] - 1)
-    for name, values in {
-        "blocked_s": cells.sum(blocking.blocked_s),
-        "exposed_s": cells.sum(np.fmax(blocking.exposed_s, 0)),
-        "blame_s": cells.sum(blame_s),
-        "hidden_s": cells.max(hidden_in_bubble(timeline)),
-        "estimated_s": Groups(cells.ids[timeline.phases.late[waiters]], cells.count).sum(signed_s),
-        "matched": cells.sum(~timeline.matches.matched) < cells.sizes,
-    }.items():
-        rows[name] = values[: len(rows)]
-
-    blamed = np.flatnonzero(counted & (blame_s > 0))
-    lines = Groups.of(cells.ids[blamed], events.calls.line[events.call[blamed]])
-    examples = blamed[lines.firsts]
-    worst = examples[Groups.of(cells.ids[examples]).argmax(lines.sum(blame_s[blamed]))]
-    rows["call"][cells.ids[worst]] = events.call[worst]
-
-    if has_steps:
-        return RankStepStats(rows, int(step[resumes].max()) if resumes.any() else None)
-    began_s = float(times.begin[counted].min(initial=np.inf))
-    ended_s = float(np.fmax.reduce(times.end[counted], initial=-np.inf))
-    return RankStepStats(rows, None, began_s, ended_s, bool(resumes.any()))
 
 
-def join_step_stats(parts: Sequence[RankStepStats]) -> RankStepStats:
-    parts = parts[max((index for index, part in enumerate(parts) if part.restarts), default=0) :]
-    return RankStepStats(
-        rows=np.concatenate([part.rows for part in parts]),
-        broken_step=max((p.broken_step for p in parts if p.broken_step is not None), default=None),
-        began_s=min(part.began_s for part in parts),
-        ended_s=max(part.ended_s for part in parts),
-    )
+def _in_most_steps(present: Flags, whole: Flags) -> Flags:
+    """By rank, from the step at which the records that are not `whole` have all begun."""
+    if not present.size:
+        return whole
+    firsts = present.argmax(axis=0)
+    late = present[int(max(np.median(firsts), firsts[~whole].max(initial=0))) :]
+    return np.asarray(2 * late.sum(axis=0) > len(late))

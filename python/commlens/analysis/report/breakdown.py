@@ -1,12 +1,14 @@
 """Where the time goes: in a step, and by group, site, region or step."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Groups
 from commlens.analysis.report.ops import count_ops
+from commlens.analysis.timeline.pace import SlowerFrom, find_slower_from
 from commlens.analysis.timeline.steps import RunSteps
 from commlens.analysis.windows.summary import UNIONS, Summary
 
@@ -15,7 +17,7 @@ KEYS = ("group", "site", "region", "step")
 
 @dataclass(frozen=True)
 class Steps:
-    """Times are means per rank and step, and count what overlaps once."""
+    """All but `count` leave the warm-up out. Times are per rank and step; overlaps count once."""
 
     count: int
     mean_s: float | None  # from one step's end to the next's, so the first has no time
@@ -26,6 +28,14 @@ class Steps:
     blocked_s: float | None = None
     overlapped_s: float | None = None  # something was in flight, and the caller went on
     estimated: bool = False  # some blocking was not seen
+    warmup: int = 0  # steps at the start
+    median_s: float | None = None
+    p90_s: float | None = None
+    between_s: float | None = None  # the part of `mean_s` that lies between two steps
+    between_after: tuple[int, ...] = ()  # the steps after which it does
+    microbatches: int | None = None
+    sure: bool = True  # not if the ops that they were inferred from also fit other steps
+    slower_from: SlowerFrom | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ def _per_rank(ranks: int | pl.Expr) -> dict[str, pl.Expr]:
 
 def _step_sums(summary: Summary) -> pl.DataFrame:
     """With how many `ranks` have events in each."""
-    rows, sums = summary.cells.rows, summary.sums["steps"]
+    rows, sums = summary.stats, summary.sums["steps"]
     steps = np.sort(rows["step"][Groups.of(rows["step"], rows["slot"]).firsts], kind="stable")
     step = sums.keys["step"]
     return sums.frame().with_columns(
@@ -65,35 +75,54 @@ def _step_sums(summary: Summary) -> pl.DataFrame:
     )
 
 
-def summarise_steps(summary: Summary, iterations: RunSteps | None, ranks: int) -> Steps | None:
-    if iterations is None:
+def summarise_steps(summary: Summary, steps: RunSteps, ranks: int) -> Steps | None:
+    if steps.source is None:
         return None
-    mean_s = float(iterations.lengths_s.mean()) if len(iterations.steps) else None
-    steps = _step_sums(summary).filter(ranks=ranks).join(iterations.durations, on="step")
-    if steps.is_empty():
-        return Steps(iterations.count, mean_s, iterations.source)
-    times = steps.select(**_per_rank(ranks * len(steps))).row(0, named=True)
-    idle_s = None
-    if times["blocked_s"] is not None:
-        idle = (pl.col("step_s") - pl.col("in_flight_s") / ranks).mean().clip(0)
-        idle_s = steps.select(idle).item()
-    estimated = bool(steps["estimated"].sum())
+    steady, known = steps.steady, np.unique(steps.marks.step)
+    numbers = steps.steps[steady]
+    lengths_s, between_s = steps.lengths_s[steady], steps.between_s[steady]
+    known = known[steps.is_chosen(known)]
+    count = steps.count if steps.chosen is None else len(known)
+    if not len(numbers):
+        return Steps(count, None, steps.source, sure=steps.sure)
     return Steps(
-        iterations.count, mean_s, iterations.source, **times, idle_s=idle_s, estimated=estimated
+        count=count,
+        mean_s=float(lengths_s.mean()),
+        source=steps.source,
+        **_step_times(_step_sums(summary).filter(ranks=ranks), steps, ranks),
+        warmup=int((known < min(steps.warmup, numbers[0])).sum()),
+        median_s=float(np.median(lengths_s)),
+        p90_s=float(np.quantile(lengths_s, 0.9)),
+        between_s=float(between_s.mean()),
+        between_after=tuple((numbers[between_s > 0] - 1).tolist()),
+        microbatches=steps.microbatches,
+        sure=steps.sure,
+        slower_from=find_slower_from(numbers, lengths_s - between_s),
     )
 
 
+def _step_times(sums: pl.DataFrame, steps: RunSteps, ranks: int) -> dict[str, Any]:
+    steady = steps.durations.filter(pl.col("step").is_in(steps.steps[steps.steady]))
+    if (sums := sums.join(steady, on="step", maintain_order="left")).is_empty():
+        return {}
+    times = sums.select(**_per_rank(ranks * len(sums))).row(0, named=True)
+    if times["blocked_s"] is not None:
+        idle = (pl.col("step_s") - pl.col("in_flight_s") / ranks).mean().clip(0)
+        times["idle_s"] = sums.select(idle).item()
+    return times | {"estimated": bool(sums["estimated"].sum())}
+
+
 def break_down(
-    uses: pl.DataFrame, summary: Summary, iterations: RunSteps | None, by: str
+    uses: pl.DataFrame, summary: Summary, run_steps: RunSteps, by: str
 ) -> tuple[Share, ...]:
     """Steps in their order, and anything else by blocked time."""
-    if by == "step" and iterations:
+    if by == "step" and run_steps.found:
         steps = _step_sums(summary).with_columns(step=pl.when(pl.col("step") >= 0).then("step"))
         ranks = pl.col("ranks").first()
         rows = steps.group_by("step").agg(
             pl.col("count").sum().cast(pl.Int64), pl.col("bytes").sum() / ranks, **_per_rank(ranks)
         )
-        rows = rows.join(iterations.durations, on="step", how="left").sort("step")
+        rows = rows.join(run_steps.durations, on="step", how="left").sort("step")
     else:
         uses, ranks = uses.with_columns(step=pl.lit(None, pl.Int64)), pl.col("slot").n_unique()
         total_bytes = (pl.col("bytes").cast(pl.Float64) * pl.col("events")).sum()

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 
+from commlens.analysis.model.findings import Slowdown, SlowGroup, SlowStep, Straggler
 from commlens.analysis.report.breakdown import KEYS, Share, Steps, break_down, summarise_steps
 from commlens.analysis.report.caveats import find_caveats
 from commlens.analysis.report.ops import OpRow, shared_busbw, summarise_ops
 from commlens.analysis.report.overlap import hidden_share
-from commlens.analysis.report.slow_groups import SlowGroup, find_slow_groups
-from commlens.analysis.report.stragglers import SlowStep, Straggler, Verdict
 from commlens.analysis.report.totals import Total, find_totals
 from commlens.analysis.report.traffic import (
     Flow,
@@ -27,11 +27,20 @@ from commlens.analysis.timeline.matching import Unusable
 from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
 from commlens.analysis.windows.summary import Summary
 from commlens.tables.bench import Bench
+from commlens.tables.job import Tables
 
 SCHEMA = 1
 SCREEN_ROWS = 12
 _SCREEN_SIZES = 6
 _CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_aligned"]
+
+
+@dataclass(frozen=True)
+class RankProcess:
+    rank: int
+    host: str | None
+    pid: int | None
+    device: str | None  # of its ops, and a GPU if it used one
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,13 @@ class Report:
     totals: tuple[Total, ...] = ()
     windows: int = 1
     has_baseline: bool = field(default=False, repr=False)
+    slowdowns: tuple[Slowdown, ...] = ()
+    replay_error: float | None = None
+    balanced_step_s: float | None = None
+    best_step_s: float | None = None
+    doubt: str | None = None
+    processes: tuple[RankProcess, ...] = ()
+    steady_steps: int = field(default=0, repr=False)  # whose ops are on record
 
     def against(self, bench: Bench) -> "Report":
         """Gives each op as a share of what the cluster reached."""
@@ -95,9 +111,10 @@ class Report:
         """What `commlens report --json` prints."""
         plain = dataclasses.replace(self, folded_ops=())
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
-        del result["folded_ops"], result["has_baseline"]
+        del result["folded_ops"], result["has_baseline"], result["steady_steps"]
         for row in result["ops"]:
             del row["min_bytes"]  # which only folding sets apart from `bytes`
+            del row["steady_count"], row["steady_duration_s"]
             if not self.has_baseline:
                 del row["baseline_share"]
         return result
@@ -108,8 +125,9 @@ def check_key(by: str) -> None:
         raise ValueError(f"by={by!r} is not op or one of {', '.join(KEYS)}")
 
 
-def report_of(analysis: WindowedAnalysis, outcome: Outcome, verdict: Verdict, by: str) -> Report:
-    tables, summary = analysis.tables, outcome.summary
+def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
+    tables, summary, verdict = analysis.tables, outcome.summary, outcome.verdict
+    steps = analysis.steps
     uses = _uses(analysis, summary)
     ops = summarise_ops(uses, summary)
     exchanges = exchanges_of(uses, analysis.parts)
@@ -122,26 +140,44 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, verdict: Verdict, by
         ranks=tuple(process.rank for process in tables.processes),
         events=int(summary.unusable.sum()),
         dropped=tables.dropped,
-        steps=summarise_steps(summary, analysis.iterations, uses["slot"].n_unique()),
+        steps=summarise_steps(summary, steps, uses["slot"].n_unique()),
         ops=ops,
         shared_busbw_bytes_per_s=shared_busbw(uses),
         hidden_share=hidden_share(tables),
         stragglers=verdict.stragglers,
         slow_steps=verdict.slow_steps,
         judged_steps=verdict.judged_steps,
-        slow_groups=find_slow_groups(uses, summary),
+        slow_groups=verdict.slow_groups,
         imbalances=find_imbalances(exchanges),
         traffic=find_traffic(uses, exchanges),
         clocks=clocks,
         by=by,
-        breakdown=() if by == "op" else break_down(uses, summary, analysis.iterations, by),
+        breakdown=() if by == "op" else break_down(uses, summary, steps, by),
         unused={why: count for count, why in sorted(unused, reverse=True) if count},
         totals=find_totals(tables),
         windows=len(analysis.windows),
+        slowdowns=verdict.slowdowns,
+        replay_error=verdict.replay_error,
+        balanced_step_s=verdict.balanced_step_s,
+        best_step_s=verdict.best_step_s,
+        doubt=verdict.doubt,
+        processes=_processes(tables),
+        steady_steps=int(
+            np.isin(steps.steps[steps.steady], summary.sums["steps"].keys["step"]).sum()
+        ),
         warnings=(*tables.warnings, *caveats),
         folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS
         else ops,
+    )
+
+
+def _processes(tables: Tables) -> tuple[RankProcess, ...]:
+    device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True).first()
+    devices = dict(tables.calls.group_by("rank").agg(device).rows())
+    return tuple(
+        RankProcess(each.rank, each.host or None, each.pid, devices.get(each.rank))
+        for each in tables.processes
     )
 
 
@@ -152,6 +188,6 @@ def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     counts = pl.col("events", "operations", "failed", "pending", "launch_only", "^known_.*$")
     return (
         sums.frame()
-        .with_columns(counts.cast(pl.Int64), kind=calls.kind[call], flow=calls.flow[call])
+        .with_columns(counts.cast(pl.Int64), kind=calls.kind[call])
         .hstack(analysis.tables.calls.select(_CALL_FIELDS)[call])
     )

@@ -54,6 +54,9 @@ class OpRow(OpKey):
     raw_busbw_bytes_per_s: Spread | None
     min_bytes: int | None  # less than `bytes` only in a row that folds many sizes
     baseline_share: float | None = None  # its median busbw over the baseline's
+    # The parts of `count` and of `total_duration_s` that are in the steps after the warm-up.
+    steady_count: float = 0
+    steady_duration_s: float | None = None
 
 
 def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
@@ -92,9 +95,14 @@ def summarise_ops(
             total_duration_s=pl.when(timed).then(
                 pl.col("duration_s").sum() / pl.col("rank").n_unique()
             ),
+            steady_duration_s=pl.when(timed).then(
+                pl.col("steady_s").sum() / pl.col("rank").n_unique()
+            ),
+            steady_count=pl.col("steady_events").sum() / pl.col("events").sum(),
             upper_bound=pl.col("upper_bounds").sum() > 0,
         )
         .join(count_ops(uses, ["row"]), on="row")
+        .with_columns(pl.col("steady_count") * pl.col("count"))
         .sort(
             [pl.col("total_duration_s").round(9), "count", *key],
             descending=[True, True, *[False] * len(key)],

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats
+from commlens.analysis.model.findings import ExcessWork
 from commlens.analysis.report.building import Report
-from commlens.analysis.report.stragglers import Grid
 
 MAX_RANK_ROWS, MAX_STEP_COLUMNS, MAX_TRAFFIC_ROWS = 1024, 300, 256
 MAX_TIMELINE_RANKS, MAX_TIMELINE_EVENTS = 32, 10_000
@@ -42,24 +42,24 @@ def worst_step_of(report: Report, durations: pl.DataFrame) -> int | None:
 
 
 def build_overview(
-    report: Report, grid: Grid | None, durations: pl.DataFrame, events: pl.DataFrame
+    report: Report, excess: ExcessWork | None, durations: pl.DataFrame, events: pl.DataFrame
 ) -> Overview:
     """`events` are a timeline's, and hold the worst step."""
     worst = worst_step_of(report, durations)
     bucket = pl.int_range(pl.len()) * _MAX_STEP_POINTS // pl.len().clip(1)
     steps = durations.filter(pl.col("step_s") == pl.col("step_s").max().over(bucket))
     events = events if worst is None else events.filter(step=worst)
-    return Overview(_blame(grid), _traffic(report), steps, worst, _excerpt(report, events))
+    return Overview(_blame(excess), _traffic(report), steps, worst, _excerpt(report, events))
 
 
-def _blame(grid: Grid | None) -> Matrix | None:
-    if grid is None or len(grid.ranks) < 2 or not (whole := grid.step_s > 0).any():
+def _blame(excess: ExcessWork | None) -> Matrix | None:
+    if excess is None:
         return None
-    values, steps = grid.delays_s[whole].clip(0).T, grid.steps[whole]
+    values, steps = excess.seconds.clip(0).T, excess.steps
     down, across = -(-len(values) // MAX_RANK_ROWS), -(-len(steps) // MAX_STEP_COLUMNS)
     values = np.maximum.reduceat(values, np.arange(0, len(values), down))
     values = np.maximum.reduceat(values, np.arange(0, len(steps), across), axis=1)
-    return Matrix(grid.ranks[::down].tolist(), steps[::across].tolist(), values, down, across)
+    return Matrix(excess.ranks[::down].tolist(), steps[::across].tolist(), values, down, across)
 
 
 def _traffic(report: Report) -> Matrix | None:

@@ -40,6 +40,7 @@ class Blocking:
 
 
 def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) -> Blocking:
+    """`step` is -1 where there is none."""
     held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
     estimated = np.zeros(len(events), np.bool_)
     rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
@@ -60,7 +61,8 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
 def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
     """DDP waits on futures, unseen. It does so after its last launch, until all of them have ended.
 
-    A burst is a step's such ops, or without steps those that overlap. The rank can't have been
+    A burst is such ops of one forward pass or else one step, and without steps those that overlap.
+    The rank can't have been
     blocked before the last op of any kind that it started, or was held by, during the burst.
     """
     unseen = events.future_taken & events.ok & np.isnan(times.blocked_start)
@@ -70,6 +72,7 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
         return rows, end, end
     apart = times.start[rows] > latest_earlier(slot, end)
     new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(slot, prepend=-1) != 0)
+    new_step |= np.diff(events.columns["forward"].values[rows], prepend=-1) != 0
     # In a stock trace any op may be one that the caller waited for at once.
     by_overlap = (own_step < 0) | events.calls.traced[events.call[rows]]
     firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))

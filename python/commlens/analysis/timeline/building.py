@@ -8,10 +8,11 @@ from commlens.analysis.arrays import Flags, Integers, coalesce
 from commlens.analysis.timeline.blocking import Blocking, find_blocking
 from commlens.analysis.timeline.calls import RunArrays
 from commlens.analysis.timeline.clocks import Clocks, across_clocks
+from commlens.analysis.timeline.event_steps import steps_of
 from commlens.analysis.timeline.events import Events
 from commlens.analysis.timeline.matching import Matches, Unusable, match_events
 from commlens.analysis.timeline.phases import Phases, Times, find_phases
-from commlens.analysis.timeline.steps import RunSteps, steps_of
+from commlens.analysis.timeline.steps import RunSteps
 from commlens.tables.store import Excerpt
 
 _TIMES = ("launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
@@ -31,17 +32,17 @@ class Window:
 @dataclass(frozen=True)
 class Timeline:
     events: Events
-    own: Flags  # the others are in the window's margins, and count in another
+    own: Flags  # the others are in the window's margins, or in steps that were not chosen
     matches: Matches
     clock: Integers
     clocks: Clocks
     times: Times
-    step: Integers
+    step: Integers  # or the slice, in a run without steps
     phases: Phases
     blocking: Blocking
 
 
-def build_timeline(arrays: RunArrays, iterations: RunSteps | None, window: Window) -> Timeline:
+def build_timeline(arrays: RunArrays, steps: RunSteps, window: Window) -> Timeline:
     events = Events(window.excerpt(), arrays)
     own = (events.number >= window.lows[events.slot]) & (events.number < window.highs[events.slot])
     matches = match_events(events)
@@ -50,11 +51,12 @@ def build_timeline(arrays: RunArrays, iterations: RunSteps | None, window: Windo
     clocks = Clocks(events, matches, window.origins_ns, base, sampled=not window.is_whole)
     if (lost := np.isinf(clocks.errors_s(clock))).any():
         adrift = across_clocks(operations, clock) & (operations.sum(lost) > 0)
-        matches = matches.without(matches.matched & adrift[operations.ids], Unusable.CLOCK_UNKNOWN)
+        matches = matches.without(matches.linked & adrift[operations.ids], Unusable.CLOCK_UNKNOWN)
 
     launch, start, *later = clocks.align(clock, *(events.columns[name] for name in _TIMES))
     times = Times(coalesce(start, launch), start, *later)
-    step = steps_of(events, matches, times.begin, clocks, iterations)
+    step = steps_of(events, matches, times.begin, clocks, steps)
+    own &= steps.is_chosen(step)
     phases = find_phases(events, matches, times)
-    blocking = find_blocking(events, times, phases, step)
+    blocking = find_blocking(events, times, phases, step if steps.found else np.full(len(step), -1))
     return Timeline(events, own, matches, clock, clocks, times, step, phases, blocking)

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from commlens.analysis.arrays import Flags, Floats, Integers
 from commlens.analysis.timeline.all_to_all import summarise_calls
 from commlens.analysis.timeline.lanes import LANE
+from commlens.tables.groups import GIVEN_LABEL
 from commlens.tables.job import Tables
 from commlens.tables.ops import BUS_FACTOR, GIVES, IS_MESSAGE, TAKES
 
 KIND = ["op", "backend", "group", "group_size", "dtype"]
-LINE = ["site", "op", "group"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class CallArrays:
     exchanged: Floats  # the bytes of an all-to-all that cross between ranks
     sends: Flags
     receives: Flags
+    reduces: Flags  # as gradients are
+    broadcasts: Flags
     gives: Flags
     takes: Flags
     binding: Flags  # those that take can't end before those that give have started
@@ -40,9 +42,10 @@ class CallArrays:
     op: Integers
     group: Integers
     lane: Integers  # but for a recv from any source
+    duty: Integers  # by op and group size, which ranks of one role have in common
     kind: Integers  # by KIND
-    line: Integers  # by LINE
-    flow: Integers  # by op, backend, group and rank, if it has a peer
+    line: Integers  # by duty and site
+    like: Integers  # by duty, backend and the label that the group was given
     phrase: Integers  # by what marks its place in a step, but for its peer and size
 
     @property
@@ -79,6 +82,8 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         bus_factor=BUS_FACTOR,
         sends=op == "send",
         receives=op == "recv",
+        reduces=op.is_in(["all_reduce", "reduce_scatter"]),
+        broadcasts=op == "broadcast",
         gives=GIVES,
         takes=TAKES,
         binding=binding,
@@ -89,8 +94,9 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         group=told_apart("group_id"),
         lane=LANE,
         kind=told_apart(*KIND),
-        line=told_apart(*LINE),
-        flow=told_apart("op", "backend", "group_id", "group", pl.when(IS_MESSAGE).then("rank")),
+        duty=told_apart("op", "group_size"),
+        line=told_apart("op", "group_size", "site"),
+        like=told_apart("op", "group_size", "backend", GIVEN_LABEL),
         phrase=told_apart("op", "group_id", "site", "dtype"),
     ).with_columns(pl.selectors.boolean().fill_null(False))
     arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}

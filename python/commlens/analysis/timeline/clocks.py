@@ -154,7 +154,7 @@ def _orders(
     calls, operations = events.calls, matches.operations
     clock = events.arrays.clocks[events.slot]
     telling = across_clocks(operations, clock)
-    telling &= operations.sum(~(matches.matched & calls.binding[events.call])) == 0
+    telling &= operations.sum(~(matches.linked & calls.binding[events.call])) == 0
     if sampled:
         wanted = max(_SAMPLED_PAIRS, _PAIRS_PER_CLOCK * len(origins_ns))
         lane = matches.lanes.ids[operations.firsts]

@@ -1,5 +1,6 @@
 """Finds the events, one per rank, that are the same collective or the two ends of a message."""
 
+import dataclasses
 import enum
 from dataclasses import dataclass
 
@@ -32,11 +33,14 @@ class Matches:
     numbered: Flags
     unusable: NDArray[np.uint8]
     matched: Flags  # all of the operation's events are there, and timed
+    linked: Flags  # or at least two are, and the others have no record of it
 
     def without(self, events: Flags, reason: Unusable) -> "Matches":
         """Takes whole operations."""
-        unusable = np.where(events, np.uint8(reason), self.unusable)
-        return Matches(self.operations, self.lanes, self.numbered, unusable, self.matched & ~events)
+        unusable = np.where(events & self.matched, np.uint8(reason), self.unusable)
+        return dataclasses.replace(
+            self, unusable=unusable, matched=self.matched & ~events, linked=self.linked & ~events
+        )
 
 
 def match_events(events: Events) -> Matches:
@@ -66,9 +70,12 @@ def match_events(events: Events) -> Matches:
     unusable[in_any((op != op[operations.firsts][operations.ids]) & ~events.is_message)] = (
         Unusable.MISMATCHED
     )
-    short = operations.sizes[operations.ids] != calls.parties[events.call]
-    unusable[in_any(short | ~sound)] = Unusable.PEERS_MISSING
-    return Matches(operations, lanes, numbered, unusable, unusable == 0)
+    unusable[in_any(~sound)] = Unusable.PEERS_MISSING
+    sizes, parties = operations.sizes[operations.ids], calls.parties[events.call]
+    linked = (unusable == 0) & (sizes > 1) & (sizes < parties)
+    unusable[in_any(sizes != parties)] = Unusable.PEERS_MISSING
+    matched = unusable == 0
+    return Matches(operations, lanes, numbered, unusable, matched, linked | matched)
 
 
 def _operations(lanes: Groups, seq: Integers, numbered: Flags) -> Groups:

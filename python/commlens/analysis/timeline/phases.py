@@ -20,6 +20,8 @@ from commlens.analysis.timeline.events import Events
 from commlens.analysis.timeline.matching import Matches
 from commlens.record import layout
 
+_LONG_S = 0.002
+
 
 class Times(NamedTuple):
     """Seconds on one clock."""
@@ -35,9 +37,9 @@ class Times(NamedTuple):
 class Phases:
     bytes: Integers  # of the operation, which is as large as its largest event
     moved: Floats  # over the bus
-    late: Integers  # the last event of the match to start before this one ended; or -1
-    arrival: Floats  # its start
-    seen_late: Flags  # of the matched events
+    late: Integers  # the last linked event to start before this one ended; or -1
+    arrival: Floats  # its start, if no peer is missing
+    seen_late: Flags  # of the linked events
     duration_s: Floats
     wait_s: Floats
     queue_s: Floats
@@ -60,8 +62,9 @@ def find_phases(events: Events, matches: Matches, times: Times) -> Phases:
     start_ns, end_ns = events.columns["start_ns"], events.columns["end_ns"]
     timed = events.ok & start_ns.valid & end_ns.valid
     duration_s = only(timed, (end_ns.values - start_ns.values) / 1e9)
-    late, arrival = _arrivals(events, matches, times)
-    seen_late = matches.matched & ~_end_is_true(events, times, arrival)
+    late, linked_arrival = _arrivals(events, matches, times)
+    seen_late = matches.linked & ~_end_is_true(events, times, linked_arrival)
+    arrival = only(matches.matched, linked_arrival)
     share_s = _shares(
         events, np.flatnonzero(matches.matched & ~seen_late), arrival, times.end, moved
     )
@@ -89,13 +92,13 @@ def _rate(size_bytes: Floats, time_s: Floats) -> Floats:
 
 
 def _arrivals(events: Events, matches: Matches, times: Times) -> tuple[Integers, Floats]:
-    operations, matched, calls = matches.operations, matches.matched, events.calls
+    operations, linked, calls = matches.operations, matches.linked, events.calls
     late = operations.argmax(times.begin)[operations.ids]
     arrival, until = times.begin[late], np.maximum(times.start, times.end)
-    left = matched & (arrival > until)
+    left = linked & (arrival > until)
     if len(early := np.flatnonzero(left)):
         some = np.flatnonzero((operations.sum(left) > 0)[operations.ids])
-        ids = operations.ids
+        ids, last = operations.ids, late[early]
         late[early] = some[last_until(ids[some], times.begin[some], ids[early], until[early])]
         arrival[early] = times.begin[late[early]]
 
@@ -105,7 +108,13 @@ def _arrivals(events: Events, matches: Matches, times: Times) -> tuple[Integers,
         bound = gives[giver] & (times.begin[giver] > until[early])
         bound &= (calls.takes & calls.binding)[events.call[early]]
         late[early[bound]], arrival[early[bound]] = giver[bound], until[early[bound]]
-    return np.where(matched, late, -1), only(matched, arrival)
+
+        # Nor is it chance if a long op ends just as a rank on another clock comes to it.
+        clock, lasted_s = events.arrays.clocks, until[early] - times.begin[early]
+        freed = (clock[events.slot[early]] != clock[events.slot[last]]) & (lasted_s > _LONG_S)
+        freed &= times.begin[last] - until[early] < lasted_s / 10
+        late[early[freed]], arrival[early[freed]] = last[freed], until[early[freed]]
+    return np.where(linked, late, -1), only(linked, arrival)
 
 
 def _end_is_true(events: Events, times: Times, begun: Floats) -> Flags:

@@ -1,85 +1,160 @@
-"""Says how long each step took, and which step each event is in."""
+"""Finds a run's steps, and how long each took."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Floats, Groups, Integers
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, mode
 from commlens.analysis.timeline.calls import RunArrays
-from commlens.analysis.timeline.clocks import Clocks
 from commlens.analysis.timeline.events import Events
-from commlens.analysis.timeline.matching import Matches
-from commlens.analysis.timeline.period import find_step_ends
-from commlens.record.column import Column
-from commlens.tables.job import Tables
+from commlens.analysis.timeline.marks import UNKNOWN_NS, StepMarks
+from commlens.analysis.timeline.pace import count_warmup
+from commlens.analysis.timeline.period import find_period
+from commlens.analysis.timeline.rank_ops import RankOps
+from commlens.analysis.timeline.step_contents import StepContents
+from commlens.errors import InputError
 from commlens.tables.store import Excerpt
+from commlens.wording import numbers_text
+
+_SLICE_OPS = 256
 
 
 @dataclass(frozen=True)
 class RunSteps:
-    source: str
+    """A run in which none are found is cut into slices instead, for the model to go by."""
+
+    source: str | None
     count: int
+    marks: StepMarks  # of inferred steps and slices, the lead's only
+    lead_slot: int  # whose ends tell the steps of the ranks that have none
     steps: Integers  # those whose length is known, in order
     lengths_s: Floats  # from one end to the next, unless starts are known
-    # The ends on the lowest rank that has any, by which the steps of unmarked events are told.
-    lead_slot: int
-    lead_steps: Integers
-    lead_ends_ns: Integers
+    between_s: Floats  # the part of that before the step began
+    warmup: int  # the first step after the warm-up
+    microbatches: int | None = None
+    sure: bool = True
+    closing_line: int | None = None  # of the ops that end an inferred step, and begin none
+    chosen: range | None = None  # by the user
+
+    @property
+    def found(self) -> bool:
+        return self.source is not None
+
+    @property
+    def has_marks(self) -> bool:
+        return self.source not in (None, "inferred")
+
+    @property
+    def steady(self) -> Flags:
+        """Which of `steps` the figures are of: not the warm-up, unless nothing else was chosen."""
+        chosen = self.is_chosen(self.steps)
+        warm = chosen & (self.steps >= self.warmup)
+        return warm if warm.any() else chosen
+
+    def is_chosen(self, step: Integers) -> Flags:
+        if self.chosen is None:
+            return np.ones(len(step), np.bool_)
+        return (step >= self.chosen.start) & (step < self.chosen.stop)
 
     @property
     def durations(self) -> pl.DataFrame:
-        return pl.DataFrame({"step": self.steps, "step_s": self.lengths_s})
+        """Of the chosen steps, with the warm-up."""
+        wanted = self.is_chosen(self.steps) & self.found
+        return pl.DataFrame({"step": self.steps[wanted], "step_s": self.lengths_s[wanted]})
+
+    def choose(self, steps: range | None, last: int | None) -> "RunSteps":
+        """Those in a range, or the last few, or the last few in a range."""
+        if steps is None and last is None:
+            return self
+        if last is not None and last < 1:
+            raise InputError(f"the last {last} steps are none")
+        if steps is not None and steps.step != 1:
+            raise InputError(f"the steps of {steps} don't follow each other")
+        known = np.unique(self.marks.step)
+        if not self.found or not len(known):
+            raise InputError("no steps were found to choose from; mark them with commlens.step()")
+        wanted = known[dataclasses.replace(self, chosen=steps).is_chosen(known)][-(last or 0) :]
+        if not len(wanted):
+            raise InputError(f"the run has only {numbers_text('step', known.tolist())}")
+        return dataclasses.replace(self, chosen=range(wanted[0], wanted[-1] + 1))
 
 
-def marked_steps(tables: Tables, arrays: RunArrays) -> RunSteps | None:
-    if not (count := max(process.steps for process in tables.processes)):
-        return None
-    follows = (pl.col("step").diff() == 1) & (pl.col("rank").diff() == 0)
-    start_ns = pl.coalesce("start_ns", pl.when(follows).then(pl.col("end_ns").shift()))
-    timed = tables.steps.select("step", step_s=(pl.col("end_ns") - start_ns) / 1e9).drop_nulls()
-    step = timed["step"].to_numpy()
-    steps = Groups.of(step)
-    lead = tables.steps.filter(pl.col("rank") == pl.col("rank").min()).sort("end_ns")
-    return RunSteps(
-        source=tables.step_source,
-        count=count,
-        steps=step[steps.firsts],
-        lengths_s=steps.sum(timed["step_s"].to_numpy()) / steps.sizes,
-        lead_slot=int(arrays.ranks.searchsorted(lead["rank"][0])) if len(lead) else 0,
-        lead_steps=lead["step"].to_numpy(),
-        lead_ends_ns=lead["end_ns"].to_numpy(),
+def find_steps(shared: tuple[RunArrays, StepMarks | None, pl.DataFrame], lead: Excerpt) -> RunSteps:
+    """From the job's marks if it has any, and from the lead's ranges and events."""
+    arrays, marks, ranges = shared
+    events = Events(lead(), arrays)
+    if not len(events):
+        none = np.zeros(0, np.int64)
+        marks = marks or StepMarks("", 0, none, none, none, none)
+        return _run_steps(marks.source or None, marks, int(marks.slot[:1].sum()), None)
+    ops, slot, sure, closing_line = RankOps.of(events), int(events.slot[0]), True, None
+    if marks is None:
+        period = find_period(ops)
+        last = len(events) - 1
+        lasts = period.lasts if period else np.union1d(np.arange(0, last, _SLICE_OPS), [last])
+        ends_ns, steps = np.maximum.accumulate(ops.end_ns[lasts]), np.arange(len(lasts))
+        columns = np.full(len(steps), slot), steps, np.full(len(steps), UNKNOWN_NS), ends_ns
+        marks = StepMarks("inferred", len(steps), *columns)
+        if period is None:
+            return _run_steps(None, marks, slot, None)
+        sure, closing_line = period.sure, _closing_line(arrays.calls.line[events.call], lasts)
+    elif marks.source == "optimizer":
+        contents = StepContents(ops, marks.end_ns[marks.rows_of(slot)], ranges)
+        marks = _with_skipped(marks, slot, contents.skipped_ends_ns())
+    contents = StepContents(ops, marks.end_ns[marks.rows_of(slot)], ranges)
+    found = _run_steps(marks.source, marks, slot, contents)
+    return dataclasses.replace(found, sure=sure, closing_line=closing_line)
+
+
+def _closing_line(lines: Integers, lasts: Integers) -> int | None:
+    line = mode(lines[lasts])
+    return None if (lines[lasts[:-1] + 1] == line).any() else line
+
+
+def _with_skipped(marks: StepMarks, slot: int, ends_ns: Integers) -> StepMarks:
+    """The other ranks get no end for a skipped step, and only leave its number out."""
+    if not len(ends_ns):
+        return marks
+    own = marks.rows_of(slot)
+    places = marks.end_ns[own].searchsorted(ends_ns)
+    before = marks.step[own][places]
+    rows, renumbered = own.start + places, marks.step + before.searchsorted(marks.step, "right")
+    return StepMarks(
+        marks.source,
+        marks.count + len(ends_ns),
+        slot=np.insert(marks.slot, rows, slot),
+        step=np.insert(renumbered, rows, before + np.arange(len(before))),
+        start_ns=np.insert(marks.start_ns, rows, UNKNOWN_NS),
+        end_ns=np.insert(marks.end_ns, rows, ends_ns),
     )
 
 
-def inferred_steps(arrays: RunArrays, one_process: Excerpt) -> RunSteps | None:
-    events = Events(one_process(), arrays)
-    launch, start, end = (events.columns[name] for name in ("launch_ns", "start_ns", "end_ns"))
-    begin_ns = np.where(start.valid, start.values, launch.values)
-    kinds = events.lanes(lambda uses: (events.calls.phrase[uses.call], uses.peer)).ids
-    sizes = np.maximum(events.calls.bytes, 0)[events.call]
-    lasts = find_step_ends(kinds, sizes, (begin_ns - begin_ns[0]) / 1e9)
-    if lasts is None:
-        return None
-    ends_ns = np.maximum.accumulate(np.where(end.valid, end.values, begin_ns)[lasts])
-    steps, slot = np.arange(len(lasts)), int(events.slot[0])
-    return RunSteps("inferred", len(lasts), steps[1:], np.diff(ends_ns) / 1e9, slot, steps, ends_ns)
+def _run_steps(
+    source: str | None, marks: StepMarks, slot: int, contents: StepContents | None
+) -> RunSteps:
+    follows = (np.diff(marks.step, prepend=-2) == 1) & (np.diff(marks.slot, prepend=-1) == 0)
+    starts_ns = np.where(marks.start_ns == UNKNOWN_NS, np.roll(marks.end_ns, 1), marks.start_ns)
+    timed = follows | (marks.start_ns != UNKNOWN_NS)
+    each = Groups.of(marks.step[timed])
+    steps = marks.step[timed][each.firsts]
+    lengths_s = each.sum((marks.end_ns - starts_ns)[timed] / 1e9) / each.sizes
 
-
-def steps_of(
-    events: Events, matches: Matches, begin: Floats, clocks: Clocks, iterations: RunSteps | None
-) -> Integers:
-    """-1 for none. A rank that marks no steps gets the lead's."""
-    own = events.columns["step"]
-    if iterations is None or not len(iterations.lead_steps) or own.valid.all():
-        return np.where(own.valid, own.values, -1)
-    clock = np.full(len(iterations.lead_steps), events.arrays.clocks[iterations.lead_slot])
-    [ends] = clocks.align(clock, Column.full(iterations.lead_ends_ns))
-    by_time = np.append(iterations.lead_steps, iterations.lead_steps[-1] + 1)[
-        ends.searchsorted(begin)
-    ]
-    # A rank can enter a collective before the lead has left the last one, but it is one op in
-    # one step. Ops that don't hold their ranks together stay in step with those around them.
-    latest = matches.operations.max(by_time)[matches.operations.ids]
-    by_time = np.where(events.is_message | events.future_taken, by_time, latest)
-    return np.where(own.valid, own.values, by_time)
+    between_s = np.zeros(len(steps))
+    if contents is not None:
+        own = marks.rows_of(slot)
+        found_s = contents.between_s(by_optimizer=source == "optimizer")[follows[own]]
+        between_s[steps.searchsorted(marks.step[own][follows[own]])] = found_s
+        between_s = np.minimum(between_s, lengths_s)
+    # A record that begins late has no warm-up in it, but a profile's first steps can be one.
+    begins = source == "profiler" or (source is not None and 0 in marks.step[:1])
+    warm = count_warmup(lengths_s) if begins else 0
+    first = int(marks.step.min()) if len(marks.step) else 0
+    if begins and len(steps):
+        first = int(steps[warm])
+    lead_slot = slot if slot in marks.slot else int(marks.slot[:1].sum())
+    microbatches = contents.microbatches if contents and source != "inferred" else None
+    return RunSteps(
+        source, marks.count, marks, lead_slot, steps, lengths_s, between_s, first, microbatches
+    )

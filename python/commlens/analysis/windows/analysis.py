@@ -1,5 +1,6 @@
 """A run, made ready to be analysed window by window."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,13 +9,21 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Integers
+from commlens.analysis.model.actions import Actions, actions_of
+from commlens.analysis.model.findings import Verdict
+from commlens.analysis.model.graph import Graph, graph_of
+from commlens.analysis.model.sampling import Sample, choose_sample, span_bounds
+from commlens.analysis.model.step_stats import WorkTable, step_stats_of, tabulate
+from commlens.analysis.model.verdict import Model
 from commlens.analysis.timeline.all_to_all import parts_of
 from commlens.analysis.timeline.building import Timeline, Window, build_timeline
 from commlens.analysis.timeline.calls import RunArrays, arrays_of
-from commlens.analysis.timeline.steps import RunSteps, inferred_steps, marked_steps
+from commlens.analysis.timeline.marks import find_marks
+from commlens.analysis.timeline.steps import RunSteps, find_steps
 from commlens.analysis.windows.cutting import Windows
 from commlens.analysis.windows.digest import Signs, digest_of, signs_of, thinned
 from commlens.analysis.windows.summary import Summary, merge, summarise
+from commlens.record.layout import Pause
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, FrameStore
 from commlens.workers import Threads, Workers
@@ -22,8 +31,16 @@ from commlens.workers import Threads, Workers
 
 class Outcome(NamedTuple):
     summary: Summary
+    verdict: Verdict
     digest: Tables  # with enough of the events to tell whether `check` has a finding
     steps: list[Integers]  # in each window
+
+
+class _Shared(NamedTuple):
+    arrays: RunArrays
+    steps: RunSteps
+    paused: bool  # some rank disabled its recording for a while
+    signs: Signs | None = None
 
 
 class WindowedAnalysis:
@@ -32,51 +49,98 @@ class WindowedAnalysis:
     ) -> None:
         self.tables = tables
         self._workers = workers = workers or Threads()
+        self._paused = any(process.pause is not Pause.NEVER for process in tables.processes)
         self.parts = parts_of(tables)
         self.arrays = arrays_of(tables, self.parts)
-        self.iterations = marked_steps(tables, self.arrays)
-        steps = float(self.iterations.count) if self.iterations else 0
-        counts = np.array([marks.events for marks in tables.store.marks])
-        if self.iterations is None and counts.any():
-            lead = int(counts.astype(np.bool_).argmax())
-            highs = (np.arange(len(counts)) == lead) * NO_BOUND
-            excerpt = tables.store.excerpt(0 * highs, highs)
-            [self.iterations] = workers.map(inferred_steps, self.arrays, [excerpt])
-            if self.iterations:
-                steps = self.iterations.count * (1 + tables.processes[lead].dropped / counts[lead])
+        marks = find_marks(tables)
+        counts = np.array([each.events for each in tables.store.marks])
+        marking = np.isin(np.arange(len(counts)), marks.slot if marks else ())
+        lead = int(((counts > 0) * (1 + marking)).argmax())
+        highs = (np.arange(len(counts)) == lead) * NO_BOUND
+        shared = self.arrays, marks, tables.ranges(slice(lead, lead + 1))
+        [self.steps] = workers.map(find_steps, shared, [tables.store.excerpt(0 * highs, highs)])
+        steps = float(self.steps.count * self.steps.found)
+        if self.steps.source == "inferred":
+            steps *= 1 + tables.processes[lead].dropped / counts[lead]
         self.windows = Windows(tables, self.arrays, steps, workers, window_events)
 
+    def of_steps(self, steps: range | None, last: int | None) -> "WindowedAnalysis":
+        """The same, of only some steps."""
+        chosen = copy.copy(self)
+        chosen.steps = self.steps.choose(steps, last)
+        return chosen
+
     def timeline(self, window: int = 0) -> Timeline:
-        return build_timeline(self.arrays, self.iterations, self.windows[window])
+        return build_timeline(self.arrays, self.steps, self.windows[window])
+
+    def judge(self, timeline: Timeline) -> Verdict:
+        """The model's verdict alone, from a timeline of the whole run."""
+        actions = actions_of(timeline, self.steps)
+        table = tabulate(step_stats_of(timeline, actions), self.steps, paused=self._paused)
+        return self._verdict(table, _graphs_of_run(timeline, actions, table))
+
+    def _verdict(self, table: WorkTable, graphs: list[Graph]) -> Verdict:
+        graph = pl.concat(graphs, rechunk=True) if graphs else None
+        return Model(self.tables, self.arrays, self.steps, table).judge(graph, choose_sample(table))
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
-        signs = None if len(self.windows) == 1 else signs_of(self.tables, self.parts)
-        digests, steps = [], []
+        tables = self.tables
+        signs = None if len(self.windows) == 1 else signs_of(tables, self.parts)
+        shared = _Shared(self.arrays, self.steps, self._paused, signs)
+        digests, steps, graphs = [], [], []
 
         def summaries() -> Iterator[Summary]:
-            shared = self.arrays, self.iterations, signs
-            for summary, digest in self._workers.map(_analyse, shared, self.windows):
+            for summary, digest, graph in self._workers.map(_analyse, shared, self.windows):
                 tick(1)
                 steps.append(summary.sums["steps"].keys["step"])
+                graphs.extend(graph)
                 if digest is not None:
                     digests.append(digest)
                     if sum(map(len, digests)) > 2 * len(digests[0]) + 50_000:
                         digests[:] = [thinned(pl.concat(digests))]
                 yield summary
 
-        summary, tables = merge(summaries()), self.tables
+        summary = merge(summaries())
+        table = tabulate(summary.stats, self.steps, paused=self._paused)
+        if len(self.windows) > 1:
+            # Which steps are worth replaying is only known now, so those are read again.
+            sample = choose_sample(table)
+            bounds = span_bounds(sample, summary.stats, len(self.arrays.ranks))
+            spans = (
+                (
+                    self.windows.between(*each),
+                    Sample(*(column[sample.span == span] for column in sample)),
+                )
+                for span, each in zip(np.unique(sample.span), bounds, strict=True)
+            )
+            graphs += self._workers.map(_graph_of_span, (shared, table.slots), spans)
         if digests:
             launches = thinned(pl.concat(digests)).drop("pinned").sort("process", "number")
-            tables = dataclasses.replace(
-                tables, store=FrameStore(launches, self.arrays.ranks.tolist())
-            )
-        return Outcome(summary, tables, steps)
+            store = FrameStore(launches, self.arrays.ranks.tolist())
+            tables = dataclasses.replace(tables, store=store)
+        return Outcome(summary, self._verdict(table, graphs), tables, steps)
 
 
-def _analyse(
-    shared: tuple[RunArrays, RunSteps | None, Signs | None], window: Window
-) -> tuple[Summary, pl.DataFrame | None]:
-    arrays, iterations, signs = shared
-    timeline = build_timeline(arrays, iterations, window)
-    summary = summarise(timeline, has_steps=iterations is not None, exact=window.is_whole)
-    return summary, None if signs is None else digest_of(timeline, signs)
+def _analyse(shared: _Shared, window: Window) -> tuple[Summary, pl.DataFrame | None, list[Graph]]:
+    """A window that is the whole run has its graph, and any other its digest."""
+    timeline = build_timeline(shared.arrays, shared.steps, window)
+    actions = actions_of(timeline, shared.steps)
+    stats = step_stats_of(timeline, actions)
+    graphs = []
+    if window.is_whole:
+        table = tabulate(stats, shared.steps, paused=shared.paused)
+        graphs = _graphs_of_run(timeline, actions, table)
+    del actions
+    summary = summarise(timeline, stats, shared.steps, exact=window.is_whole)
+    return summary, None if shared.signs is None else digest_of(timeline, shared.signs), graphs
+
+
+def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[Graph]:
+    sample = choose_sample(table)
+    return [graph_of(timeline, actions, sample, table.slots)] if len(sample.steps) else []
+
+
+def _graph_of_span(context: tuple[_Shared, Integers], span: tuple[Window, Sample]) -> Graph:
+    (shared, slots), (window, sample) = context, span
+    timeline = build_timeline(shared.arrays, shared.steps, window)
+    return graph_of(timeline, actions_of(timeline, shared.steps), sample, slots)

@@ -76,14 +76,25 @@ class Windows:
                 self._tables.store.excerpt(lows, highs), lows, highs, self._origins_ns, True
             )
         first, last = self._cuts[:, index], self._cuts[:, index + 1]
-        shifts_ns = (1e9 * _offsets_at(self._fits, self._cuts_s[index])).astype(np.int64)
         return Window(
             excerpt=self._excerpt(first - self._margins, last + self._margins),
             lows=self._number_at(first),
             highs=self._number_at(last),
-            origins_ns=self._origins_ns + shifts_ns,
+            origins_ns=self._origins_at(index),
             is_whole=False,
         )
+
+    def between(self, lows: Integers, highs: Integers) -> Window:
+        """Any of each process's events, by their numbers, and the few that follow."""
+        slot = int((highs - lows).argmax())
+        mark = self._marks[slot].numbers.searchsorted(lows[slot], "right") - 1
+        index = int(np.clip(self._cuts[slot].searchsorted(mark, "right") - 1, 0, self._count - 1))
+        excerpt = self._tables.store.excerpt(lows, highs + _LEAST_MARGIN)
+        return Window(excerpt, lows, highs, self._origins_at(index), is_whole=False)
+
+    def _origins_at(self, index: int) -> Integers:
+        shifts_s = _offsets_at(self._fits, self._cuts_s[index])
+        return self._origins_ns + (1e9 * shifts_s).astype(np.int64)
 
     def _number_at(self, mark: Integers) -> Integers:
         return self._numbers[np.where(mark < self._lengths, self._firsts + np.maximum(mark, 0), -1)]

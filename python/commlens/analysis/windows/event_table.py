@@ -33,9 +33,9 @@ def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
         "index": np.arange(len(events)),
         "operation": np.where(matches.numbered, matches.operations.ids, -1),
         "match": np.where(matches.matched, matches.operations.ids, -1),
-        "late": phases.late,
+        "late": np.where(matches.matched, phases.late, -1),
         "operation_bytes": phases.bytes,
-        "step": timeline.step,
+        "step": timeline.step if analysis.steps.found else np.full(len(events), -1),
     }
     floats = {
         **timeline.times._asdict(),

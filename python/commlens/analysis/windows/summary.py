@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlens.analysis.arrays import Flags, Groups, Integers, Runs, fresh_part, known, only
-from commlens.analysis.model.step_stats import RankStepStats, join_step_stats, step_stats_of
+from commlens.analysis.model.step_stats import RankStepStats
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.timeline.clocks import Reading
 from commlens.analysis.timeline.matching import Unusable
+from commlens.analysis.timeline.steps import RunSteps
 from commlens.analysis.windows.sums import Pile, Sums, sketch
 from commlens.record import layout
 
@@ -27,17 +28,17 @@ Values = Iterator[tuple[str, NDArray[Any]]]
 
 @dataclass(frozen=True)
 class Summary:
-    # "uses" by process, call, peer and size; "steps"; and a sketch for each of BANDWIDTHS and of
-    # "transfer_s". Each of MEANS is a sum, and has a count under `known_` and its name.
+    # "uses" by process, call, peer and size; "steps"; and a sketch for each of BANDWIDTHS. Each of
+    # MEANS is a sum, and has a count under `known_` and its name.
     sums: dict[str, Sums]
-    cells: RankStepStats
+    stats: RankStepStats
     unusable: Integers  # counts, by reason
     readings: list[Reading]
-    began_s: float
-    ended_s: float
 
 
-def summarise(timeline: Timeline, *, has_steps: bool, exact: bool) -> Summary:
+def summarise(
+    timeline: Timeline, stats: RankStepStats, run_steps: RunSteps, *, exact: bool
+) -> Summary:
     events, matches, phases, own = timeline.events, timeline.matches, timeline.phases, timeline.own
     calls = events.calls
     # The margins' events are in groups of their own, which are left out.
@@ -46,7 +47,7 @@ def summarise(timeline: Timeline, *, has_steps: bool, exact: bool) -> Summary:
     firsts = uses.firsts[own[uses.firsts]]
     call, peer, size = events.call[firsts], events.peer[firsts], phases.bytes[firsts]
     keys = {"slot": events.slot[firsts], "call": call, "peer": peer, "size": size}
-    sums = {"uses": _summed(uses, keys, _shared_values(timeline), _use_values(timeline))}
+    sums = {"uses": _summed(uses, keys, _shared_values(timeline), _use_values(timeline, run_steps))}
 
     steps = Runs.of(~own, timeline.step)
     step = timeline.step[steps.firsts[own[steps.firsts]]]
@@ -55,36 +56,28 @@ def summarise(timeline: Timeline, *, has_steps: bool, exact: bool) -> Summary:
     kinds = {"kind": calls.kind[call], "size": size}
     for name in BANDWIDTHS:
         sums[name] = sketch(kinds, uses.ids, only(own, getattr(phases, name)), exact=exact)
-    flows = {"flow": calls.flow[call], "peer": peer, "size": size}
-    transfer_s = only(own & known(phases.busbw), phases.transfer_s)
-    sums["transfer_s"] = sketch(flows, uses.ids, transfer_s, exact=exact)
 
     unusable = np.where(phases.seen_late, Unusable.END_SEEN_LATE, matches.unusable)
     return Summary(
         sums=sums,
-        cells=step_stats_of(timeline, has_steps=has_steps),
+        stats=stats,
         unusable=np.bincount(unusable[own], minlength=len(Unusable) + 1),
         readings=timeline.clocks.readings(),
-        began_s=float(timeline.times.begin[own].min(initial=np.inf)),
-        ended_s=float(np.fmax.reduce(timeline.times.end[own], initial=-np.inf)),
     )
 
 
 def merge(summaries: Iterable[Summary]) -> Summary:
     """Takes them in the order of their windows."""
     piles: dict[str, Pile] = defaultdict(Pile)
-    cells, readings, unusable, began_s, ended_s = [], [], [], np.inf, -np.inf
+    stats, readings, unusable = [], [], []
     for summary in summaries:
         for name, sums in summary.sums.items():
             piles[name].add(sums)
-        cells.append(summary.cells)
+        stats.append(summary.stats)
         readings += summary.readings
         unusable.append(summary.unusable)
-        began_s, ended_s = min(began_s, summary.began_s), max(ended_s, summary.ended_s)
     totals = {name: pile.total() for name, pile in piles.items()}
-    return Summary(
-        totals, join_step_stats(cells), np.sum(unusable, axis=0), readings, began_s, ended_s
-    )
+    return Summary(totals, np.concatenate(stats), np.sum(unusable, axis=0), readings)
 
 
 def _summed(groups: Groups, keys: dict[str, Integers], *sources: Values) -> Sums:
@@ -113,9 +106,15 @@ def _leads(groups: Groups) -> Flags:
     return leads
 
 
-def _use_values(timeline: Timeline) -> Values:
+def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     events, phases, times = timeline.events, timeline.phases, timeline.times
     yield "operations", _leads(timeline.matches.operations) & timeline.matches.numbered
+    numbers = steps.steps[steps.steady]
+    steady = (timeline.step >= numbers.min(initial=2**62)) & (
+        timeline.step <= numbers.max(initial=-1)
+    )
+    yield "steady_events", steady
+    yield "steady_s", np.where(steady & known(phases.duration_s), phases.duration_s, 0)
     yield "failed", events.status == layout.FAILED
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")

@@ -1,7 +1,8 @@
-"""Who is named, on simulated jobs."""
+"""What is found to slow a job down, on simulated jobs."""
 
 import dataclasses
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 import commlens
 from commlens.views.terminal import report_text
-from support.cli import commlens_cli
+from support.cli import commlens_cli, shared_data
+from support.drawn_jobs import draw_job, is_right
 from support.simulator import ACTIVATION_BYTES, BUCKET_BYTES, BUCKETS, Job, Slow, simulate, write
 
 SHAPES = {
@@ -23,6 +25,10 @@ SHAPES = {
     "all": Job(pp=2, dp=2, tp=2, experts=True, microbatches=4),
 }
 SKEWED = {"max_offset_s": 5, "max_drift": 100e-6, "ranks_per_host": 1}
+PRODUCTION = [
+    ("slow-worker", "rank", (0,), 46.6, 23.5),
+    ("slow-stage", "stage", (6, 7), 2.21, 1.84),
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +42,15 @@ def report_of(writers):
 
 
 def named(report):
-    return [straggler.rank for straggler in report.stragglers]
+    return sorted(straggler.rank for straggler in report.stragglers)
+
+
+def found(report):
+    return [(slowdown.kind, slowdown.ranks) for slowdown in report.slowdowns]
 
 
 @pytest.mark.parametrize("marks_steps", [True, False])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape != "pipeline"])
 def test_only_the_slow_rank_is_named_with_its_delay(report_of, shape, marks_steps):
     job = SHAPES[shape]
     slow = (Slow(1, 0.05, spread=True),)
@@ -55,6 +65,67 @@ def test_only_the_slow_rank_is_named_with_its_delay(report_of, shape, marks_step
     )
     true_step_s = simulate(dataclasses.replace(job, slow=slow)).step_s
     assert report.steps.mean_s == pytest.approx(true_step_s, rel=0.02)
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_a_heavy_stage_gains_what_evening_it_out_would(report_of, dp):
+    job = Job(pp=4, dp=dp, microbatches=8)
+    report = report_of(job, stage_work=(0.8, 0.8, 0.8, 1.6), **SKEWED)
+    assert found(report) == [("stage", tuple(range(3 * dp, 4 * dp)))]
+    assert report.balanced_step_s == pytest.approx(simulate(job).step_s, rel=0.03)
+    assert "The last pipeline stage (rank" in report_text(report)
+    assert "has 2 times the work of the others" in report_text(report)
+
+
+def test_a_slow_host_is_one_finding(report_of):
+    job = Job(dp=32)
+    report = report_of(job, slow=tuple(Slow(rank, 0.05, spread=True) for rank in range(8, 16)))
+    [slowdown] = report.slowdowns
+    assert (slowdown.ranks, slowdown.hosts) == (tuple(range(8, 16)), ("host-1",))
+    assert slowdown.expected_step_s == pytest.approx(simulate(job).step_s, rel=0.03)
+    assert slowdown.message.startswith("Ranks 8-15 (all of host-1) hold the job up")
+
+
+def test_uneven_lengths_name_no_rank(report_of):
+    job = Job(dp=64, lengths=0.3, steps=30)
+    report = report_of(job)
+    assert (found(report), report.stragglers) == ([("imbalance", ())], ())
+    evened_s = simulate(dataclasses.replace(job, evened=True)).step_s
+    assert report.balanced_step_s == pytest.approx(evened_s, rel=0.05)
+
+
+@pytest.mark.parametrize("every", [2, 5])
+@pytest.mark.parametrize("marks_steps", [True, False])
+def test_a_regular_pause_is_neither_a_slow_rank_nor_the_step(report_of, every, marks_steps):
+    steps = range(3, 40, every)
+    job = Job(dp=2, tp=2, steps=40, marks_steps=marks_steps)
+    report = report_of(job, pauses=(Slow(0, 0.2, steps),))
+    assert (found(report), report.steps.count) == ([("pause", (0,))], 40)
+    assert report.slowdowns[0].steps == tuple(steps)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(24) if seed % 3 < 2])
+def test_drawn_jobs_with_one_fault_or_none(report_of, seed):
+    """Of two faults one can hide the other. benchmarks/slowdowns.py counts how often."""
+    job, faults = draw_job(seed, max_size=16)
+    report = report_of(job)
+    assert is_right(report.slowdowns, faults), (found(report), faults)
+    assert (report.steps.count, report.replay_error < 0.02) == (job.steps, True)
+
+
+def test_a_job_that_gets_slower_says_from_which_step(report_of):
+    slow = tuple(Slow(rank, 0.03, range(25, 40)) for rank in range(4))
+    report = report_of(Job(steps=40), slow=slow)
+    assert (report.slowdowns, report.steps.slower_from.step) == ((), 25)
+    assert report_text(report).startswith("The job is slower from step 25 on")
+
+
+@pytest.mark.parametrize(("name", "kind", "ranks", "step_s", "balanced_s"), PRODUCTION)
+def test_production_jobs_get_their_published_answers(name, kind, ranks, step_s, balanced_s):
+    report = commlens.load(shared_data(f"production/{name}")).report()
+    assert (found(report), named(report)) == ([(kind, ranks)], list(ranks))
+    assert report.steps.mean_s == pytest.approx(step_s, rel=0.01) and report.replay_error < 0.02
+    assert report.balanced_step_s == pytest.approx(balanced_s, rel=0.06)
 
 
 def test_the_line_is_the_one_that_the_rank_was_late_for(report_of):
@@ -114,7 +185,8 @@ def test_a_rank_that_is_always_late_is_not_taken_for_a_clock_that_is_off(writers
     assert (report.clocks[0].offset_s, report.clocks[0].error_s) == pytest.approx(
         (7, 0.051), abs=1e-3
     )
-    assert [(each.rank, round(each.delay_s, 2)) for each in report.stragglers] == [(1, 0.5)]
+    [straggler] = report.stragglers
+    assert (straggler.rank, straggler.delay_s) == (1, pytest.approx(0.05 * report.judged_steps))
 
 
 def test_clocks_that_contradict_each_other_are_null(writers, tmp_path):
@@ -131,7 +203,7 @@ def test_clocks_that_contradict_each_other_are_null(writers, tmp_path):
 def test_a_rank_that_is_slow_for_a_while(report_of):
     report = report_of(Job(steps=100), slow=(Slow(3, 0.03, range(40, 61)),))
     assert [(each.rank, each.steps) for each in report.stragglers] == [(3, tuple(range(40, 61)))]
-    assert "a step in steps 40-60, before all_reduce at train.py:40" in report_text(report)
+    assert "Rank 3 holds the job up in steps 40-60: " in report_text(report)
 
 
 @pytest.mark.parametrize("size", [4, 32])
@@ -141,13 +213,15 @@ def test_another_rank_in_each_step(report_of, size):
     assert [(each.step, each.rank) for each in report.slow_steps] == [
         (n, n % size) for n in range(1, 20)
     ]
-    assert report_text(report).startswith("A different rank holds the job up from step to step")
+    assert (found(report), report.stragglers) == ([("pause", ())], ())
+    assert report.slowdowns[0].cost_s == pytest.approx(0.05, rel=0.1)
 
 
-def test_the_slower_of_two_is_named_and_the_step_without_it_still_has_the_other(report_of):
+def test_two_slow_ranks_are_one_finding_as_mending_one_gains_little(report_of):
     report = report_of(Job(dp=8), slow=(Slow(1, 0.05), Slow(6, 0.03)))
-    assert named(report) == [1]
-    assert report.stragglers[0].expected_step_s == pytest.approx(0.13, rel=0.05)
+    assert found(report) == [("rank", (1, 6))]
+    assert [each.delay_s / 19 for each in report.stragglers] == pytest.approx([0.05, 0.03], 0.05)
+    assert report.balanced_step_s == pytest.approx(simulate(Job(dp=8)).step_s, rel=0.03)
 
 
 def test_a_slow_group_is_not_a_late_rank(report_of):
@@ -177,6 +251,29 @@ def test_those_who_waited_for_a_missing_rank_are_not_blamed(writers, tmp_path):
     assert "No rank holds" not in report_text(report)
 
 
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.sampled_from(["absent", "wrapped", "clocks"]), st.data())
+def test_poor_records_give_a_weaker_statement_and_never_a_wrong_one(writers, seed, harm, data):
+    job, faults = draw_job(seed - seed % 3 + data.draw(st.integers(0, 1)), max_size=16)
+    if harm == "clocks":
+        job = dataclasses.replace(job, max_offset_s=10_000, max_drift=1e-3)
+    harmed = data.draw(st.integers(0, job.size - 1))
+    with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as short:
+        write(truth := simulate(job), writers, Path(whole))
+        if harm != "clocks":
+            next(Path(whole).glob(f"rank-{harmed}.*")).unlink()
+        if harm == "wrapped":
+            write(truth, writers, Path(short), limit_bytes=2**16)
+            shutil.move(next(Path(short).glob(f"rank-{harmed}.*")), whole)
+        report = commlens.load(whole).report()
+    for kind, ranks in found(report):
+        if kind != "communication":
+            [fault] = faults
+            assert set(ranks) <= set(fault.ranks) and (kind == fault.kind or report.doubt)
+    if faults or harm == "absent":
+        assert "No rank holds" not in report_text(report)
+
+
 def test_a_job_that_repeats_nothing_has_no_steps(writers, tmp_path):
     for rank in range(2):
         with writers.open(tmp_path, rank=rank, world_size=2) as writer:
@@ -186,7 +283,8 @@ def test_a_job_that_repeats_nothing_has_no_steps(writers, tmp_path):
                 writer.run(op, seq=seq, launch_ns=start_ns, duration_ns=1000 + late_ns * (1 - rank))
     report = commlens.load(tmp_path).report()
     assert report.steps is None
-    assert report_text(report).startswith("Rank 1 holds the job up: 1 s in all, before all_reduce")
+    assert report_text(report).startswith("Rank 1 holds the job up: 1 s more work in all")
+    assert "There may be more: no steps were found" in report_text(report)
 
 
 def test_an_op_is_in_one_inferred_step_even_if_a_rank_starts_it_early(writers, tmp_path):
@@ -226,7 +324,7 @@ def test_breakdowns(report_of):
 def test_a_thousand_ranks_stay_on_one_screen(report_of):
     slow = tuple(Slow(rank, 0.05) for rank in range(8, 1000, 100))
     report = report_of(Job(dp=125, tp=8, layers=1, steps=5, max_offset_s=1), slow=slow)
-    assert named(report) and set(named(report)) <= {each.rank for each in slow}
+    assert found(report) == [("rank", tuple(each.rank for each in slow))]
     assert len(report_text(report).splitlines()) <= 24
 
 
@@ -237,9 +335,13 @@ def test_diff_says_what_changed_and_can_fail(writers, tmp_path):
     paths = tmp_path / "a", tmp_path / "b"
 
     text = commlens_cli("diff", *paths).stdout
-    assert text.startswith("A step takes 15") and "Newly late: rank 2." in text
+    assert text.startswith("A step takes 15") and "New in B: Rank 2 holds the job up" in text
     result = json.loads(commlens_cli("diff", *paths, "--threshold", 10, "--json", status=1).stdout)
     assert (result["regressed"], result["stragglers_after"]) == (True, [2])
+    assert ([each["ranks"] for each in result["slowdowns_came"]], result["slowdowns_went"]) == (
+        [[2]],
+        [],
+    )
     assert result["time_s"]["percent"] == pytest.approx(48, abs=3)
     assert "within the threshold" in commlens_cli("diff", *paths[::-1], "--threshold", 10).stdout
     assert "does not exist" in commlens_cli("diff", paths[0], tmp_path / "c", status=2).stderr

@@ -1,0 +1,140 @@
+#include "process/ranges.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "process/recorder.h"
+#include "record/clock.h"
+
+namespace commlens {
+namespace {
+
+// python/commlens/tables/ranges.py has the same names.
+constexpr std::string_view kOptimizerPrefix = "Optimizer.step#";
+constexpr std::string_view kLoaderPrefix = "enumerate(DataLoader)#";
+constexpr std::string_view kDdpPrefix = "DistributedDataParallel.forward";
+constexpr std::string_view kFsdpPrefix = "FSDP::root_pre_forward";
+constexpr std::string_view kCompiledStep = "Optimizer.step#compiled";
+
+// FSDP2 opens a dozen ranges per module, most of them too short to explain any delay.
+constexpr int64_t kLeastRangeNs = 1'000'000;
+
+/// Keeps a loop of ranges from pushing the events out of the record. Any thread may call it; a
+/// race only lets a range more or less through.
+class Allowance {
+ public:
+  /// `earned` never falls: it is how many ranges the job has made room for since it began.
+  bool take(uint64_t earned) {
+    const uint64_t used = std::max(used_.load(), earned - std::min(earned, kMostSaved));
+    if (used >= earned) {
+      return false;
+    }
+    used_ = used + 1;
+    return true;
+  }
+
+  static constexpr uint64_t kMostSaved = 1024;
+
+ private:
+  std::atomic<uint64_t> used_ = 0;
+};
+
+struct OptimizerThread {
+  int open_steps = 0;
+  uint32_t optimizer = 0;
+  uint64_t autograd_nodes = 0;  // these two at its last step
+  uint64_t events = 0;
+  bool runs_forward = false;  // it has done so between two steps
+};
+
+thread_local OptimizerThread optimizer_thread;
+std::atomic<uint64_t> rounds = 0;
+std::atomic<uint32_t> forward_passes = 0;
+Allowance pass_allowance;
+Allowance other_allowance;
+
+/// One range per event, 32 per round of the optimizer, and 20 a second.
+uint64_t rangesEarned(const record::Writer& writer, int64_t now_ns) {
+  return Allowance::kMostSaved + writer.events() + (32 * rounds) + (now_ns / 50'000'000);
+}
+
+record::Writer* activeWriter() {
+  const Recorder& recorder = Recorder::get();
+  return recorder.enabled() ? recorder.writerIfMade() : nullptr;
+}
+
+void endOptimizerStep(std::string_view name, record::RangeBody body, uint64_t autograd_nodes) {
+  OptimizerThread& last = optimizer_thread;
+  const record::Writer* made = Recorder::get().writerIfMade();
+  const uint64_t events = made == nullptr ? 0 : made->events();
+  const bool after_forward = std::exchange(last.autograd_nodes, autograd_nodes) != autograd_nodes;
+  const bool after_op = std::exchange(last.events, events) != events;
+  // A thread that gets its gradients without autograd has only its ops to go by.
+  const bool opens_round = after_forward || (after_op && !last.runs_forward);
+  last.runs_forward = last.runs_forward || (after_forward && rounds > 0);
+  body.round = opens_round ? ++rounds : rounds.load();
+  body.optimizer = std::max(std::exchange(optimizer_thread.optimizer, 0), 1U);
+  if (record::Writer* writer = activeWriter()) {
+    writer->addRange(name, body);
+  }
+}
+
+}  // namespace
+
+OpenRange::Role OpenRange::roleOf(std::string_view name) {
+  if (name.starts_with(kOptimizerPrefix)) {
+    return Role::kOptimizer;
+  }
+  if (name.starts_with(kDdpPrefix) || name.starts_with(kFsdpPrefix)) {
+    return Role::kForward;
+  }
+  return name.starts_with(kLoaderPrefix) ? Role::kLoader : Role::kOther;
+}
+
+OpenRange::OpenRange(std::string_view name)
+    : role_(roleOf(name)), thread_(gettid()), start_ns_(record::nowNs()) {
+  if (role_ == Role::kOptimizer) {
+    ++optimizer_thread.open_steps;
+  } else if (role_ == Role::kForward) {
+    ++forward_passes;
+  }
+}
+
+void OpenRange::close(std::string_view name, uint64_t autograd_nodes) const {
+  const record::RangeBody body{.start_ns = start_ns_, .end_ns = record::nowNs(), .thread = thread_};
+  if (role_ == Role::kOptimizer) {
+    // An optimizer that wraps another steps once.
+    optimizer_thread.open_steps = std::max(optimizer_thread.open_steps - 1, 0);
+    if (optimizer_thread.open_steps == 0) {
+      endOptimizerStep(name, body, autograd_nodes);
+    }
+    return;
+  }
+  record::Writer* writer = activeWriter();
+  if (writer == nullptr || (role_ == Role::kOther && body.end_ns - start_ns_ < kLeastRangeNs)) {
+    return;
+  }
+  Allowance& allowance = role_ == Role::kOther ? other_allowance : pass_allowance;
+  if (allowance.take(rangesEarned(*writer, body.end_ns))) {
+    writer->addRange(name, body);
+  }
+}
+
+[[gnu::hot]] uint32_t forwardPasses() {
+  return forward_passes.load(std::memory_order_relaxed);
+}
+
+void noteOptimizerStep(const void* optimizer, uint64_t autograd_nodes) {
+  // Objects are 16 bytes apart at least.
+  optimizer_thread.optimizer = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(optimizer) >> 4);
+  if (optimizer_thread.open_steps == 0) {
+    const int64_t now_ns = record::nowNs();
+    endOptimizerStep(kCompiledStep, {.start_ns = now_ns, .end_ns = now_ns, .thread = gettid()},
+                     autograd_nodes);
+  }
+}
+
+}  // namespace commlens

@@ -1,0 +1,33 @@
+// The named ranges that torch and the job open with record_function, and the optimizer's steps.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace commlens {
+
+/// A range from its start to its end, which may come on another thread.
+class OpenRange {
+ public:
+  explicit OpenRange(std::string_view name);
+  /// `autograd_nodes` is how many the calling thread has made, which only a forward pass raises.
+  void close(std::string_view name, uint64_t autograd_nodes) const;
+
+ private:
+  enum class Role : uint8_t { kOptimizer, kLoader, kForward, kOther };
+
+  static Role roleOf(std::string_view name);
+
+  Role role_;
+  int32_t thread_;
+  int64_t start_ns_;
+};
+
+/// How many DDP or FSDP has begun. It tells one microbatch's buckets from the next one's.
+[[nodiscard]] uint32_t forwardPasses();
+
+/// Says which optimizer has just stepped on this thread. In compiled code, which opens no range,
+/// this is all that is heard of the step.
+void noteOptimizerStep(const void* optimizer, uint64_t autograd_nodes);
+
+}  // namespace commlens

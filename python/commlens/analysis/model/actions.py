@@ -1,0 +1,96 @@
+"""What each rank did, in order: it worked, launched an op, waited for one, or ended a step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from commlens.analysis.arrays import Flags, Floats, Integers, in_order, latest_earlier
+from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.timeline.marks import UNKNOWN_NS
+from commlens.analysis.timeline.steps import RunSteps
+from commlens.record.column import Column
+
+
+class Actions(NamedTuple):
+    """By process and time. An action that neither launches nor waits ends its step."""
+
+    event: Integers  # of a step's end, the last that the step launched
+    slot: Integers
+    step: Integers
+    launches: Flags
+    waits: Flags  # a blocking call does both
+    free_since: Floats  # when the action before was over; -inf for the first
+    work_s: Floats  # from then until this one; NaN where that isn't known
+    until: Floats
+
+
+def actions_of(timeline: Timeline, steps: RunSteps) -> Actions:
+    slot, begin = timeline.events.slot, timeline.times.begin
+    held_from, held_to = timeline.blocking.held_from, timeline.blocking.held_to
+    # On a GPU, ops of different streams don't start in the order of their launch.
+    launched = np.arange(len(slot))[in_order(slot, begin)]
+    begin, held_from, held_to = begin[launched], held_from[launched], held_to[launched]
+    step = np.maximum.accumulate(timeline.step[launched] + 1 + (slot << 40)) - (slot << 40) - 1
+    is_last = np.diff(slot, append=-1) != 0
+    following = np.where(is_last, np.inf, np.roll(begin, -1))
+
+    waited = held_to >= held_from
+    at_once = waited & (held_from <= begin) & (held_to <= following)
+    later = np.flatnonzero(waited & ~at_once)
+    lasts = np.flatnonzero(is_last | (np.diff(step, append=-2) != 0))
+    marked = _marked(timeline, steps, "end_ns", slot[lasts], step[lasts])
+    marked = marked.clip(begin[lasts], following[lasts])
+
+    # A wait stands where it ends, as the rank may launch more on other streams until then.
+    rows = np.concatenate([np.arange(len(slot)), later, lasts])
+    at = np.concatenate([begin, held_to[later], np.fmin(marked, following[lasts])])
+    order = _merged(slot[rows], at, len(slot), np.concatenate([later, lasts]), following)
+    since = np.concatenate([begin, held_from[later], marked])[order]
+    until = np.concatenate([np.where(at_once, held_to, begin), held_to[later], marked])[order]
+    launches = order < len(slot)
+    waits = np.concatenate([at_once, np.ones(len(later), np.bool_), np.zeros(len(lasts), np.bool_)])
+    rows, waits = rows[order], waits[order]
+    slot, step = slot[rows], step[np.cumsum(launches) - 1]
+
+    unmarked = np.isnan(until)
+    until[unmarked], since[unmarked] = -np.inf, np.inf
+    free_since = latest_earlier(slot, until)
+    opens = np.flatnonzero((np.diff(slot, prepend=-1) != 0) | (np.diff(step, prepend=-2) > 1))
+    started = np.minimum(
+        _marked(timeline, steps, "start_ns", slot[opens], step[opens]), since[opens]
+    )
+    free_since[opens] = np.where(np.isnan(started), free_since[opens], started)
+    idle_from = np.minimum(since, -latest_earlier(-slot[::-1], -since[::-1])[::-1])
+    work_s = np.where(unmarked, 0, np.maximum(idle_from - free_since, 0))
+    work_s[np.isinf(work_s)] = np.nan
+    until = np.maximum(until, free_since)
+    return Actions(launched[rows], slot, step, launches, waits, free_since, work_s, until)
+
+
+def _merged(
+    slot: Integers, at: Floats, launches: int, after: Integers, following: Floats
+) -> Integers:
+    """The order of the launches, which come first and are sorted, and of the other actions.
+
+    Each of those comes `after` a launch, and nearly always before the one that follows it.
+    """
+    at, after = at[launches:], after.copy()
+    overtaken = np.flatnonzero(at > following[after])
+    for own in np.split(overtaken, np.flatnonzero(np.diff(slot[after[overtaken]])) + 1):
+        if len(own):
+            low, high = slot[:launches].searchsorted(slot[after[own[0]]] + np.arange(2))
+            after[own] = low + following[low:high].searchsorted(at[own])
+    others = np.lexsort((at, after))
+    return np.insert(np.arange(launches), after[others] + 1, launches + others)
+
+
+def _marked(
+    timeline: Timeline, steps: RunSteps, name: str, slot: Integers, step: Integers
+) -> Floats:
+    """When these ranks marked the start or the end of these steps; NaN if they didn't."""
+    if not steps.has_marks or not len(steps.marks.slot):
+        return np.full(len(slot), np.nan)
+    rows = steps.marks.find(slot, step)
+    marks_ns = getattr(steps.marks, name)[rows]
+    column = Column(marks_ns, (rows >= 0) & (marks_ns != UNKNOWN_NS))
+    return timeline.clocks.align(timeline.events.arrays.clocks[slot], column)[0]

@@ -1,0 +1,32 @@
+"""The named ranges of a record, and the optimizer's steps among them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from commlens.readers.record_file import read_record
+from commlens.record.column import Integers
+from commlens.tables.schemas import RANGE_SCHEMA
+
+
+def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
+    """Rows of `OPTIMIZER_SCHEMA`."""
+    steps = ranges[ranges["optimizer"] != 0]
+    steps = steps[np.diff(steps["round"], append=-1) != 0]
+    columns = np.full(len(steps), rank), steps["round"], steps["optimizer"], steps["end_ns"]
+    return np.stack(columns, axis=1)
+
+
+def ranges_frame(rank: int, ranges: NDArray[Any], names: dict[int, str | None]) -> pl.DataFrame:
+    columns = {name: ranges[name].astype(np.int64) for name in list(RANGE_SCHEMA)[1:]}
+    name = pl.col("name").replace_strict(names, default=None, return_dtype=pl.String)
+    frame = pl.DataFrame(columns).with_columns(name, rank=pl.lit(rank, pl.Int64))
+    return frame.select(*RANGE_SCHEMA)
+
+
+def read_ranges(path: Path) -> pl.DataFrame:
+    record = read_record(path, last=0)
+    return ranges_frame(record.header.rank, record.ranges, record.range_names)

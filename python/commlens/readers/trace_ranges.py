@@ -1,0 +1,32 @@
+"""The named ranges of a trace that tell its steps, and the optimizer's among them."""
+
+import numpy as np
+import polars as pl
+
+from commlens.readers.trace_file import Trace
+from commlens.tables.ranges import OPTIMIZER
+from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
+
+
+def ranges_of(trace: Trace, rank: int) -> pl.DataFrame:
+    """As they ended, with how many `backward` nodes had run by then."""
+    spans = sorted(trace.ranges, key=lambda span: span.end_us)
+    rows = [
+        (rank, span.name, None, trace.ns(span.start_us), trace.ns(span.end_us)) for span in spans
+    ]
+    backward = np.sort(trace.backward_us).searchsorted([span.end_us for span in spans])
+    return pl.DataFrame(rows, RANGE_SCHEMA, orient="row").with_columns(backward=backward)
+
+
+def optimizer_rounds(ranges: pl.DataFrame) -> pl.DataFrame:
+    """Takes a process's cycles one after the other. Only its class tells an optimizer apart."""
+    steps = ranges.filter(pl.col("name").str.starts_with(OPTIMIZER))
+    inner = pl.col("start_ns") >= pl.col("start_ns").shift(-1)
+    opens = (pl.col("backward").diff() != 0).fill_null(True) | (pl.col("backward").max() == 0)
+    return (
+        steps.filter(~inner.fill_null(False))
+        .with_columns(round=opens.cum_sum(), optimizer=pl.col("name").rank("dense"))
+        .unique("round", keep="last", maintain_order=True)
+        .select(*OPTIMIZER_SCHEMA)
+        .cast(OPTIMIZER_SCHEMA)
+    )
