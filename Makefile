@@ -6,8 +6,8 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
-BENCHMARKS ?= overhead steady_state training_step record_size real_jobs stragglers diagnosis \
-	large_runs workloads
+BENCHMARKS ?= overhead steady_state training_step record_size real_jobs slow_jobs slowdowns \
+	diagnosis large_runs workloads
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
@@ -23,8 +23,8 @@ cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as 
 	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
-.PHONY: demo test test-cpp test-python test-slow test-mpi test-gpu test-backend gpu-kit
-.PHONY: benchmark lint format hook native-tests clean
+.PHONY: demo test test-cpp test-python test-slow test-frameworks test-mpi test-gpu test-backend
+.PHONY: gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
 	rm -rf $(BUILD)/demo
@@ -38,10 +38,13 @@ test-cpp: native-tests
 	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300
 
 test-python: native-tests
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow and not frameworks'
 
 test-slow: hook
 	$(BIN)/pytest -m slow
+
+test-frameworks: hook $(VENV)/.frameworks
+	$(BIN)/pytest tests/frameworks
 
 test-mpi:
 	tests/backends/in-debian $(BUILD)/debian \
@@ -103,6 +106,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.lint: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e '.[lint]'
+	touch $@
+
+$(VENV)/.frameworks: $(VENV)/.installed
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[test-frameworks]'
 	touch $@
 
 $(GOOGLETEST):

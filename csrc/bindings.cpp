@@ -49,17 +49,40 @@ std::optional<py::memoryview> recordMemory() {
                                      static_cast<py::ssize_t>(storage.limitBytes()));
 }
 
+/// ZeRO steps one optimizer several times, with other parameters in it each time. Each of those
+/// counts as an optimizer of its own. This runs none of the job's code.
+uint32_t identityOf(PyObject* optimizer) {
+  const auto item = [](PyObject* dict, const char* key) {
+    PyObject* list = PyDict_Check(dict) != 0 ? PyDict_GetItemString(dict, key) : nullptr;
+    return list != nullptr && PyList_Check(list) != 0 ? py::reinterpret_borrow<py::list>(list)
+                                                      : py::list();
+  };
+  const auto fields =
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(optimizer, nullptr));
+  auto identity = reinterpret_cast<uintptr_t>(optimizer);
+  for (const py::handle group : item(fields.ptr(), "param_groups")) {
+    if (const py::list parameters = item(group.ptr(), "params"); !parameters.empty()) {
+      identity = (31 * identity) + reinterpret_cast<uintptr_t>(parameters[0].ptr());
+    }
+  }
+  return static_cast<uint32_t>(identity >> 4);  // objects are 16 bytes apart at least
+}
+
 /// Sets the global `stepped` to an object that dies when an optimizer is assigned in its place. It
 /// then declares that optimizer's step, and makes way for another such object.
 void watchSteppedOptimizer(py::handle globals) {
-  globals["stepped"] = py::capsule(
-      globals.ptr(), +[](void* dict) {
-        const PyObject* optimizer = PyDict_GetItemString(static_cast<PyObject*>(dict), "stepped");
-        if (optimizer != nullptr && optimizer != Py_None) {  // else Python is shutting down
-          declareOptimizerStep(optimizer);
-          contained([&] { watchSteppedOptimizer(static_cast<PyObject*>(dict)); });
-        }
+  void (*on_replaced)(void*) = [](void* address) {
+    auto* dict = static_cast<PyObject*>(address);
+    PyObject* optimizer = PyDict_GetItemString(dict, "stepped");
+    if (optimizer != nullptr && optimizer != Py_None) {  // else Python is shutting down
+      contained([&] {
+        const uint32_t identity = identityOf(optimizer);
+        watchSteppedOptimizer(dict);
+        declareOptimizerStep(identity);
       });
+    }
+  };
+  globals["stepped"] = py::capsule(globals.ptr(), on_replaced);
 }
 
 }  // namespace

@@ -40,7 +40,6 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.step()
     with commlens.region("metrics"):
         dist.all_reduce(loss.detach(), dist.ReduceOp.SUM)
-    commlens.step()
 
 
 def main() -> None:

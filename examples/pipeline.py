@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-import commlens
-
 WIDTH, STEPS, MICROBATCHES = 256, 12, 4
 SLOW_STAGE, DELAY_S = 1, 0.02
 
@@ -34,7 +32,6 @@ def main() -> None:
         schedule.step(*inputs, target=batch if rank == stages - 1 else None)
         optimizer.step()
         optimizer.zero_grad()
-        commlens.step()
     dist.destroy_process_group()
 
 

@@ -25,7 +25,7 @@ void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> m
                   uint64_t prior_ops, bool seq_aligned);
 
 /// An optimizer has stepped on this thread. Its address only tells it from others.
-void declareOptimizerStep(const void* optimizer);
+void declareOptimizerStep(uint32_t optimizer);
 
 /// Whether NCCL ops are timed on the GPU from now on. Off at first.
 void setDeviceTiming(bool on);

@@ -71,8 +71,8 @@ void listenToRanges() {
                 torch::CppFunction::makeFromBoxedFunction<openRange>());
 }
 
-void declareOptimizerStep(const void* optimizer) {
-  contained([&] { noteOptimizerStep(optimizer, at::sequence_number::peek()); });
+void declareOptimizerStep(uint32_t optimizer) {
+  noteOptimizerStep(optimizer, at::sequence_number::peek());
 }
 
 }  // namespace commlens

@@ -47,11 +47,11 @@ struct OptimizerThread {
   uint32_t optimizer = 0;
   uint64_t autograd_nodes = 0;  // these two at its last step
   uint64_t events = 0;
-  bool runs_forward = false;  // it has done so between two steps
 };
 
 thread_local OptimizerThread optimizer_thread;
 std::atomic<uint64_t> rounds = 0;
+std::atomic<uint64_t> op_rounds = 0;
 std::atomic<uint32_t> forward_passes = 0;
 Allowance pass_allowance;
 Allowance other_allowance;
@@ -72,10 +72,8 @@ void endOptimizerStep(std::string_view name, record::RangeBody body, uint64_t au
   const uint64_t events = made == nullptr ? 0 : made->events();
   const bool after_forward = std::exchange(last.autograd_nodes, autograd_nodes) != autograd_nodes;
   const bool after_op = std::exchange(last.events, events) != events;
-  // A thread that gets its gradients without autograd has only its ops to go by.
-  const bool opens_round = after_forward || (after_op && !last.runs_forward);
-  last.runs_forward = last.runs_forward || (after_forward && rounds > 0);
-  body.round = opens_round ? ++rounds : rounds.load();
+  body.round = after_forward ? ++rounds : rounds.load();
+  body.op_round = after_op ? ++op_rounds : op_rounds.load();
   body.optimizer = std::max(std::exchange(optimizer_thread.optimizer, 0), 1U);
   if (record::Writer* writer = activeWriter()) {
     writer->addRange(name, body);
@@ -127,9 +125,8 @@ void OpenRange::close(std::string_view name, uint64_t autograd_nodes) const {
   return forward_passes.load(std::memory_order_relaxed);
 }
 
-void noteOptimizerStep(const void* optimizer, uint64_t autograd_nodes) {
-  // Objects are 16 bytes apart at least.
-  optimizer_thread.optimizer = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(optimizer) >> 4);
+void noteOptimizerStep(uint32_t optimizer, uint64_t autograd_nodes) {
+  optimizer_thread.optimizer = optimizer;
   if (optimizer_thread.open_steps == 0) {
     const int64_t now_ns = record::nowNs();
     endOptimizerStep(kCompiledStep, {.start_ns = now_ns, .end_ns = now_ns, .thread = gettid()},

@@ -28,6 +28,6 @@ class OpenRange {
 
 /// Says which optimizer has just stepped on this thread. In compiled code, which opens no range,
 /// this is all that is heard of the step.
-void noteOptimizerStep(const void* optimizer, uint64_t autograd_nodes);
+void noteOptimizerStep(uint32_t optimizer, uint64_t autograd_nodes);
 
 }  // namespace commlens

@@ -132,11 +132,13 @@ struct StepsBody {
 struct RangeBody {
   int64_t start_ns;
   int64_t end_ns;
-  uint32_t name;       // a definition
-  int32_t thread;      // the kernel's id
-  uint64_t round;      // of an optimizer's step: how many so far have followed a forward pass
-  uint32_t optimizer;  // tells optimizers apart; 0 for any other range
-  std::array<char, 12> reserved;
+  uint32_t name;   // a definition
+  int32_t thread;  // the kernel's id
+  // The rest is 0 but for an optimizer's step.
+  uint64_t round;      // how many such steps so far have followed a forward pass
+  uint64_t op_round;   // and how many an op, for a job that does without autograd
+  uint32_t optimizer;  // tells optimizers apart
+  uint32_t reserved;
 };
 
 /// Counts every event of one op, backend and group. Each word is rewritten by itself.

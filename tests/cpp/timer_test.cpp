@@ -20,10 +20,10 @@ constexpr int64_t kMs = 1'000'000;
 constexpr double kRoundingNs = 1000;
 
 /// An op on a stream of its own, and all that was reported of it.
-class TimedOp {
+class HeldOp {
  public:
-  TimedOp(Timer& timer, const std::shared_ptr<Communicator>& communicator, int64_t duration_ns,
-          const TimedOp* behind = nullptr) {
+  HeldOp(Timer& timer, const std::shared_ptr<Communicator>& communicator, int64_t duration_ns,
+         const HeldOp* behind = nullptr) {
     const Stream stream = simulation::newStream();
     const auto timed_op = std::make_shared<TimedOp>();
     timed_op->communicator = communicator;
@@ -101,7 +101,7 @@ TEST_F(TimerTest, AGpuWithoutAContextGetsNone) {
 }
 
 TEST_F(TimerTest, AStuckOpHasAStartAndNoEndUntilItEnds) {
-  const TimedOp op(timer_, communicator_, 3 * kMs);
+  const HeldOp op(timer_, communicator_, 3 * kMs);
   while (!op.reported().start_ns) {
     timer_.settle();
   }
@@ -113,10 +113,10 @@ TEST_F(TimerTest, AStuckOpHasAStartAndNoEndUntilItEnds) {
 }
 
 TEST_F(TimerTest, AnOpThatNeverEndsHoldsUpNoOther) {
-  const TimedOp never(timer_, communicator_, 0);
-  const TimedOp other_group(timer_, sound(), kMs);
-  const TimedOp same_group(timer_, communicator_, kMs);
-  for (const TimedOp* op : {&other_group, &same_group}) {
+  const HeldOp never(timer_, communicator_, 0);
+  const HeldOp other_group(timer_, sound(), kMs);
+  const HeldOp same_group(timer_, communicator_, kMs);
+  for (const HeldOp* op : {&other_group, &same_group}) {
     op->finish();
     op->expectTrueTimes();
   }
@@ -124,13 +124,13 @@ TEST_F(TimerTest, AnOpThatNeverEndsHoldsUpNoOther) {
 }
 
 TEST_F(TimerTest, AQueuedOpStartsWhenTheOneAheadEnds) {
-  const TimedOp first(timer_, communicator_, 20 * kMs);
-  const TimedOp second(timer_, communicator_, 5 * kMs, &first);
+  const HeldOp first(timer_, communicator_, 20 * kMs);
+  const HeldOp second(timer_, communicator_, 5 * kMs, &first);
   timer_.settle();
   EXPECT_EQ(second.reported().start_ns, std::nullopt);
   simulation::release(second.kernel);
   first.finish();
-  second.expectTrueTimes(TimedOp::kTwoAnchorsNs);
+  second.expectTrueTimes(HeldOp::kTwoAnchorsNs);
   EXPECT_EQ(second.reported().start_ns, first.reported().end_ns);
 }
 
@@ -138,7 +138,7 @@ TEST_F(TimerTest, AnEndThatFollowsAnErrorIsAFailure) {
   const auto timed_out = std::make_shared<std::atomic<bool>>(false);
   const auto failing = std::make_shared<Communicator>(
       [timed_out] { return *timed_out ? std::optional<std::string>("timed out") : std::nullopt; });
-  const TimedOp op(timer_, failing, 0);
+  const HeldOp op(timer_, failing, 0);
   *timed_out = true;
   op.finish();
   EXPECT_EQ(op.awaitEnd().status, Status::kFailed);
@@ -149,7 +149,7 @@ TEST_F(TimerTest, QueriesLeaveAnotherThreadsCaptureAlone) {
   const Stream capturing = simulation::newStream();
   simulation::setCapturing(capturing, true);
   EXPECT_FALSE(timer_.canMark(capturing));
-  const TimedOp op(timer_, communicator_, kMs);
+  const HeldOp op(timer_, communicator_, kMs);
   op.finish();
   op.expectTrueTimes();
   simulation::setCapturing(capturing, false);
@@ -173,14 +173,14 @@ TEST_F(TimerTest, ManyThreadsEndTheirOpsInAnyOrder) {
   threads.reserve(4);
   for (unsigned seed = 0; seed < 4; ++seed) {
     threads.emplace_back([&, seed] {
-      std::vector<TimedOp> ops;
+      std::vector<HeldOp> ops;
       ops.reserve(100);
       for (int64_t index = 0; index < 100; ++index) {
         ops.emplace_back(timer_, sound(), index * 1000);
       }
       std::ranges::shuffle(ops, std::mt19937(seed));
-      std::ranges::for_each(ops, &TimedOp::finish);
-      for (const TimedOp& op : ops) {
+      std::ranges::for_each(ops, &HeldOp::finish);
+      for (const HeldOp& op : ops) {
         op.expectTrueTimes();
       }
     });

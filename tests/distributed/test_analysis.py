@@ -20,18 +20,6 @@ DELAY_S = 0.15
 WORK_S = 0.2
 
 
-@pytest.fixture
-def report_of(run_job, tmp_path):
-    runs = itertools.count()
-
-    def report_of(job, size):
-        directory = tmp_path / str(next(runs))
-        run_job(job, size, {"COMMLENS_DIR": directory})
-        return commlens.load(directory).report()
-
-    return report_of
-
-
 def assert_only_straggler(report, rank):
     assert [straggler.rank for straggler in report.stragglers] == [rank], report_text(report)
     [straggler] = report.stragglers

@@ -57,9 +57,9 @@ def test_a_trace_gives_the_records_sizes_and_straggler(run_job, tmp_path, rows):
         == record.events.filter(region="active").select(names).rows()
     )
     report = trace.report()
-    assert (
-        [s.rank for s in report.stragglers] == [s.rank for s in record.report().stragglers] == [1]
-    )
+    # Writing a trace is a pause of its own, which the record has and the traces don't.
+    assert [each.rank for each in report.stragglers] == [1]
+    assert record.report().stragglers[0].rank == 1
     assert report.stragglers[0].delay_s == pytest.approx(STEPS * DELAY_S, rel=0.3)
     assert (report.steps.count, report.steps.source) == (STEPS, "profiler")
     assert trace.check().findings == ()

@@ -170,11 +170,11 @@ def collections(rank, cause):
     del heap
 
 
-def accumulation(rank, cause, microbatches=4, steps=12):
+def accumulation(rank, cause, microbatches=4, steps=12, width=1400):
     """The gradients are large, and nothing overlaps their all-reduce."""
-    model = DistributedDataParallel(Layers(count=1, width=1400, seconds=0.02))
+    model = DistributedDataParallel(Layers(count=1, width=width, seconds=0.02))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    samples = [torch.ones(1, 1400)] * (steps * microbatches)
+    samples = [torch.ones(1, width)] * (steps * microbatches)
     for index, sample in enumerate(torch.utils.data.DataLoader(samples, batch_size=None)):
         last = index % microbatches == microbatches - 1
         model.require_backward_grad_sync = cause or last  # what no_sync() sets

@@ -36,6 +36,6 @@ def test_an_unchanged_accelerate_script(tmp_path):
     assert "import commlens" not in script.read_text()
     cli.commlens_cli("run", "-o", tmp_path, "--", *torchrun(2, script.stem))
     report = commlens.load(tmp_path).report()
-    assert (report.ranks, report.warnings, report.steps.source) == ((0, 1), (), "inferred")
+    assert (report.ranks, report.warnings, report.steps.source) == ((0, 1), (), "optimizer")
     [gradients] = [row for row in report.ops if row.op == "all_reduce"]
     assert (gradients.count, gradients.bytes) == (20, 4 * (65 * 256 + 257))

@@ -114,6 +114,27 @@ def test_step_ends_come_back(writers, ends_ns):
     assert dict(zip(record.steps.tolist(), record.step_ends_ns.tolist(), strict=True)) == known
 
 
+@given(st.lists(st.tuples(names, st.integers(0, 2**62), st.integers(0, 2**62)), max_size=30))
+def test_ranges_come_back(writers, ranges):
+    record = written(writers, lambda writer: [writer.range(*each) for each in ranges])
+    found = record.ranges[["name", "start_ns", "end_ns"]].tolist()
+    assert [(record.range_names[name], *times) for name, *times in found] == ranges
+
+
+@given(st.lists(names, min_size=1, max_size=5), st.integers(1200, 2500), st.booleans())
+def test_a_full_record_keeps_the_names_of_its_newest_ranges(writers, pattern, count, new_names):
+    given_names = [pattern[n % len(pattern)] + str(n) * new_names for n in range(count)]
+
+    def write(writer):
+        for index, name in enumerate(given_names):
+            writer.range(name, index, index + 1)
+            writer.run(launch_ns=index)
+
+    record = written(writers, write, limit_bytes=SMALLEST)
+    found = [record.range_names[name] for name in record.ranges["name"].tolist()]
+    assert len(found) >= 50 and found == given_names[-len(found) :]
+
+
 def test_a_reader_never_sees_half_an_event_of_a_record_that_is_wrapping(writers, tmp_path):
     writer = writers.open(tmp_path, limit_bytes=SMALLEST)
     done = threading.Event()
@@ -142,12 +163,29 @@ def test_a_reader_never_sees_half_an_event_of_a_record_that_is_wrapping(writers,
         writer.close()
 
 
-def test_format_version_1_still_opens():
-    fixture = ROOT / "tests/fixtures/format-1"
+def opened_whole(version):
+    fixture = ROOT / f"tests/fixtures/format-{version}"
     expected = [json.loads(line) for line in (fixture / "events.jsonl").read_text().splitlines()]
     run = commlens.load(fixture)
     assert run.warnings == ()
     assert run.events.select(list(expected[0])).to_dicts() == expected
+    return run
+
+
+def test_format_version_1_still_opens():
+    run = opened_whole(1)
     assert run.report().steps.count == 2
     stalled = run.progress.filter(direction="recv").select("rank", "peer", "steps_done")
     assert stalled.rows() == [(0, 1, 2), (1, 0, 2)]
+
+
+def test_format_version_2_still_opens():
+    run = opened_whole(2)
+    report = run.report()
+    assert (report.steps.count, report.steps.source, report.steps.microbatches) == (
+        6,
+        "optimizer",
+        2,
+    )
+    assert report.slowdowns[0].ranks == (1,)
+    assert len(run.ranges.filter(name="augment", rank=1)) == 12

@@ -15,8 +15,11 @@ from commlens.tables.schemas import RANGE_SCHEMA
 def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
     """Rows of `OPTIMIZER_SCHEMA`."""
     steps = ranges[ranges["optimizer"] != 0]
-    steps = steps[np.diff(steps["round"], append=-1) != 0]
-    columns = np.full(len(steps), rank), steps["round"], steps["optimizer"], steps["end_ns"]
+    # Setting a model up can count as one forward pass.
+    rounds = steps["round" if steps["round"].max(initial=0) > 1 else "op_round"]
+    last = np.diff(rounds, append=-1) != 0
+    steps = steps[last]
+    columns = np.full(len(steps), rank), rounds[last], steps["optimizer"], steps["end_ns"]
     return np.stack(columns, axis=1)
 
 

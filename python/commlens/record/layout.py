@@ -62,8 +62,9 @@ RANGE = np.dtype(
         ("name", "<u4"),
         ("thread", "<i4"),
         ("round", "<i8"),
+        ("op_round", "<i8"),
         ("optimizer", "<u4"),
-        ("reserved", "V12"),
+        ("reserved", "V4"),
     ]
 )
 TOTAL = np.dtype(

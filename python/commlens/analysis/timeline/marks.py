@@ -54,7 +54,7 @@ def find_marks(tables: Tables) -> StepMarks | None:
 
 
 def _ends_step(optimizer: Integers) -> Flags:
-    """By round. Optimizers that take turns, as a GAN's do, make one step when all have had one."""
+    """By round. Optimizers that take turns, as a GAN's or ZeRO's do, make one step together."""
     rounds = np.arange(len(optimizer))
     ends = np.ones(len(optimizer), np.bool_)
     each = Groups.of(optimizer)

@@ -5,11 +5,12 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Floats, Groups, Integers, hashed, in_runs, mode
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, hashed, in_runs, mode
 from commlens.analysis.timeline.rank_ops import RankOps
 from commlens.tables.ranges import FORWARD, LOADER
 
 _UNUSUAL_GAP, _LEAST_BETWEEN = 0.2, 0.05  # of a step
+_MOST_SETTLING = 3
 _LEAST_BETWEEN_NS = 10_000_000  # above what a busy scheduler causes
 
 
@@ -23,15 +24,23 @@ class StepContents:
         self._usual_ns = float(np.median(np.diff(ends_ns))) if len(ends_ns) > 1 else 0.0
 
     @cached_property
-    def _usual(self) -> slice:
-        """The ops of a step that is like most."""
+    def _is_usual(self) -> Flags:
+        """From the second step on, whether it runs the ops that most do."""
         sums = np.append(0, np.cumsum(hashed(self._ops.kind)))
-        signatures = np.diff(sums[self._bounds])[1:]
-        if not len(signatures):
-            return slice(0, 0)
-        counts = np.diff(self._bounds)[1:]
-        alike = Groups.of(counts, signatures)
-        return self._rows(1 + int(alike.firsts[alike.sizes.argmax()]))
+        alike = Groups.of(np.diff(self._bounds)[1:], np.diff(sums[self._bounds])[1:])
+        return np.asarray(alike.ids == (alike.sizes.argmax() if alike.count else 0))
+
+    @property
+    def _usual(self) -> slice:
+        """The ops of such a step."""
+        return self._rows(1 + int(self._is_usual.argmax())) if self._is_usual.any() else slice(0, 0)
+
+    @property
+    def settled(self) -> int:
+        """How many of the first steps still set something up, as DDP does its buckets."""
+        unusual = int(np.append(self._is_usual, True).argmax())
+        few = unusual <= min(_MOST_SETTLING, len(self._is_usual) // 4)
+        return unusual + 1 if unusual and few and self._is_usual.mean() > 0.5 else 0
 
     def _rows(self, step: int) -> slice:
         return slice(*self._bounds[step : step + 2].tolist())

@@ -153,6 +153,8 @@ def _run_steps(
     first = int(marks.step.min()) if len(marks.step) else 0
     if begins and len(steps):
         first = int(steps[warm])
+        if contents is not None and contents.settled:
+            first = max(first, int(marks.step[marks.rows_of(slot)][contents.settled]))
     lead_slot = slot if slot in marks.slot else int(marks.slot[:1].sum())
     microbatches = contents.microbatches if contents and source != "inferred" else None
     return RunSteps(

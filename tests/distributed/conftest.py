@@ -1,0 +1,23 @@
+import itertools
+
+import pytest
+
+import commlens
+
+
+@pytest.fixture
+def record(run_job, tmp_path):
+    """Runs a job on Gloo, and returns the directory of its records."""
+    runs = itertools.count()
+
+    def record(job, size=2):
+        directory = tmp_path / str(next(runs))
+        run_job(job, size, {"COMMLENS_DIR": directory})
+        return directory
+
+    return record
+
+
+@pytest.fixture
+def report_of(record):
+    return lambda job, size=2: commlens.load(record(job, size)).report()
