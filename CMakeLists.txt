@@ -35,6 +35,7 @@ target_include_directories(torch_headers SYSTEM INTERFACE
 
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/record/*.cpp csrc/process/*.cpp csrc/device/*.cpp csrc/nccl/*.cpp)
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 file(GLOB hook_sources CONFIGURE_DEPENDS csrc/hook/*.cpp)
 
 # All that needs no torch. Object libraries, since nothing of ours refers to the NCCL plugin.
@@ -44,19 +45,21 @@ target_link_libraries(commlens_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 add_library(commlens_hook OBJECT ${hook_sources})
 target_link_libraries(commlens_hook PUBLIC torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
 
-# Users wait for this build, and parsing headers is most of it. Linters need the files apart.
-if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(commlens_core commlens_hook PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
-
-add_library(_commlens MODULE csrc/bindings.cpp csrc/python/call_site.cpp csrc/python/frames.cpp)
+add_library(_commlens MODULE csrc/bindings.cpp ${python_sources})
 target_include_directories(_commlens SYSTEM PRIVATE "${COMMLENS_PYTHON_INCLUDE}")
 target_link_libraries(_commlens PRIVATE commlens_hook commlens_core)
 # The name that NCCL looks for when NCCL_PROFILER_PLUGIN is "commlens".
 target_link_options(_commlens PRIVATE LINKER:-soname,libnccl-profiler-commlens.so LINKER:-z,nodelete)
 # No run path: the module is only loaded after torch, and must use the libraries that torch did.
 set_target_properties(_commlens PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+
+# Users wait for this build, and parsing headers is most of it. Linters need the files apart.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set_target_properties(commlens_core commlens_hook _commlens PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(csrc/bindings.cpp csrc/python/frames.cpp PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 
 if(COMMLENS_TESTS)
   enable_testing()

@@ -12,8 +12,14 @@
 #include "nccl/plugin.h"
 #include "process/caller.h"
 #include "process/fault.h"
+#include "process/ranges.h"
 #include "process/recorder.h"
+#include "process/threads.h"
 #include "python/call_site.h"
+#include "python/frames.h"
+#include "python/libraries.h"
+#include "python/sampler.h"
+#include "record/clock.h"
 
 namespace py = pybind11;
 
@@ -25,10 +31,12 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-std::vector<std::string> installForPython(std::vector<std::string> plumbing_prefixes,
-                                          std::string c10d_file) {
-  python::setPlumbing(
-      {.prefixes = std::move(plumbing_prefixes), .c10d_file = std::move(c10d_file)});
+std::vector<std::string> installForPython(std::vector<std::string> plumbing,
+                                          std::string standard_library, std::string c10d_file) {
+  python::setLibraries({.plumbing = std::move(plumbing),
+                        .standard_library = std::move(standard_library),
+                        .c10d_file = std::move(c10d_file)});
+  python::attachToInterpreter();
   setCallerFinder(python::findPythonCaller);
   return install();
 }
@@ -85,17 +93,39 @@ void watchSteppedOptimizer(py::handle globals) {
   globals["stepped"] = py::capsule(globals.ptr(), on_replaced);
 }
 
+/// For gc.callbacks.
+void onCollection(py::handle phase, py::handle /*details*/) {
+  static int64_t start_ns = 0;  // collections don't overlap
+  if (PyUnicode_CompareWithASCIIString(phase.ptr(), "start") == 0) {
+    start_ns = record::nowNs();
+  } else if (start_ns != 0) {
+    contained([] { noteCollection(std::exchange(start_ns, 0), record::nowNs()); });
+  }
+}
+
+/// Called where a thread is started, it gives what the new thread must call with its name.
+py::cpp_function threadStarter() {
+  const record::Stack* stack = findCaller().stack;
+  auto starter = stack != nullptr ? std::make_shared<const record::Stack>(*stack) : nullptr;
+  return {[starter](std::string name) { declareThisThread(std::move(name), starter); }};
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_commlens, module) {
   module.def("install", &installForPython);
-  module.def("configure",
-             [](const std::string& directory, size_t limit_bytes, std::optional<bool> mirror) {
-               Recorder::get().configure(
-                   {.directory = directory, .limit_bytes = limit_bytes, .mirror = mirror});
-             });
+  module.def("configure", [](const std::string& directory, size_t limit_bytes,
+                             std::optional<bool> mirror, bool sampler) {
+    Recorder::get().configure({.directory = directory,
+                               .limit_bytes = limit_bytes,
+                               .mirror = mirror,
+                               .start_sampler = sampler ? python::startSampler : nullptr});
+  });
   module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
   module.def("set_region", &setRegion);
+  module.def("name_thread", &nameThread);
+  module.def("thread_starter", &threadStarter);
+  module.def("on_collection", &onCollection);
   module.def("end_step", [] { Recorder::get().endStep(); });
   module.def("watch_stepped_optimizer",
              [](const py::dict& globals) { watchSteppedOptimizer(globals.inc_ref()); });

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
-for _name in ("DIR", "BUFFER_MB", "DISABLE", "DEVICE_TIMING", "NCCL_PLUGIN", "MIRROR"):
+for _name in ("DIR", "BUFFER_MB", "DISABLE", "DEVICE_TIMING", "NCCL_PLUGIN", "MIRROR", "SAMPLER"):
     os.environ.pop(f"COMMLENS_{_name}", None)
 
 

@@ -6,26 +6,26 @@
 
 #include "process/caller.h"
 #include "process/fault.h"
+#include "process/modules.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
+#include "process/threads.h"
 #include "record/clock.h"
 
 namespace commlens {
 namespace {
 
-std::shared_ptr<const Label> regionFor(const Arguments& arguments) {
+std::shared_ptr<const Label> regionFor(const Arguments& arguments, int64_t backward) {
   // On a device, autograd runs the backward pass on threads of its own.
-  const bool for_another_thread = !threadRegion() && arguments.device() != c10::Device(c10::kCPU) &&
-                                  torch::autograd::get_current_graph_task_id() != -1;
+  const bool for_another_thread =
+      backward != kNoBackward && !threadRegion() && arguments.device() != c10::Device(c10::kCPU);
   return for_another_thread ? latestRegion() : threadRegion();
 }
 
 /// The group and the device settle the route.
 uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op) {
   record::Fingerprint fingerprint;
-  for (const record::Shared* shared : {launch.group, launch.site, launch.region}) {
-    fingerprint.add(shared != nullptr ? shared->hash : 0);
-  }
+  fingerprint.add(launch.context());
   fingerprint.add(static_cast<uint64_t>(async_op));
   arguments.addTo(fingerprint);
   return fingerprint.value();
@@ -64,14 +64,18 @@ Operation::~Operation() {
                                    Dispatch* dispatch) {
   Recorder& recorder = Recorder::get();
   record::Writer& writer = recorder.writer();
-  const Caller caller = findCaller();
-  const std::shared_ptr<const Label> region = regionFor(arguments);
+  const int64_t backward = torch::autograd::get_current_graph_task_id();
+  const Caller caller = findCaller(backward);
+  const std::shared_ptr<const Label> region = regionFor(arguments, backward);
   if (arguments.counter().lane != Lane::kCollective) {
     async_op_ = !caller.blocking_p2p;
   }
   record::Launch launch{.group = &route.group->packed(),
-                        .site = caller.site != nullptr ? &caller.site->packed : nullptr,
-                        .region = region ? &region->packed : nullptr,
+                        .site = packedOf(caller.site),
+                        .stack = caller.stack,
+                        .thread = &thisThreadName().packed,
+                        .module = packedOf(threadModule()),
+                        .region = packedOf(region.get()),
                         .launch_ns = record::nowNs(),
                         .seq = seq,
                         .step = recorder.steps(),

@@ -6,6 +6,7 @@
 
 #include "process/dispatch.h"
 #include "process/recorder.h"
+#include "process/threads.h"
 #include "record/clock.h"
 
 namespace commlens::nccl {
@@ -51,8 +52,9 @@ void leaveDispatch() {
   }
 }
 
-std::optional<record::Shared> copyOf(const record::Shared* shared) {
-  return shared != nullptr ? std::optional(*shared) : std::nullopt;
+template <typename T>
+std::optional<T> copyOf(const T* value) {
+  return value != nullptr ? std::optional(*value) : std::nullopt;
 }
 
 }  // namespace
@@ -81,8 +83,7 @@ std::shared_ptr<Request> Request::current(const std::shared_ptr<Comm>& comm, std
     comm->adopt(*dispatch->group, dispatch->event ? dispatch->launch.call->peer : std::nullopt);
     if (captured && dispatch->event) {
       request->call_ = std::make_unique<record::KeptCall>(*dispatch->launch.call);
-      request->site_ = copyOf(dispatch->launch.site);
-      request->region_ = copyOf(dispatch->launch.region);
+      request->keepContext(dispatch->launch);
     }
     return calling.request = request;
   }
@@ -97,11 +98,21 @@ std::shared_ptr<Request> Request::current(const std::shared_ptr<Comm>& comm, std
     deferred.clear();
   }
   if (captured || !request->from_c10d_) {
-    const Label* site = findCaller().site;
-    request->site_ = copyOf(site != nullptr ? &site->packed : nullptr);
-    request->region_ = copyOf(threadRegion() ? &threadRegion()->packed : nullptr);
+    const Caller caller = findCaller();
+    request->keepContext({.site = packedOf(caller.site),
+                          .stack = caller.stack,
+                          .thread = &thisThreadName().packed,
+                          .region = packedOf(threadRegion().get())});
   }
   return request;
+}
+
+void Request::keepContext(const record::Launch& launch) {
+  site_ = copyOf(launch.site);
+  stack_ = copyOf(launch.stack);
+  thread_ = copyOf(launch.thread);
+  module_ = copyOf(launch.module);
+  region_ = copyOf(launch.region);
 }
 
 std::shared_ptr<Run> Request::runFor(const Task& task, uint64_t nth) {
@@ -130,6 +141,9 @@ std::shared_ptr<Run> Request::beginEvent(const Task& task) {
   const record::Ticket event = recorder.writer().begin({.call = &call,
                                                         .group = &comm_->packed(),
                                                         .site = site_ ? &*site_ : nullptr,
+                                                        .stack = stack_ ? &*stack_ : nullptr,
+                                                        .thread = thread_ ? &*thread_ : nullptr,
+                                                        .module = module_ ? &*module_ : nullptr,
                                                         .region = region_ ? &*region_ : nullptr,
                                                         .launch_ns = record::nowNs(),
                                                         .seq = seq,

@@ -32,6 +32,7 @@ class Request {
   [[nodiscard]] const Comm& comm() const { return *comm_; }
 
  private:
+  void keepContext(const record::Launch& launch);
   std::shared_ptr<Run> beginEvent(const Task& task);
 
   std::shared_ptr<Comm> comm_;
@@ -40,6 +41,9 @@ class Request {
   std::optional<record::Ticket> event_;
   std::unique_ptr<record::KeptCall> call_;  // of a captured c10d op
   std::optional<record::Shared> site_;
+  std::optional<record::Stack> stack_;
+  std::optional<record::Shared> thread_;
+  std::optional<record::Shared> module_;
   std::optional<record::Shared> region_;
   uint64_t runs_ = 0;
   std::shared_ptr<Run> run_;

@@ -22,9 +22,9 @@ void setCallerFinder(CallerFinder finder) {
   caller_finder = finder;
 }
 
-[[gnu::hot]] Caller findCaller() {
+[[gnu::hot]] Caller findCaller(int64_t backward) {
   const CallerFinder finder = caller_finder;
-  return finder == nullptr ? Caller{} : finder();
+  return finder == nullptr ? Caller{} : finder(backward);
 }
 
 void setRegion(std::optional<std::string> name) {

@@ -1,4 +1,4 @@
-// What the program that issues an op says about it: its line, and the region it is in.
+// What the program that issues an op says about it: its stack, and the region it is in.
 #pragma once
 
 #include <memory>
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "record/definitions.h"
+#include "record/stack.h"
 
 namespace commlens {
 
@@ -17,16 +18,25 @@ struct Label {
   record::Shared packed;
 };
 
+inline const record::Shared* packedOf(const Label* label) {
+  return label != nullptr ? &label->packed : nullptr;
+}
+
+/// What it points to is valid until this thread's next look-up.
 struct Caller {
-  const Label* site = nullptr;  // valid until this thread's next look-up
-  bool blocking_p2p = false;    // it came through dist.send or dist.recv, not isend or irecv
+  const Label* site = nullptr;
+  const record::Stack* stack = nullptr;
+  bool blocking_p2p = false;  // it came through dist.send or dist.recv, not isend or irecv
 };
 
-using CallerFinder = Caller (*)();
+inline constexpr int64_t kNoBackward = -1;
+
+/// Takes autograd's number for the backward pass that this thread is working on.
+using CallerFinder = Caller (*)(int64_t backward);
 
 /// Without a finder, as in a C++ program, events have no site.
 void setCallerFinder(CallerFinder finder);
-[[nodiscard]] Caller findCaller();
+[[nodiscard]] Caller findCaller(int64_t backward = kNoBackward);
 
 /// Names the ops that this thread issues from now on.
 void setRegion(std::optional<std::string> name);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <utility>
 
+#include "process/modules.h"
 #include "process/recorder.h"
 #include "record/clock.h"
 
@@ -18,6 +19,7 @@ constexpr std::string_view kLoaderPrefix = "enumerate(DataLoader)#";
 constexpr std::string_view kDdpPrefix = "DistributedDataParallel.forward";
 constexpr std::string_view kFsdpPrefix = "FSDP::root_pre_forward";
 constexpr std::string_view kCompiledStep = "Optimizer.step#compiled";
+constexpr std::string_view kCollection = "Python garbage collection";
 
 // FSDP2 opens a dozen ranges per module, most of them too short to explain any delay.
 constexpr int64_t kLeastRangeNs = 1'000'000;
@@ -54,6 +56,8 @@ std::atomic<uint64_t> rounds = 0;
 std::atomic<uint64_t> op_rounds = 0;
 std::atomic<uint32_t> forward_passes = 0;
 Allowance pass_allowance;
+Allowance module_allowance;
+Allowance collection_allowance;
 Allowance other_allowance;
 
 /// One range per event, 32 per round of the optimizer, and 20 a second.
@@ -64,6 +68,19 @@ uint64_t rangesEarned(const record::Writer& writer, int64_t now_ns) {
 record::Writer* activeWriter() {
   const Recorder& recorder = Recorder::get();
   return recorder.enabled() ? recorder.writerIfMade() : nullptr;
+}
+
+void keep(std::string_view name, const record::RangeBody& body, Allowance& allowance) {
+  record::Writer* writer = activeWriter();
+  if (writer != nullptr && allowance.take(rangesEarned(*writer, body.end_ns))) {
+    writer->addRange(name, body);
+  }
+}
+
+void keepIfLong(std::string_view name, const record::RangeBody& body, Allowance& allowance) {
+  if (body.end_ns - body.start_ns >= kLeastRangeNs) {
+    keep(name, body, allowance);
+  }
 }
 
 void endOptimizerStep(std::string_view name, record::RangeBody body, uint64_t autograd_nodes) {
@@ -98,6 +115,9 @@ OpenRange::OpenRange(std::string_view name)
     ++optimizer_thread.open_steps;
   } else if (role_ == Role::kForward) {
     ++forward_passes;
+  } else if (const auto pass = noteRangeStart(name)) {
+    keepIfLong(pass->name, {.start_ns = pass->start_ns, .end_ns = start_ns_, .thread = thread_},
+               module_allowance);
   }
 }
 
@@ -109,15 +129,18 @@ void OpenRange::close(std::string_view name, uint64_t autograd_nodes) const {
     if (optimizer_thread.open_steps == 0) {
       endOptimizerStep(name, body, autograd_nodes);
     }
-    return;
+  } else if (role_ == Role::kOther) {
+    noteRangeEnd(name, body.end_ns);
+    keepIfLong(name, body, other_allowance);
+  } else {
+    keep(name, body, pass_allowance);
   }
-  record::Writer* writer = activeWriter();
-  if (writer == nullptr || (role_ == Role::kOther && body.end_ns - start_ns_ < kLeastRangeNs)) {
-    return;
-  }
-  Allowance& allowance = role_ == Role::kOther ? other_allowance : pass_allowance;
-  if (allowance.take(rangesEarned(*writer, body.end_ns))) {
-    writer->addRange(name, body);
+}
+
+void noteCollection(int64_t start_ns, int64_t end_ns) {
+  if (end_ns - start_ns >= kLeastRangeNs) {
+    keep(kCollection, {.start_ns = start_ns, .end_ns = end_ns, .thread = gettid()},
+         collection_allowance);
   }
 }
 

@@ -23,6 +23,9 @@ class OpenRange {
   int64_t start_ns_;
 };
 
+/// A garbage collection on this thread, which is kept as a range.
+void noteCollection(int64_t start_ns, int64_t end_ns);
+
 /// How many DDP or FSDP has begun. It tells one microbatch's buckets from the next one's.
 [[nodiscard]] uint32_t forwardPasses();
 

@@ -68,6 +68,9 @@ int64_t Recorder::rank() const {
     if (!writer.storage().path().empty()) {
       startThreads(writer);
     }
+    if (settings_.start_sampler != nullptr) {
+      settings_.start_sampler(writer);
+    }
   }
   return *writer_;
 }

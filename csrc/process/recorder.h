@@ -18,6 +18,7 @@ struct Settings {
   std::filesystem::path directory;  // empty keeps the record in memory
   size_t limit_bytes = size_t{64} << 20;
   std::optional<bool> mirror;  // by default, on a shared file system
+  void (*start_sampler)(record::Writer&) = nullptr;
 };
 
 /// The process's record and the switches around it. Any thread may call it. Nothing here is ever

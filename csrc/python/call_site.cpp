@@ -1,131 +1,134 @@
-#include "python/frames.h"  // first, as Python.h must be
-
 #include "python/call_site.h"
 
+#include <unistd.h>
+
 #include <algorithm>
-#include <array>
-#include <map>
-#include <string_view>
-#include <utility>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "process/threads.h"
+#include "python/libraries.h"
+#include "python/sampler.h"
+#include "python/stack_reader.h"
+#include "record/clock.h"
+#include "record/fingerprint.h"
 
 namespace commlens::python {
 namespace {
 
-const Plumbing* known_plumbing = nullptr;
+struct KnownCaller {
+  std::optional<Label> site;
+  record::Stack stack;
+  bool blocking_p2p = false;
+  bool works_for_another = false;
+};
 
-/// CPython's own conversion allocates, and so needs the GIL.
-[[gnu::noinline]] std::string_view encode(PyObject* string) {
-  thread_local std::string buffer;
-  const auto length = static_cast<size_t>(PyUnicode_GET_LENGTH(string));
-  buffer.clear();
-  for (size_t index = 0; index < length; ++index) {
-    const Py_UCS4 point = PyUnicode_READ_CHAR(string, static_cast<Py_ssize_t>(index));
-    if (point < 0x80 || (point >= 0xdc80 && point <= 0xdcff)) {
-      buffer.push_back(static_cast<char>(point));  // ASCII, or a file name's undecodable byte
-      continue;
-    }
-    const int trailing = 1 + static_cast<int>(point >= 0x800) + static_cast<int>(point >= 0x10000);
-    buffer.push_back(static_cast<char>((0xff80 >> trailing) | (point >> (6 * trailing))));
-    for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) {
-      buffer.push_back(static_cast<char>(0x80 | ((point >> shift) & 0x3f)));
-    }
-  }
-  return buffer;
-}
-
-/// As UTF-8, valid until the next call.
-std::string_view textOf(PyObject* string) {
-  if (!PyUnicode_IS_ASCII(string)) {
-    return encode(string);
-  }
-  return {static_cast<const char*>(PyUnicode_DATA(string)),
-          static_cast<size_t>(PyUnicode_GET_LENGTH(string))};
-}
-
-bool isPlumbing(std::string_view file) {
-  const auto starts = [&](std::string_view prefix) { return file.starts_with(prefix); };
-  if (file.starts_with('<')) {
-    // Generated code, unless somebody typed it. The last is what cloudpickle calls any file.
-    constexpr std::array kTyped = {"<string>",      "<stdin",   "<console",
-                                   "<python-input", "<ipython", "<dynamic-code>"};
-    return std::ranges::none_of(kTyped, starts);
-  }
-  return std::ranges::any_of(known_plumbing->prefixes, starts);
-}
-
-/// Finding a line means decoding a table from its start, so each thread remembers its sites.
-class SiteCache {
+/// Finds the Python thread that waits while torch's own run its backward pass.
+class BackwardCaller {
  public:
-  const Label* find(const Frames& frames, std::string_view file) {
-    PyObject* table = frames.lineTable();
-    const std::string_view lines(PyBytes_AS_STRING(table), PyBytes_GET_SIZE(table));
-    const Key key(frames.code(), frames.offsetBytes());
-    const int first_line = frames.code()->co_firstlineno;
-
-    // We can't keep a code object alive, and another may take its address. So an entry is checked
-    // against everything that it was computed from.
-    const auto found = entries_.find(key);
-    if (found != entries_.end() && found->second.first_line == first_line &&
-        found->second.file == file && found->second.lines == lines) {
-      return &found->second.site;
+  const record::Stack& find(int64_t backward) {
+    // A future's callback is in no backward pass that we could tell from the next.
+    constexpr int64_t kFreshNs = 10'000'000;
+    const int64_t key = backward != kNoBackward ? backward : -record::nowNs() / kFreshNs;
+    if (key != key_) {
+      key_ = key;
+      stack_ = {};
+      if (isSampling()) {
+        search();
+      }
     }
-    return add(frames, file, lines);
+    return stack_;
   }
 
  private:
-  [[gnu::noinline]] const Label* add(const Frames& frames, std::string_view file,
-                                     std::string_view lines) {
-    const int line = PyCode_Addr2Line(frames.code(), frames.offsetBytes());
-    if (line < 0) {
-      return nullptr;
+  void search() {
+    StackReader& reader = reader_ ? *reader_ : reader_.emplace(Memory::Access::kPeek);
+    for (const Thread thread : reader.threads()) {
+      const Lines lines = thread.id != gettid() ? reader.peek(thread).value_or(Lines{}) : Lines{};
+      const auto call = std::ranges::find_if(
+          lines, [](const Line& line) { return line.in->code.name == "_engine_run_backward"; });
+      if (call != lines.end()) {
+        pushLines(stack_, Lines(call, lines.end()));
+        return;
+      }
     }
-    if (bytes_ > kBudgetBytes) {
-      entries_.clear();
-      bytes_ = 0;
-    }
-    bytes_ += sizeof(Entry) + lines.size() + (3 * file.size());
-    Entry entry{.file = std::string(file),
-                .lines = std::string(lines),
-                .first_line = frames.code()->co_firstlineno,
-                .site = Label(std::string(file) + ":" + std::to_string(line))};
-    const Key key(frames.code(), frames.offsetBytes());
-    return &entries_.insert_or_assign(key, std::move(entry)).first->second.site;
   }
 
-  static constexpr size_t kBudgetBytes = size_t{1} << 20;
+  std::optional<StackReader> reader_;
+  std::optional<int64_t> key_;
+  record::Stack stack_;
+};
 
-  using Key = std::pair<const PyCodeObject*, int>;
-  struct Entry {
-    std::string file;
-    std::string lines;
-    int first_line;
-    Label site;
-  };
+/// A thread's callers so far, by the hash of its frames.
+class Callers {
+ public:
+  const KnownCaller& find(int64_t backward) {
+    const uint64_t hash = hashOwnPositions();
+    const KnownCaller& own = find(hash, nullptr);
+    return own.works_for_another ? withOuterFrames(hash, backward) : own;
+  }
 
-  std::map<Key, Entry> entries_;
-  size_t bytes_ = 0;
+ private:
+  static constexpr size_t kBudgetFrames = size_t{1} << 15;
+
+  const KnownCaller& find(uint64_t key, const record::Stack* outer) {
+    const auto found = known_.find(key);
+    return found != known_.end() ? found->second : add(key, outer);
+  }
+
+  [[gnu::noinline]] const KnownCaller& withOuterFrames(uint64_t hash, int64_t backward) {
+    const record::Stack* starter = thisThreadStarter();
+    const record::Stack& outer = starter != nullptr ? *starter : backward_.find(backward);
+    return find(record::Fingerprint::of({hash, outer.hash()}), &outer);
+  }
+
+  [[gnu::noinline]] const KnownCaller& add(uint64_t key, const record::Stack* outer) {
+    const Lines lines = reader_.own();
+    KnownCaller caller;
+    for (const auto& [in, number] : lines) {
+      if (isC10d(in->code.file)) {
+        caller.blocking_p2p |= in->code.name == "send" || in->code.name == "recv";
+      } else if (!isPlumbing(in->code.file)) {
+        caller.site.emplace(in->code.file + ":" + std::to_string(number));
+        break;
+      }
+    }
+    if (outer != nullptr) {
+      // Threads can start each other for ever.
+      const std::span frames(outer->frames());
+      for (const auto& frame : frames.last(std::min(frames.size(), kMostFrames - lines.size()))) {
+        caller.stack.push(frame.function, frame.line);
+      }
+    } else if (gettid() != getpid()) {
+      caller.works_for_another = std::ranges::all_of(
+          lines, [](const Line& line) { return libraryAt(line.in->code.file).has_value(); });
+    }
+    pushLines(caller.stack, lines);
+
+    if (frames_ > kBudgetFrames) {
+      known_.clear();
+      frames_ = 0;
+    }
+    frames_ += caller.stack.frames().size() + 8;  // and about that much for the rest
+    return known_[key] = std::move(caller);
+  }
+
+  StackReader reader_{Memory::Access::kDirect};
+  BackwardCaller backward_;
+  std::unordered_map<uint64_t, KnownCaller> known_;
+  size_t frames_ = 0;
 };
 
 }  // namespace
 
-void setPlumbing(Plumbing plumbing) {
-  known_plumbing = new Plumbing(std::move(plumbing));
-}
-
-[[gnu::hot, gnu::flatten]] Caller findPythonCaller() {
-  thread_local SiteCache sites;
-  Caller caller;
-  for (Frames frames; frames.next();) {
-    const std::string_view file = textOf(frames.code()->co_filename);
-    if (file == known_plumbing->c10d_file) {
-      const std::string_view function = textOf(frames.code()->co_name);
-      caller.blocking_p2p |= function == "send" || function == "recv";
-    } else if (!isPlumbing(file)) {
-      caller.site = sites.find(frames, file);
-      break;
-    }
-  }
-  return caller;
+[[gnu::hot, gnu::flatten]] Caller findPythonCaller(int64_t backward) {
+  thread_local Callers callers;
+  const KnownCaller& known = callers.find(backward);
+  return {.site = known.site ? &*known.site : nullptr,
+          .stack = known.stack.hash() != 0 ? &known.stack : nullptr,
+          .blocking_p2p = known.blocking_p2p};
 }
 
 }  // namespace commlens::python

@@ -1,22 +1,15 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <cstdint>
 
 #include "process/caller.h"
 
 namespace commlens::python {
 
-/// Which files are not the user's.
-struct Plumbing {
-  std::vector<std::string> prefixes;
-  std::string c10d_file;  // where dist.send and dist.recv are
-};
-
-/// To be called once, before findPythonCaller().
-void setPlumbing(Plumbing plumbing);
-
-/// The innermost line of the user's code on this thread. Needs no GIL.
-[[nodiscard]] Caller findPythonCaller();
+/// This thread's stack, and its innermost line outside torch. Needs no GIL.
+///
+/// A thread with none of the user's code on its stack works for another, whose frames are put
+/// outside its own: where it was started or, for one of torch's, the call of backward().
+[[nodiscard]] Caller findPythonCaller(int64_t backward);
 
 }  // namespace commlens::python

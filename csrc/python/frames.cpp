@@ -1,4 +1,6 @@
 // The only file that knows CPython's internals.
+#include <Python.h>
+
 #include "python/frames.h"
 
 #define COMMLENS_PYTHON (PY_MAJOR_VERSION * 100 + PY_MINOR_VERSION)
@@ -14,71 +16,295 @@
 #include <internal/pycore_interpframe.h>
 #endif
 
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "python/line_table.h"
+#include "record/definitions.h"
+#include "record/fingerprint.h"
+
 namespace commlens::python {
 namespace {
 
-struct Position {
-  PyCodeObject* code = nullptr;  // null in a frame that runs no Python code, or has yet to
-  int instruction = 0;
-};
+constexpr size_t kMostThreads = 512;
+constexpr size_t kMostTableBytes = size_t{4} << 20;
+
+// Other threads' states are inserted before the main one's.
+std::atomic<const PyThreadState*> main_thread = nullptr;
+const PyInterpreterState* interpreter = nullptr;
+
+destructor free_code = nullptr;
+std::atomic<uint64_t> codes_freed = 0;
+std::array<std::atomic<uint32_t>, 1024> generations{};
+
+std::atomic<uint32_t>& generationOf(const void* code) {
+  return generations[(reinterpret_cast<uintptr_t>(code) >> 4) % generations.size()];
+}
+
+void countThenFree(PyObject* code) {
+  ++codes_freed;
+  ++generationOf(code);
+  free_code(code);
+}
 
 #if COMMLENS_PYTHON == 310
 using Frame = PyFrameObject;
-Frame* outerOf(Frame* frame) {
-  return frame->f_back;
+const Frame* outerOf(const Frame& frame) {
+  return frame.f_back;
 }
-Position positionOf(Frame* frame) {
-  return {frame->f_code, frame->f_lasti};
+/// Without code in a frame that only marks a call from C.
+Position positionOf(const Frame& frame) {
+  return {.code = frame.f_code, .instruction = static_cast<uintptr_t>(std::max(frame.f_lasti, 0))};
 }
 #else
 using Frame = _PyInterpreterFrame;
-Frame* outerOf(Frame* frame) {
-  return frame->previous;
+const Frame* outerOf(const Frame& frame) {
+  return frame.previous;
 }
-Position positionOf(Frame* frame) {
-  if (_PyFrame_IsIncomplete(frame)) {
+Position positionOf(const Frame& frame) {
+  if (frame.owner > FRAME_OWNED_BY_FRAME_OBJECT) {
     return {};
   }
 #if COMMLENS_PYTHON <= 312
-  return {.code = frame->f_code, .instruction = _PyInterpreterFrame_LASTI(frame)};
+  return {.code = frame.f_code, .instruction = reinterpret_cast<uintptr_t>(frame.prev_instr)};
+#elif COMMLENS_PYTHON == 313
+  return {.code = frame.f_executable, .instruction = reinterpret_cast<uintptr_t>(frame.instr_ptr)};
 #else
-  return {.code = _PyFrame_GetCode(frame), .instruction = _PyInterpreterFrame_LASTI(frame)};
+  return {.code = BITS_TO_PTR_MASKED(frame.f_executable),
+          .instruction = reinterpret_cast<uintptr_t>(frame.instr_ptr)};
 #endif
 }
 #endif
 
-Frame* innermostOf(PyThreadState* thread) {
+template <typename T>
+bool load(Memory& memory, const void* address, T& out, size_t bytes = sizeof(T)) {
+  return memory.read(address, static_cast<void*>(&out), bytes);
+}
+
+/// `follow` gives what a pointer points to, or null.
+template <typename Follow>
+std::optional<const Frame*> innermostOf(const PyThreadState& thread,
+                                        [[maybe_unused]] const Follow& follow) {
 #if COMMLENS_PYTHON == 310
-  return thread->frame;
+  return thread.frame;
 #elif COMMLENS_PYTHON <= 312
-  return thread->cframe->current_frame;
+  const auto* call = follow(thread.cframe);
+  return call != nullptr ? std::optional<const Frame*>(call->current_frame) : std::nullopt;
 #else
-  return thread->current_frame;
+  return thread.current_frame;
 #endif
+}
+
+template <typename Follow, typename Visit>
+bool walk(const PyThreadState& thread, const Follow& follow, const Visit& visit) {
+  const std::optional<const Frame*> innermost = innermostOf(thread, follow);
+  const Frame* address = innermost.value_or(nullptr);
+  // Each frame can have another beside it for a call from C. More of those are a loop in nonsense.
+  for (size_t found = 0, steps = 0; address != nullptr && found < kMostFrames; ++steps) {
+    const Frame* frame = follow(address);
+    if (frame == nullptr || steps > 3 * kMostFrames) {
+      return false;
+    }
+    if (Position position = positionOf(*frame); position.code != nullptr) {
+      position.generation = generationOf(position.code).load(std::memory_order_relaxed);
+      visit(position);
+      ++found;
+    }
+    address = outerOf(*frame);
+  }
+  return innermost.has_value();
+}
+
+template <typename Visit>
+void walkOwn(const Visit& visit) {
+  // Once it is shutting down, the interpreter frees the frames of other threads.
+  if (const auto* thread = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr) {
+    walk(*thread, [](const auto* address) { return address; }, visit);
+  }
+}
+
+#if COMMLENS_PYTHON == 310
+/// Only the C library has it, at a place in a thread's descriptor that we find in our own.
+int32_t idOf(Memory& memory, const PyThreadState& thread) {
+  // NOLINTBEGIN(performance-no-int-to-ptr): a pthread_t is the descriptor's address
+  static const ptrdiff_t place = [] {
+    std::array<int32_t, 256> words{};
+    const bool read = load(*std::make_unique<Memory>(Memory::Access::kPeek),
+                           reinterpret_cast<const void*>(pthread_self()), words);
+    return read ? std::ranges::find(words, gettid()) - words.begin() : 0;
+  }();
+  int32_t id = 0;
+  return load(memory, reinterpret_cast<const int32_t*>(thread.thread_id) + place, id) ? id : 0;
+  // NOLINTEND(performance-no-int-to-ptr)
+}
+#else
+int32_t idOf(Memory& /*memory*/, const PyThreadState& thread) {
+  return static_cast<int32_t>(thread.native_thread_id);
+}
+#endif
+
+void appendUtf8(std::string& text, uint32_t point) {
+  if (point < 0x80 || (point >= 0xdc80 && point <= 0xdcff)) {
+    text.push_back(static_cast<char>(point));  // ASCII, or a file name's undecodable byte
+    return;
+  }
+  const int trailing = 1 + static_cast<int>(point >= 0x800) + static_cast<int>(point >= 0x10000);
+  text.push_back(static_cast<char>((0xff80 >> trailing) | (point >> (6 * trailing))));
+  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) {
+    text.push_back(static_cast<char>(0x80 | ((point >> shift) & 0x3f)));
+  }
+}
+
+/// CPython's own conversion allocates, and so needs the GIL.
+bool readText(Memory& memory, const PyObject* address, std::string& text) {
+  PyASCIIObject head;
+  if (!load(memory, address, head) || head.length < 0) {
+    return false;
+  }
+  const bool compact = head.state.compact != 0;  // as all are but a subclass's
+  const size_t width = head.state.kind;
+  if ((compact && head.ob_base.ob_type != &PyUnicode_Type) || width == 0 || width > 4) {
+    return false;
+  }
+  const auto* start = reinterpret_cast<const std::byte*>(address);
+  const void* data =
+      start + (head.state.ascii != 0 ? sizeof(head) : sizeof(PyCompactUnicodeObject));
+  if (!compact && !load(memory, start + offsetof(PyUnicodeObject, data), data)) {
+    return false;
+  }
+  std::string units(std::min<size_t>(head.length, record::kMaxTextBytes) * width, 0);
+  if (!memory.read(data, units.data(), units.size())) {
+    return false;
+  }
+  for (size_t at = 0; at < units.size(); at += width) {
+    uint32_t point = 0;
+    std::memcpy(&point, &units[at], width);
+    appendUtf8(text, point);
+  }
+  return true;
+}
+
+bool readBytes(Memory& memory, const PyObject* address, std::string& bytes) {
+  PyVarObject head;
+  if (!load(memory, address, head) || head.ob_base.ob_type != &PyBytes_Type || head.ob_size < 0) {
+    return false;
+  }
+  bytes.resize(std::min<size_t>(head.ob_size, kMostTableBytes));
+  return memory.read(reinterpret_cast<const char*>(address) + offsetof(PyBytesObject, ob_sval),
+                     bytes.data(), bytes.size());
 }
 
 }  // namespace
 
-[[gnu::hot]] bool Frames::next() {
-  if (!started_) {
-    started_ = true;
-    // Once it is shutting down, the interpreter frees the frames of other threads.
-    PyThreadState* thread = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
-    upcoming_ = thread != nullptr ? innermostOf(thread) : nullptr;
-  }
-  while (auto* frame = static_cast<Frame*>(upcoming_)) {
-    upcoming_ = outerOf(frame);
-    if (const Position position = positionOf(frame); position.code != nullptr) {
-      code_ = position.code;
-      offset_bytes_ = position.instruction * 2;
-      return true;
-    }
-  }
-  return false;
+bool isKnownInterpreter() {
+  return true;
 }
 
-PyObject* Frames::lineTable() const {
-  return code_->co_linetable;
+void attachToInterpreter() {
+  PyInterpreterState* own = PyInterpreterState_Get();
+  interpreter = own;
+  for (auto* thread = PyInterpreterState_ThreadHead(own); thread != nullptr;
+       thread = PyThreadState_Next(thread)) {
+    main_thread = thread;
+  }
+  pthread_atfork(nullptr, nullptr, [] { main_thread = PyGILState_GetThisThreadState(); });
+  free_code = PyCode_Type.tp_dealloc;
+  PyCode_Type.tp_dealloc = countThenFree;
+}
+
+[[gnu::hot, gnu::flatten]] uint64_t hashOwnPositions() {
+  record::Fingerprint fingerprint;
+  walkOwn([&](const Position& position) {
+    // From 3.11 the instruction's address alone tells the code.
+    const auto code = COMMLENS_PYTHON == 310 ? reinterpret_cast<uintptr_t>(position.code) : 0;
+    if (code != 0) {
+      fingerprint.add(code);
+    }
+    fingerprint.add(position.instruction + (position.generation * 0x9e3779b97f4a7c15U));
+  });
+  return fingerprint.value();
+}
+
+Positions ownPositions() {
+  Positions positions;
+  walkOwn([&](const Position& position) { positions.push_back(position); });
+  return positions;
+}
+
+std::vector<Thread> peekThreads(Memory& memory) {
+  std::vector<Thread> threads;
+  PyThreadState thread;
+  memory.refresh();
+  for (const PyThreadState* address = main_thread; address != nullptr; address = thread.prev) {
+    if (threads.size() == kMostThreads || !load(memory, address, thread) ||
+        thread.interp != interpreter) {
+      break;
+    }
+    threads.push_back({.state = address, .id = idOf(memory, thread)});
+  }
+  return threads;
+}
+
+bool peekPositions(Memory& memory, Thread thread, Positions& positions) {
+  positions.clear();
+  memory.refresh();
+  PyThreadState state;
+  if (!load(memory, thread.state, state) || state.interp != interpreter ||
+      idOf(memory, state) != thread.id) {
+    return true;  // it has left Python
+  }
+  alignas(Frame) std::array<std::byte, sizeof(Frame)> copy{};
+  const auto follow = [&]<typename T>(const T* address) {
+    static_assert(sizeof(T) <= sizeof(copy));
+    // A frame's last word is its first variable, which it may not have.
+    const size_t bytes = sizeof(T) - (std::is_same_v<T, Frame> ? sizeof(void*) : 0);
+    return load(memory, address, copy, bytes) ? reinterpret_cast<const T*>(copy.data()) : nullptr;
+  };
+  return walk(state, follow, [&](const Position& position) { positions.push_back(position); });
+}
+
+std::optional<Code> readCode(Memory& memory, const void* address) {
+  PyCodeObject object;
+  Code code;
+  if (!load(memory, address, object) ||
+      reinterpret_cast<const PyObject&>(object).ob_type != &PyCode_Type ||
+      !readText(memory, object.co_filename, code.file) ||
+      !readText(memory, object.co_name, code.name) ||
+      !readBytes(memory, object.co_linetable, code.line_table)) {
+    return std::nullopt;
+  }
+  code.first_line = object.co_firstlineno;
+#if COMMLENS_PYTHON == 310
+  code.instructions = INT32_MAX;
+#else
+  code.first_instruction =
+      reinterpret_cast<uintptr_t>(address) + offsetof(PyCodeObject, co_code_adaptive);
+  code.instructions = object.ob_base.ob_size;
+  code.set_up_instructions = object._co_firsttraceable;
+#endif
+  return code;
+}
+
+uint64_t codesFreed() {
+  return codes_freed;
+}
+
+std::optional<size_t> Code::indexOf(const Position& position) const {
+  constexpr size_t kUnit = COMMLENS_PYTHON == 310 ? 1 : 2;
+  // A frame that has yet to start is just before its code.
+  const size_t following = (position.instruction + kUnit - first_instruction) / kUnit;
+  return following <= instructions ? std::optional(std::max<size_t>(following, 1) - 1)
+                                   : std::nullopt;
+}
+
+int Code::lineOf(size_t index) const {
+  const auto decode = COMMLENS_PYTHON == 310 ? lineInTableOf310 : lineInLocationTable;
+  return static_cast<int>(int64_t{first_line} + decode(line_table, index));
 }
 
 }  // namespace commlens::python
@@ -87,11 +313,33 @@ PyObject* Frames::lineTable() const {
 
 namespace commlens::python {
 
-bool Frames::next() {
+bool isKnownInterpreter() {
   return false;
 }
-PyObject* Frames::lineTable() const {
-  return nullptr;
+void attachToInterpreter() {}
+uint64_t hashOwnPositions() {
+  return 0;
+}
+Positions ownPositions() {
+  return {};
+}
+std::vector<Thread> peekThreads(Memory& /*memory*/) {
+  return {};
+}
+bool peekPositions(Memory& /*memory*/, Thread /*thread*/, Positions& /*positions*/) {
+  return false;
+}
+std::optional<Code> readCode(Memory& /*memory*/, const void* /*address*/) {
+  return std::nullopt;
+}
+uint64_t codesFreed() {
+  return 0;
+}
+std::optional<size_t> Code::indexOf(const Position& /*position*/) const {
+  return std::nullopt;
+}
+int Code::lineOf(size_t /*index*/) const {
+  return 0;
 }
 
 }  // namespace commlens::python

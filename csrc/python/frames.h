@@ -1,29 +1,64 @@
+// Reads CPython's threads, frames and code without the GIL, which can take milliseconds to get,
+// and for ever in a job that hangs. On an interpreter whose layout we don't know there are none.
 #pragma once
 
-#include <Python.h>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "python/memory.h"
 
 namespace commlens::python {
 
-/// Walks the calling thread's own Python frames, innermost first, without the GIL: taking it can
-/// cost milliseconds. That is safe because only this thread changes its frames, and each frame
-/// keeps its immutable code object alive. On an interpreter whose layout we don't know, and on a
-/// thread that never ran Python, there are none.
-class Frames {
- public:
-  /// Moves to the next frame that runs Python code. False when there is none.
-  bool next();
+/// Of a deeper stack, the innermost frames are read.
+inline constexpr size_t kMostFrames = 256;
 
-  [[nodiscard]] PyCodeObject* code() const { return code_; }
-  /// The current instruction, as PyCode_Addr2Line() takes it.
-  [[nodiscard]] int offsetBytes() const { return offset_bytes_; }
-  /// The bytes object that maps the code's offsets to lines.
-  [[nodiscard]] PyObject* lineTable() const;
+[[nodiscard]] bool isKnownInterpreter();
+/// To be called once, with the GIL, before anything below.
+void attachToInterpreter();
 
- private:
-  bool started_ = false;
-  void* upcoming_ = nullptr;
-  PyCodeObject* code_ = nullptr;
-  int offset_bytes_ = 0;
+/// Where a frame is. Addresses are only followed through a Memory.
+struct Position {
+  const void* code;
+  uintptr_t instruction;
+  /// Another code object may take a freed one's address, but then this has changed.
+  uint32_t generation;
 };
+using Positions = std::vector<Position>;  // the innermost first
+
+/// Reading the calling thread's frames is safe: only it changes them, and they keep their code
+/// alive. The hash tells its positions from any others, and touches nothing but the frames.
+[[nodiscard]] uint64_t hashOwnPositions();
+[[nodiscard]] Positions ownPositions();
+
+struct Thread {
+  const void* state;
+  int32_t id;  // the kernel's
+};
+
+[[nodiscard]] std::vector<Thread> peekThreads(Memory& memory);
+/// The thread goes on meanwhile, so they may be nonsense. False where that already shows.
+[[nodiscard]] bool peekPositions(Memory& memory, Thread thread, Positions& positions);
+
+struct Code {
+  std::string file;  // both in UTF-8
+  std::string name;
+  std::string line_table;
+  int first_line = 0;
+  uintptr_t first_instruction = 0;
+  size_t instructions = 0;
+  size_t set_up_instructions = 0;  // a frame that is still in these doesn't count
+
+  /// Null if the position is not in this code.
+  [[nodiscard]] std::optional<size_t> indexOf(const Position& position) const;
+  [[nodiscard]] int lineOf(size_t index) const;
+};
+
+/// Null if what is there is not a code object.
+[[nodiscard]] std::optional<Code> readCode(Memory& memory, const void* address);
+/// While this stays the same, no code object has been freed.
+[[nodiscard]] uint64_t codesFreed();
 
 }  // namespace commlens::python

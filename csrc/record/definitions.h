@@ -61,6 +61,10 @@ struct Shared {
   uint64_t hash;
 };
 
+inline uint64_t hashOf(const Shared* shared) {
+  return shared != nullptr ? shared->hash : 0;
+}
+
 enum class Detail : uint8_t { kFull, kWithoutLists };
 
 /// Appends to `out`.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 
 namespace commlens::record {
@@ -8,6 +9,14 @@ namespace commlens::record {
 /// A 64-bit hash of a call, by which one that repeats is known without being packed again.
 class Fingerprint {
  public:
+  static uint64_t of(std::initializer_list<uint64_t> words) {
+    Fingerprint fingerprint;
+    for (const uint64_t word : words) {
+      fingerprint.add(word);
+    }
+    return fingerprint.value();
+  }
+
   void add(uint64_t word) {
     const __uint128_t product = static_cast<__uint128_t>(state_ ^ word) * 0x9e3779b97f4a7c15U;
     state_ = (static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64)) + kSeed;

@@ -24,6 +24,9 @@ inline constexpr int32_t kUnknownExitCode = -1;
 /// Whether the process has run, or may be running, ops that the record lacks.
 enum class Pause : uint32_t { kNever, kEarlier, kNow };
 
+/// Whether the process's Python stacks are sampled, or why not.
+enum class Sampling : uint32_t { kOff, kOn, kWithoutWaits, kForbidden, kUnknownPython };
+
 struct Header {
   std::array<char, 16> magic;
   uint32_t version;
@@ -37,7 +40,10 @@ struct Header {
   int32_t exit_code;
   uint64_t mirror_round;  // only in a mirror; odd while its cells are being rewritten
   Pause pause;
-  std::array<char, 172> reserved;
+  Sampling sampling;
+  int64_t sampled_ns;  // when the threads were last looked at
+  int64_t sample_period_ns;
+  std::array<char, 152> reserved;
   std::array<char, kHeaderBytes - 256> identity;
 };
 static_assert(sizeof(Header) == kHeaderBytes);
@@ -53,7 +59,7 @@ enum class Kind : uint8_t {
   kLink,
 };
 /// What a cell of kind kMark holds. A reader passes over those that it doesn't know.
-enum class Mark : uint8_t { kSteps, kRange };
+enum class Mark : uint8_t { kSteps, kRange, kSamples };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
@@ -82,8 +88,8 @@ inline constexpr Bits kHasSeqBit{12, 1};
 inline constexpr Bits kHasSourceBit{13, 1};
 inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how the event ends
 inline constexpr Bits kFutureTakenBit{15, 1};
-inline constexpr Bits kTotalBit{3, 1};  // of a claimed cell, which then holds a TotalBody for good
-inline constexpr Bits kStepCountBits{3, 3};
+inline constexpr Bits kTotalBit{3, 1};   // of a claimed cell, which then holds a TotalBody for good
+inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a mark
 inline constexpr Bits kMarkBits{8, 4};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
@@ -115,7 +121,7 @@ struct DefinitionBody {
   uint32_t next;
   uint32_t length;
   uint32_t users;                // only the writer reads this
-  std::array<uint32_t, 3> uses;  // a call's group, site and region
+  std::array<uint32_t, 3> uses;  // other definitions, such as a call's group, site and region
   std::array<char, 24> payload;
 };
 
@@ -139,6 +145,19 @@ struct RangeBody {
   uint64_t op_round;   // and how many an op, for a job that does without autograd
   uint32_t optimizer;  // tells optimizers apart
   uint32_t reserved;
+};
+
+/// Runs of samples in which a thread's stack stayed the same. The cell's number is the first one's
+/// start in milliseconds, and the last lasts until the thread's next cell begins.
+struct SamplesBody {
+  static constexpr size_t kRuns = 7;
+  static constexpr int kWholeShare = 15;
+
+  uint32_t thread;                     // a definition
+  std::array<uint32_t, kRuns> stacks;  // definitions; none while the thread has no frames
+  std::array<uint8_t, kRuns> shares;   // of the run: 4 bits on a CPU, then 4 waiting for one
+  std::array<uint8_t, kRuns - 1> lengths_ms;
+  std::array<char, 3> reserved;
 };
 
 /// Counts every event of one op, backend and group. Each word is rewritten by itself.
@@ -188,6 +207,7 @@ struct Cell {
     ContinuationBody continuation;
     StepsBody steps;
     RangeBody range;
+    SamplesBody samples;
     TotalBody total;
     KernelBody kernel;
     LinkBody link;

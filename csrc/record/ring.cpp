@@ -17,6 +17,7 @@ constexpr size_t bytesFor(uint32_t cells) {
 
 // A short run leaves a small file, and a long one asks the file system once in 4,681 ops.
 constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;
+constexpr uint32_t kMostLentCells = (16 << 20) / kCellBytes;  // their index is in memory
 constexpr size_t kLeastPreparedBytes = size_t{32} << 10;
 constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
@@ -45,8 +46,8 @@ uint32_t Ring::claim() {
     cursor_.store(index + 1, std::memory_order_relaxed);
     Cell& cell = cells_[index];
     const Kind kind = cell.kind();
-    const bool in_use =
-        kind == Kind::kDefinition || kind == Kind::kContinuation || kind == Kind::kClaimed;
+    const bool in_use = kind == Kind::kDefinition || kind == Kind::kContinuation ||
+                        kind == Kind::kClaimed || cell.holds(Mark::kSamples);
     if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
       evict(cell);
       noteChange(index);
@@ -61,7 +62,7 @@ void Ring::advance() {
   }
   // When followed events take nearly all the room, they too go for one lap. That keeps a claim's
   // cost constant on average, and makes sure that there always is a cell to find.
-  crowded_ = skipped_ > size_ / 4 * 3;
+  crowded_ = skipped_ > lent_ + ((size_ - lent_) / 4 * 3);
   skipped_ = 0;
   cursor_ = 0;
   ++laps_;
@@ -119,14 +120,42 @@ void Ring::evict(Cell& cell) {
 }
 
 bool Ring::makeRoom(size_t payload_bytes) {
-  const size_t needed = payload_bytes / sizeof(ContinuationBody::payload) * 8;
+  const size_t needed = payload_bytes / sizeof(ContinuationBody::payload) * 8 + lent_;
   while (size_ < needed && needed <= limit_ && grow()) {
   }
   return size_ >= needed;
 }
 
-uint32_t Ring::define(std::string_view payload, const Uses& uses) {
-  const uint32_t head = claim();
+size_t Ring::cellsFor(size_t payload_bytes) {
+  constexpr size_t kFirst = sizeof(DefinitionBody::payload);
+  constexpr size_t kLater = sizeof(ContinuationBody::payload);
+  return 1 + ((std::max(payload_bytes, kFirst) - kFirst + kLater - 1) / kLater);
+}
+
+bool Ring::lend(Spare& spare) {
+  // What is left must hold the totals and one event's definitions, also if the disk fills up.
+  const uint32_t needed = lent_ + (lent_ / 8) + (cellsIn(kMinBytes) / 4 * 3);
+  while (size_ < needed && grow()) {
+  }
+  if (size_ < needed || lent_ >= std::min(limit_ / 8, kMostLentCells)) {
+    return false;
+  }
+  spare.push_back(claim());
+  ++lent_;
+  return true;
+}
+
+uint32_t Ring::define(std::string_view payload, const Uses& uses, Spare* spare) {
+  const auto take = [&] {
+    if (spare == nullptr) {
+      return claim();
+    }
+    const uint32_t index = spare->back();
+    spare->pop_back();
+    noteChange(index);
+    return index;
+  };
+  const uint32_t head = take();
   DefinitionBody& body = cells_[head].definition;
   body = {.next = kNoCell,
           .length = static_cast<uint32_t>(payload.size()),
@@ -136,7 +165,7 @@ uint32_t Ring::define(std::string_view payload, const Uses& uses) {
   payload.remove_prefix(payload.copy(body.payload.data(), body.payload.size()));
 
   for (uint32_t* link = &body.next; !payload.empty();) {
-    *link = claim();
+    *link = take();
     Cell& cell = cells_[*link];
     ContinuationBody& part = cell.continuation;
     part = {.next = kNoCell, .payload = {}};
@@ -148,18 +177,21 @@ uint32_t Ring::define(std::string_view payload, const Uses& uses) {
   return head;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): a call uses definitions that use nothing.
-void Ring::release(uint32_t definition) {
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than a stack, whose depth is limited.
+void Ring::release(uint32_t definition, Spare* spare) {
   if (definition == kNoCell || --cells_[definition].definition.users > 0) {
     return;
   }
   const DefinitionBody& body = cells_[definition].definition;
-  retract(cells_[definition], 0);
-  for (uint32_t part = body.next; part != kNoCell; part = cells_[part].continuation.next) {
-    retract(cells_[part], 0);
+  // A definition begins as a continuation does, with the next cell.
+  for (uint32_t part = definition; part != kNoCell; part = cells_[part].continuation.next) {
+    retract(cells_[part], spare == nullptr ? 0 : makeStamp(Kind::kClaimed, 0));
+    if (spare != nullptr) {
+      spare->push_back(part);
+    }
   }
   for (const uint32_t used : body.uses) {
-    release(used);
+    release(used, spare);
   }
 }
 

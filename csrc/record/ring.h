@@ -20,6 +20,7 @@ namespace commlens::record {
 class Ring {
  public:
   using Uses = std::array<uint32_t, 3>;
+  using Spare = std::vector<uint32_t>;
   static constexpr Uses kUsesNothing = {kNoCell, kNoCell, kNoCell};
   static constexpr size_t kMinBytes = size_t{64} << 10;
 
@@ -37,8 +38,14 @@ class Ring {
   /// that the definitions of one event always fit together.
   [[nodiscard]] bool makeRoom(size_t payload_bytes);
   /// Writes a definition with one user. It takes over the caller's use of each of `uses`.
-  [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses);
-  void release(uint32_t definition);
+  /// With `spare`, these two take lent cells from there and put them back.
+  [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses, Spare* spare = nullptr);
+  void release(uint32_t definition, Spare* spare = nullptr);
+  [[nodiscard]] static size_t cellsFor(size_t payload_bytes);
+
+  /// Takes a cell out of the ring for good, and adds it to `spare`. False once an eighth of the
+  /// ring's limit has been lent, or if too little would be left.
+  [[nodiscard]] bool lend(Spare& spare);
 
   /// Allocates and maps the cells that will be claimed next, so that no claim waits for that. One
   /// thread may call it at intervals, beside the thread that calls the rest.
@@ -73,6 +80,7 @@ class Ring {
   uint32_t prepared_at_ = 0;
   uint32_t skipped_ = 0;  // in this lap
   uint32_t laps_ = 0;
+  uint32_t lent_ = 0;
   bool crowded_ = false;
   std::vector<bool> is_changed_;  // by block; empty unless changes are tracked
   std::vector<uint32_t> changed_;

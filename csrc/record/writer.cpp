@@ -9,10 +9,6 @@
 namespace commlens::record {
 namespace {
 
-std::string_view bytesOf(const uint64_t& word) {
-  return {reinterpret_cast<const char*>(&word), sizeof(word)};
-}
-
 /// Writes a moment that is not yet there, and returns the stamp that announces it.
 uint64_t withMoment(EventBody& event, uint64_t stamp, Moment moment, std::optional<int64_t> ns) {
   const Bits has_moment = hasMomentBit(moment);
@@ -44,6 +40,9 @@ Header copyOf(Header& header) {
           .state = std::atomic_ref(header.state),
           .exit_code = std::atomic_ref(header.exit_code),
           .pause = std::atomic_ref(header.pause),
+          .sampling = std::atomic_ref(header.sampling),
+          .sampled_ns = header.sampled_ns,
+          .sample_period_ns = header.sample_period_ns,
           .identity = header.identity};
 }
 
@@ -56,6 +55,8 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       calls_(ring_),
       shared_(ring_),
       range_names_(ring_),
+      stacks_(ring_),
+      samples_(ring_),
       totals_(ring_) {
   Header& header = ring_.header();
   header.magic = kMagic;
@@ -130,10 +131,7 @@ Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call
 }
 
 uint32_t Writer::useCall(const Launch& launch) {
-  key_.clear();
-  for (const Shared* shared : {launch.group, launch.site, launch.region}) {
-    key_.append(bytesOf(shared == nullptr ? 0 : shared->hash));
-  }
+  key_ = bytesOf(launch.context());
   const size_t payload_at = key_.size();
   const auto payload = [&] { return std::string_view(key_).substr(payload_at); };
   packCall(*launch.call, Detail::kFull, key_);
@@ -142,8 +140,22 @@ uint32_t Writer::useCall(const Launch& launch) {
     packCall(*launch.call, Detail::kWithoutLists, key_);
   }
   return calls_.use(key_, [&] {
-    return ring_.define(
-        payload(), {useShared(launch.group), useShared(launch.site), useShared(launch.region)});
+    return ring_.define(payload(),
+                        {useShared(launch.group), useCaller(launch), useShared(launch.region)});
+  });
+}
+
+/// The site's definition, which refers to the rest.
+uint32_t Writer::useCaller(const Launch& launch) {
+  if (launch.stack == nullptr && launch.thread == nullptr && launch.module == nullptr) {
+    return useShared(launch.site);
+  }
+  return shared_.use(bytesOf(launch.caller()), [&] {
+    const bool fits = launch.stack != nullptr &&
+                      ring_.makeRoom(launch.stack->cells() * sizeof(ContinuationBody::payload));
+    const uint32_t stack = fits ? useStack(stacks_, *launch.stack) : kNoCell;
+    return ring_.define(launch.site != nullptr ? launch.site->payload : packText("").payload,
+                        {stack, useShared(launch.thread), useShared(launch.module)});
   });
 }
 
@@ -268,7 +280,7 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
   }
   const uint64_t step = steps - 1;
   Cell* cell = find(steps_, Kind::kMark);
-  uint64_t count = cell == nullptr ? 0 : kStepCountBits.get(cell->stamp);  // 0 in any other mark
+  uint64_t count = cell != nullptr && cell->holds(Mark::kSteps) ? kCountBits.get(cell->stamp) : 0;
   if (count == 0 || count == cell->steps.end_ns.size() || steps_.number + count != step) {
     steps_ = {.cell = ring_.claim(), .number = step};
     cell = &ring_[steps_.cell];
@@ -276,7 +288,7 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
     count = 0;
   }
   cell->steps.end_ns[count] = *end_ns;
-  publish(cell->stamp, kStepCountBits.with(makeStamp(Kind::kMark, steps_.number), count + 1));
+  publish(cell->stamp, kCountBits.with(makeStamp(Kind::kMark, steps_.number), count + 1));
 }
 
 void Writer::addRange(std::string_view name, RangeBody body) {
@@ -293,6 +305,17 @@ void Writer::addRange(std::string_view name, RangeBody body) {
   });
   cell.range = body;
   publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, ranges_++), Mark::kRange));
+}
+
+void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
+                        int64_t period_ns) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  samples_.add(samples, last_ns, now_ns);
+  publish(ring_.header().sample_period_ns, period_ns);
+  publish(ring_.header().sampled_ns, now_ns);
 }
 
 void Writer::trackChanges() {
@@ -322,6 +345,12 @@ Changes Writer::takeChanges() {
 void Writer::markPause(Pause pause) {
   if (!abandoned_) {
     publish(ring_.header().pause, pause);
+  }
+}
+
+void Writer::markSampling(Sampling sampling) {
+  if (!abandoned_) {
+    publish(ring_.header().sampling, sampling);
   }
 }
 

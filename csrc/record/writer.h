@@ -15,8 +15,11 @@
 #include "record/brief_mutex.h"
 #include "record/definition_index.h"
 #include "record/definitions.h"
+#include "record/fingerprint.h"
 #include "record/layout.h"
 #include "record/ring.h"
+#include "record/sample_log.h"
+#include "record/stack.h"
 #include "record/storage.h"
 #include "record/totals.h"
 
@@ -26,14 +29,26 @@ namespace commlens::record {
 struct Launch {
   const Call* call = nullptr;
   const Shared* group = nullptr;
-  const Shared* site = nullptr;    // may be null
-  const Shared* region = nullptr;  // may be null
+  const Shared* site = nullptr;  // this and the next four may be null
+  const Stack* stack = nullptr;
+  const Shared* thread = nullptr;
+  const Shared* module = nullptr;
+  const Shared* region = nullptr;
   int64_t launch_ns = 0;
   std::optional<uint64_t> seq;
   uint64_t step = 0;
   uint32_t forward_passes = kNoCell;
   Timing timing = Timing::kLaunch;
-  uint64_t fingerprint = 0;  // of the call, group, site and region; 0 for none
+  uint64_t fingerprint = 0;  // of the call and the context; 0 for none
+
+  /// Stands for all that is packed beside the call.
+  [[nodiscard]] uint64_t context() const {
+    return Fingerprint::of({hashOf(group), hashOf(region), caller()});
+  }
+  [[nodiscard]] uint64_t caller() const {
+    return Fingerprint::of(
+        {hashOf(site), stack != nullptr ? stack->hash() : 0, hashOf(thread), hashOf(module)});
+  }
 
   /// The host runs such an op itself: it starts at the call, which blocks unless it is async.
   [[nodiscard]] bool onHost() const {
@@ -98,6 +113,10 @@ class Writer {
   /// Fills in the `name`.
   void addRange(std::string_view name, RangeBody body);
 
+  /// As SampleLog::add(). `period_ns` is the mean time between two looks.
+  void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
+                  int64_t period_ns);
+
   void trackChanges();
   /// Those since the last call. It holds the lock for about 100 KB at a time.
   [[nodiscard]] Changes takeChanges();
@@ -108,7 +127,11 @@ class Writer {
   /// As Ring::prepare().
   void prepare() { ring_.prepare(); }
   void markPause(Pause pause);
+  void markSampling(Sampling sampling);
   void markExit(int32_t exit_code);
+  [[nodiscard]] bool hasExited() const {
+    return std::atomic_ref(ring_.header().state) == ProcessState::kExited;
+  }
 
   /// In a forked child, makes every later call do nothing.
   void abandon();
@@ -129,6 +152,7 @@ class Writer {
   /// The event takes over a use of the call's definition.
   Ticket write(uint32_t index, const Launch& launch, const KnownCall& call);
   uint32_t useCall(const Launch& launch);
+  uint32_t useCaller(const Launch& launch);
   uint32_t useShared(const Shared* shared);
   /// For a cell that is about to change.
   Cell* find(Ticket ticket, Kind kind);
@@ -143,6 +167,8 @@ class Writer {
   DefinitionIndex calls_;
   DefinitionIndex shared_;  // apart, so that a flood of new shapes doesn't evict the groups
   DefinitionIndex range_names_;
+  DefinitionIndex stacks_;
+  SampleLog samples_;
   std::string key_;
   Ticket steps_;
   uint64_t ranges_ = 0;

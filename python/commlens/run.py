@@ -67,7 +67,7 @@ class Run:
         steps: range | None = None,
         last: int | None = None,
     ) -> Report:
-        """With `by` as group, site, region or step, it also has a `breakdown`.
+        """With `by` as any key of `commlens report --by` but op, it also has a `breakdown`.
 
         It is of the whole run, or of some `steps`, or of the `last` few.
         """
@@ -96,9 +96,12 @@ class Run:
         overview = build_overview(report, outcome.verdict.excess, durations, events)
         return report, page_html(report, overview)
 
-    def check(self, stuck_after_s: float = STUCK_AFTER_S) -> Check:
-        """Hangs, mismatches and dead ranks, as they were when the run was loaded."""
-        return check_job(self._tables, stuck_after_s)
+    def check(self, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False) -> Check:
+        """Hangs, mismatches and dead ranks, as they were when the run was loaded.
+
+        With `stacks`, it also says where every rank is.
+        """
+        return check_job(self._tables, stuck_after_s, stacks=stacks)
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)

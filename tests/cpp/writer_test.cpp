@@ -243,7 +243,7 @@ TEST_F(WriterTest, StepsShareCells) {
   const auto cells = view().all(Kind::kMark);
   ASSERT_EQ(cells.size(), 2U);
   EXPECT_EQ(cells[1].number(), 6U);
-  EXPECT_EQ(kStepCountBits.get(cells[1].stamp), 2U);
+  EXPECT_EQ(kCountBits.get(cells[1].stamp), 2U);
   EXPECT_EQ(cells[1].steps.end_ns[1], 800);
 }
 

@@ -62,7 +62,7 @@ def launch_table(events):
 
 class Writers:
     def __init__(self, directory, *flags):
-        names = ["definitions", "ring", "storage", "totals", "writer"]
+        names = ["definitions", "ring", "sample_log", "stack", "storage", "totals", "writer"]
         sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
         self.path = compile_library(
             directory / "shim.so", [*sources, ROOT / "tests/support/writer_shim.cpp"], *flags

@@ -11,7 +11,9 @@ from typing import Any, NoReturn
 import torch
 import typing_extensions
 
-from commlens.capture import groups, nccl_plugin, optimizers
+from commlens.capture import groups, nccl_plugin, optimizers, threads
+
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 
 
 def attach(extension: Any) -> None:
@@ -22,19 +24,20 @@ def attach(extension: Any) -> None:
     _mark_hard_exits(extension)
     _settle_forked_workers(extension)
     c10d_file = torch.distributed.distributed_c10d.__file__
-    extension.install([os.fsencode(path) for path in _plumbing()], os.fsencode(c10d_file))
+    paths = map(os.fsencode, (_STANDARD_LIBRARY, c10d_file))
+    extension.install([os.fsencode(path) for path in _plumbing()], *paths)
+    threads.watch(extension)
 
 
 def _plumbing() -> list[str]:
     """How the paths begin of files that stand between the user's line and the op."""
-    stdlib = os.path.dirname(contextlib.__file__)
     wrappers = ["contextlib.py", "functools.py", "warnings.py", "_py_warnings.py"]
-    threads = ["threading.py", "concurrent/", "multiprocessing/"]
+    workers = ["threading.py", "concurrent/", "multiprocessing/"]
     return [
         os.path.dirname(torch.__file__) + os.sep,
         os.path.dirname(os.path.dirname(__file__)) + os.sep,
         typing_extensions.__file__,
-        *(os.path.join(stdlib, name) for name in wrappers + threads),
+        *(_STANDARD_LIBRARY + name for name in wrappers + workers),
         # Code that torch.compile generates.
         os.path.join(tempfile.gettempdir(), "torchinductor_"),
         *(

@@ -4,6 +4,7 @@ Only Python knows every group's members: some backends keep none, and some keep 
 """
 
 import functools
+import gc
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -77,10 +78,14 @@ class _GroupWatcher:
             self._declare(arguments["pg"], ranks)
 
     def _configure(self) -> None:
-        self._extension.configure(
-            os.fsencode(settings.record_directory()), settings.buffer_bytes(), settings.mirror()
+        extension, directory = self._extension, os.fsencode(settings.record_directory())
+        extension.configure(
+            directory, settings.buffer_bytes(), settings.mirror(), settings.sampler()
         )
-        device_timing.configure(self._extension)
+        device_timing.configure(extension)
+        gc.callbacks[:] = [each for each in gc.callbacks if each is not extension.on_collection]
+        if settings.sampler():
+            gc.callbacks.append(extension.on_collection)
 
     def _declare_world(self, group: dist.ProcessGroup) -> None:
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")

@@ -55,6 +55,10 @@ def nccl_proxy_detail() -> bool:
     return os.environ.get("COMMLENS_NCCL_PLUGIN", "").lower() == "proxy"
 
 
+def sampler() -> bool:
+    return _is_on("COMMLENS_SAMPLER") or not os.environ.get("COMMLENS_SAMPLER")
+
+
 def mirror() -> bool | None:
     """None leaves it to the kind of file system."""
     return _is_on("COMMLENS_MIRROR") if os.environ.get("COMMLENS_MIRROR") else None

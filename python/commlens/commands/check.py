@@ -17,6 +17,7 @@ def check(
         int | None,
         typer.Option(metavar="N", min=1, help="Compare only about this many events, the newest."),
     ] = None,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Show where every rank is.")] = False,
 ) -> None:
     """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
     from commlens.analysis.diagnosis.check import check_job
@@ -25,6 +26,10 @@ def check(
 
     keep_freed_memory()
     gc.disable()  # what is read is needed to the end
-    result = check_job(read_tables(paths, attempt, newest), stuck_after)
-    print(json.dumps(result.to_dict(), allow_nan=False) if as_json else check_text(result))
+    result = check_job(read_tables(paths, attempt, newest), stuck_after, stacks=stacks)
+    print(
+        json.dumps(result.to_dict(), allow_nan=False)
+        if as_json
+        else check_text(result, whole_stacks=stacks)
+    )
     raise typer.Exit(int(bool(result.findings)))

@@ -16,6 +16,9 @@ class Key(str, enum.Enum):
     SITE = "site"
     REGION = "region"
     STEP = "step"
+    USER_SITE = "user_site"
+    PURPOSE = "purpose"
+    MODULE = "module"
 
 
 def report(

@@ -21,7 +21,7 @@ class RankStatus:
     step: int | None = None
     op: str | None = None  # the oldest that it is blocked in, or else its last
     group: str | None = None
-    site: str | None = None
+    where: str | None = None
     in_op: bool = False
     age_s: float | None = None  # in the op, or since it
     busbw_bytes_per_s: float | None = None
@@ -66,7 +66,7 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
     )
     figures = {process: rest for process, *rest in recent.fill_nan(None).rows()}
 
-    names = ["process", "op", "group", "site", "status", "async_op", "future_taken"]
+    names = ["process", "op", "group", "where", "status", "async_op", "future_taken"]
     events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
     in_op = ((pl.col("status") == "pending") & MAY_BLOCK).fill_null(False)
     current = pl.concat(
@@ -79,7 +79,7 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
         "process",
         "op",
         "group",
-        "site",
+        "where",
         in_op.alias("in_op"),
         pl.coalesce("end_ns", "blocked_start_ns", "launch_ns"),
     )
@@ -88,7 +88,7 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
     ranks = []
     for process in tables.processes:
         step, busbw, share = figures.get(process.rank, (None, None, None))
-        op, group, site, inside, since_ns = places.get(
+        op, group, where, inside, since_ns = places.get(
             process.rank, (None, None, None, False, None)
         )
         known = process.seen_ns is not None and since_ns is not None
@@ -96,7 +96,7 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
         step = process.steps or (None if tables.dropped else step)  # inferred ones count from here
         ranks.append(
             RankStatus(
-                process.rank, process.life, step, op, group, site, inside, age_s, busbw, share
+                process.rank, process.life, step, op, group, where, inside, age_s, busbw, share
             )
         )
     check = check_job(tables, stuck_after_s)

@@ -19,6 +19,7 @@ MAX_MARKS = 100  # containers that are open at once
 class Frame(msgspec.Struct, gc=False):
     filename: str = ""
     line: int = 0
+    name: str = ""
 
 
 class Entry(msgspec.Struct, gc=False):

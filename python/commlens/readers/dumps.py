@@ -1,5 +1,6 @@
 """From Flight Recorder dumps to the tables of one attempt."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -15,7 +16,9 @@ from commlens.readers.attempts import choose_attempt
 from commlens.readers.dump_file import Dump, Entry, read_dump
 from commlens.readers.files import Tick, rank_in_name
 from commlens.readers.foreign import Draft
+from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
+from commlens.record.stacks import Frame, Stack, library_in, stack_of
 from commlens.tables.groups import label_of
 from commlens.tables.job import Process, Tables
 from commlens.tables.schemas import REACHED_SCHEMA
@@ -23,6 +26,7 @@ from commlens.tables.store import FrameStore
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
 _NUMBER = re.compile(r"(\d{1,7})\D*$")
+_MOST_FRAMES = 256
 _PLUMBING = re.compile(
     r"/torch/|/commlens/capture/|/(contextlib|functools|threading|typing_extensions)\.py$|^\?\?|^$"
 )
@@ -74,7 +78,8 @@ def read_dumps(
             if entry.process_group[1:] == ["default_pg"]:
                 members.setdefault(entry.group_name, range(world_size))
 
-    by_rank = {each.rank: list(_drafts(each, members)) for each in ranks}
+    stacks: dict[int, Stack] = {}
+    by_rank = {each.rank: list(_drafts(each, members, stacks)) for each in ranks}
     launches, calls = foreign.frames_of(by_rank)
     if (launches["status"] == "pending").any():
         warnings.append(
@@ -83,12 +88,34 @@ def read_dumps(
     return Tables(
         store=FrameStore(launches, list(by_rank)),
         calls=calls,
+        stacks=stacks,
         processes=tuple(map(_process, ranks)),
         world_size=world_size,
         members={name: foreign.runs_of(each) for name, each in members.items()},
         warnings=tuple(warnings),
         reached=pl.DataFrame(list(_reached(ranks, members)), REACHED_SCHEMA, orient="row"),
     )
+
+
+def _add_caller(draft: Draft, entry: Entry, stacks: dict[int, Stack]) -> None:
+    """A dump may have C++ frames among Python's."""
+    sites = (f"{f.filename}:{f.line}" for f in entry.frames if not _PLUMBING.search(f.filename))
+    frames = [
+        _frame(f.filename, f.line, f.name)
+        for f in entry.frames[:_MOST_FRAMES]
+        if f.filename.endswith((".py", ">"))
+    ]
+    stack = stack_of(frames) if frames else None
+    if stack:
+        stacks[stack.id] = stack
+    for name, value in caller_fields(next(sites, None), stack, None, draft.op, draft.dtype).items():
+        setattr(draft, name, value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _frame(file: str, line: int, function: str) -> Frame:
+    torch = file[file.rfind("/torch/") + 1 :] if "/torch/" in file else None
+    return Frame(file, line, function, library_in(file) or torch)
 
 
 def _members(listed: str | list[int]) -> list[int]:
@@ -140,7 +167,9 @@ def _process(rank: _Rank) -> Process:
     return Process(rank=rank.rank, host="", clock=f"dump {rank.rank}", dropped=dropped)
 
 
-def _drafts(rank: _Rank, members: dict[str, Sequence[int]]) -> Iterator[Draft]:
+def _drafts(
+    rank: _Rank, members: dict[str, Sequence[int]], stacks: dict[int, Stack]
+) -> Iterator[Draft]:
     # The ops of a batch are never updated. The entry that closes the batch is.
     batches = {
         _batch(entry): entry
@@ -167,15 +196,8 @@ def _drafts(rank: _Rank, members: dict[str, Sequence[int]]) -> Iterator[Draft]:
             input_shapes=entry.input_sizes,
             output_shapes=entry.output_sizes,
             launch_ns=entry.time_created_ns,
-            site=next(
-                (
-                    f"{f.filename}:{f.line}"
-                    for f in entry.frames
-                    if not _PLUMBING.search(f.filename)
-                ),
-                None,
-            ),
         )
+        _add_caller(draft, entry, stacks)
         if draft.is_message:  # these are numbered per group, which doesn't pair them
             peer = _PEER.search(variant)
             draft.peer = (

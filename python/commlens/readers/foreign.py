@@ -92,6 +92,11 @@ class Draft(msgspec.Struct, kw_only=True, gc=False):
     async_op: bool | None = None
     future_taken: bool = False
     site: str | None = None
+    stack_id: Int64 | None = None
+    user_site: str | None = None
+    purpose: str | None = None
+    thread: str | None = None
+    where: str | None = None
     region: str | None = None
     step: Int64 | None = None
     algorithm: str | None = None

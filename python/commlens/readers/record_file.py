@@ -12,6 +12,7 @@ from commlens.record import layout
 from commlens.record.decoding import Record, decode
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import take_image
+from commlens.record.samples import Samples
 
 _MIRROR_TRIES, _MIRROR_PAUSE_S = 10, 0.1
 
@@ -49,6 +50,12 @@ def read_record(path: Path, last: int | None = None) -> Record:
         time.sleep(_MIRROR_PAUSE_S)
         record = _read_once(path, last)
     return record
+
+
+def read_samples(path: Path) -> Samples:
+    """A mirror goes when its process exits."""
+    gone = path.suffix == layout.MIRROR_SUFFIX and not path.exists()
+    return Samples(read_record(path.with_suffix("") if gone else path, last=0).image)
 
 
 def _read_once(path: Path, last: int | None) -> Record:

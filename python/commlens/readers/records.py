@@ -12,7 +12,7 @@ from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attempts
 from commlens.readers.files import Tick, naming
 from commlens.readers.liveness import Watcher, is_local
-from commlens.readers.record_file import RecordFile, open_record, read_record
+from commlens.readers.record_file import RecordFile, open_record, read_record, read_samples
 from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
 from commlens.readers.record_store import OnDiskRecord, RecordStore
 from commlens.record import layout
@@ -21,6 +21,8 @@ from commlens.record.decoding import Record
 from commlens.record.header import Header
 from commlens.record.launches import Piece
 from commlens.record.notes import Progress
+from commlens.record.samples import Samples, without_events
+from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process, Tables
 from commlens.tables.schemas import (
     CALL_SCHEMA,
@@ -57,6 +59,8 @@ class _Scanned:
     step_ends_ns: Integers
     optimizer_steps: Integers
     read_ranges: Callable[[], pl.DataFrame]
+    read_samples: Callable[[], Samples]
+    stacks: dict[int, Stack]
     progress: list[Progress]
     damaged: int
 
@@ -128,7 +132,7 @@ def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned 
 
 
 def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool) -> _Scanned:
-    record = _read_latest(RecordFile(path, file.header), life, last)
+    source, record = _read_latest(RecordFile(path, file.header), life, last)
     events: Piece | OnDiskRecord = record.piece
     rank = record.header.rank
     ranges = functools.partial(ranges_frame, rank, record.ranges, record.range_names)
@@ -139,11 +143,15 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
                 path, path.stat().st_size, record.find_zones(), record.piece.legend
             )
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
+    process = _process(record, life)
+    samples = functools.partial(read_samples, source)
+    if process.is_sampled and last is None and isinstance(events, Piece):
+        samples = functools.partial(Samples, without_events(record.image))
     marked = record.piece.events[:: Marks.stride(len(record))]
     return _Scanned(
         path=file.path,
         header=record.header,
-        process=_process(record, life),
+        process=process,
         events=events,
         marks=Marks(len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)),
         calls=lines_of(record.calls),
@@ -154,6 +162,8 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
         step_ends_ns=record.step_ends_ns,
         optimizer_steps=optimizer_rounds(rank, record.ranges),
         read_ranges=ranges,
+        read_samples=samples,
+        stacks=record.stacks,
         progress=record.progress,
         damaged=record.damaged,
     )
@@ -191,16 +201,16 @@ def _choose_attempt(
     return [chosen.files[rank] for rank in sorted(chosen.files)]
 
 
-def _read_latest(file: RecordFile, life: Life, last: int | None) -> Record:
+def _read_latest(file: RecordFile, life: Life, last: int | None) -> tuple[Path, Record]:
     """The kernel flushes a dead process's record, which then knows more than its mirror."""
     original = file.path.with_suffix("")
     if file.is_mirror and (life is not Life.RUNNING or not file.path.exists()):
         try:
             if open_record(original).header.heartbeat_ns >= file.header.heartbeat_ns:
-                return read_record(original, last)
+                return original, read_record(original, last)
         except InputError:
             pass  # its host went down with it
-    return read_record(file.path, last)
+    return file.path, read_record(file.path, last)
 
 
 def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
@@ -232,6 +242,8 @@ def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
             orient="row",
         ),
         range_readers=[record.read_ranges for record in records],
+        sample_readers=[record.read_samples for record in records],
+        stacks={key: stack for record in records for key, stack in record.stacks.items()},
         progress=pl.DataFrame(progress, schema=PROGRESS_SCHEMA, orient="row"),
         totals=frame_of_lines(b"".join(each.totals for each in records if counted), TOTAL_SCHEMA),
         processes=tuple(record.process for record in records),
@@ -255,4 +267,5 @@ def _process(record: Record, life: Life) -> Process:
         steps=header.steps,
         dropped=record.dropped,
         pause=header.pause,
+        sampling=header.sampling,
     )

@@ -17,6 +17,7 @@ from commlens.record.image import cells_of
 from commlens.record.launches import Legend, Piece, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
+from commlens.record.stacks import Stack
 from commlens.record.zones import Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
@@ -30,6 +31,8 @@ class Record:
     find_zones: Callable[[], Zones]
     calls: list[dict[str, Any]]
     groups: list[Group]
+    stacks: dict[int, Stack]  # by the `stack_id` of a call
+    image: Image
     steps: Integers  # the steps whose end is known
     step_ends_ns: Integers
     ranges: NDArray[Any]  # of `layout.RANGE`, as they ended
@@ -82,6 +85,8 @@ def decode(image: Image, last: int | None = None) -> Record:
         find_zones=find_zones,
         calls=list(calls.values()),
         groups=groups,
+        stacks=definitions.stacks,
+        image=image,
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,
@@ -107,7 +112,7 @@ def _resolve(references: NDArray[Any], cells: int, read: Callable[[int], _T]) ->
 
 def _step_ends(cells: NDArray[Any]) -> tuple[Integers, Integers]:
     slots = np.arange(cells["end_ns"].shape[1])
-    filled = slots < layout.STEP_COUNT.of(cells["stamp"])[:, None]
+    filled = slots < layout.COUNT.of(cells["stamp"])[:, None]
     steps = (layout.NUMBER.of(cells["stamp"])[:, None] + slots)[filled]
     order = np.argsort(steps, kind="stable")
     return steps[order], cells["end_ns"][filled][order]

@@ -1,5 +1,7 @@
 """Reads what a record stores once and its events refer to."""
 
+import contextlib
+import functools
 import struct
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -7,11 +9,15 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from commlens.record import layout
+from commlens.record.callers import caller_fields
 from commlens.record.fields import Int64, Size, text
 from commlens.record.layout import Image, Kind
+from commlens.record.stacks import Frame, Stack, stack_of
 
 _HEAD = struct.Struct("<QII4x3I24s")
 _CONTINUATION = struct.Struct("<QI44s")
+
+_MOST_FRAMES = 256  # as the writer has it
 
 _T = TypeVar("_T")
 
@@ -54,8 +60,31 @@ class _PackedTotal(msgspec.Struct, array_like=True):
     backend: bytes
 
 
+class _PackedFile(msgspec.Struct, array_like=True):
+    path: bytes
+    library_at: Size | None
+
+
+class _PackedLine(msgspec.Struct, array_like=True):
+    number: Int64
+
+
+class _PackedThread(msgspec.Struct, array_like=True):
+    name: bytes
+    id: Int64
+
+
 _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
-    kind: msgspec.msgpack.Decoder(kind) for kind in (_PackedCall, _PackedGroup, _PackedTotal, bytes)
+    kind: msgspec.msgpack.Decoder(kind)
+    for kind in (
+        _PackedCall,
+        _PackedGroup,
+        _PackedTotal,
+        _PackedFile,
+        _PackedLine,
+        _PackedThread,
+        bytes,
+    )
 }
 
 
@@ -78,19 +107,25 @@ class Definitions:
         self._rank = rank
         self._events = events
         self._visited = bytearray(len(self._cells) // layout.CELL_BYTES)
-        self._texts: dict[int, str] = {}
+        self._shared: dict[tuple[int, type], Any] = {}
+        self._frames: dict[int, tuple[Frame, int]] = {}  # with the cell of the next one out
+        self._stacks: dict[int, Stack | None] = {}
         self.groups: dict[int, Group] = {}
 
     def call(self, cell: int) -> dict[str, Any]:
         """The fields that all events of this call share."""
         packed, (group_cell, site, region) = self._read(cell, _PackedCall)
-        group = self._group(group_cell)
+        group, op, dtype = self._group(group_cell), text(packed.op), text(packed.dtype)
+        stack, thread, module = (
+            self._read_shared(site, bytes)[1] if site != layout.NO_CELL else [site] * 3
+        )
+        caller = self.text(site) or None, self.stack(stack), self.text(thread)
         return {
-            "op": text(packed.op),
+            "op": op,
             "variant": text(packed.variant),
             "backend": text(packed.backend),
             "device": text(packed.device),
-            "dtype": text(packed.dtype),
+            "dtype": dtype,
             "reduce_op": text(packed.reduce_op),
             "async_op": packed.async_op,
             "peer": packed.peer,
@@ -107,7 +142,8 @@ class Definitions:
             "group": group and group.label,
             "group_size": group and group.size,
             "seq_aligned": group is not None and group.seq_aligned,
-            "site": self.text(site),
+            **caller_fields(*caller, op, dtype),
+            "module": self.text(module),
             "region": self.text(region),
         }
 
@@ -125,9 +161,41 @@ class Definitions:
         }
 
     def text(self, cell: int) -> str | None:
-        if cell != layout.NO_CELL and cell not in self._texts:
-            self._texts[cell] = text(self._read(cell, bytes)[0])
-        return self._texts.get(cell)
+        return None if cell == layout.NO_CELL else text(self._read_shared(cell, bytes)[0])
+
+    def thread(self, cell: int) -> tuple[int, str]:
+        """Its id and its name."""
+        packed = self._read_shared(cell, _PackedThread)[0]
+        return packed.id, text(packed.name)
+
+    def stack(self, cell: int) -> Stack | None:
+        """Takes its innermost frame. Unlike the rest, it gives None for one that is damaged."""
+        if cell not in self._stacks:
+            frames: list[Frame] = []
+            self._stacks[cell], outer = None, cell
+            with contextlib.suppress(DamagedError):
+                while outer != layout.NO_CELL and len(frames) < _MOST_FRAMES:
+                    frame, outer = self._frames.get(outer) or self._frame(outer)
+                    frames.append(frame)
+                self._stacks[cell] = stack_of(frames) if frames else None
+        return self._stacks[cell]
+
+    @property
+    def stacks(self) -> dict[int, Stack]:
+        """Those that have been read, by id."""
+        return {stack.id: stack for stack in self._stacks.values() if stack}
+
+    def _frame(self, cell: int) -> tuple[Frame, int]:
+        line, (outer, function, _) = self._read(cell, _PackedLine)
+        name, (file_cell, _, _) = self._read_shared(function, bytes)
+        file = self._read_shared(file_cell, _PackedFile)[0]
+        self._frames[cell] = _frame_of(file.path, file.library_at, line.number, name), outer
+        return self._frames[cell]
+
+    def _read_shared(self, cell: int, kind: type[_T]) -> tuple[_T, list[int]]:
+        if (cell, kind) not in self._shared:
+            self._shared[cell, kind] = self._read(cell, kind)
+        return self._shared[cell, kind]  # type: ignore[no-any-return]
 
     def _group(self, cell: int) -> Group | None:
         if cell != layout.NO_CELL and cell not in self.groups:
@@ -163,6 +231,12 @@ class Definitions:
             raise DamagedError
         self._visited[cell] = True
         return values
+
+
+@functools.lru_cache(maxsize=2**14)
+def _frame_of(path: bytes, library_at: int | None, line: int, function: bytes) -> Frame:
+    library = None if library_at is None else text(path[library_at:])
+    return Frame(text(path), line, text(function), library)
 
 
 def _ranges(runs: list[int]) -> tuple[range, ...]:

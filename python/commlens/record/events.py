@@ -51,10 +51,16 @@ class Event:
     protocol: str | None
     channels: int | None
     future_taken: bool
+    user_site: str | None = None
+    stack: list[str] | None = None
+    purpose: str | None = None
+    module: str | None = None
+    thread: str | None = None
 
 
 def events_of(record: Record) -> list[Event]:
-    """Events of the same call share their lists of shapes."""
+    """Events of the same call share their lists of shapes, and their stack."""
+    stacks = {key: list(stack.texts) for key, stack in record.stacks.items()}
     launches = unpack([record.piece])
     del launches.columns["process"], launches.columns["forward"]
     columns = []
@@ -67,6 +73,8 @@ def events_of(record: Record) -> list[Event]:
     for row in zip(*columns, strict=True):
         fields = dict(zip(launches.columns, row, strict=True))
         fields |= record.calls[fields.pop("call")]
+        fields["stack"] = stacks.get(fields.pop("stack_id"))
+        del fields["where"]
         if (source := fields.pop("source")) is not None:
             fields["peer"] = source
         for name in TEXT_COLUMNS:

@@ -56,6 +56,9 @@ class Header:
     exit_code: int | None
     mirror_round: int
     pause: layout.Pause
+    sampling: layout.Sampling | None  # None in a format that has no samples
+    sampled_ns: int
+    sample_period_ns: int
 
     @property
     def record_bytes(self) -> int:
@@ -71,6 +74,7 @@ def parse_header(start: bytes) -> Header:
         identity = msgspec.msgpack.decode(packed, type=_Identity)
         state = layout.State(raw["state"])
         pause = layout.Pause(raw["pause"])
+        sampling = layout.Sampling(raw["sampling"]) if raw["version"] > 1 else None
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise InputError(f"its header is damaged ({error})") from error
     if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
@@ -89,6 +93,9 @@ def parse_header(start: bytes) -> Header:
         exit_code=int(raw["exit_code"]) if raw["exit_code"] >= 0 else None,
         mirror_round=int(raw["mirror_round"]),
         pause=pause,
+        sampling=sampling,
+        sampled_ns=int(raw["sampled_ns"]),
+        sample_period_ns=int(raw["sample_period_ns"]),
     )
     if header.record_bytes > MAX_RECORD_BYTES:
         raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")

@@ -24,6 +24,7 @@ CELL_BYTES = 56
 CELL_WORDS = CELL_BYTES // 8
 NO_CELL = 2**32 - 1
 MICROSECONDS_FLAG = 2**47
+WHOLE_SHARE = 15
 
 HEADER = np.dtype(
     [
@@ -39,6 +40,9 @@ HEADER = np.dtype(
         ("exit_code", "<i4"),
         ("mirror_round", "<u8"),
         ("pause", "<u4"),
+        ("sampling", "<u4"),
+        ("sampled_ns", "<i8"),
+        ("sample_period_ns", "<i8"),
     ]
 )
 EVENT = np.dtype(
@@ -65,6 +69,26 @@ RANGE = np.dtype(
         ("op_round", "<i8"),
         ("optimizer", "<u4"),
         ("reserved", "V4"),
+    ]
+)
+SAMPLES = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("thread", "<u4"),
+        ("stacks", "<u4", (7,)),
+        ("shares", "u1", (7,)),
+        ("lengths_ms", "u1", (6,)),
+        ("reserved", "V3"),
+    ]
+)
+DEFINITION = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("next", "<u4"),
+        ("length", "<u4"),
+        ("users", "<u4"),
+        ("uses", "<u4", (3,)),
+        ("payload", "V24"),
     ]
 )
 TOTAL = np.dtype(
@@ -115,6 +139,14 @@ class Pause(enum.IntEnum):
     NOW = 2
 
 
+class Sampling(enum.IntEnum):
+    OFF = 0
+    ON = 1
+    WITHOUT_WAITS = 2  # the kernel doesn't count the time that a thread waits for a CPU
+    FORBIDDEN = 3
+    UNKNOWN_PYTHON = 4
+
+
 class Kind(enum.IntEnum):
     EMPTY = 0
     EVENT = 1
@@ -131,6 +163,7 @@ class Mark(enum.IntEnum):
 
     STEPS = 0
     RANGE = 1
+    SAMPLES = 2
 
 
 STATUSES = ("pending", "ok", "failed")
@@ -166,6 +199,6 @@ HAS_SEQ = Bits(12, 1)
 HAS_SOURCE = Bits(13, 1)
 FUTURE_TAKEN = Bits(15, 1)
 IS_TOTAL = Bits(3, 1)
-STEP_COUNT = Bits(3, 3)
+COUNT = Bits(3, 3)
 MARK = Bits(8, 4)
 NUMBER = Bits(16, 48)

@@ -9,7 +9,9 @@ from typing import Any
 
 import polars as pl
 
-from commlens.record.layout import Pause
+from commlens.record.layout import Pause, Sampling
+from commlens.record.samples import Samples
+from commlens.record.stacks import Stack
 from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
     FIELDS,
@@ -17,8 +19,10 @@ from commlens.tables.schemas import (
     PROGRESS_SCHEMA,
     RANGE_SCHEMA,
     REACHED_SCHEMA,
+    STACK_SCHEMA,
     STEP_SCHEMA,
     TOTAL_SCHEMA,
+    frame_of,
 )
 from commlens.tables.store import Store
 
@@ -51,6 +55,21 @@ class Process:
     steps: int = 0  # that it has marked
     dropped: int = 0  # events
     pause: Pause = Pause.NEVER
+    sampling: Sampling | None = None  # None if its input can't have samples
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.sampling in (Sampling.ON, Sampling.WITHOUT_WAITS)
+
+
+@dataclass(frozen=True)
+class RankProcess:
+    """What results say of a process."""
+
+    rank: int
+    host: str | None
+    pid: int | None
+    device: str | None  # of its ops, and a GPU if it used one
 
 
 @dataclass(frozen=True)
@@ -72,6 +91,8 @@ class Tables:
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
     range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
+    sample_readers: Sequence[Callable[[], Samples]] = ()  # likewise
+    stacks: Mapping[int, Stack] = field(default_factory=dict)  # by the `stack_id` of a call
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
@@ -90,6 +111,23 @@ class Tables:
         """The named ranges of some of the processes."""
         frames = (read() for read in self.range_readers[slots])
         return pl.concat([pl.DataFrame(schema=RANGE_SCHEMA), *frames])
+
+    def samples(self, slot: int) -> Samples | None:
+        return self.sample_readers[slot]() if self.processes[slot].is_sampled else None
+
+    def rank_processes(self) -> tuple[RankProcess, ...]:
+        device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True)
+        devices = dict(self.calls.group_by("rank").agg(device.first()).rows())
+        return tuple(
+            RankProcess(each.rank, each.host or None, each.pid, devices.get(each.rank))
+            for each in self.processes
+        )
+
+    @cached_property
+    def stack_frames(self) -> pl.DataFrame:
+        """`stack_id` and `stack`."""
+        rows = [{"stack_id": key, "stack": stack.texts} for key, stack in self.stacks.items()]
+        return frame_of(rows, STACK_SCHEMA)
 
     @property
     def absent_ranks(self) -> list[range]:
@@ -115,6 +153,9 @@ class Tables:
         def column(name: str) -> pl.Series:
             if name in launches.columns:
                 return launches[name]
+            if name == "stack":
+                ids = column("stack_id").to_frame()
+                return ids.join(self.stack_frames, "stack_id", "left", maintain_order="left")[name]
             shared = self.calls[name].gather(launches["call"])
             return shared.fill_null(launches["source"]) if name == "peer" else shared
 

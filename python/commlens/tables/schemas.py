@@ -19,6 +19,8 @@ CALL_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "rank", "group_size", "peer", "tag", "root", "bytes")
     | _alike(pl.String(), "op", "variant", "origin", "backend", "device", "dtype", "reduce_op")
     | _alike(pl.String(), "group_id", "group", "site", "region")
+    | _alike(pl.String(), "user_site", "purpose", "module", "thread", "where")
+    | _alike(pl.Int64(), "stack_id")
     | _alike(pl.Boolean(), "async_op", "seq_aligned")
     | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")
     | _alike(pl.List(pl.Int64), "input_splits", "output_splits")
@@ -30,6 +32,7 @@ LAUNCH_SCHEMA = pl.Schema(
     | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
     | _alike(pl.Boolean(), "future_taken")
 )
+STACK_SCHEMA = pl.Schema({"stack_id": pl.Int64(), "stack": pl.List(pl.String)})
 STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))
 OPTIMIZER_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "round", "optimizer", "end_ns"))
 RANGE_SCHEMA = pl.Schema(

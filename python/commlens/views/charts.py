@@ -1,7 +1,6 @@
 """The page's charts, as Plotly's JSON."""
 
 import html
-import os
 from typing import Any
 
 import numpy as np
@@ -186,9 +185,8 @@ def _timeline(events: pl.DataFrame) -> Chart | None:
         parts = events.with_columns(base=(start - origin_s) * 1e3, length=(end - start) * 1e3)
         if len(parts := parts.filter(pl.col("length") > 1e-4)):
             texts = [
-                f"{_label(op)} on {_label(group)}, {size_text(size)}, "
-                f"at {_label(os.path.basename(site or ''))}"
-                for op, group, size, site in parts.select("op", "group", "bytes", "site").rows()
+                f"{_label(op)} on {_label(group)}, {size_text(size)}, at {_label(where or '')}"
+                for op, group, size, where in parts.select("op", "group", "bytes", "where").rows()
             ]
             bars: Chart = {"type": "bar", "orientation": "h", "name": name, "hovertext": texts}
             bars |= {

@@ -1,19 +1,20 @@
 """A check's findings for the terminal: each in a sentence, then who waits and who did what last."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from commlens.analysis.diagnosis.findings import Check, Finding, Place
+from commlens.analysis.diagnosis.findings import Check, Finding, Place, Whereabouts
 from commlens.analysis.diagnosis.sentences import op_text
-from commlens.tables.job import Life
+from commlens.tables.job import Life, RankProcess
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import plural, ranks_text, time_text
 
-_FINDINGS, _PLACES = 5, 6
+_FINDINGS, _PLACES, _STACKS, _FRAMES = 5, 6, 3, 10
 _LEAST_IDLE_S = 0.1  # a last sign of life is only as exact as the heartbeat
 
 
-def check_text(check: Check) -> str:
-    parts = ["\n".join(map(printable, _lines(each))) for each in check.findings[:_FINDINGS]]
+def check_text(check: Check, *, whole_stacks: bool = False) -> str:
+    listed = check.findings[:_FINDINGS]
+    parts = ["\n".join(map(printable, _lines(each, check.processes))) for each in listed]
     if len(check.findings) > _FINDINGS:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
     if not check.findings:
@@ -22,6 +23,10 @@ def check_text(check: Check) -> str:
         parts.append(
             "The job is still running, and a long checkpoint or evaluation looks the same."
         )
+    if check.stacks:
+        parts.append("\n".join(map(printable, _stack_lines(check.stacks, whole=whole_stacks))))
+    elif whole_stacks:
+        parts.append("There is no stack to show: the ranks have exited, or were not sampled.")
     if check.warnings:
         parts.append("\n".join(warning_lines(check.warnings)))
     return "\n\n".join(parts)
@@ -33,14 +38,22 @@ def _all_clear(check: Check) -> str:
         f"No hang, mismatch or dead rank in {plural(check.events, 'event')} of "
         f"{plural(sum(map(len, check.states.values())), 'rank')} ({states})."
     )
-    if Life.RUNNING.value in check.states:
+    if check.idle_s is not None:
+        sentence += f" But no rank has launched an op for {time_text(check.idle_s)}."
+    elif Life.RUNNING.value in check.states:
         sentence += f" An op counts as stuck after {time_text(check.stuck_after_s)}."
     return sentence
 
 
-def _lines(finding: Finding) -> Iterator[str]:
+def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     yield f"{'suspected ' * finding.suspected}{finding.kind}: {finding.message}"
-    yield f"  at fault:    {ranks_text(finding.ranks)}"
+    yield f"  at fault:    {ranks_text(finding.ranks)}{_process_text(finding, processes)}"
+    if finding.step is not None or finding.region is not None:
+        during = {"step": finding.step, "region": finding.region}
+        yield f"  during:      {', '.join(f'{k} {v}' for k, v in during.items() if v is not None)}"
+    if finding.stacks:
+        label = "is now:" if finding.state in (Life.RUNNING, Life.STOPPED) else "last seen:"
+        yield from _labelled(label, _stack_lines(finding.stacks, whole=False))
     if finding.kind not in ("mismatch", "deadlock"):
         yield from _listed("did last:", [_last_text(place) for place in finding.last])
     yield from _listed("waiting:", [_wait_text(place) for place in finding.waits])
@@ -51,8 +64,29 @@ def _lines(finding: Finding) -> Iterator[str]:
 def _listed(label: str, texts: list[str]) -> Iterator[str]:
     if len(texts) > _PLACES:
         texts = [*texts[:_PLACES], omitted_text(len(texts) - _PLACES, "op")]
+    return _labelled(label, texts)
+
+
+def _labelled(label: str, texts: Iterable[str]) -> Iterator[str]:
     for index, text in enumerate(texts):
         yield f"  {'' if index else label:13}{text}"
+
+
+def _process_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
+    pids = [each.pid for each in processes if (each.rank,) == finding.ranks and each.pid]
+    hosts = ", ".join(finding.hosts[:_PLACES]) + ", ..." * (len(finding.hosts) > _PLACES)
+    return f"{f', pid {pids[0]}' if pids else ''}{hosts and f' on {hosts}'}"
+
+
+def _stack_lines(stacks: Sequence[Whereabouts], *, whole: bool) -> Iterator[str]:
+    for each in stacks if whole else stacks[:_STACKS]:
+        yield f"{ranks_text(each.ranks)}, {each.thread}, for {time_text(each.for_s)} in"
+        frames = each.outline if whole else each.outline[:_FRAMES]
+        yield from (f"  {frame}" for frame in frames)
+        if len(frames) < len(each.outline):
+            yield "  ..."
+    if not whole and len(stacks) > _STACKS:
+        yield f"... and {plural(len(stacks) - _STACKS, 'more stack')}; --stacks shows all."
 
 
 def _wait_text(place: Place) -> str:

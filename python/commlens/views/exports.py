@@ -28,15 +28,18 @@ def write_csv(tables: Tables, file: BinaryIO) -> None:
 
 def write_parquet(tables: Tables, file: BinaryIO) -> None:
     calls = tables.calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
+    calls = calls.join(tables.stack_frames, on="stack_id", how="left")
     events = tables.launches.lazy().join(calls.lazy(), on="call", how="left", maintain_order="left")
     events.with_columns(peer=pl.coalesce("peer", "source")).select(FIELDS).sink_parquet(file)
 
 
 def _batches(tables: Tables) -> Iterator[pl.DataFrame]:
-    """Each event repeats its shapes, and there may be thousands."""
+    """Each event repeats its stack and its shapes, and there may be thousands."""
     shapes = pl.col("input_shapes").list.len() + pl.col("output_shapes").list.len()
     splits = pl.col("input_splits").list.len().fill_null(0) * 2
     widest = tables.calls.select((shapes + splits).max()).item() or 0
+    # A frame's text is as long as several numbers.
+    widest += 8 * max((len(stack.frames) for stack in tables.stacks.values()), default=0)
     batch = max(_BATCH_VALUES // (widest + 32), 1)
     for first in range(0, len(tables.launches), batch):
         yield tables.events(rows=slice(first, first + batch))

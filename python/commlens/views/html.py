@@ -90,8 +90,9 @@ def _tables(report: Report) -> Iterable[Table]:
         ranks=lambda row: _text(ranks_text(row.ranks) if row.ranks else None),
         cost=lambda row: _time(row.cost_s),
         step_without_it=lambda row: _time(row.expected_step_s),
+        mostly=lambda row: _text(row.causes[0].text if row.causes else None),
         op=lambda row: _text(row.op),
-        line=lambda row: _text(os.path.basename(row.site or "")),
+        line=lambda row: _text(os.path.basename(row.user_site or row.site or "")),
         when=lambda row: _text(numbers_text("step", row.steps) if row.steps else None),
     )
     yield _table(
@@ -101,7 +102,7 @@ def _tables(report: Report) -> Iterable[Table]:
         delay=lambda row: _time(row.delay_s),
         before=lambda row: _text(row.op),
         group=lambda row: _text(row.group),
-        line=lambda row: _text(os.path.basename(row.site or "")),
+        line=lambda row: _text(os.path.basename(row.user_site or row.site or "")),
         when=lambda row: _text(numbers_text("step", row.steps) if row.steps else None),
         step_without_it=lambda row: _time(row.expected_step_s),
     )

@@ -1,6 +1,5 @@
 """One screen of `commlens top`."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 
@@ -63,7 +62,7 @@ def _cells(rank: RankStatus) -> list[str]:
         state if rank.life is Life.RUNNING else f"{rank.life.value} {state}",
         rank.op or "-",
         rank.group or "-",
-        os.path.basename(rank.site or "-"),
+        (rank.where or "-").partition(" (")[0],
         time_text(rank.age_s),
         "-" if rank.step is None else str(rank.step),
         rate_text(rank.busbw_bytes_per_s),

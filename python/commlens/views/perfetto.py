@@ -14,6 +14,7 @@ _BATCH_ROWS = 100_000
 _ARROWS = 8  # from one late rank, to those that waited longest
 _ARROW_WAIT_NS = 100_000
 _ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "status", "timing"]
+_ARGS += ["user_site", "purpose", "module"]
 _ARGS += ["wait_s", "queue_s", "transfer_s"]
 
 

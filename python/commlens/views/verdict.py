@@ -24,6 +24,9 @@ def findings(report: Report) -> Iterator[str]:
         )
     if report.judged_steps and not report.slowdowns and not report.doubt:
         yield "No rank holds the job up."
+    if loading := report.data_loading:
+        yield loading.message
+        yield f"  {loading.advice}"
     for uneven in report.imbalances[:1]:
         times = (
             f", {uneven.received_bytes / uneven.others_bytes:,.3g} times"

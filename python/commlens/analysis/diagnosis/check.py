@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from commlens.analysis.diagnosis import sentences
 from commlens.analysis.diagnosis.causes import Cause, Causes
-from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place
+from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place, Whereabouts
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import find_mismatches
+from commlens.analysis.diagnosis.stacks import about_sampling, find_whereabouts
 from commlens.analysis.diagnosis.unmatched import find_unmatched
 from commlens.analysis.diagnosis.waits import Wait, find_waits
 from commlens.errors import InputError
@@ -20,7 +22,10 @@ _MAX_FINDINGS = 100
 _ORDER = ("mismatch", "dead", "failed", "deadlock", "stalled", "missing")
 
 
-def check_job(tables: Tables, stuck_after_s: float = STUCK_AFTER_S) -> Check:
+def check_job(
+    tables: Tables, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False
+) -> Check:
+    """With `stacks`, it also says where every rank is."""
     if not stuck_after_s > 0 or stuck_after_s == float("inf"):
         raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
     job = Job(tables)
@@ -47,18 +52,77 @@ def check_job(tables: Tables, stuck_after_s: float = STUCK_AFTER_S) -> Check:
     if findings:
         ended = sorted(r for r in job.processes.keys() - at_fault if job.has_crashed(r))
         findings[0] = dataclasses.replace(findings[0], ended_after=tuple(ended))
+    idle_s = _idle_s(job, stuck_after_s)
+    findings = findings or [*_unmatched(job)] or [*_stuck(job, idle_s, stuck_after_s)]
+    show_all = stacks or (idle_s is not None and not findings)
+    if findings or show_all:
+        warnings += about_sampling(tables)
     states = defaultdict(list)
     for process in tables.processes:
         states[process.life.value].append(process.rank)
     return Check(
         schema=SCHEMA,
-        findings=tuple(findings or _unmatched(job)),
+        findings=tuple(_located(job, finding) for finding in findings),
         world_size=tables.world_size,
         states={state: tuple(ranks) for state, ranks in states.items()},
         events=len(job.events),
         stuck_after_s=stuck_after_s,
         warnings=tuple(warnings),
+        processes=tables.rank_processes(),
+        idle_s=idle_s,
+        stacks=_whereabouts(job, sorted(job.processes)) if show_all else None,
     )
+
+
+def _whereabouts(job: Job, ranks: Sequence[int]) -> tuple[Whereabouts, ...] | None:
+    ranks = [rank for rank in ranks if rank in job.processes and job.processes[rank].is_sampled]
+    return find_whereabouts(job, ranks) if ranks else None
+
+
+def _located(job: Job, finding: Finding) -> Finding:
+    hosts = {job.processes[rank].host for rank in finding.ranks if rank in job.processes}
+    return dataclasses.replace(
+        finding, hosts=tuple(sorted(hosts - {""})), stacks=_whereabouts(job, finding.ranks)
+    )
+
+
+def _idle_s(job: Job, stuck_after_s: float) -> float | None:
+    """How long the ranks that still run have launched no op, if that is long."""
+    running = [rank for rank in job.processes if job.life(rank) in (Life.RUNNING, Life.STOPPED)]
+    idle_s = min(
+        (0 if job.is_hidden(rank) else job.idle_s(rank) or 0 for rank in running), default=0
+    )
+    return idle_s if idle_s >= stuck_after_s else None
+
+
+def _stuck(job: Job, idle_s: float | None, stuck_after_s: float) -> Iterator[Finding]:
+    """Nobody waits for a rank that hangs after its last op."""
+    exited = [rank for rank in job.processes if job.life(rank) is Life.EXITED]
+    ranks = [rank for rank in sorted(job.processes) if not job.has_ended(rank)]
+    if idle_s is None or not exited or job.processes[ranks[0]].sampling is None:
+        return
+    if min(map(job.end_s, ranks)) - max(map(job.end_s, exited)) >= stuck_after_s:
+        yield Finding(
+            kind="stuck",
+            ranks=tuple(ranks),
+            message=sentences.describe_stuck(ranks, idle_s),
+            suspected=True,
+            state=job.life(ranks[0]),
+            last=_last_places(job, ranks),
+            **_about_op(job, job.last_rows.get(ranks[0])),
+        )
+
+
+def _about_op(job: Job, row: Row | None) -> dict[str, Any]:
+    if row is None:
+        return {}
+    names = ("op", "group", "seq", "site", "user_site", "region")
+    return {name: getattr(row, name) for name in names} | {"step": job.step_of(row)}
+
+
+def _last_places(job: Job, ranks: Iterable[int]) -> tuple[Place, ...]:
+    rows = job.last_rows
+    return _places(job, ((rows[rank], job.idle_s(rank)) for rank in ranks if rank in rows))
 
 
 def _is_quiet(job: Job, stuck_after_s: float) -> bool:
@@ -90,14 +154,9 @@ def _finding(
         wait = waits[rank]
         return graph.pending_op_of[rank].inside.get(rank, wait.row), wait.age_s
 
-    def did_last(rank: int) -> tuple[Row, float | None]:
-        row, seen_ns = job.last_rows[rank], job.processes[rank].seen_ns
-        return row, seen_ns and max(seen_ns - (row.end_ns or row.launch_ns), 0) / 1e9
-
     lives = {job.life(rank) for rank in cause.ranks}
     ages_s = [waits[rank].age_s for rank in held]
     sides = cause.mismatch.sides if cause.mismatch else {}
-    row = cause.row
     return Finding(
         kind=cause.kind,
         ranks=tuple(cause.ranks),
@@ -105,52 +164,56 @@ def _finding(
         field=cause.mismatch.field if cause.mismatch else None,
         waiting=tuple(sorted(waiting)),
         suspected=cause.suspected,
-        op=row.op if row else None,
-        group=row.group if row else None,
-        seq=row.seq if row else None,
-        site=row.site if row else None,
+        **_about_op(job, cause.row),
         state=lives.pop() if len(lives) == 1 else None,
         waited_s=max((age_s for age_s in ages_s if age_s is not None), default=None),
         sides=tuple(
             dataclasses.replace(place, value=value)
             for value, rows in sides.items()
-            for place in _places((each, None) for each in rows)
+            for place in _places(job, ((each, None) for each in rows))
         ),
         cycle=tuple(cause.cycle),
-        waits=_places(map(waited_in, shown)),
-        last=_places(did_last(rank) for rank in cause.ranks if rank in job.last_rows),
+        waits=_places(job, map(waited_in, shown)),
+        last=_last_places(job, cause.ranks),
         link=cause.link,
     )
 
 
-def _places(events: Iterable[tuple[Row, float | None]]) -> tuple[Place, ...]:
+def _places(job: Job, events: Iterable[tuple[Row, float | None]]) -> tuple[Place, ...]:
     """Ranks at the same op and line are put together, also in different groups of one label."""
     alike: dict[object, list[tuple[Row, float | None]]] = defaultdict(list)
     for row, age_s in events:
-        alike[row.op, row.group, row.seq, row.peer, row.site].append((row, age_s))
+        alike[row.op, row.group, row.seq, row.peer, row.site, row.where].append((row, age_s))
     places = []
     for some in alike.values():
         row = some[0][0]
         ranks = tuple(sorted(each.rank for each, _ in some))
         age_s = max((age_s for _, age_s in some if age_s is not None), default=None)
         status = next((each.status for each, _ in some if each.status != "ok"), "ok")
+        stack = job.tables.stacks.get(row.stack_id or 0)
         places.append(
-            Place(ranks, row.op, row.group, row.seq, row.peer, row.site, row.step, status, age_s)
+            Place(
+                ranks=ranks,
+                status=status,
+                age_s=age_s,
+                stack=stack.texts if stack else None,
+                **{
+                    name: getattr(row, name)
+                    for name in ("peer", "purpose", "module", "thread", "where")
+                },
+                **_about_op(job, row),
+            )
         )
     return tuple(places)
 
 
 def _unmatched(job: Job) -> Iterator[Finding]:
     for _, unmatched in zip(range(_MAX_FINDINGS), find_unmatched(job), strict=False):
-        row = unmatched.row
         yield Finding(
             kind="unmatched",
             ranks=tuple(unmatched.at_fault),
             message=sentences.describe_unmatched(unmatched),
-            op=row.op,
-            group=row.group,
-            seq=row.seq,
-            site=row.site,
+            **_about_op(job, unmatched.row),
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from commlens.tables.job import Life
+from commlens.tables.job import Life, RankProcess
 
 SCHEMA = 1
 
@@ -24,6 +24,24 @@ class Place:
     status: str
     age_s: float | None = None  # how long they have waited in it, or how long ago they left it
     value: str | None = None  # of a mismatch's field
+    user_site: str | None = None
+    stack: tuple[str, ...] | None = None
+    purpose: str | None = None
+    module: str | None = None
+    thread: str | None = None
+    region: str | None = None
+    where: str | None = None  # the line, as the text has it
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """A thread's stack, on some ranks that have the same."""
+
+    ranks: tuple[int, ...]
+    thread: str
+    for_s: float  # the shortest
+    frames: tuple[str, ...]  # the innermost first
+    outline: tuple[str, ...]  # the same, as the text has them
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,11 @@ class Finding:
     last: tuple[Place, ...] = ()
     ended_after: tuple[int, ...] = ()
     link: Link | None = None
+    hosts: tuple[str, ...] = ()  # of the ranks at fault
+    step: int | None = None
+    region: str | None = None
+    user_site: str | None = None
+    stacks: tuple[Whereabouts, ...] | None = None  # of the ranks at fault, if they were sampled
 
 
 @dataclass(frozen=True)
@@ -71,6 +94,9 @@ class Check:
     events: int
     stuck_after_s: float
     warnings: tuple[str, ...]
+    processes: tuple[RankProcess, ...] = ()
+    idle_s: float | None = None  # since any rank's last op, if that is long and some rank runs
+    stacks: tuple[Whereabouts, ...] | None = None  # of all ranks, if asked for or if they are idle
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens check --json` prints."""

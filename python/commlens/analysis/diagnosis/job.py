@@ -11,7 +11,9 @@ import polars as pl
 
 from commlens.analysis.timeline.clocks import offsets_by_ends
 from commlens.analysis.timeline.lanes import COLLECTIVE_LANE, LANE, with_source
+from commlens.analysis.timeline.marks import StepMarks, find_marks
 from commlens.record.layout import Pause
+from commlens.record.samples import Samples
 from commlens.tables.job import Life, Process, Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
 
@@ -37,6 +39,14 @@ class Row(NamedTuple):
     peer: int | None
     tag: int | None
     site: str | None
+    user_site: str | None
+    where: str | None
+    stack_id: int | None
+    purpose: str | None
+    module: str | None
+    thread: str | None
+    region: str | None
+    process: int
     step: int | None
     error: str | None
     device: str | None
@@ -137,6 +147,32 @@ class Job:
             .group_by("lane", "rank")
             .agg(pl.col("message", "sends", "peer", "group").first(), count=pl.col("seq").max())
         )
+
+    def samples(self, rank: int) -> Samples | None:
+        row = self.last_rows.get(rank)
+        slot = self._slots.get(row.process if row else rank)
+        return None if slot is None else self.tables.samples(slot)
+
+    def step_of(self, row: Row) -> int | None:
+        """The step that was marked, or that the optimizer's next step would have ended."""
+        if row.step is not None or (marks := self._marks) is None or marks.source != "optimizer":
+            return row.step
+        own = marks.rows_of(self._slots[row.process])
+        ended = marks.step[own][marks.end_ns[own] < row.launch_ns]
+        return int(ended[-1]) + 1 if len(ended) else 0 if 0 in marks.step[own][:1] else None
+
+    @cached_property
+    def _marks(self) -> StepMarks | None:
+        return find_marks(self.tables)
+
+    @cached_property
+    def _slots(self) -> dict[int, int]:
+        return {process.rank: slot for slot, process in enumerate(self.tables.processes)}
+
+    def idle_s(self, rank: int) -> float | None:
+        """From its last op until it was last seen."""
+        row, seen_ns = self.last_rows.get(rank), self.processes[rank].seen_ns
+        return row and seen_ns and max(seen_ns - (row.end_ns or row.launch_ns), 0) / 1e9
 
     def life(self, rank: int) -> Life:
         return self.processes[rank].life if rank in self.processes else Life.NO_RECORD

@@ -1,15 +1,14 @@
 """A cause in a sentence."""
 
-import os
-
 from commlens.analysis.diagnosis.causes import Cause
 from commlens.analysis.diagnosis.findings import Link, Place
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import Mismatch
 from commlens.analysis.diagnosis.unmatched import Unmatched
 from commlens.record.layout import Pause
+from commlens.record.purposes import call_text
 from commlens.tables.job import Life
-from commlens.wording import plural, ranks_text
+from commlens.wording import plural, ranks_text, time_text
 
 _SIDES = 4
 _NOUNS = {"op": "the op", "reduce_op": "the reduce op"}
@@ -17,11 +16,11 @@ _NOUNS = {"op": "the op", "reduce_op": "the reduce op"}
 
 def op_text(op: Row | Place, *, with_site: bool = True) -> str:
     """As in "all_reduce #8 on default at train.py:27"."""
-    site = f" at {os.path.basename(op.site)}" if op.site and with_site else ""
     number = "" if op.seq is None else f" #{op.seq}"
     peer = "any rank" if op.peer is None else f"rank {op.peer}"
     way = {"send": f" to {peer}", "recv": f" from {peer}"}.get(op.op, "")
-    return f"{op.op}{number}{way} on {op.group or 'an unknown group'}{site}"
+    named = f"{op.op}{number}{way} on {op.group or 'an unknown group'}"
+    return call_text(named, op.purpose, op.module, op.where) if with_site else named
 
 
 def link_text(link: Link) -> str:
@@ -59,6 +58,13 @@ def describe_unmatched(unmatched: Unmatched) -> str:
     )
 
 
+def describe_stuck(ranks: list[int], idle_s: float) -> str:
+    still = _subject(ranks, "is", "are").capitalize()
+    return (
+        f"{still} still running {time_text(idle_s)} after the last op, and the others have exited."
+    )
+
+
 def _subject(ranks: list[int], one: str, many: str | None = None) -> str:
     return f"{ranks_text(ranks)} {one if len(ranks) == 1 else many or one}"
 
@@ -90,10 +96,12 @@ def _mismatch(_: Job, cause: Cause) -> str:
 
 def _side(mismatch: Mismatch, value: str, rows: list[Row]) -> str:
     ranks = sorted(row.rank for row in rows)
-    site = os.path.basename(rows[0].site or "")
+    row = rows[0]
     if mismatch.field == "site":
-        return f"{ranks_text(ranks)} came from {site or 'an unknown line'}"
-    return f"{_subject(ranks, 'has', 'have')} {value}{site and f' at {site}'}"
+        return f"{ranks_text(ranks)} came from {row.where or 'an unknown line'}"
+    return (
+        f"{_subject(ranks, 'has', 'have')} {call_text(value, row.purpose, row.module, row.where)}"
+    )
 
 
 def _dead(job: Job, cause: Cause) -> str:

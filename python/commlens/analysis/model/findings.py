@@ -1,9 +1,40 @@
 """What the model says of a job. docs/report.md describes each field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.model.contrasts import Spans
 from commlens.analysis.model.suspects import Kind
+
+CauseKind = Literal["data", "gc", "cpu_contention", "compile", "device", "code"]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What ranks were doing in some of the time that they lost."""
+
+    cause: CauseKind
+    share: float
+    site: str | None = None
+    function: str | None = None
+    module: str | None = None
+    thread: str | None = None  # unless it is the one that runs the steps
+    stack: tuple[str, ...] = ()
+    text: str = ""  # all that, as in "in the data loader, in decode (data.py:88)"
+
+
+@dataclass(frozen=True)
+class DataLoading:
+    """The time that a step waits for its data loader, on the rank where that is least."""
+
+    time_s: float
+    share: float
+    site: str | None
+    function: str | None
+    message: str
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +53,10 @@ class Slowdown:
     site: str | None
     message: str = ""
     advice: str = ""
+    user_site: str | None = None
+    purpose: str | None = None
+    module: str | None = None
+    causes: tuple[Cause, ...] | None = None  # the largest first; None if nothing is on record
 
 
 @dataclass(frozen=True)
@@ -36,6 +71,7 @@ class Straggler:
     steps: tuple[int, ...]  # in which it was late; empty if the job has no steps
     expected_step_s: float | None  # the mean step with its slowdown mended
     estimated: bool  # the others' blocking was not seen, but estimated
+    user_site: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,3 +117,13 @@ class Verdict:
     best_step_s: float | None = None
     doubt: str | None = None  # why the slowdowns may not be all that there are
     excess: ExcessWork | None = None
+    data_loading: DataLoading | None = None
+
+
+class Evidence(NamedTuple):
+    """Where to look for causes."""
+
+    of_slowdowns: Sequence[Spans | None] = ()  # of those that are about work
+    all_work: Spans | None = None
+    steps: int = 0  # that `all_work` is of
+    step_s: float = 0

@@ -9,6 +9,7 @@ from commlens.analysis.model.sampling import Sample
 from commlens.analysis.timeline.building import Timeline
 
 _TOGETHER_S = 1e-4
+NEVER_NS = 2**63 - 1
 
 Graph = pl.DataFrame
 """A row per action, by span, process and time. docs/report.md has a worked example.
@@ -17,12 +18,14 @@ A column that refers to another row holds the distance to it, so graphs can be c
 
 block, step, slot, launches, waits, work_s: as in `Sample` and `Actions`.
 free_since, until: recorded times, from the block's start.
+free_ns: `free_since` on the rank's own clock, as its samples are.
 launch: the row that launched the op that this one waits for.
 lag_s: from when the rank and the op are both ready until the rank goes on.
 exposed_s: how much of the wait was for the transfer.
 
 On a row that launches:
 call, peer, bytes, unseen (the wait for it is an estimate), matched.
+launch_ns: when the host launched an op that a GPU runs later, and NEVER_NS for any other.
 least_s: the least time that the op took on any rank, which tells its transfer without comparing
     clocks. NaN if the rank that came last did not see it end.
 operation: the first row that launches the same op.
@@ -81,6 +84,13 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
     )
     blocks = Groups.of(block)
     origin = blocks.min(actions.free_since)[blocks.ids]
+    launch_ns, start = (
+        timeline.events.columns[name].take(event) for name in ("launch_ns", "start_ns")
+    )
+    before_ns = np.nan_to_num(1e9 * (begin - actions.free_since), posinf=0, neginf=0).astype(
+        np.int64
+    )
+    calls, call = timeline.events.calls, timeline.events.call[event]
     return pl.DataFrame(
         {
             "block": block,
@@ -88,10 +98,14 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
             "waits": actions.waits,
             "free_since": actions.free_since - origin,
             "until": actions.until - origin,
+            "free_ns": np.where(start.valid, start.values, launch_ns.values) - before_ns,
+            "launch_ns": np.where(
+                (calls.binding & ~calls.on_host)[call], launch_ns.values, NEVER_NS
+            ),
             "launch": launch - here,
             "lag_s": lag_s,
             "exposed_s": np.maximum(exposed_s, 0),
-            "call": timeline.events.call[event],
+            "call": call,
             "peer": timeline.events.peer[event],
             "bytes": phases.bytes[event],
             "unseen": unseen,

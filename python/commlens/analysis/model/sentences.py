@@ -1,6 +1,5 @@
 """Says what a slowdown is, and what to do about it."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from commlens.wording import numbers_text, plural, ranks_text, size_text, time_t
 
 
 class Context(NamedTuple):
+    op: str  # with its purpose and its line
     judged: list[int]  # the steps; empty if the job has none
     whole_hosts: bool  # the ranks are all that their hosts have, and there are other hosts
     partial: bool  # ranks without a record may be slow too
@@ -32,10 +32,6 @@ def describe(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[st
         unit = "a step on average"
     ending = " once the rest is mended" if hidden else ""
     return f"{what}, which costs {bound}{cost} {unit}{ending}.", advice
-
-
-def _op(slowdown: Slowdown) -> str:
-    return slowdown.op + (f" at {os.path.basename(slowdown.site)}" if slowdown.site else "")
 
 
 def _who(slowdown: Slowdown, context: Context) -> str:
@@ -64,7 +60,7 @@ def _rank(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, 
         advice = "Check that host's devices, cooling and other processes, or run without it."
     return (
         f"R{_who(slowdown, context)[1:]} hold{'s' * one} the job up{_when(slowdown, context)}: "
-        f"{amount}, before {_op(slowdown)}",
+        f"{amount}, before {context.op}",
         advice,
     )
 
@@ -94,7 +90,7 @@ def _stage(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str,
 
 def _imbalance(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, str]:
     return (
-        f"A different rank is last each time: like ranks' work before {_op(slowdown)} differs by "
+        f"A different rank is last each time: like ranks' work before {context.op} differs by "
         f"{suspect.detail:.0%} on average",
         "Give the ranks equal work in each step: pack sequences, or group them by length.",
     )
@@ -106,7 +102,7 @@ def _pause(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str,
     steps = f"{len(slowdown.steps):,} of {plural(len(context.judged), 'step')}"
     if not slowdown.ranks:
         return (
-            f"Pauses of about {length} move from rank to rank, before {_op(slowdown)} in {steps}",
+            f"Pauses of about {length} move from rank to rank, before {context.op} in {steps}",
             "If they are garbage collections, call gc.disable(), and gc.collect() on all ranks in "
             "the same step.",
         )
@@ -114,7 +110,7 @@ def _pause(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str,
         steps = numbers_text("step", slowdown.steps)
     return (
         f"R{_who(slowdown, context)[1:]} pause{'s' * (len(slowdown.ranks) == 1)} for {length} "
-        f"before {_op(slowdown)} in {steps}",
+        f"before {context.op} in {steps}",
         "If that is logging or a checkpoint, do it less often or in the background.",
     )
 
@@ -135,12 +131,12 @@ def _communication(slowdown: Slowdown, suspect: Suspect, context: Context) -> tu
     waste: Waste = suspect.detail
     if waste.mend == "drop":
         return (
-            f"The same buckets are reduced {waste.ops:.0f} times a step, by {_op(slowdown)}",
+            f"The same buckets are reduced {waste.ops:.0f} times a step, by {context.op}",
             "Run all microbatches but the last under DDP's no_sync().",
         )
     if waste.mend == "fuse":
         return (
-            f"{waste.ops:,.0f} small ops a step follow each other, most of them {_op(slowdown)}",
+            f"{waste.ops:,.0f} small ops a step follow each other, most of them {context.op}",
             "Put their tensors into one, and make one call.",
         )
     size = f" of {size_text(context.size_bytes)}" if context.size_bytes else ""
@@ -154,7 +150,7 @@ def _communication(slowdown: Slowdown, suspect: Suspect, context: Context) -> tu
     if waste.unseen:
         advice = "Accumulate more batches under no_sync(), or compress gradients with a comm hook."
     return (
-        f"The step waits {time_text(waste.exposed_s)} for the transfer{size} in {_op(slowdown)}",
+        f"The step waits {time_text(waste.exposed_s)} for the transfer{size} in {context.op}",
         advice,
     )
 

@@ -22,10 +22,10 @@ class Stretches:
         launches = graph["launches"].to_numpy()
         closes = launches | ~graph["waits"].to_numpy()
         ends = np.flatnonzero(closes)
-        self._of_action = np.cumsum(closes) - closes
+        self.of_action = np.cumsum(closes) - closes
         work_s = graph["work_s"].to_numpy()
-        self.work_s = Groups(self._of_action, len(ends)).sum(work_s)
-        whole_s = self.work_s[self._of_action]
+        self.work_s = Groups(self.of_action, len(ends)).sum(work_s)
+        whole_s = self.work_s[self.of_action]
         self._share = np.divide(work_s, whole_s, out=closes * 1.0, where=whole_s > 0)
         self.row = table.steps.searchsorted(graph["step"].to_numpy()[ends])
         self.column = table.slots.searchsorted(graph["slot"].to_numpy()[ends])
@@ -55,7 +55,7 @@ class Stretches:
         )
 
     def change(self, added_s: Floats) -> Change:
-        return Change(work_s=added_s[self._of_action] * self._share)
+        return Change(work_s=added_s[self.of_action] * self._share)
 
 
 def over(keys: Integers, values: Floats, statistic: pl.Expr) -> Floats:

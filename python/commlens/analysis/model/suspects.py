@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.model.contrasts import Contrast
 from commlens.analysis.model.replay import Change
 
 Kind = Literal["rank", "stage", "imbalance", "pause", "link", "communication"]
@@ -26,3 +27,4 @@ class Suspect:
     columns: Integers = field(default_factory=_none)  # the ranks that it names, of the table
     excess_s: Floats | None = None  # by the table's steps and ranks, the work that is too much
     detail: Any = None  # what its sentence needs
+    contrast: Contrast | None = None  # if it is about work

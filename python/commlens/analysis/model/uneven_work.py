@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Groups, Integers, in_runs
+from commlens.analysis.model.contrasts import Contrast
 from commlens.analysis.model.roles import Roles
 from commlens.analysis.model.slow_ranks import find_excess, slow_together
 from commlens.analysis.model.step_stats import WorkTable
@@ -62,7 +63,8 @@ class UnevenWork:
         slow = self._slow[stretches.row, stretches.column]
         # A slow rank's pauses, by its own usual work, would be there without its slowness.
         own_place = Groups.of(stretches.place, slow * (stretches.column + 1)).ids
-        work_s = self._work_s - self._pause_lengths_s(own_place) * self._has_steps
+        pause_s = self._pause_lengths_s(own_place) * self._has_steps
+        work_s, usual = self._work_s - pause_s, pause_s == 0
         like_s = over(stretches.alike.ids, np.where(slow, np.nan, work_s), MEDIAN)
         # It keeps its own ups and downs, as far as like ranks have such.
         own_s = over(own_place, work_s, MEDIAN).clip(1e-9)
@@ -71,10 +73,14 @@ class UnevenWork:
         bounds_s = (over(stretches.place, apart_s, pl.col("x").quantile(q)) for q in (0.05, 0.95))
         to_like_s = np.nan_to_num(like_s + np.clip(scaled_s - like_s, *bounds_s) - work_s)
         for cells in slow_together(self.excess_s, self._slow):
-            added_s, action = self._mend(to_like_s * cells[stretches.row, stretches.column])
+            theirs = cells[stretches.row, stretches.column]
+            added_s, action = self._mend(to_like_s * theirs)
             rows, columns = (np.flatnonzero(cells.any(axis=axis)) for axis in (1, 0))
             change, excess_s = stretches.change(added_s), self.excess_s * cells
-            yield Suspect("rank", change, _RANK_GAIN, rows, action, columns, excess_s)
+            contrast = Contrast(theirs & usual, ~slow & usual & np.isin(stretches.row, rows))
+            yield Suspect(
+                "rank", change, _RANK_GAIN, rows, action, columns, excess_s, None, contrast
+            )
 
     def _pauses(self) -> Iterator[Suspect]:
         stretches, table = self._stretches, self._table
@@ -104,7 +110,12 @@ class UnevenWork:
                 added_s, action = self._mend(-pause_s * wanted)
                 least = _RARE_PAUSE_GAIN if rare else _PAUSE_GAIN
                 change, columns = stretches.change(added_s), np.flatnonzero(named)
-                yield Suspect("pause", change, least, rows, action, columns, excess_s)
+                paused = added_s < 0
+                theirs = np.isin(stretches.column, stretches.column[paused])
+                contrast = Contrast(paused, theirs & (pause_s == 0))
+                yield Suspect(
+                    "pause", change, least, rows, action, columns, excess_s, None, contrast
+                )
 
     def _pause_lengths_s(self, place: Integers) -> Floats:
         """By stretch, how much longer it is than usual at its place, if far beyond its jitter."""
@@ -158,8 +169,10 @@ class UnevenWork:
             int(roles.stage.max()),
         )
         change, columns = stretches.change(added_s), np.flatnonzero(named)
+        contrast = Contrast(named[stretches.column], ~named[stretches.column], by_step=True)
+        rows = self._every_step
         yield Suspect(
-            "stage", change, _STAGE_GAIN, self._every_step, action, columns, excess_s, detail
+            "stage", change, _STAGE_GAIN, rows, action, columns, excess_s, detail, contrast
         )
 
     def _imbalance(self) -> Iterator[Suspect]:
@@ -176,9 +189,10 @@ class UnevenWork:
             and uneven_s >= _LEAST_UNEVEN_S * len(self._table.slots)
         ):
             added_s, action = self._mend(added_s)
-            change = stretches.change(added_s)
+            change, rows = stretches.change(added_s), self._every_step
+            contrast = Contrast(added_s < 0, added_s > 0)
             yield Suspect(
-                "imbalance", change, _IMBALANCE_GAIN, self._every_step, action, detail=share
+                "imbalance", change, _IMBALANCE_GAIN, rows, action, detail=share, contrast=contrast
             )
 
 

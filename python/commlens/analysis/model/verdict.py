@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from commlens.analysis.arrays import Floats
+from commlens.analysis.model.contrasts import Contrast, spans_of
 from commlens.analysis.model.findings import (
+    Evidence,
     ExcessWork,
     Slowdown,
     SlowGroup,
@@ -28,6 +31,7 @@ from commlens.analysis.model.transfers import Transfers
 from commlens.analysis.model.uneven_work import UnevenWork
 from commlens.analysis.timeline.calls import RunArrays
 from commlens.analysis.timeline.steps import RunSteps
+from commlens.record.purposes import call_text
 from commlens.tables.job import Tables
 from commlens.wording import plural
 
@@ -45,11 +49,11 @@ class Model:
         self._ranks = arrays.ranks[table.slots]
         self._hosts = np.array([process.host for process in tables.processes])[table.slots]
 
-    def judge(self, graph: Graph | None, sample: Sample) -> Verdict:
+    def judge(self, graph: Graph | None, sample: Sample) -> tuple[Verdict, Evidence]:
         table, steps = self._table, self._steps
         if graph is None:
             doubt = "no step is on record in full, with timed ops that can be matched across ranks"
-            return Verdict(doubt=doubt if self._tables.world_size > 1 else None)
+            return Verdict(doubt=doubt if self._tables.world_size > 1 else None), Evidence()
         launched = graph.filter("launches")["matched"]
         partial = bool(self._tables.absent_ranks) or launched.sum() < 0.99 * len(launched)
         roles = Roles(table, graph, self._arrays)
@@ -64,7 +68,9 @@ class Model:
             doubt = "its ops wait for each other in a circle, so it can't be replayed"
             if not np.isnan(error):
                 doubt = f"a replay of it is {abs(error):.0%} off, so its waits are not understood"
-            return Verdict(replay_error=None if np.isnan(error) else abs(error), doubt=doubt)
+            return Verdict(
+                replay_error=None if np.isnan(error) else abs(error), doubt=doubt
+            ), Evidence()
 
         # Without steps, the run counts as one.
         whole_s = float(steps.lengths_s[steps.steady].mean() if steps.found else table.step_s.sum())
@@ -78,7 +84,14 @@ class Model:
             found.append((suspects[index], slowdown))
         named = (each.excess_s for each, _ in found if each.excess_s is not None)
         named_s = sum(named, np.zeros(table.work_s.shape))
-        return Verdict(
+        everything = Contrast(stretches.column >= 0, stretches.column < 0)
+        evidence = Evidence(
+            [each.contrast and spans_of(graph, stretches, each.contrast) for each, _ in found],
+            spans_of(graph, stretches, everything) if steps.found else None,
+            len(sample.steps),
+            float(table.step_s[table.steps.searchsorted(sample.steps)].mean()),
+        )
+        verdict = Verdict(
             slowdowns=tuple(slowdown for _, slowdown in found),
             stragglers=self._stragglers(found, graph),
             slow_steps=self._slow_steps(named_s),
@@ -92,6 +105,7 @@ class Model:
             if steps.found
             else None,
         )
+        return verdict, evidence
 
     def _suspects(self, work: UnevenWork, graph: Graph) -> Iterator[Suspect]:
         """With ranks absent, a transfer can't be told from a wait for one of them."""
@@ -117,18 +131,15 @@ class Model:
             return f"only {plural(len(self._table.steps), 'step')} could be judged"
         return None
 
-    def _call(self, graph: Graph, action: int) -> tuple[str, str | None, str | None]:
-        op, group, site = self._tables.calls.select("op", "group", "site").row(
-            graph["call"][action]
-        )
-        return op, group, site
+    def _call(self, graph: Graph, action: int) -> dict[str, Any]:
+        return self._tables.calls.row(graph["call"][action], named=True)
 
     def _slowdown(
         self, suspect: Suspect, graph: Graph, cost_s: float, last_s: float, step_s: float | None
     ) -> Slowdown:
         judged = self._table.steps.tolist() if self._steps.found else []
         hosts = sorted(set(self._hosts[suspect.columns].tolist()) - {""})
-        cost_s = max(float(cost_s), 0)
+        cost_s, call = max(float(cost_s), 0), self._call(graph, suspect.action)
         slowdown = Slowdown(
             suspect.kind,
             tuple(self._ranks[suspect.columns].tolist()),
@@ -137,10 +148,14 @@ class Model:
             cost_s,
             max(float(last_s), 0),
             step_s and step_s - cost_s,
-            *self._call(graph, suspect.action),
+            **{
+                name: call[name]
+                for name in ("op", "group", "site", "user_site", "purpose", "module")
+            },
         )
         on_hosts = int(np.isin(self._hosts, hosts).sum())
         context = Context(
+            op=call_text(call["op"], call["purpose"], call["module"], call["where"]),
             judged=judged,
             whole_hosts=1 < len(suspect.columns) == on_hosts < len(self._hosts),
             partial=bool(self._tables.absent_ranks),
@@ -169,6 +184,7 @@ class Model:
                     steps=tuple(steps),
                     expected_step_s=slowdown.expected_step_s,
                     estimated=graph["unseen"][suspect.action],
+                    user_site=slowdown.user_site,
                 )
                 rows.setdefault(column, straggler)
         return tuple(sorted(rows.values(), key=lambda straggler: -straggler.delay_s))
@@ -182,7 +198,7 @@ class Model:
 
     def _slow_groups(self, suspects: Sequence[Suspect], graph: Graph) -> Iterator[SlowGroup]:
         for lane in (each for one in suspects if one.kind == "link" for each in one.detail):
-            op, group, _ = self._call(graph, lane.action)
+            op, group = (self._call(graph, lane.action)[name] for name in ("op", "group"))
             ranks, size = tuple(self._ranks[lane.columns].tolist()), graph["bytes"][lane.action]
             delay_s = lane.extra_s * len(self._table.steps)
             yield SlowGroup(group, ranks, op, max(size, 0), lane.transfer_s, lane.like_s, delay_s)

@@ -1,4 +1,4 @@
-"""Where the time goes: in a step, and by group, site, region or step."""
+"""Where the time goes: in a step, and by group, line, purpose, step and the like."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from commlens.analysis.timeline.pace import SlowerFrom, find_slower_from
 from commlens.analysis.timeline.steps import RunSteps
 from commlens.analysis.windows.summary import UNIONS, Summary
 
-KEYS = ("group", "site", "region", "step")
+KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from commlens.analysis.model.findings import Slowdown, SlowGroup, SlowStep, Straggler
+from commlens.analysis.model.findings import DataLoading, Slowdown, SlowGroup, SlowStep, Straggler
 from commlens.analysis.report.breakdown import KEYS, Share, Steps, break_down, summarise_steps
 from commlens.analysis.report.caveats import find_caveats
 from commlens.analysis.report.ops import OpRow, shared_busbw, summarise_ops
@@ -27,20 +27,13 @@ from commlens.analysis.timeline.matching import Unusable
 from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
 from commlens.analysis.windows.summary import Summary
 from commlens.tables.bench import Bench
-from commlens.tables.job import Tables
+from commlens.tables.job import RankProcess
 
 SCHEMA = 1
 SCREEN_ROWS = 12
 _SCREEN_SIZES = 6
 _CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_aligned"]
-
-
-@dataclass(frozen=True)
-class RankProcess:
-    rank: int
-    host: str | None
-    pid: int | None
-    device: str | None  # of its ops, and a GPU if it used one
+_CALL_FIELDS += ["user_site", "purpose", "module"]
 
 
 @dataclass(frozen=True)
@@ -77,6 +70,7 @@ class Report:
     best_step_s: float | None = None
     doubt: str | None = None
     processes: tuple[RankProcess, ...] = ()
+    data_loading: DataLoading | None = None
     steady_steps: int = field(default=0, repr=False)  # whose ops are on record
 
     def against(self, bench: Bench) -> "Report":
@@ -161,7 +155,8 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
         balanced_step_s=verdict.balanced_step_s,
         best_step_s=verdict.best_step_s,
         doubt=verdict.doubt,
-        processes=_processes(tables),
+        processes=tables.rank_processes(),
+        data_loading=verdict.data_loading,
         steady_steps=int(
             np.isin(steps.steps[steps.steady], summary.sums["steps"].keys["step"]).sum()
         ),
@@ -169,15 +164,6 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
         folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS
         else ops,
-    )
-
-
-def _processes(tables: Tables) -> tuple[RankProcess, ...]:
-    device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True).first()
-    devices = dict(tables.calls.group_by("rank").agg(device).rows())
-    return tuple(
-        RankProcess(each.rank, each.host or None, each.pid, devices.get(each.rank))
-        for each in tables.processes
     )
 
 

@@ -7,6 +7,7 @@ import polars as pl
 from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Link
 from commlens.analysis.diagnosis.sentences import progress_text
+from commlens.analysis.diagnosis.stacks import about_sampling
 from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.job import Life, Tables
 from commlens.wording import plural, ranks_text, runs_text
@@ -25,6 +26,7 @@ def find_caveats(
         *_about_channels(tables),
         *_about_gaps(tables),
         *_about_clocks(clocks),
+        *about_sampling(tables),
     )
 
 

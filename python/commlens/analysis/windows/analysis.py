@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Integers
+from commlens.analysis.causes.explanation import explain
 from commlens.analysis.model.actions import Actions, actions_of
 from commlens.analysis.model.findings import Verdict
 from commlens.analysis.model.graph import Graph, graph_of
@@ -81,7 +82,8 @@ class WindowedAnalysis:
 
     def _verdict(self, table: WorkTable, graphs: list[Graph]) -> Verdict:
         graph = pl.concat(graphs, rechunk=True) if graphs else None
-        return Model(self.tables, self.arrays, self.steps, table).judge(graph, choose_sample(table))
+        model = Model(self.tables, self.arrays, self.steps, table)
+        return explain(self.tables, *model.judge(graph, choose_sample(table)))
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables

@@ -14,6 +14,7 @@ from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
 _FIELDS = [
     *["process", "number", "call", "rank", "op", "backend", "dtype", "bytes", "group_id", "group"],
     *["group_size", "seq", "peer", "root", "status", "timing", "async_op", "site", "region"],
+    *["user_site", "purpose", "module", "where"],
 ]
 _PHASES = ("moved", "arrival", "duration_s", "wait_s", "queue_s", "transfer_s", "busbw")
 

@@ -1,0 +1,88 @@
+#include "process/threads.h"
+
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "process/fork.h"
+
+namespace commlens {
+namespace {
+
+struct ThisThread {
+  ThisThread() = default;
+  ThisThread(const ThisThread&) = delete;
+  ThisThread& operator=(const ThisThread&) = delete;
+  ~ThisThread();
+
+  std::optional<Label> name;
+  std::shared_ptr<const record::Stack> starter;
+};
+
+thread_local ThisThread this_thread;
+
+/// To be used under forkSafeMutex<ThisThread>().
+std::map<int32_t, std::string>& threadNames() {
+  static auto* names = new std::map<int32_t, std::string>;
+  return *names;
+}
+
+// The thread that forks is the child's only one.
+[[maybe_unused]] const int kForgetsAtFork = pthread_atfork(nullptr, nullptr, [] {
+  threadNames().clear();
+  this_thread.name.reset();
+});
+
+ThisThread::~ThisThread() {
+  const std::scoped_lock lock(forkSafeMutex<ThisThread>());
+  threadNames().erase(gettid());
+}
+
+std::string kernelName(int32_t thread) {
+  std::string name;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/comm"), name);
+  return name;
+}
+
+}  // namespace
+
+void nameThread(int32_t thread, std::string name) {
+  const std::scoped_lock lock(forkSafeMutex<ThisThread>());
+  threadNames()[thread] = std::move(name);
+}
+
+void declareThisThread(std::string name, std::shared_ptr<const record::Stack> starter) {
+  // gevent's threads all are the main one to the kernel.
+  if (gettid() != getpid()) {
+    nameThread(gettid(), std::move(name));
+    this_thread.starter = std::move(starter);
+  }
+}
+
+std::string threadName(int32_t thread) {
+  {
+    const std::scoped_lock lock(forkSafeMutex<ThisThread>());
+    if (const auto found = threadNames().find(thread); found != threadNames().end()) {
+      return found->second;
+    }
+  }
+  if (thread == getpid()) {
+    return "MainThread";
+  }
+  const std::string name = kernelName(thread);
+  return name.empty() || name == kernelName(getpid()) ? std::to_string(thread) : name;
+}
+
+[[gnu::hot]] const Label& thisThreadName() {
+  std::optional<Label>& name = this_thread.name;
+  return name ? *name : name.emplace(threadName(gettid()));
+}
+
+const record::Stack* thisThreadStarter() {
+  return this_thread.starter.get();
+}
+
+}  // namespace commlens

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace commlens::python {
+
+/// Reads the interpreter's memory. Not thread-safe.
+class Memory {
+ public:
+  enum class Access : uint8_t {
+    kDirect,  // for what the calling thread keeps alive
+    kPeek,    // through the kernel, which fails where a load would fault
+  };
+
+  explicit Memory(Access access);
+
+  /// Whether the kernel lets this process peek. Finds out at the first call, and may block.
+  [[nodiscard]] static bool mayPeek();
+
+  [[nodiscard]] bool peeks() const { return pages_ != nullptr; }
+  [[nodiscard]] bool read(const void* address, void* out, size_t bytes);
+  /// A page is fetched once for all reads until this is called.
+  void refresh() { fetched_ = 0; }
+
+ private:
+  static constexpr size_t kPageBytes = 4096;
+  static constexpr size_t kPages = 8;
+  using Page = std::array<std::byte, kPageBytes>;
+
+  const Page* fetch(uintptr_t address);
+
+  std::unique_ptr<std::array<Page, kPages>> pages_;  // null for direct access
+  std::array<uintptr_t, kPages> addresses_{};
+  size_t fetched_ = 0;
+};
+
+}  // namespace commlens::python

@@ -1,0 +1,154 @@
+#include "python/sampler.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <map>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "process/fault.h"
+#include "process/recorder.h"
+#include "process/thread_times.h"
+#include "process/threads.h"
+#include "python/stack_reader.h"
+#include "record/background.h"
+#include "record/clock.h"
+
+namespace commlens::python {
+namespace {
+
+constexpr int64_t kPeriodNs = 10'000'000;
+// Of a core. Where a look costs more than that allows, as with many busy threads, looks get rarer.
+constexpr double kMostCpuShare = 0.008;
+constexpr double kLooksAveraged = 64;
+constexpr int kLooksPerListing = 5;
+constexpr int kNamings = 3;
+
+std::atomic<int> sampling_process = 0;
+
+class Sampler {
+ public:
+  explicit Sampler(record::Writer& writer) : writer_(writer) {}
+
+  void run() {
+    // A fixed period could fall in step with the job, and always find it at the same line.
+    std::minstd_rand random(gettid());
+    std::uniform_real_distribution spread(0.5, 1.5);
+    int64_t cpu_ns = record::readClockNs(CLOCK_THREAD_CPUTIME_ID);
+    double cost_ns = 0;
+    for (int64_t looks = 0; !writer_.hasExited(); ++looks) {
+      const double period_ns = std::max<double>(kPeriodNs, cost_ns / kMostCpuShare);
+      if (looks % kLooksPerListing == 0) {
+        list();
+      }
+      look(static_cast<int64_t>(period_ns));
+      const int64_t before_ns = std::exchange(cpu_ns, record::readClockNs(CLOCK_THREAD_CPUTIME_ID));
+      cost_ns += (static_cast<double>(cpu_ns - before_ns) - cost_ns) / kLooksAveraged;
+      std::this_thread::sleep_for(
+          std::chrono::duration<double, std::nano>(period_ns * spread(random)));
+    }
+  }
+
+ private:
+  struct Watched {
+    explicit Watched(int32_t id) : times(id) {}
+
+    ThreadTimes times;
+    const void* state = nullptr;  // null once it is no longer a Python thread
+    std::string name;
+    int namings = 0;
+    record::Stack stack;
+    std::optional<int64_t> cpu_ns;  // these two when its stack was last read
+    std::optional<int64_t> wait_ns;
+  };
+
+  void list() {
+    for (auto& [id, watched] : watched_) {
+      watched.state = nullptr;
+    }
+    // A state that Python has made for a thread yet to start has its starter's id, and comes later.
+    for (const Thread thread : reader_.threads()) {
+      Watched& watched = watched_.try_emplace(thread.id, thread.id).first->second;
+      watched.state = watched.state != nullptr ? watched.state : thread.state;
+    }
+  }
+
+  void look(int64_t period_ns) {
+    const int64_t now_ns = record::nowNs();
+    const bool enabled = Recorder::get().enabled();
+    samples_.clear();
+    for (auto& [id, watched] : watched_) {
+      record::Sample sample{.thread = id};
+      const auto cpu_ns =
+          enabled && watched.state != nullptr ? watched.times.cpuNs() : std::nullopt;
+      if (!cpu_ns) {
+        watched.stack = {};
+        watched.cpu_ns = watched.wait_ns = std::nullopt;
+      } else if (cpu_ns != watched.cpu_ns) {  // or it hasn't run, and is where it was
+        read(watched, *cpu_ns, sample);
+      }
+      sample.name = watched.name;
+      sample.stack = watched.stack.hash() != 0 ? &watched.stack : nullptr;
+      samples_.push_back(sample);
+    }
+    writer_.addSamples(samples_, std::exchange(looked_ns_, now_ns), now_ns, period_ns);
+    std::erase_if(watched_, [](const auto& each) { return each.second.state == nullptr; });
+  }
+
+  void read(Watched& watched, int64_t cpu_ns, record::Sample& sample) {
+    const std::optional<Lines> lines = reader_.peek({.state = watched.state, .id = sample.thread});
+    if (!lines) {
+      return;
+    }
+    watched.stack = {};
+    pushLines(watched.stack, *lines);
+    // A thread gets its name a moment after it starts.
+    if (!lines->empty() && watched.namings < kNamings) {
+      watched.name = threadName(sample.thread);
+      ++watched.namings;
+    }
+    const std::optional<int64_t> wait_ns = watched.times.waitNs();
+    sample.cpu_ns = cpu_ns - watched.cpu_ns.value_or(cpu_ns);
+    sample.wait_ns = wait_ns && watched.wait_ns ? *wait_ns - *watched.wait_ns : 0;
+    watched.cpu_ns = cpu_ns;
+    watched.wait_ns = wait_ns;
+  }
+
+  record::Writer& writer_;
+  StackReader reader_{Memory::Access::kPeek};
+  std::map<int32_t, Watched> watched_;
+  std::vector<record::Sample> samples_;
+  int64_t looked_ns_ = record::nowNs();
+};
+
+}  // namespace
+
+void startSampler(record::Writer& writer) {
+  using record::Sampling;
+  if (!isKnownInterpreter() || !Memory::mayPeek()) {
+    writer.markSampling(isKnownInterpreter() ? Sampling::kForbidden : Sampling::kUnknownPython);
+    return;
+  }
+  try {
+    std::thread([&writer] {
+      record::becomeBackgroundThread("commlens-sample");
+      contained([&] { Sampler(writer).run(); });
+    }).detach();
+  } catch (const std::system_error& error) {
+    warnOnce("stacks are not sampled", error.what());
+    return;
+  }
+  writer.markSampling(ThreadTimes(gettid()).waitNs() ? Sampling::kOn : Sampling::kWithoutWaits);
+  sampling_process = getpid();
+}
+
+bool isSampling() {
+  return sampling_process == getpid();
+}
+
+}  // namespace commlens::python

@@ -1,0 +1,82 @@
+#include "python/stack_reader.h"
+
+#include <utility>
+
+#include "python/libraries.h"
+
+namespace commlens::python {
+namespace {
+
+constexpr size_t kCodeBudgetBytes = size_t{4} << 20;
+constexpr size_t kLineBytes = 48;
+constexpr int kTries = 3;
+
+}  // namespace
+
+Lines StackReader::own() {
+  const uint64_t freed = codesFreed();
+  return linesOf(ownPositions(), freed).value_or(Lines{});
+}
+
+std::optional<Lines> StackReader::peek(Thread thread) {
+  for (int tries = 0; tries < kTries; ++tries) {
+    const uint64_t freed = codesFreed();
+    if (peekPositions(memory_, thread, positions_)) {
+      if (std::optional<Lines> lines = linesOf(positions_, freed)) {
+        return lines;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Lines> StackReader::linesOf(const Positions& positions, uint64_t freed_before) {
+  Lines lines;
+  lines.reserve(positions.size());
+  for (const Position& position : positions) {
+    std::shared_ptr<KnownCode> known = codeOf(position, freed_before);
+    const std::optional<size_t> index = known ? known->code.indexOf(position) : std::nullopt;
+    if (!index) {
+      return std::nullopt;
+    }
+    if (*index < known->code.set_up_instructions) {
+      continue;
+    }
+    const auto [line, is_new] = known->lines.try_emplace(*index);
+    if (is_new) {
+      line->second = known->code.lineOf(*index);
+      bytes_ += kLineBytes;
+    }
+    lines.push_back({.in = std::move(known), .number = line->second});
+  }
+  return lines;
+}
+
+std::shared_ptr<KnownCode> StackReader::codeOf(const Position& position, uint64_t freed_before) {
+  const auto found = codes_.find(position.code);
+  if (found != codes_.end() && found->second->generation == position.generation) {
+    return found->second;
+  }
+  std::optional<Code> code = readCode(memory_, position.code);
+  // If some code has been freed since the frames were read, this may be whatever took its place.
+  if (!code || (memory_.peeks() && codesFreed() != freed_before)) {
+    return nullptr;
+  }
+  if (bytes_ > kCodeBudgetBytes) {
+    codes_.clear();
+    bytes_ = 0;
+  }
+  bytes_ += sizeof(KnownCode) + sizeof(record::Function) + code->line_table.size() +
+            (2 * (code->file.size() + code->name.size()));
+  auto function = std::make_shared<record::Function>(code->file, libraryAt(code->file), code->name);
+  return codes_[position.code] = std::make_shared<KnownCode>(KnownCode{
+             .code = std::move(*code), .generation = position.generation, .function = function});
+}
+
+void pushLines(record::Stack& stack, const Lines& lines) {
+  for (size_t index = lines.size(); index-- > 0;) {
+    stack.push(lines[index].in->function, lines[index].number);
+  }
+}
+
+}  // namespace commlens::python

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "python/frames.h"
+#include "python/memory.h"
+#include "record/stack.h"
+
+namespace commlens::python {
+
+struct KnownCode {
+  Code code;
+  uint32_t generation;
+  std::shared_ptr<const record::Function> function;
+  std::unordered_map<size_t, int> lines;  // by instruction; a table is decoded from its start
+};
+
+struct Line {
+  std::shared_ptr<const KnownCode> in;
+  int number;
+};
+using Lines = std::vector<Line>;  // the innermost first
+
+/// Gives frames their names and lines, and reads each code object once. Not thread-safe.
+class StackReader {
+ public:
+  explicit StackReader(Memory::Access access) : memory_(access) {}
+
+  /// The calling thread's.
+  [[nodiscard]] Lines own();
+
+  // These two need Memory::Access::kPeek.
+  [[nodiscard]] std::vector<Thread> threads() { return peekThreads(memory_); }
+  /// Null if the stack changed under each of a few tries.
+  [[nodiscard]] std::optional<Lines> peek(Thread thread);
+
+ private:
+  std::optional<Lines> linesOf(const Positions& positions, uint64_t freed_before);
+  std::shared_ptr<KnownCode> codeOf(const Position& position, uint64_t freed_before);
+
+  Memory memory_;
+  Positions positions_;
+  std::unordered_map<const void*, std::shared_ptr<KnownCode>> codes_;
+  size_t bytes_ = 0;
+};
+
+/// Adds `lines` inside the frames that the stack has.
+void pushLines(record::Stack& stack, const Lines& lines);
+
+}  // namespace commlens::python

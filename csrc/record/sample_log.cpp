@@ -1,0 +1,151 @@
+#include "record/sample_log.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "record/packer.h"
+
+namespace commlens::record {
+namespace {
+
+constexpr int64_t kNsPerMs = 1'000'000;
+constexpr size_t kMaxNameBytes = 200;
+// For a thread's name and a new run.
+constexpr size_t kCellsBesideStack = 8;
+
+int shareOf(int64_t part_ns, int64_t whole_ns) {
+  const double share = static_cast<double>(part_ns) / static_cast<double>(whole_ns + 1);
+  return static_cast<int>(std::lround(std::clamp(share, 0.0, 1.0) * SamplesBody::kWholeShare));
+}
+
+}  // namespace
+
+void SampleLog::add(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns) {
+  const int64_t half_ns = (now_ns - last_ns) / 2;
+  for (const Sample& sample : samples) {
+    Run& run = runs_[sample.thread];
+    extend(run, sample, half_ns);
+    if (run.stack != (sample.stack != nullptr ? sample.stack->hash() : 0)) {
+      begin(run, sample, (last_ns + half_ns) / kNsPerMs);
+    }
+    extend(run, sample, half_ns);
+    if (run.stack == 0) {
+      close(run.cell);
+      runs_.erase(sample.thread);
+    }
+  }
+}
+
+/// By half of what the sample tells.
+void SampleLog::extend(Run& run, const Sample& sample, int64_t half_ns) {
+  if (run.cell == kNoCell) {
+    return;
+  }
+  run.length_ns += half_ns;
+  run.cpu_ns += sample.cpu_ns / 2;
+  run.wait_ns += sample.wait_ns / 2;
+  const auto shares = static_cast<uint8_t>(shareOf(run.cpu_ns, run.length_ns) |
+                                           (shareOf(run.wait_ns, run.length_ns) << 4));
+  Cell& cell = ring_[run.cell];
+  uint8_t& stored = cell.samples.shares[kCountBits.get(cell.stamp) - 1];
+  if (stored != shares) {
+    publish(stored, shares);
+    ring_.noteChange(run.cell);
+  }
+}
+
+void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
+  const bool fits = sample.stack != nullptr && reserve(sample.stack->cells() + kCellsBesideStack);
+  if (!fits && run.cell == kNoCell) {
+    return;
+  }
+  const uint32_t stack = fits ? useStack(*this, *sample.stack) : kNoCell;
+  const int64_t length_ms = start_ms - run.start_ms;
+  uint32_t index = run.cell;
+  uint64_t stamp = index != kNoCell ? ring_[index].stamp : 0;
+  size_t count = kCountBits.get(stamp);
+  if (index != kNoCell && count < SamplesBody::kRuns && length_ms <= UINT8_MAX) {
+    ring_[index].samples.lengths_ms[count - 1] = static_cast<uint8_t>(length_ms);
+  } else {
+    const uint32_t thread = fits ? useThread(sample) : ring_[index].samples.thread;
+    ring_[thread].definition.users += fits ? 0 : 1;
+    close(index);
+    // The cell that was just closed can always be had, if no other can.
+    std::ignore = reserve(1);
+    index = spare_.back();
+    spare_.pop_back();
+    ring_[index].samples = {.thread = thread};
+    stamp = kMarkBits.with(makeStamp(Kind::kMark, start_ms), Mark::kSamples);
+    count = 0;
+  }
+  ring_[index].samples.stacks[count] = stack;
+  publish(ring_[index].stamp, kCountBits.with(stamp, count + 1));
+  ring_.noteChange(index);
+  run = {.cell = index, .stack = fits ? sample.stack->hash() : 0, .start_ms = start_ms};
+}
+
+uint32_t SampleLog::useThread(const Sample& sample) {
+  std::string payload;
+  Packer(payload).tuple(sample.name.substr(0, kMaxNameBytes), sample.thread);
+  const Shared thread(std::move(payload));
+  const uint32_t found = find(thread.hash);
+  return found != kNoCell ? found : add(thread.hash, thread.payload, Ring::kUsesNothing);
+}
+
+uint32_t SampleLog::find(uint64_t hash) {
+  const auto found = cell_of_.find(hash);
+  if (found == cell_of_.end()) {
+    return kNoCell;
+  }
+  ++ring_[found->second].definition.users;
+  return found->second;
+}
+
+uint32_t SampleLog::add(uint64_t hash, std::string_view payload, const Ring::Uses& uses) {
+  const uint32_t cell = ring_.define(payload, uses, &spare_);
+  hash_of_[cell] = hash;
+  return cell_of_[hash] = cell;
+}
+
+bool SampleLog::reserve(size_t cells) {
+  while (spare_.size() < cells) {
+    if (!ring_.lend(spare_)) {
+      if (closed_.empty()) {
+        return false;
+      }
+      dropOldest();
+    }
+  }
+  return true;
+}
+
+void SampleLog::close(uint32_t index) {
+  if (index != kNoCell) {
+    closed_.push_back(index);
+  }
+}
+
+void SampleLog::dropOldest() {
+  const uint32_t index = closed_.front();
+  closed_.pop_front();
+  Cell& cell = ring_[index];
+  const size_t count = kCountBits.get(cell.stamp);
+  retract(cell, makeStamp(Kind::kClaimed, 0));
+  ring_.noteChange(index);
+  const size_t had = spare_.size();
+  ring_.release(cell.samples.thread, &spare_);
+  for (const uint32_t stack : std::span(cell.samples.stacks).first(count)) {
+    ring_.release(stack, &spare_);
+  }
+  for (const uint32_t freed : std::span(spare_).subspan(had)) {
+    if (const auto definition = hash_of_.extract(freed)) {
+      cell_of_.erase(definition.mapped());
+    }
+  }
+  spare_.push_back(index);
+}
+
+}  // namespace commlens::record

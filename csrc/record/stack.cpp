@@ -1,0 +1,44 @@
+#include "record/stack.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "record/fingerprint.h"
+#include "record/packer.h"
+
+namespace commlens::record {
+namespace {
+
+Shared packFile(std::string_view path, std::optional<size_t> library_at) {
+  std::string out;
+  Packer(out).tuple(path.substr(0, kMaxTextBytes), library_at);
+  return Shared(std::move(out));
+}
+
+}  // namespace
+
+Function::Function(std::string_view path, std::optional<size_t> library_at, std::string_view name)
+    : file(packFile(path, library_at)),
+      name(packText(name)),
+      hash(Fingerprint::of({file.hash, this->name.hash})) {}
+
+void Stack::push(std::shared_ptr<const Function> function, int line) {
+  const auto has = [&](auto same) { return std::ranges::any_of(frames_, same); };
+  if (!has([&](const Frame& frame) { return frame.function->file.hash == function->file.hash; })) {
+    cells_ += Ring::cellsFor(function->file.payload.size());
+  }
+  if (!has([&](const Frame& frame) { return frame.function->hash == function->hash; })) {
+    cells_ += Ring::cellsFor(function->name.payload.size());
+  }
+  ++cells_;
+  const uint64_t whole = Fingerprint::of({hash(), function->hash, static_cast<uint64_t>(line)});
+  frames_.push_back({.function = std::move(function), .line = line, .hash = whole});
+}
+
+Shared packLine(int line) {
+  std::string out;
+  Packer(out).tuple(std::max(line, 0));
+  return Shared(std::move(out));
+}
+
+}  // namespace commlens::record

@@ -1,0 +1,81 @@
+// A Python call stack, and how a record holds it: as a tree of frames, in which stacks that begin
+// alike share their outer frames.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "record/definitions.h"
+#include "record/ring.h"
+
+namespace commlens::record {
+
+struct Function {
+  /// `library_at` is where in `path` the name of an installed package begins, if it is in one.
+  Function(std::string_view path, std::optional<size_t> library_at, std::string_view name);
+
+  Shared file;
+  Shared name;
+  uint64_t hash;
+};
+
+class Stack {
+ public:
+  struct Frame {
+    std::shared_ptr<const Function> function;
+    int line;
+    uint64_t hash;  // of this frame and those outside it
+  };
+
+  /// Adds a frame inside the others.
+  void push(std::shared_ptr<const Function> function, int line);
+
+  /// The outermost first.
+  [[nodiscard]] const std::vector<Frame>& frames() const { return frames_; }
+  /// 0 if there are no frames.
+  [[nodiscard]] uint64_t hash() const { return frames_.empty() ? 0 : frames_.back().hash; }
+  /// The most that its definitions can take.
+  [[nodiscard]] size_t cells() const { return cells_; }
+
+ private:
+  std::vector<Frame> frames_;
+  size_t cells_ = 0;
+};
+
+[[nodiscard]] Shared packLine(int line);
+
+/// The definition of a stack's innermost frame, with one more user. `store.find(hash)` gives such
+/// a definition or kNoCell, and `store.add(hash, payload, uses)` makes one.
+template <typename Store>
+uint32_t useStack(Store& store, const Stack& stack) {
+  const auto use_function = [&](const Function& function) {
+    if (const uint32_t found = store.find(function.hash); found != kNoCell) {
+      return found;
+    }
+    uint32_t file = store.find(function.file.hash);
+    if (file == kNoCell) {
+      file = store.add(function.file.hash, function.file.payload, Ring::kUsesNothing);
+    }
+    return store.add(function.hash, function.name.payload, {file, kNoCell, kNoCell});
+  };
+  const std::vector<Stack::Frame>& frames = stack.frames();
+  size_t known = frames.size();
+  uint32_t outer = kNoCell;
+  for (; known > 0; --known) {
+    outer = store.find(frames[known - 1].hash);
+    if (outer != kNoCell) {
+      break;
+    }
+  }
+  for (const Stack::Frame& frame : std::span(frames).subspan(known)) {
+    const uint32_t function = use_function(*frame.function);
+    outer = store.add(frame.hash, packLine(frame.line).payload, {outer, function, kNoCell});
+  }
+  return outer;
+}
+
+}  // namespace commlens::record

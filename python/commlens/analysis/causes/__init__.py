@@ -1,0 +1,1 @@
+"""What a rank was doing in a stretch of time."""

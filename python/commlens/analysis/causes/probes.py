@@ -1,0 +1,161 @@
+"""Lays evenly spaced instants over some work, and looks up what its rank was doing at each."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.model.contrasts import Spans
+from commlens.record.layout import NO_CELL
+from commlens.record.samples import Samples, ThreadRuns
+from commlens.record.stacks import Stack
+from commlens.tables import ranges
+from commlens.tables.job import Tables
+
+UNSAMPLED = -1
+_PROBES, _LEAST_GAP_S = 50_000, 0.001
+# A frame in one of these gives the kind, the first that fits. torch.compile's other files are on
+# the stack also while compiled code only runs.
+_KINDS = {
+    "compile": (
+        "torch/_dynamo/convert_frame.py",
+        "torch/_inductor/compile_fx.py",
+        "triton/compiler/",
+    ),
+    "data": ("torch/utils/data/", "torchdata/", "accelerate/data_loader.py"),
+}
+
+
+class Probes(NamedTuple):
+    """The frame has a row per instant, by rank and time, with the columns of its span and these.
+
+    length_s: the time that it stands for.
+    kind, module: as a cause's.
+    stack: its place in `Activity.stacks`, or UNSAMPLED.
+    cpu, wait: the shares of that time on a CPU, and waiting for one.
+    helper, helper_name, helper_cpu: the stack of the busiest other thread, and so on.
+    """
+
+    frame: pl.DataFrame
+    resolution_s: float  # of the samples, or of the probes where those are further apart
+
+
+class Activity:
+    """What a job's ranks did, from their samples and ranges. Each rank's are read once."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._samples = functools.cache(tables.samples)
+        self._ranges = functools.cache(lambda slot: tables.ranges(slice(slot, slot + 1)))
+        self.stacks: list[Stack] = []
+        self._kinds: list[str] = []
+        self._places: dict[Stack, int] = {}
+
+    def is_sampled(self, slot: int) -> bool:
+        return self._tables.processes[slot].is_sampled
+
+    def probe(self, spans: Spans) -> Probes:
+        """Takes at least one span."""
+        spans = spans.sort("slot", "start_ns")
+        work_s = spans["work_s"].to_numpy()
+        gap_s = max(work_s.sum() / _PROBES, _LEAST_GAP_S)
+        counts = np.ceil(work_s / gap_s).astype(np.int64)
+        span = np.repeat(np.arange(len(spans)), counts)
+        length_s = (work_s / counts)[span]
+        turn = np.arange(len(span)) - (np.cumsum(counts) - counts)[span] + 0.5
+        after_ns = pl.Series((1e9 * turn * length_s).astype(np.int64))
+        probes = spans[span].with_columns(length_s=length_s, at_ns=pl.col("start_ns") + after_ns)
+        by_rank = probes.partition_by("slot")
+        periods_s = [each.period_s for rank in by_rank if (each := self._samples(rank["slot"][0]))]
+        return Probes(pl.concat(map(self._look_up, by_rank)), max([gap_s, *periods_s]))
+
+    def _look_up(self, probes: pl.DataFrame) -> pl.DataFrame:
+        slot, at_ns = probes["slot"][0], probes["at_ns"].to_numpy()
+        probes = probes.with_columns(**self._sampled(slot, at_ns))
+        named, name = self._ranges(slot), pl.col("name")
+
+        def inside(some: pl.DataFrame) -> pl.Series:
+            return _innermost(some, at_ns).is_not_null()
+
+        passes = named.with_columns(name.str.extract(ranges.MODULE_PASS)).drop_nulls("name")
+        of_stack = pl.Series([*self._kinds, "code"]).gather(probes["stack"])
+        kind = (
+            pl.when(pl.col("at_ns") > pl.col("launch_ns"))
+            .then(pl.lit("device"))
+            .when(inside(named.filter(name == ranges.COLLECTION)))
+            .then(pl.lit("gc"))
+            .when(of_stack == "code", inside(named.filter(name.str.starts_with(ranges.LOADER))))
+            .then(pl.lit("data"))
+            .otherwise(of_stack)
+        )
+        return probes.with_columns(kind=kind, module=_innermost(passes, at_ns))
+
+    def _sampled(self, slot: int, at_ns: Integers) -> dict[str, pl.Series]:
+        stack, helper = np.full((2, len(at_ns)), UNSAMPLED)
+        cpu, wait, helper_cpu = np.zeros((3, len(at_ns)))
+        names, named = [None], np.zeros(len(at_ns), np.int64)
+        samples = self._samples(slot)
+        lead = self._lead_thread(slot, samples) if samples else None
+        for thread in samples.threads if samples else ():
+            assert samples is not None
+            run = thread.start_ns.searchsorted(at_ns, "right") - 1
+            until_ns = samples.until_ns + 1e9 * samples.period_s
+            seen = (run >= 0) & (at_ns <= until_ns) & (thread.stack[run] != NO_CELL)
+            own_cpu: Floats = thread.cpu_share[run]
+            # On a GPU, autograd's threads do the lead's work. Python code there is a layer's.
+            if thread is lead or thread.name.startswith("pt_autograd"):
+                seen &= (stack == UNSAMPLED) | (thread is not lead)
+                stack[seen] = self._place(samples, thread.stack[run[seen]])
+                cpu[seen], wait[seen] = own_cpu[seen], thread.wait_share[run[seen]]
+            elif (seen := seen & (own_cpu > helper_cpu)).any():
+                helper[seen] = self._place(samples, thread.stack[run[seen]])
+                helper_cpu[seen], named[seen] = own_cpu[seen], len(names)
+                names.append(thread.name)  # type: ignore[arg-type]
+        columns = {
+            "stack": stack,
+            "cpu": cpu,
+            "wait": wait,
+            "helper": helper,
+            "helper_cpu": helper_cpu,
+        }
+        helper_name = pl.Series(names, dtype=pl.String).gather(named)
+        return {name: pl.Series(each) for name, each in columns.items()} | {
+            "helper_name": helper_name
+        }
+
+    def _lead_thread(self, slot: int, samples: Samples) -> ThreadRuns | None:
+        """The one that makes most kinds of call. A job need not train on its main thread."""
+        calls = self._tables.calls.filter(rank=self._tables.processes[slot].rank)
+        counts = dict(calls.group_by("thread").len().rows())
+        own = [each for each in samples.threads if not each.name.startswith("pt_")]
+        return max(
+            own,
+            key=lambda each: (counts.get(each.name, 0), each.name == "MainThread"),
+            default=None,
+        )
+
+    def _place(self, samples: Samples, cells: Integers) -> Integers:
+        distinct, which = np.unique(cells, return_inverse=True)
+        places = [self._place_of(samples.stack(cell)) for cell in distinct.tolist()]
+        return np.array(places, np.int64)[which]
+
+    def _place_of(self, stack: Stack | None) -> int:
+        if stack is None:
+            return UNSAMPLED
+        if stack not in self._places:
+            self._places[stack] = len(self.stacks)
+            self.stacks.append(stack)
+            files = [frame.library for frame in stack.frames if frame.library]
+            fits = (kind for kind, own in _KINDS.items() if any(f.startswith(own) for f in files))
+            self._kinds.append(next(fits, "code"))
+        return self._places[stack]
+
+
+def _innermost(named: pl.DataFrame, at_ns: Integers) -> pl.Series:
+    """The name of the range that began last before each instant, if it is still open then."""
+    found = pl.DataFrame({"at_ns": at_ns}).join_asof(
+        named.sort("start_ns"), left_on="at_ns", right_on="start_ns", check_sortedness=False
+    )
+    return found.select(pl.when(pl.col("at_ns") < pl.col("end_ns")).then("name")).to_series()

@@ -1,0 +1,83 @@
+"""What an op is for, as its stack shows."""
+
+import functools
+from typing import NamedTuple
+
+from commlens.record.stacks import Stack
+
+
+class _Sign(NamedTuple):
+    """A frame that gives a purpose away."""
+
+    purpose: str
+    file: str  # how it begins, from its package's name
+    function: str = ""  # a part of its name
+    op: str | None = None
+    dtype: str | None = None
+    innermost: bool = False  # C++ launches the op, straight from this frame
+
+
+_DDP, _FSDP2 = "torch/nn/parallel/distributed.py", "torch/distributed/fsdp/_fully_shard/"
+_FSDP1, _ZERO = "torch/distributed/fsdp/_runtime_utils.py", "deepspeed/runtime/zero/"
+_BACKWARD = "torch/autograd/graph.py", "_engine_run_backward", "all_reduce"
+
+# The first that fits counts: a checkpoint sends objects, and a pipeline's stage may be sharded.
+_SIGNS = (
+    _Sign("checkpoint", "torch/distributed/checkpoint/"),
+    _Sign("fsdp_unshard", _FSDP2, "foreach_all_gather"),
+    _Sign("fsdp_reduce", _FSDP2, "foreach_reduce"),
+    _Sign("fsdp_unshard", _FSDP1, "_unshard"),
+    _Sign("fsdp_reduce", _FSDP1, "_reduce_grad"),
+    _Sign("ddp_join", "torch/distributed/algorithms/join.py"),
+    _Sign("ddp_join", _DDP, "_check_global_requires_backward_grad_sync"),
+    _Sign("ddp_unused", *_BACKWARD, dtype="int32", innermost=True),
+    _Sign("ddp_bucket", *_BACKWARD, innermost=True),
+    _Sign("ddp_bucket", "torch/distributed/algorithms/ddp_comm_hooks/"),
+    _Sign("ddp_buffers", _DDP, "_buffers"),
+    _Sign("ddp_setup", _DDP, "__init__"),
+    _Sign("ddp_setup", _DDP, "_pre_forward", innermost=True),
+    _Sign("batch_norm", "torch/nn/modules/_functions.py"),
+    _Sign("grad_norm", "torch/nn/utils/clip_grad.py"),
+    _Sign("dtensor", "torch/distributed/tensor/"),
+    _Sign("pipeline", "torch/distributed/pipelining/", op="send"),
+    _Sign("pipeline", "torch/distributed/pipelining/", op="recv"),
+    _Sign("object", "torch/distributed/distributed_c10d.py", "_object"),
+    _Sign("checkpoint", "", "save_checkpoint"),
+    _Sign("zero_gather", _ZERO, op="all_gather"),
+    _Sign("zero_reduce", _ZERO, "ipg_grads"),
+)
+_WORDS = {
+    "checkpoint": "for a checkpoint",
+    "fsdp_unshard": "the unshard of {module}",
+    "fsdp_reduce": "the gradients of {module}",
+    "ddp_join": "for DDP's join",
+    "ddp_unused": "DDP's search for unused parameters",
+    "ddp_bucket": "a DDP bucket",
+    "ddp_buffers": "DDP's buffers",
+    "ddp_setup": "DDP's set-up",
+    "batch_norm": "for SyncBatchNorm",
+    "grad_norm": "the gradients' norm",
+    "dtensor": "for a DTensor",
+    "pipeline": "between pipeline stages",
+    "object": "of a Python object",
+    "zero_gather": "ZeRO's parameters",
+    "zero_reduce": "ZeRO's gradients",
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def purpose_of(stack: Stack, op: str, dtype: str | None) -> str | None:
+    """Only the frames inside the user's innermost count: a layer's own op is not its wrapper's."""
+    frames = stack.frames[: stack.user_frames[0]] if stack.user_frames else stack.frames
+    for sign in _SIGNS:
+        if sign.op in (None, op) and sign.dtype in (None, dtype):
+            for frame in frames[: 1 if sign.innermost else None]:
+                if frame.short_file.startswith(sign.file) and sign.function in frame.function:
+                    return sign.purpose
+    return None
+
+
+def call_text(op: str, purpose: str | None, module: str | None, where: str | None) -> str:
+    """As in "all_gather (the unshard of layers.3) at train.py:41"."""
+    words = f" ({_WORDS[purpose].format(module=module or 'an FSDP module')})" if purpose else ""
+    return f"{op}{words}{f' at {where}' if where else ''}"

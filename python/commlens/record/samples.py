@@ -1,0 +1,92 @@
+"""Where a process's threads were over time, as its sampler saw it."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.record import layout
+from commlens.record.column import Integers
+from commlens.record.definitions import DamagedError, Definitions
+from commlens.record.header import parse_header
+from commlens.record.image import cells_of, stamps_of
+from commlens.record.layout import Image, Kind, Mark
+
+
+@dataclass(frozen=True)
+class ThreadRuns:
+    """The runs of samples in which a thread's stack stayed the same. Each lasts until the next."""
+
+    name: str
+    start_ns: Integers
+    stack: Integers  # for `Samples.stack`
+    cpu_share: NDArray[np.float64]
+    wait_share: NDArray[np.float64]  # ready to run, but without a CPU
+
+
+class Samples:
+    def __init__(self, image: Image) -> None:
+        header = parse_header(image[: layout.HEADER_BYTES].tobytes())
+        self.until_ns, self.period_s = header.sampled_ns, header.sample_period_ns / 1e9
+        definitions = Definitions(image, header.rank, header.events)
+        self.stack = definitions.stack
+        cells = cells_of(image)[_holds_samples(stamps_of(image))].view(layout.SAMPLES)[:, 0]
+        cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
+
+        # A thread that has changed its name has several definitions.
+        defined, which = np.unique(cells["thread"], return_inverse=True)
+        ids, names = np.full(len(defined), -1), {}
+        for index, cell in enumerate(defined.tolist()):
+            with contextlib.suppress(DamagedError):
+                ids[index], names[index] = definitions.thread(cell)
+        order = np.argsort(ids[which], kind="stable")
+        self.threads = [
+            _runs(names[which[rows[-1]]], cells[rows])
+            for rows in np.split(order, np.flatnonzero(np.diff(ids[which][order])) + 1)
+            if len(rows)
+            and which[rows[-1]] in names
+            and layout.COUNT.of(cells["stamp"][rows]).any()
+        ]
+
+
+def _holds_samples(stamps: layout.Words) -> NDArray[np.bool_]:
+    wanted = np.uint64(Kind.MARK | Mark.SAMPLES << layout.MARK.shift)
+    return np.asarray(stamps & (layout.KIND.mask | layout.MARK.mask) == wanted)
+
+
+def _runs(name: str, cells: NDArray[np.void]) -> ThreadRuns:
+    filled = np.arange(cells["stacks"].shape[1]) < layout.COUNT.of(cells["stamp"])[:, None]
+    lengths_ms = np.column_stack([layout.NUMBER.of(cells["stamp"]), cells["lengths_ms"]])
+    start_ms = np.maximum.accumulate(lengths_ms.cumsum(axis=1)[filled]).clip(max=2**42)
+    shares = cells["shares"][filled]
+    return ThreadRuns(
+        name=name,
+        start_ns=start_ms * 10**6,
+        stack=cells["stacks"][filled].astype(np.int64),
+        cpu_share=(shares & 15) / layout.WHOLE_SHARE,
+        wait_share=(shares >> 4) / layout.WHOLE_SHARE,
+    )
+
+
+def without_events(image: Image) -> Image:
+    """A smaller image that has the same samples, and all definitions."""
+    stamps = stamps_of(image).copy()
+    kinds, sampled = layout.KIND.of(stamps), _holds_samples(stamps)
+    defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
+    rows = np.flatnonzero(sampled | (defines & sampled.any()))
+    smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
+
+    def renumber(references: NDArray[np.uint32], chosen: NDArray[np.bool_]) -> None:
+        old = references[chosen]
+        new = rows.searchsorted(old)
+        lost = np.where(old == layout.NO_CELL, old, len(rows))
+        references[chosen] = np.where(np.append(rows, -1)[new] == old, new, lost)
+
+    as_definitions = cells_of(smaller).view(layout.DEFINITION)[:, 0]
+    as_samples = cells_of(smaller).view(layout.SAMPLES)[:, 0]
+    renumber(as_definitions["next"], defines[rows])
+    renumber(as_definitions["uses"], kinds[rows] == Kind.DEFINITION.value)
+    renumber(as_samples["thread"], sampled[rows])
+    renumber(as_samples["stacks"], sampled[rows])
+    return smaller
