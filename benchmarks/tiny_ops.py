@@ -1,10 +1,23 @@
 """The smallest ops on Gloo, all within one process, so that a recorder's cost shows."""
 
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+_T = TypeVar("_T")
 OPS = ("all_reduce", "async_all_reduce", "send_recv")
+
+
+def at_depth(frames: int, action: Callable[[], _T]) -> _T:
+    """Calls it from a stack of that many frames, or from here if there are more already."""
+
+    def descend(left: int) -> _T:
+        return descend(left - 1) if left > 1 else action()
+
+    return descend(frames - len(list(traceback.walk_stack(sys._getframe()))))
 
 
 def tiny_op(name: str) -> Callable[[], object]:

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <fstream>
 #include <map>
 #include <optional>
@@ -23,6 +24,7 @@ struct ThisThread {
 };
 
 thread_local ThisThread this_thread;
+std::atomic<uint64_t> threads_declared = 0;
 
 /// To be used under forkSafeMutex<ThisThread>().
 std::map<int32_t, std::string>& threadNames() {
@@ -59,7 +61,12 @@ void declareThisThread(std::string name, std::shared_ptr<const record::Stack> st
   if (gettid() != getpid()) {
     nameThread(gettid(), std::move(name));
     this_thread.starter = std::move(starter);
+    ++threads_declared;
   }
+}
+
+uint64_t threadsDeclared() {
+  return threads_declared;
 }
 
 std::string threadName(int32_t thread) {

@@ -14,6 +14,9 @@ void nameThread(int32_t thread, std::string name);
 /// The same for the calling thread, until it ends. `starter` is where it was started.
 void declareThisThread(std::string name, std::shared_ptr<const record::Stack> starter);
 
+/// How many threads have declared themselves.
+[[nodiscard]] uint64_t threadsDeclared();
+
 /// Python's name; else the kernel's, as torch gives its threads; else the id.
 [[nodiscard]] std::string threadName(int32_t thread);
 [[nodiscard]] const Label& thisThreadName();

@@ -26,7 +26,7 @@ constexpr int64_t kPeriodNs = 10'000'000;
 // Of a core. Where a look costs more than that allows, as with many busy threads, looks get rarer.
 constexpr double kMostCpuShare = 0.008;
 constexpr double kLooksAveraged = 64;
-constexpr int kLooksPerListing = 5;
+constexpr int kLooksPerListing = 10;  // for the threads that C++ starts, which declare nothing
 constexpr int kNamings = 3;
 
 std::atomic<int> sampling_process = 0;
@@ -41,9 +41,11 @@ class Sampler {
     std::uniform_real_distribution spread(0.5, 1.5);
     int64_t cpu_ns = record::readClockNs(CLOCK_THREAD_CPUTIME_ID);
     double cost_ns = 0;
+    uint64_t declared = 0;
     for (int64_t looks = 0; !writer_.hasExited(); ++looks) {
       const double period_ns = std::max<double>(kPeriodNs, cost_ns / kMostCpuShare);
-      if (looks % kLooksPerListing == 0) {
+      if (const uint64_t before = std::exchange(declared, threadsDeclared());
+          declared != before || looks % kLooksPerListing == 0) {
         list();
       }
       look(static_cast<int64_t>(period_ns));

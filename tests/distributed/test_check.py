@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,72 +15,17 @@ import torch.distributed as dist
 
 import commlens
 from support import cli
-from support.ranks import start_job, wait_until
-
-STUCK_S = 0.4
-FOR_EVER_S = 600
+from support.cli import source_of
+from support.hung_jobs import FOR_EVER_S, STUCK_S
+from support.ranks import wait_until
 
 
 def all_reduce(size=4, dtype=torch.float32, **options):
     return dist.all_reduce(torch.ones(size, dtype=dtype), **options)
 
 
-def source_of(site):
-    path, line = site.rsplit(":", 1)
-    return Path(path).read_text().splitlines()[int(line) - 1].strip()
-
-
 def with_timeout(seconds):
     return dist.new_group(timeout=datetime.timedelta(seconds=seconds), group_desc="work")
-
-
-class Job:
-    def __init__(self, directory, processes, results):
-        self.directory, self.processes, self.results = directory, processes, results
-
-    def findings(self, stuck_after_s=STUCK_S):
-        with contextlib.suppress(commlens.InputError):
-            run = commlens.load(self.directory)
-            return run.check(stuck_after_s).findings
-        return ()
-
-    def finding(self, condition=lambda finding: True):
-        """The only one, once the job has settled."""
-        [finding] = wait_until(
-            lambda: (found := self.findings()) and all(map(condition, found)) and found, 30
-        )
-        return finding
-
-    def kill(self, ranks=range(3), sent=signal.SIGKILL):
-        alive = [self.processes[rank] for rank in ranks if self.processes[rank].is_alive()]
-        for process in alive:
-            os.kill(process.pid, signal.SIGSTOP)  # so that none sees another go
-        for process in alive:
-            os.kill(process.pid, sent)
-            os.kill(process.pid, signal.SIGCONT)
-        for process in alive:
-            process.join()
-
-
-@pytest.fixture
-def start(hook_built, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def start(program, size=3, warm_up=True, **env):
-            def as_a_script(rank):
-                if warm_up:
-                    dist.barrier()
-                try:
-                    program(rank)
-                except RuntimeError:
-                    os._exit(1)
-
-            env = {"COMMLENS_DIR": tmp_path, **env}
-            job = Job(tmp_path, *stack.enter_context(start_job(as_a_script, size, env)))
-            stack.callback(job.kill, range(size))
-            return job
-
-        yield start
 
 
 def both_wait(finding):
@@ -121,7 +65,7 @@ def test_the_text_the_json_the_exit_status_and_the_reports_warning(start, tmp_pa
     assert lines[0].startswith(
         "missing: Rank 1 exited without coming to all_reduce #2 on default at test_check.py:"
     )
-    assert lines[1] == "  at fault:    rank 1"
+    assert lines[1] == f"  at fault:    rank 1, pid {job.processes[1].pid} on {os.uname().nodename}"
     assert lines[2].startswith("  did last:    rank 1 finished barrier #1 on default at")
     assert lines[3].startswith("  waiting:     ranks 0, 2 for ")
     result = json.loads(cli.commlens_cli("check", tmp_path, "--json", status=1).stdout)

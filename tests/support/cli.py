@@ -59,3 +59,8 @@ def python(source, **options):
 def write_script(path, source):
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def source_of(site):
+    path, line = site.rsplit(":", 1)
+    return Path(path).read_text().splitlines()[int(line) - 1].strip()

@@ -164,6 +164,11 @@ class Writer:
         times = c_int64(start_ns), c_int64(end_ns)
         self._shim.shim_range(self._writer, name.encode(), *times, c_uint64(round), optimizer)
 
+    def sample(self, lines, last_ns, now_ns, thread=1, cpu_ns=0, wait_ns=0):
+        stack = (c_int32 * len(lines))(*lines), c_size_t(len(lines))
+        times = map(c_int64, (last_ns, now_ns, cpu_ns, wait_ns))
+        self._shim.shim_sample(self._writer, thread, *stack, *times)
+
     def optimizer_step(self, round, end_ns, optimizer=1):
         self.range("Optimizer.step#SGD.step", end_ns - 1000, end_ns, round, optimizer)
 

@@ -1,21 +1,25 @@
-"""Run by each Python version: prints the sites that we find, each beside Python's own."""
+"""Run by each Python version: records some ops, and prints Python's own stack of each."""
 
 import _thread
 import asyncio
 import ctypes
 import json
+import os
 import sys
 import threading
 
-library = ctypes.CDLL(sys.argv[1])
-library.probe_setup(b"/plumbing/")
-library.probe_site.restype = ctypes.c_char_p
-pairs = []
+paths = sys.argv[2], "/plumbing/", os.path.dirname(os.__file__) + "/"
+ctypes.PyDLL(sys.argv[1]).probe_setup(*map(os.fsencode, paths))
+library = ctypes.CDLL(sys.argv[1])  # which lets go of the GIL
+stacks = []
 
 
-def record(found):
-    frame = sys._getframe(2)
-    pairs.append([found and found.decode(), f"{frame.f_code.co_filename}:{frame.f_lineno}"])
+def record(_):
+    frame, stack = sys._getframe(1), []
+    while frame:
+        stack.append(f"{frame.f_code.co_filename}:{frame.f_lineno} {frame.f_code.co_name}")
+        frame = frame.f_back
+    stacks.append(stack)
 
 
 def compiled(source, file):
@@ -24,7 +28,7 @@ def compiled(source, file):
     return names["function"]
 
 
-probe = compiled("def function(*_): record(library.probe_site())", "/plumbing/ops.py")
+probe = compiled("def function(*_): record(library.probe_op())", "/plumbing/ops.py")
 
 
 class Model:
@@ -47,6 +51,12 @@ async def coroutine():
     probe()
 
 
+def recurse(depth):
+    return recurse(depth - 1) if depth else probe()
+
+
+recurse(400)
+compiled("def function():\n" + "\n" * 700 + " probe()", "/far.py")()
 probe(
     "a call",
     "over several lines",
@@ -65,10 +75,8 @@ for index in range(50):  # code objects that take each other's address
 
 ran = threading.Event()
 _thread.start_new_thread(
-    compiled(
-        "def function(): pairs.append([library.probe_site(), None]); ran.set()", "/plumbing/t"
-    ),
+    compiled("def function(): record(library.probe_op()); ran.set()", "/plumbing/t"),
     (),
 )
 ran.wait()
-print(json.dumps(pairs))
+print(json.dumps(stacks))

@@ -1,13 +1,27 @@
-// The call-site code as a library that any Python can load with ctypes, which lets go of the GIL.
-#include <cstdio>
-
+// The stack reader and the sampler as a library that any Python can load with ctypes.
+#include "process/recorder.h"
+#include "process/threads.h"
 #include "python/call_site.h"
+#include "python/frames.h"
+#include "python/libraries.h"
+#include "python/sampler.h"
 
-extern "C" void probe_setup(const char* plumbing) {
-  commlens::python::setPlumbing({.prefixes = {plumbing}, .c10d_file = {}});
+using commlens::Recorder;
+
+/// Needs the GIL.
+extern "C" void probe_setup(const char* directory, const char* plumbing, const char* stdlib) {
+  commlens::python::setLibraries({.plumbing = {plumbing}, .standard_library = stdlib});
+  commlens::python::attachToInterpreter();
+  Recorder::get().configure(
+      {.directory = directory, .start_sampler = commlens::python::startSampler});
 }
 
-extern "C" const char* probe_site() {
-  const commlens::Caller caller = commlens::python::findPythonCaller();
-  return caller.site != nullptr ? caller.site->text.c_str() : nullptr;
+/// Records an op from this thread's stack.
+extern "C" void probe_op() {
+  const commlens::Caller caller = commlens::python::findPythonCaller(commlens::kNoBackward);
+  const commlens::record::Call call{.op = "barrier"};
+  Recorder::get().writer().begin({.call = &call,
+                                  .site = packedOf(caller.site),
+                                  .stack = caller.stack,
+                                  .thread = &commlens::thisThreadName().packed});
 }

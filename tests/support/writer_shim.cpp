@@ -136,4 +136,23 @@ void shim_range(Writer* writer, const char* name, int64_t start_ns, int64_t end_
       name, {.start_ns = start_ns, .end_ns = end_ns, .round = round, .optimizer = optimizer});
 }
 
+/// `frames` has a line number for each, the outermost first, which also names its function.
+void shim_sample(Writer* writer, int32_t thread, const int32_t* frames, size_t depth,
+                 int64_t last_ns, int64_t now_ns, int64_t cpu_ns, int64_t wait_ns) {
+  namespace record = commlens::record;
+  record::Stack stack;
+  for (const int32_t line : std::span(frames, depth)) {
+    const std::string name = "function_" + std::to_string(line);
+    stack.push(std::make_shared<record::Function>("/job/" + name + ".py", std::nullopt, name),
+               line);
+  }
+  const std::string name = "thread " + std::to_string(thread);
+  const record::Sample sample{.thread = thread,
+                              .name = name,
+                              .stack = depth > 0 ? &stack : nullptr,
+                              .cpu_ns = cpu_ns,
+                              .wait_ns = wait_ns};
+  writer->addSamples({&sample, 1}, last_ns, now_ns, now_ns - last_ns);
+}
+
 }  // extern "C"

@@ -1,15 +1,28 @@
-"""Call sites under each Python version, without torch."""
+"""Stacks and the sampler under each Python version, without torch."""
 
+import ctypes
+import functools
 import json
 import os
+import platform
+import re
 import shutil
+import struct
 import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 
+from commlens.readers.record_file import read_record, read_samples
+from commlens.record.events import events_of
+from commlens.record.layout import Sampling
 from support import cli, native
 
-SOURCES = ["csrc/python/call_site.cpp", "csrc/python/frames.cpp", "csrc/record/definitions.cpp"]
+VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+SUPPORT = cli.ROOT / "tests/support"
+FRAMES = cli.ROOT / "csrc/python/frames.cpp"
+ASAN = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 def find_python(version):
@@ -22,24 +35,129 @@ def find_python(version):
     return python
 
 
-def site_pairs(python, directory, *flags):
-    include = cli.run(python, "-c", "import sysconfig; print(sysconfig.get_path('include'))").stdout
-    sources = [cli.ROOT / path for path in (*SOURCES, "tests/support/site_probe.cpp")]
-    library = native.compile_library(
-        directory / "probe.so", sources, f"-I{include.strip()}", *flags
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    """Makes the probe for a Python. Only one file depends on that, so the rest is compiled once."""
+
+    @functools.cache
+    def common(flags):
+        folders = (cli.ROOT / "csrc" / name for name in ("record", "process", "python"))
+        sources = {path for folder in folders for path in folder.glob("*.cpp")} - {FRAMES}
+        whole = tmp_path_factory.mktemp("probe") / "whole.cpp"
+        whole.write_text(
+            "".join(
+                f'#include "{path}"\n' for path in (*sorted(sources), SUPPORT / "site_probe.cpp")
+            )
+        )
+        return native.compile_library(whole.with_suffix(".o"), [whole], "-c", *flags)
+
+    @functools.cache
+    def build(python, flags=(), defines=()):
+        include = cli.run(python, "-c", "import sysconfig; print(sysconfig.get_path('include'))")
+        output = tmp_path_factory.mktemp("probe") / "probe.so"
+        options = f"-I{include.stdout.strip()}", *flags, *defines
+        return native.compile_library(output, [FRAMES, common(flags)], *options)
+
+    return build
+
+
+def events_and_stacks(python, library, directory, **options):
+    done = cli.run(python, "-I", SUPPORT / "site_cases.py", library, directory, **options)
+    [record] = map(read_record, directory.glob("*.commlens"))
+    return record, json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_stacks_are_those_that_python_itself_gives(build, version, tmp_path):
+    python = find_python(version)
+    record, stacks = events_and_stacks(python, build(python), tmp_path)
+    events = events_of(record)
+    assert len(stacks) > 800
+    assert [event.stack for event in events] == [stack[:256] for stack in stacks]
+    sites = [stack[1].rpartition(" ")[0] if stack[1:] else None for stack in stacks]
+    assert [event.site for event in events] == [event.user_site for event in events] == sites
+
+
+def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):
+    library = build(sys.executable, defines=("-DPYPY_VERSION",))
+    record, _ = events_and_stacks(sys.executable, library, tmp_path)
+    assert {(event.site, event.stack) for event in events_of(record)} == {(None, None)}
+    assert record.header.sampling is Sampling.UNKNOWN_PYTHON
+
+
+def seconds_by_frame(path):
+    samples, seconds = read_samples(path), Counter()
+    for thread in samples.threads:
+        lengths_s = np.diff(thread.start_ns, append=samples.until_ns) / 1e9
+        for cell, length_s in zip(thread.stack.tolist(), lengths_s, strict=True):
+            stack = samples.stack(cell)
+            seconds.update(dict.fromkeys(stack.frames if stack else (), length_s))
+    return seconds
+
+
+@pytest.mark.parametrize("flags", [(), ASAN], ids=["plain", "asan"])
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_sampler_survives_what_a_job_does_and_sees_it(build, version, flags, tmp_path):
+    python, env = find_python(version), {}
+    if flags:
+        names = "libasan.so", "libstdc++.so"
+        runtimes = (cli.run("c++", f"-print-file-name={name}").stdout.strip() for name in names)
+        env = {
+            "LD_PRELOAD": " ".join(runtimes),
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "PYTHONMALLOC": "malloc",
+        }
+    script = SUPPORT / "sampler_cases.py"
+    done = cli.run("setarch", "-R", python, "-s", script, build(python, flags), tmp_path, env=env)
+    assert done.stderr == ""
+
+    paths = sorted(
+        tmp_path.glob("*.commlens"), key=lambda path: read_record(path).header.created_ns
     )
-    return json.loads(
-        cli.run(python, "-I", cli.ROOT / "tests/support/site_cases.py", library).stdout
+    parent, child = map(seconds_by_frame, paths)
+    functions = Counter()
+    for frame, seconds in (parent + child).items():
+        functions[frame.function] += seconds
+        if made := re.fullmatch(r"/made/(\d+).py", frame.file):
+            assert frame.function in ("<module>", "<genexpr>", f"made_{made[1]}")
+            assert frame.function == "<module>" or frame.line == int(made[1]) + 1
+        elif frame.library is None:
+            assert frame.file == str(script)
+    for name in ("start_threads", "recurse", "count", "execute", "hold_the_gil", "in_the_child"):
+        assert functions[name] > 0.1, functions
+    assert b"no record may hold" not in paths[0].read_bytes()
+
+
+def forbid_peeking(action):
+    """Installs a seccomp filter that answers process_vm_readv with `action`."""
+    number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
+    load_number, jump_if_equal, answer, allow = 0x20, 0x15, 0x06, 0x7FFF0000
+    program = (
+        (load_number, 0, 0, 0),
+        (jump_if_equal, 0, 1, number),
+        (answer, 0, 0, action),
+        (answer, 0, 0, allow),
     )
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(38, 1, 0, 0, 0) == 0  # no new privileges
+    assert prctl(22, 2, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13", "3.14"])
-def test_sites_are_the_lines_that_python_itself_gives(version, tmp_path):
-    found, true = zip(*site_pairs(find_python(version), tmp_path), strict=True)
-    assert len(true) > 800
-    assert found == true
-
-
-def test_an_unknown_python_has_no_sites(tmp_path):
-    pairs = site_pairs(sys.executable, tmp_path, "-DPYPY_VERSION")
-    assert {found for found, _ in pairs} == {None}
+@pytest.mark.parametrize(
+    ("action", "sampling"),
+    [
+        (0x50001, Sampling.FORBIDDEN),
+        (0x80000000, Sampling.FORBIDDEN),
+        (0x30000, Sampling.FORBIDDEN),
+        (0x7FFF0000, Sampling.ON),
+    ],
+    ids=["error", "kill", "trap", "allow"],
+)
+def test_a_seccomp_filter_costs_only_the_samples(build, tmp_path, action, sampling):
+    forbid = functools.partial(forbid_peeking, action)
+    record, stacks = events_and_stacks(
+        sys.executable, build(sys.executable), tmp_path, preexec_fn=forbid
+    )
+    assert record.header.sampling is sampling
+    assert events_of(record)[0].stack == stacks[0]

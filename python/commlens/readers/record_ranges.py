@@ -14,7 +14,8 @@ from commlens.tables.schemas import RANGE_SCHEMA
 
 def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
     """Rows of `OPTIMIZER_SCHEMA`."""
-    steps = ranges[ranges["optimizer"] != 0]
+    if not len(steps := ranges[ranges["optimizer"] != 0]):
+        return np.zeros((0, 4), np.int64)
     # Setting a model up can count as one forward pass.
     rounds = steps["round" if steps["round"].max(initial=0) > 1 else "op_round"]
     last = np.diff(rounds, append=-1) != 0

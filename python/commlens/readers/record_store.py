@@ -67,8 +67,11 @@ def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _Order:
 
     # A stamp's highest bits are its number.
     bounds = np.array([min(n << layout.NUMBER.shift, 2**64 - 1) for n in (low, high)], np.uint64)
-    events, kernels = (each[slice(*each[:, 0].searchsorted(bounds))] for each in record[:2])
-    return Piece(events, kernels, record.legend)
+
+    def between(cells: Cells) -> Cells:
+        return cells[slice(*cells[:, 0].searchsorted(bounds).tolist())] if len(cells) else cells
+
+    return Piece(between(record.events), between(record.kernels), record.legend)
 
 
 def _fetch(parts: Sequence[Piece | _Order]) -> Launches:

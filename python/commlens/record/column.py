@@ -14,10 +14,12 @@ class Column(NamedTuple):
 
     @classmethod
     def full(cls, values: NDArray[Any]) -> "Column":
-        return cls(values.astype(np.int64, copy=False), np.ones(len(values), np.bool_))
+        return cls(values.astype(np.int64, copy=False), np.broadcast_to(True, len(values)))
 
     @classmethod
-    def null(cls, length: int) -> "Column":
+    def null(cls, length: int, *, writable: bool = True) -> "Column":
+        if not writable:
+            return cls(np.broadcast_to(np.int64(0), length), np.broadcast_to(False, length))
         return cls(np.zeros(length, np.int64), np.zeros(length, np.bool_))
 
     def take(self, rows: NDArray[Any]) -> "Column":
@@ -25,4 +27,5 @@ class Column(NamedTuple):
 
     def put(self, rows: NDArray[Any], values: NDArray[Any] | int) -> None:
         self.values[rows] = values
-        self.valid[rows] = True
+        if self.valid.flags.writeable:  # else all are valid already
+            self.valid[rows] = True

@@ -111,6 +111,8 @@ def _resolve(references: NDArray[Any], cells: int, read: Callable[[int], _T]) ->
 
 
 def _step_ends(cells: NDArray[Any]) -> tuple[Integers, Integers]:
+    if not len(cells):
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
     slots = np.arange(cells["end_ns"].shape[1])
     filled = slots < layout.COUNT.of(cells["stamp"])[:, None]
     steps = (layout.NUMBER.of(cells["stamp"])[:, None] + slots)[filled]

@@ -10,6 +10,7 @@ from commlens.record import layout
 from commlens.record.fields import Int64, Size, text
 
 MAX_RECORD_BYTES = 16 * 2**30
+_NAMES = layout.HEADER.names or ()
 
 
 class _Identity(msgspec.Struct, array_like=True):
@@ -68,7 +69,7 @@ class Header:
 def parse_header(start: bytes) -> Header:
     """Takes a file's first bytes. The `InputError` leaves it to the caller to name the file."""
     _check_format(start)
-    raw = np.frombuffer(start, layout.HEADER, count=1)[0]
+    raw = dict(zip(_NAMES, np.frombuffer(start, layout.HEADER, count=1).item(), strict=True))
     packed = start[layout.IDENTITY_AT : layout.HEADER_BYTES][: raw["identity_bytes"]]
     try:
         identity = msgspec.msgpack.decode(packed, type=_Identity)
@@ -84,18 +85,18 @@ def parse_header(start: bytes) -> Header:
             name: text(value) if isinstance(value, bytes) else value
             for name, value in msgspec.structs.asdict(identity).items()
         },  # type: ignore[arg-type]
-        cells=int(raw["cells"]),
-        events=int(raw["events"]),
-        steps=int(raw["steps"]),
-        heartbeat_ns=int(raw["heartbeat_ns"]),
-        heartbeat_unix_ns=int(raw["heartbeat_unix_ns"]),
+        cells=raw["cells"],
+        events=raw["events"],
+        steps=raw["steps"],
+        heartbeat_ns=raw["heartbeat_ns"],
+        heartbeat_unix_ns=raw["heartbeat_unix_ns"],
         state=state,
-        exit_code=int(raw["exit_code"]) if raw["exit_code"] >= 0 else None,
-        mirror_round=int(raw["mirror_round"]),
+        exit_code=raw["exit_code"] if raw["exit_code"] >= 0 else None,
+        mirror_round=raw["mirror_round"],
         pause=pause,
         sampling=sampling,
-        sampled_ns=int(raw["sampled_ns"]),
-        sample_period_ns=int(raw["sample_period_ns"]),
+        sampled_ns=raw["sampled_ns"],
+        sample_period_ns=raw["sample_period_ns"],
     )
     if header.record_bytes > MAX_RECORD_BYTES:
         raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")

@@ -75,7 +75,10 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
     has_steps = np.repeat([each.has_steps for each in legends], lengths)
     columns["step"] = Column(events["step"].astype(np.int64), has_steps)
     columns["call"] = calls = Column.full(events["call"])
-    columns |= {name: Column.null(len(events)) for name in (*TEXT_COLUMNS, "channels")}
+    noted = any(len(piece.kernels) or piece.legend.errors for piece in pieces)
+    columns |= {
+        name: Column.null(len(events), writable=noted) for name in (*TEXT_COLUMNS, "channels")
+    }
 
     texts: list[str | None] = []
     kernels, kernel_rows, end = [], [], 0
@@ -90,9 +93,9 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
             columns["error"].put(rows, len(texts) + which)
             texts += [legend.errors.get(cell) for cell in cells.tolist()]
         if len(notes) and length:
-            numbers, noted = columns["number"].values[first:end], layout.NUMBER.of(notes[:, 0])
-            rows = numbers.searchsorted(noted).clip(max=length - 1)
-            known = numbers[rows] == noted
+            numbers, theirs = columns["number"].values[first:end], layout.NUMBER.of(notes[:, 0])
+            rows = numbers.searchsorted(theirs).clip(max=length - 1)
+            known = numbers[rows] == theirs
             kernels.append(notes[known])
             kernel_rows.append(first + rows[known])
     if kernels:

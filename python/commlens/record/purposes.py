@@ -79,5 +79,6 @@ def purpose_of(stack: Stack, op: str, dtype: str | None) -> str | None:
 
 def call_text(op: str, purpose: str | None, module: str | None, where: str | None) -> str:
     """As in "all_gather (the unshard of layers.3) at train.py:41"."""
-    words = f" ({_WORDS[purpose].format(module=module or 'an FSDP module')})" if purpose else ""
+    name = f"module {module}" if module and module.isdecimal() else module or "an FSDP module"
+    words = f" ({_WORDS[purpose].format(module=name)})" if purpose else ""
     return f"{op}{words}{f' at {where}' if where else ''}"

@@ -29,6 +29,8 @@ def explain(tables: Tables, verdict: Verdict, evidence: Evidence) -> Verdict:
 
 def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown:
     """Without samples, the ranges and the GPU's times may still tell."""
+    if not activity.knows_of(spans):
+        return slowdown
     probes, resolution_s = activity.probe(spans)
     sampled = all(map(activity.is_sampled, spans["slot"].unique()))
     excess = excess_of(probes if sampled else _unsampled(probes), sampled=sampled)
@@ -47,7 +49,7 @@ def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown
 def _unsampled(probes: pl.DataFrame) -> pl.DataFrame:
     """Some ranks' stacks tell nothing without the others'."""
     kind = pl.col("kind").replace("compile", "code")
-    return probes.with_columns(kind, stack=UNSAMPLED, wait=0.0, helper_cpu=0.0)
+    return probes.with_columns(kind, stack=pl.lit(UNSAMPLED, pl.Int64), wait=0.0, helper_cpu=0.0)
 
 
 def _cause(culprit: Culprit) -> Cause:
@@ -69,6 +71,8 @@ def _data_loading(evidence: Evidence, activity: Activity) -> DataLoading | None:
         return None
     found = []
     for spans in evidence.all_work.partition_by("slot"):
+        if not activity.knows_of(spans):
+            return None
         probes, resolution_s = activity.probe(spans)
         loading = probes.filter(kind="data").with_columns(factor=1.0, wait=0.0)
         time_s = float(loading["length_s"].sum()) / evidence.steps

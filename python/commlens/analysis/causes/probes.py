@@ -8,6 +8,7 @@ import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
 from commlens.analysis.model.contrasts import Spans
+from commlens.analysis.model.graph import NEVER_NS
 from commlens.record.layout import NO_CELL
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack
@@ -55,6 +56,12 @@ class Activity:
 
     def is_sampled(self, slot: int) -> bool:
         return self._tables.processes[slot].is_sampled
+
+    def knows_of(self, spans: Spans) -> bool:
+        """Whether there is anything to look up."""
+        slot = spans["slot"][0]
+        on_gpu = (spans["launch_ns"] != NEVER_NS).any()
+        return self.is_sampled(slot) or on_gpu or not self._ranges(slot).is_empty()
 
     def probe(self, spans: Spans) -> Probes:
         """Takes at least one span."""

@@ -76,10 +76,11 @@ def _merged(
     """
     at, after = at[launches:], after.copy()
     overtaken = np.flatnonzero(at > following[after])
-    for own in np.split(overtaken, np.flatnonzero(np.diff(slot[after[overtaken]])) + 1):
-        if len(own):
-            low, high = slot[:launches].searchsorted(slot[after[own[0]]] + np.arange(2))
-            after[own] = low + following[low:high].searchsorted(at[own])
+    if len(overtaken):
+        # Complex numbers sort by their real part first, which makes this one search for all ranks.
+        keys, wanted = slot[:launches].astype(complex), slot[after[overtaken]].astype(complex)
+        keys.imag, wanted.imag = following, at[overtaken]
+        after[overtaken] = keys.searchsorted(wanted)
     others = np.lexsort((at, after))
     return np.insert(np.arange(launches), after[others] + 1, launches + others)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Flags, Floats, Groups, Integers, hashed
+from commlens.analysis.arrays import Flags, Groups, Integers, hashed
 from commlens.analysis.model.graph import Graph
 from commlens.analysis.model.replay import Change
 from commlens.analysis.model.step_stats import WorkTable
@@ -52,13 +52,12 @@ class Transfers:
         flags[rows] = True
         return np.asarray(self._operations.min(flags)[self._operations.ids])
 
-    def _suspect(self, rows: Flags, added_s: Floats | float, least: float, waste: Waste) -> Suspect:
+    def _suspect(self, rows: Flags, change: Change, least: float, waste: Waste) -> Suspect:
         self._mended |= rows
         least = max(least, _LEAST_GAIN_S / self._step_s)
         found = np.flatnonzero(rows)
         lines = Groups.of(self._calls.line[self._call[found]])
         action = found[lines.firsts[lines.sum(self._column("transfer_s")[found]).argmax()]]
-        change = Change(transfer_s=np.where(rows, added_s, 0))
         return Suspect("communication", change, least, self._rows, int(action), detail=waste)
 
     def _repeats(self) -> Iterator[Suspect]:
@@ -73,7 +72,7 @@ class Transfers:
         dropped = self._on_all_ranks(rows[repeated[bursts.ids]])
         if dropped.any() and 2 * (same.sizes > 1).sum() > self._cells.count:
             times = float(np.median(same.sizes[same.sizes > 1]))
-            yield self._suspect(dropped, -np.inf, _REPEAT_GAIN, Waste("drop", times))
+            yield self._suspect(dropped, _without(dropped), _REPEAT_GAIN, Waste("drop", times))
 
     def _small_ops(self) -> Iterator[Suspect]:
         """Those that follow each other with next to no work between, and so could be one."""
@@ -92,7 +91,10 @@ class Transfers:
         close = 4 * pairs.sum((between_s <= transfer_s)[joins]) >= 3 * pairs.sizes
         dropped = self._on_all_ranks(rows[:-1][joins][close[pairs.ids]])
         if (count := dropped.sum() / self._cells.count + 1) >= _MANY:
-            yield self._suspect(dropped, -np.inf, _GAIN, Waste("fuse", float(count)))
+            # The work of launching the next one goes with each.
+            saved_s = np.roll(dropped, 1) * np.minimum(self._column("work_s"), _LAUNCH_S)
+            change = _without(dropped) + Change(work_s=-saved_s)
+            yield self._suspect(dropped, change, _GAIN, Waste("fuse", float(count)))
 
     def _exposed(self) -> Iterator[Suspect]:
         """Large ops that are waited for. The work up to the next launch could hide them."""
@@ -126,4 +128,9 @@ class Transfers:
                 totals_s[kind],
                 bool(self._column("unseen")[launch[own]].all()),
             )
-            yield self._suspect(np.isin(np.arange(len(slot)), launch[own]), added_s, _GAIN, waste)
+            rows = np.isin(np.arange(len(slot)), launch[own])
+            yield self._suspect(rows, Change(transfer_s=added_s), _GAIN, waste)
+
+
+def _without(ops: Flags) -> Change:
+    return Change(transfer_s=np.where(ops, -np.inf, 0))

@@ -19,6 +19,7 @@ _RANK_GAIN, _STAGE_GAIN, _IMBALANCE_GAIN = 0.02, 0.04, 0.06
 _PAUSE_GAIN, _RARE_PAUSE_GAIN = 0.04, 0.1
 _LONG_PAUSE, _SHORT_PAUSE = 0.25, 0.1  # of a step; a short one must also double its stretch
 _LEAST_PAUSE_S, _LEAST_RARE_PAUSE_S, _PAUSE_SIGMAS, _OFTEN = 0.02, 0.25, 5, 3
+_PLAIN_PAUSE = 20  # times the usual length, which the long end of no batch is
 _LARGE_STRETCH, _LEAST_JITTER = 0.01, 0.02
 _HEAVIER = 1.1
 _UNEVEN, _LEAST_UNEVEN_S = 0.08, 0.004  # like work's mean deviation; jitter of 5% gives 0.04
@@ -112,7 +113,10 @@ class UnevenWork:
                 change, columns = stretches.change(added_s), np.flatnonzero(named)
                 paused = added_s < 0
                 theirs = np.isin(stretches.column, stretches.column[paused])
-                contrast = Contrast(paused, theirs & (pause_s == 0))
+                like = theirs & (pause_s == 0)
+                # A checkpoint may have an op of its own, before which its ranks always pause.
+                like |= (pause_s == 0) & ~np.isin(stretches.place, stretches.place[like])
+                contrast = Contrast(paused, like)
                 yield Suspect(
                     "pause", change, least, rows, action, columns, excess_s, None, contrast
                 )
@@ -138,7 +142,9 @@ class UnevenWork:
         large = np.where(usual_s >= _LARGE_STRETCH * self._step_s, ratio, np.nan)
         batch = over(cells, large, pl.when(pl.col("x").count() >= 3).then(MEDIAN).otherwise(0))
         sigmas = np.maximum(*(_in_sigmas(place, each) for each in (ratio, ratio - batch)))
-        found = long & (sigmas >= _PAUSE_SIGMAS)
+        # The ratios of a stretch that is usually next to nothing are all jitter.
+        plain = pause_s >= np.maximum(_PLAIN_PAUSE * usual_s, self._step_s / 2)
+        found = long & ((sigmas >= _PAUSE_SIGMAS) | plain)
         # The long end of work that varies has more just below it, and pauses have not.
         below = long & ~found & (sigmas >= _PAUSE_SIGMAS * 2 / 3)
         return np.where(found & (below.sum() < found.sum()), pause_s, 0)

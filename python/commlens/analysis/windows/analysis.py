@@ -120,7 +120,9 @@ class WindowedAnalysis:
             launches = thinned(pl.concat(digests)).drop("pinned").sort("process", "number")
             store = FrameStore(launches, self.arrays.ranks.tolist())
             tables = dataclasses.replace(tables, store=store)
-        return Outcome(summary, self._verdict(table, graphs), tables, steps)
+        # On a thread as the windows were, it gets the memory that they have freed.
+        [verdict] = Threads().map(self._verdict, table, [graphs])
+        return Outcome(summary, verdict, tables, steps)
 
 
 def _analyse(shared: _Shared, window: Window) -> tuple[Summary, pl.DataFrame | None, list[Graph]]:

@@ -19,7 +19,7 @@ from commlens.tables.store import NO_BOUND, Excerpt, Marks
 from commlens.workers import Workers
 
 WHOLE_EVENTS = 1_000_000  # a run with no more is one window
-_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 400_000, 32
+_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 320_000, 32
 _MARGIN_STEPS, _MARGIN_SHARE, _LEAST_MARGIN = 1.5, 1 / 16, 12  # of one process's events
 
 

@@ -41,8 +41,10 @@ def digest_of(timeline: Timeline, signs: Signs) -> pl.DataFrame:
     longest = usual[Groups.of(events.slot[usual]).argmax(blocked_s[usual])]
 
     pinned = np.concatenate([unfinished, longest, _suspects(timeline, signs)])
-    rows = np.union1d(lasts, pinned)
-    return frame_of_launches(events.launches.take(rows)).with_columns(pinned=np.isin(rows, pinned))
+    picked = np.zeros(len(events), np.int8)
+    picked[lasts], picked[pinned] = 1, 2
+    rows = np.flatnonzero(picked)
+    return frame_of_launches(events.launches.take(rows)).with_columns(pinned=picked[rows] == 2)
 
 
 def thinned(digests: pl.DataFrame) -> pl.DataFrame:

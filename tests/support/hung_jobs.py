@@ -1,0 +1,39 @@
+"""Real Gloo jobs that are checked while they run, or after they were killed."""
+
+import contextlib
+import os
+import signal
+
+import commlens
+from support.ranks import wait_until
+
+STUCK_S = 0.4
+FOR_EVER_S = 600
+
+
+class Job:
+    def __init__(self, directory, processes, results):
+        self.directory, self.processes, self.results = directory, processes, results
+
+    def findings(self, stuck_after_s=STUCK_S):
+        with contextlib.suppress(commlens.InputError):
+            run = commlens.load(self.directory)
+            return run.check(stuck_after_s).findings
+        return ()
+
+    def finding(self, condition=lambda finding: True):
+        """The only one, once the job has settled."""
+        [finding] = wait_until(
+            lambda: (found := self.findings()) and all(map(condition, found)) and found, 30
+        )
+        return finding
+
+    def kill(self, ranks=range(3), sent=signal.SIGKILL):
+        alive = [self.processes[rank] for rank in ranks if self.processes[rank].is_alive()]
+        for process in alive:
+            os.kill(process.pid, signal.SIGSTOP)  # so that none sees another go
+        for process in alive:
+            os.kill(process.pid, sent)
+            os.kill(process.pid, signal.SIGCONT)
+        for process in alive:
+            process.join()
