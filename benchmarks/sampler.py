@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 import commlens  # noqa: F401
 from commlens.readers.record_file import read_record
-from commlens.record.samples import Samples, without_events
+from commlens.record.image import without_events
+from commlens.record.samples import Samples
 from tiny_ops import at_depth
 
 

@@ -41,7 +41,7 @@ std::vector<std::string> installForPython(std::vector<std::string> plumbing,
   return install();
 }
 
-/// The live record, whose memory stays mapped for good. None before the first op.
+/// The live record, whose memory stays mapped for good. None before it is made.
 std::optional<py::memoryview> recordMemory() {
   {
     const py::gil_scoped_release released;
@@ -110,6 +110,25 @@ py::cpp_function threadStarter() {
   return {[starter](std::string name) { declareThisThread(std::move(name), starter); }};
 }
 
+/// Gives what is to be called when the call has ended, with its error if it failed.
+py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, int64_t size,
+                            std::optional<std::vector<int64_t>> members, uint64_t place) {
+  const Caller caller = findCaller();
+  record::Writer& writer = Recorder::get().writer();
+  const record::Ticket ticket = writer.beginSetUp({.op = std::move(op),
+                                                   .address = std::move(address),
+                                                   .size = size,
+                                                   .members = std::move(members),
+                                                   .place = place},
+                                                  {.site = packedOf(caller.site),
+                                                   .stack = caller.stack,
+                                                   .thread = &thisThreadName().packed,
+                                                   .launch_ns = record::nowNs()});
+  return {[&writer, ticket](const std::optional<std::string>& error) {
+    writer.endSetUp(ticket, record::nowNs(), error);
+  }};
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_commlens, module) {
@@ -132,13 +151,15 @@ PYBIND11_MODULE(_commlens, module) {
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
-                                 int64_t restart, bool late_import) {
-    declareWorld({.rank = rank,
-                  .size = size,
-                  .rendezvous = std::move(rendezvous),
-                  .restart = restart,
-                  .late_import = late_import});
+                                 int64_t restart, bool late_import, bool joined) {
+    const record::World world{.rank = rank,
+                              .size = size,
+                              .rendezvous = std::move(rendezvous),
+                              .restart = restart,
+                              .late_import = late_import};
+    joined ? declareWorld(world) : Recorder::get().setWorld(world);
   });
+  module.def("begin_set_up", &beginSetUp);
   module.def("declare_group", &declareGroup);
   module.def("close_spans", &closeSpans, WithoutGil());
   module.def("reopen_spans", &reopenSpans, WithoutGil());

@@ -7,7 +7,6 @@
 #include "process/fault.h"
 #include "process/fork.h"
 #include "record/clock.h"
-#include "record/heartbeat.h"
 
 namespace commlens {
 
@@ -27,17 +26,38 @@ void Recorder::forgetParent() {
     parents->abandon();
   }
   mirror_ = nullptr;
+  heartbeat_ = nullptr;
   steps_ = 0;
 }
 
-void Recorder::configure(Settings settings) {
+void Recorder::configure(const Settings& settings) {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
-  settings_ = std::move(settings);
+  if (std::exchange(settings_, settings) != settings) {
+    discardIfUnused();
+  }
 }
 
 void Recorder::setWorld(const record::World& world) {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
-  world_ = world;
+  if (std::exchange(world_, world) != world) {
+    discardIfUnused();
+  }
+}
+
+/// As after a failed init_process_group that is tried again on another port. Other threads may
+/// still be writing, so its memory stays.
+void Recorder::discardIfUnused() {
+  record::Writer* writer = writer_;
+  if (writer == nullptr || writer->events() > 0) {
+    return;
+  }
+  markExit(0);
+  writer_ = nullptr;
+  mirror_ = nullptr;
+  delete std::exchange(heartbeat_, nullptr);
+  std::error_code ignored;
+  std::filesystem::remove(writer->storage().path(), ignored);
+  writer->abandon();
 }
 
 void Recorder::setEnabled(bool enabled) {
@@ -77,7 +97,7 @@ int64_t Recorder::rank() const {
 
 // NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): they run until the end
 void Recorder::startThreads(record::Writer& writer) {
-  new record::Heartbeat(writer);
+  heartbeat_ = new record::Heartbeat(writer);
   if (settings_.mirror.value_or(record::Mirror::isShared(writer.storage().path()))) {
     mirror_ = new record::Mirror(writer, [](std::error_code error) {
       warnOnce("other hosts will see this rank's record late", error.message());

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "record/heartbeat.h"
 #include "record/identity.h"
 #include "record/mirror.h"
 #include "record/writer.h"
@@ -19,6 +20,8 @@ struct Settings {
   size_t limit_bytes = size_t{64} << 20;
   std::optional<bool> mirror;  // by default, on a shared file system
   void (*start_sampler)(record::Writer&) = nullptr;
+
+  bool operator==(const Settings&) const = default;
 };
 
 /// The process's record and the switches around it. Any thread may call it. Nothing here is ever
@@ -27,8 +30,8 @@ class Recorder {
  public:
   static Recorder& get();
 
-  /// Both take effect when the record is made.
-  void configure(Settings settings);
+  /// Both take effect when the record is made. One that has no event yet is made anew for them.
+  void configure(const Settings& settings);
   void setWorld(const record::World& world);
 
   [[nodiscard]] int64_t rank() const;
@@ -38,7 +41,7 @@ class Recorder {
 
   /// Makes the record on the first call: in memory if the directory can't hold it.
   record::Writer& writer();
-  /// Null before the first op.
+  /// Null before the first op, or call that makes a group.
   [[nodiscard]] record::Writer* writerIfMade() const { return writer_; }
   /// What the record's file is called, or would be.
   [[nodiscard]] const std::string& fileName();
@@ -51,12 +54,14 @@ class Recorder {
   Recorder();
   std::unique_ptr<record::Writer> makeWriter();
   void startThreads(record::Writer& writer);
+  void discardIfUnused();
   void forgetParent();
 
   std::atomic<bool> enabled_ = true;
   std::atomic<uint64_t> steps_ = 0;
   std::atomic<record::Writer*> writer_ = nullptr;
   std::atomic<record::Mirror*> mirror_ = nullptr;
+  record::Heartbeat* heartbeat_ = nullptr;
   record::Pause pause_ = record::Pause::kNever;
   Settings settings_;
   record::World world_;

@@ -87,7 +87,7 @@ class Callers {
   [[gnu::noinline]] const KnownCaller& add(uint64_t key, const record::Stack* outer) {
     const Lines lines = reader_.own();
     KnownCaller caller;
-    for (const auto& [in, number] : lines) {
+    for (const auto& [in, number, position] : lines) {
       if (isC10d(in->code.file)) {
         caller.blocking_p2p |= in->code.name == "send" || in->code.name == "recv";
       } else if (!isPlumbing(in->code.file)) {

@@ -25,6 +25,8 @@ struct Position {
   uintptr_t instruction;
   /// Another code object may take a freed one's address, but then this has changed.
   uint32_t generation;
+
+  bool operator==(const Position&) const = default;
 };
 using Positions = std::vector<Position>;  // the innermost first
 

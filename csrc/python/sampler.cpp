@@ -24,7 +24,7 @@ namespace {
 
 constexpr int64_t kPeriodNs = 10'000'000;
 // Of a core. Where a look costs more than that allows, as with many busy threads, looks get rarer.
-constexpr double kMostCpuShare = 0.008;
+constexpr double kMostCpuShare = 0.009;
 constexpr double kLooksAveraged = 64;
 constexpr int kLooksPerListing = 10;  // for the threads that C++ starts, which declare nothing
 constexpr int kNamings = 3;
@@ -64,7 +64,7 @@ class Sampler {
     const void* state = nullptr;  // null once it is no longer a Python thread
     std::string name;
     int namings = 0;
-    record::Stack stack;
+    SeenStack seen;
     std::optional<int64_t> cpu_ns;  // these two when its stack was last read
     std::optional<int64_t> wait_ns;
   };
@@ -89,13 +89,13 @@ class Sampler {
       const auto cpu_ns =
           enabled && watched.state != nullptr ? watched.times.cpuNs() : std::nullopt;
       if (!cpu_ns) {
-        watched.stack = {};
+        watched.seen = {};
         watched.cpu_ns = watched.wait_ns = std::nullopt;
       } else if (cpu_ns != watched.cpu_ns) {  // or it hasn't run, and is where it was
         read(watched, *cpu_ns, sample);
       }
       sample.name = watched.name;
-      sample.stack = watched.stack.hash() != 0 ? &watched.stack : nullptr;
+      sample.stack = watched.seen.stack.hash() != 0 ? &watched.seen.stack : nullptr;
       samples_.push_back(sample);
     }
     writer_.addSamples(samples_, std::exchange(looked_ns_, now_ns), now_ns, period_ns);
@@ -103,19 +103,17 @@ class Sampler {
   }
 
   void read(Watched& watched, int64_t cpu_ns, record::Sample& sample) {
-    const std::optional<Lines> lines = reader_.peek({.state = watched.state, .id = sample.thread});
-    if (!lines) {
+    if (!reader_.peekAgain({.state = watched.state, .id = sample.thread}, watched.seen)) {
       return;
     }
-    watched.stack = {};
-    pushLines(watched.stack, *lines);
     // A thread gets its name a moment after it starts.
-    if (!lines->empty() && watched.namings < kNamings) {
+    if (watched.seen.stack.hash() != 0 && watched.namings < kNamings) {
       watched.name = threadName(sample.thread);
       ++watched.namings;
     }
     const std::optional<int64_t> wait_ns = watched.times.waitNs();
-    sample.cpu_ns = cpu_ns - watched.cpu_ns.value_or(cpu_ns);
+    // A new thread has had all its time since the last look, in about half of that interval.
+    sample.cpu_ns = watched.cpu_ns ? cpu_ns - *watched.cpu_ns : std::min(2 * cpu_ns, kPeriodNs);
     sample.wait_ns = wait_ns && watched.wait_ns ? *wait_ns - *watched.wait_ns : 0;
     watched.cpu_ns = cpu_ns;
     watched.wait_ns = wait_ns;

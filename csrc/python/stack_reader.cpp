@@ -1,5 +1,6 @@
 #include "python/stack_reader.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "python/libraries.h"
@@ -30,7 +31,38 @@ std::optional<Lines> StackReader::peek(Thread thread) {
   return std::nullopt;
 }
 
-std::optional<Lines> StackReader::linesOf(const Positions& positions, uint64_t freed_before) {
+bool StackReader::peekAgain(Thread thread, SeenStack& seen) {
+  for (int tries = 0; tries < kTries; ++tries) {
+    const uint64_t freed = codesFreed();
+    if (!peekPositions(memory_, thread, positions_)) {
+      continue;
+    }
+    size_t same = 0;
+    while (same < std::min(seen.outer.size(), positions_.size()) &&
+           seen.outer[same].first == positions_[positions_.size() - 1 - same]) {
+      ++same;
+    }
+    const std::span changed = std::span(positions_).first(positions_.size() - same);
+    std::optional<Lines> lines = linesOf(changed, freed);
+    if (!lines) {
+      continue;
+    }
+    seen.outer.resize(same);
+    seen.stack.cut(same > 0 ? seen.outer.back().second : 0);
+    for (size_t place = changed.size(); place-- > 0;) {
+      if (!lines->empty() && lines->back().position == place) {
+        seen.stack.push(lines->back().in->function, lines->back().number);
+        lines->pop_back();
+      }
+      seen.outer.emplace_back(changed[place], seen.stack.frames().size());
+    }
+    return true;
+  }
+  return false;
+}
+
+std::optional<Lines> StackReader::linesOf(std::span<const Position> positions,
+                                          uint64_t freed_before) {
   Lines lines;
   lines.reserve(positions.size());
   for (const Position& position : positions) {
@@ -47,7 +79,9 @@ std::optional<Lines> StackReader::linesOf(const Positions& positions, uint64_t f
       line->second = known->code.lineOf(*index);
       bytes_ += kLineBytes;
     }
-    lines.push_back({.in = std::move(known), .number = line->second});
+    lines.push_back({.in = std::move(known),
+                     .number = line->second,
+                     .position = static_cast<size_t>(&position - positions.data())});
   }
   return lines;
 }

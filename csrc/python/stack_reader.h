@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "python/frames.h"
@@ -22,8 +24,15 @@ struct KnownCode {
 struct Line {
   std::shared_ptr<const KnownCode> in;
   int number;
+  size_t position;  // its place among those that were read
 };
 using Lines = std::vector<Line>;  // the innermost first
+
+/// A thread's stack as it was last seen. Most of its outer frames will be the same next time.
+struct SeenStack {
+  record::Stack stack;
+  std::vector<std::pair<Position, size_t>> outer;  // the outermost first, with the depth so far
+};
 
 /// Gives frames their names and lines, and reads each code object once. Not thread-safe.
 class StackReader {
@@ -33,13 +42,15 @@ class StackReader {
   /// The calling thread's.
   [[nodiscard]] Lines own();
 
-  // These two need Memory::Access::kPeek.
+  // These need Memory::Access::kPeek.
   [[nodiscard]] std::vector<Thread> threads() { return peekThreads(memory_); }
   /// Null if the stack changed under each of a few tries.
   [[nodiscard]] std::optional<Lines> peek(Thread thread);
+  /// The same, at the cost of only the frames that have changed.
+  [[nodiscard]] bool peekAgain(Thread thread, SeenStack& seen);
 
  private:
-  std::optional<Lines> linesOf(const Positions& positions, uint64_t freed_before);
+  std::optional<Lines> linesOf(std::span<const Position> positions, uint64_t freed_before);
   std::shared_ptr<KnownCode> codeOf(const Position& position, uint64_t freed_before);
 
   Memory memory_;

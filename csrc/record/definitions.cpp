@@ -57,6 +57,13 @@ Shared packGroup(const Group& group) {
   return Shared(std::move(out));
 }
 
+Shared packSetUp(const SetUp& set_up) {
+  std::string out;
+  Packer(out).tuple(set_up.op, set_up.address, set_up.size,
+                    set_up.members ? std::optional(runsOf(*set_up.members)) : std::nullopt);
+  return Shared(std::move(out));
+}
+
 [[gnu::noinline]] Shared packText(std::string_view text) {
   std::string out;
   Packer(out).put(text.substr(0, kMaxTextBytes));

@@ -53,6 +53,15 @@ struct Group {
   }
 };
 
+/// The arguments of init_process_group, new_group or destroy_process_group.
+struct SetUp {
+  std::string op;
+  std::optional<std::string> address;
+  int64_t size = 0;
+  std::optional<std::vector<int64_t>> members;  // unless they are the whole world
+  uint64_t place = 0;                           // as in SetUpBody
+};
+
 /// A packed group, site, region or error, with a hash that stands for it in look-ups.
 struct Shared {
   explicit Shared(std::string packed);
@@ -70,6 +79,7 @@ enum class Detail : uint8_t { kFull, kWithoutLists };
 /// Appends to `out`.
 void packCall(const Call& call, Detail detail, std::string& out);
 [[nodiscard]] Shared packGroup(const Group& group);
+[[nodiscard]] Shared packSetUp(const SetUp& set_up);
 /// Keeps the first kMaxTextBytes.
 [[nodiscard]] Shared packText(std::string_view text);
 

@@ -12,6 +12,8 @@ struct World {
   std::string rendezvous;    // where the ranks met: the same on all ranks of an attempt
   int64_t restart = 0;       // how often the launcher has restarted its workers
   bool late_import = false;  // a world existed before the hook did
+
+  bool operator==(const World&) const = default;
 };
 
 /// Who wrote a record, and on which clock.

@@ -59,7 +59,7 @@ enum class Kind : uint8_t {
   kLink,
 };
 /// What a cell of kind kMark holds. A reader passes over those that it doesn't know.
-enum class Mark : uint8_t { kSteps, kRange, kSamples };
+enum class Mark : uint8_t { kSteps, kRange, kSamples, kSetUp };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
@@ -160,6 +160,18 @@ struct SamplesBody {
   std::array<char, 3> reserved;
 };
 
+/// A call that makes or destroys groups. Its stamp has a status, as an event's has.
+struct SetUpBody {
+  int64_t start_ns;
+  int64_t end_ns;   // once it is no longer pending
+  uint32_t call;    // these three are definitions
+  uint32_t caller;  // a site
+  uint32_t error;
+  uint32_t reserved;
+  uint64_t place;    // among the groups that all ranks must make in the same order, or 0
+  uint64_t members;  // their hash
+};
+
 /// Counts every event of one op, backend and group. Each word is rewritten by itself.
 struct TotalBody {
   uint32_t key;  // a definition
@@ -208,6 +220,7 @@ struct Cell {
     StepsBody steps;
     RangeBody range;
     SamplesBody samples;
+    SetUpBody set_up;
     TotalBody total;
     KernelBody kernel;
     LinkBody link;

@@ -107,7 +107,13 @@ void Ring::prepare() {
 void Ring::evict(Cell& cell) {
   const uint64_t stamp = cell.stamp;
   const bool is_range = cell.holds(Mark::kRange);
+  const bool is_set_up = cell.holds(Mark::kSetUp);
   retract(cell, makeStamp(Kind::kClaimed, 0));
+  if (is_set_up) {
+    for (const uint32_t used : {cell.set_up.call, cell.set_up.caller, cell.set_up.error}) {
+      release(used);
+    }
+  }
   if (is_range) {
     release(cell.range.name);
   }

@@ -27,7 +27,9 @@ void SampleLog::add(std::span<const Sample> samples, int64_t last_ns, int64_t no
   const int64_t half_ns = (now_ns - last_ns) / 2;
   for (const Sample& sample : samples) {
     Run& run = runs_[sample.thread];
-    extend(run, sample, half_ns);
+    if (sample.stack != nullptr) {  // else nothing more is known of its times
+      extend(run, sample, half_ns);
+    }
     if (run.stack != (sample.stack != nullptr ? sample.stack->hash() : 0)) {
       begin(run, sample, (last_ns + half_ns) / kNsPerMs);
     }

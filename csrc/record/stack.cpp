@@ -23,16 +23,17 @@ Function::Function(std::string_view path, std::optional<size_t> library_at, std:
       hash(Fingerprint::of({file.hash, this->name.hash})) {}
 
 void Stack::push(std::shared_ptr<const Function> function, int line) {
+  size_t own_cells = 1;
   const auto has = [&](auto same) { return std::ranges::any_of(frames_, same); };
   if (!has([&](const Frame& frame) { return frame.function->file.hash == function->file.hash; })) {
-    cells_ += Ring::cellsFor(function->file.payload.size());
+    own_cells += Ring::cellsFor(function->file.payload.size());
   }
   if (!has([&](const Frame& frame) { return frame.function->hash == function->hash; })) {
-    cells_ += Ring::cellsFor(function->name.payload.size());
+    own_cells += Ring::cellsFor(function->name.payload.size());
   }
-  ++cells_;
   const uint64_t whole = Fingerprint::of({hash(), function->hash, static_cast<uint64_t>(line)});
-  frames_.push_back({.function = std::move(function), .line = line, .hash = whole});
+  frames_.push_back(
+      {.function = std::move(function), .line = line, .hash = whole, .cells = cells() + own_cells});
 }
 
 Shared packLine(int line) {

@@ -2,6 +2,7 @@
 // alike share their outer frames.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -29,21 +30,24 @@ class Stack {
     std::shared_ptr<const Function> function;
     int line;
     uint64_t hash;  // of this frame and those outside it
+    size_t cells;   // likewise
   };
 
   /// Adds a frame inside the others.
   void push(std::shared_ptr<const Function> function, int line);
+
+  /// Keeps that many of the outermost frames.
+  void cut(size_t frames) { frames_.resize(std::min(frames, frames_.size())); }
 
   /// The outermost first.
   [[nodiscard]] const std::vector<Frame>& frames() const { return frames_; }
   /// 0 if there are no frames.
   [[nodiscard]] uint64_t hash() const { return frames_.empty() ? 0 : frames_.back().hash; }
   /// The most that its definitions can take.
-  [[nodiscard]] size_t cells() const { return cells_; }
+  [[nodiscard]] size_t cells() const { return frames_.empty() ? 0 : frames_.back().cells; }
 
  private:
   std::vector<Frame> frames_;
-  size_t cells_ = 0;
 };
 
 [[nodiscard]] Shared packLine(int line);

@@ -291,6 +291,45 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
   publish(cell->stamp, kCountBits.with(makeStamp(Kind::kMark, steps_.number), count + 1));
 }
 
+Ticket Writer::beginSetUp(const SetUp& set_up, const Launch& launch) {
+  if (abandoned_) {
+    return {};
+  }
+  const Shared call = packSetUp(set_up);
+  Fingerprint members;
+  members.add(set_up.members.value_or(std::vector<int64_t>{}));
+  const std::scoped_lock lock(mutex_);
+  const Ticket ticket{.cell = ring_.claim(), .number = set_ups_++};
+  Cell& cell = ring_[ticket.cell];
+  cell.set_up = {.start_ns = launch.launch_ns,
+                 .call = useShared(&call),
+                 .caller = useCaller(launch),
+                 .error = kNoCell,
+                 .place = set_up.place,
+                 .members = members.value()};
+  const uint64_t stamp = kMarkBits.with(makeStamp(Kind::kMark, ticket.number), Mark::kSetUp);
+  publish(cell.stamp, kFollowedBit.with(stamp, true));
+  return ticket;
+}
+
+void Writer::endSetUp(Ticket ticket, int64_t end_ns, std::optional<std::string_view> error) {
+  if (abandoned_) {
+    return;
+  }
+  const Shared text = packText(error.value_or(""));
+  const std::scoped_lock lock(mutex_);
+  const uint32_t definition = useShared(error ? &text : nullptr);
+  Cell* cell = find(ticket, Kind::kMark);
+  if (cell == nullptr || !cell->holds(Mark::kSetUp)) {
+    ring_.release(definition);
+    return;
+  }
+  cell->set_up.end_ns = end_ns;
+  cell->set_up.error = definition;
+  const uint64_t stamp = kStatusBits.with(cell->stamp, error ? Status::kFailed : Status::kOk);
+  publish(cell->stamp, kFollowedBit.with(stamp, false));
+}
+
 void Writer::addRange(std::string_view name, RangeBody body) {
   if (abandoned_) {
     return;

@@ -110,6 +110,10 @@ class Writer {
   /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
   void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
 
+  /// Of `launch` it takes the time and the caller.
+  Ticket beginSetUp(const SetUp& set_up, const Launch& launch);
+  void endSetUp(Ticket ticket, int64_t end_ns, std::optional<std::string_view> error);
+
   /// Fills in the `name`.
   void addRange(std::string_view name, RangeBody body);
 
@@ -172,6 +176,7 @@ class Writer {
   std::string key_;
   Ticket steps_;
   uint64_t ranges_ = 0;
+  uint64_t set_ups_ = 0;
   Totals totals_;
   std::array<KnownCall, 1024> recent_;  // by fingerprint
 };

@@ -1,13 +1,10 @@
 import contextlib
 import itertools
-import os
 
 import pytest
-import torch.distributed as dist
 
 import commlens
-from support.hung_jobs import Job
-from support.ranks import start_job
+from support.hung_jobs import started
 
 
 @pytest.fixture
@@ -31,19 +28,6 @@ def report_of(record):
 @pytest.fixture
 def start(hook_built, tmp_path):
     with contextlib.ExitStack() as stack:
-
-        def start(program, size=3, warm_up=True, **env):
-            def as_a_script(rank):
-                if warm_up:
-                    dist.barrier()
-                try:
-                    program(rank)
-                except RuntimeError:
-                    os._exit(1)
-
-            env = {"COMMLENS_DIR": tmp_path, **env}
-            job = Job(tmp_path, *stack.enter_context(start_job(as_a_script, size, env)))
-            stack.callback(job.kill, range(size))
-            return job
-
-        yield start
+        yield lambda *arguments, **options: stack.enter_context(
+            started(tmp_path, *arguments, **options)
+        )

@@ -241,9 +241,11 @@ def test_a_rank_that_raised(start):
     assert "Rank 1 exited with status 3" in finding.message
 
 
-def test_a_rank_that_left_no_file(start):
+def test_a_rank_that_left_no_file(start, tmp_path):
     job = start(lambda rank: time.sleep(FOR_EVER_S) if rank == 1 else all_reduce(), warm_up=False)
-    finding = job.finding(both_wait)
+    assert job.finding(both_wait).state == "running"
+    next(tmp_path.glob("rank-1.*")).unlink()
+    [finding] = job.findings()
     assert (finding.kind, finding.ranks, finding.state) == ("missing", (1,), "no_record")
 
 

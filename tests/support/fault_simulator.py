@@ -13,6 +13,9 @@ import numpy as np
 from support import native
 
 FAULTS = ("hang", "kill", "raise", "stall", "reduce_op", "dtype", "shape", "skip", "swap")
+# These need a history, or the whole group's part in them, and so are drawn one to a job.
+SLIPS = ("expert", "expert_on_most", "extra", "cross", "dtype_on_most", "threads")
+SET_UP_FAULTS = ("never_comes", "world_size", "twin", "members")
 _START_NS = 1000 * 10**9
 
 
@@ -26,6 +29,7 @@ class Op:
     elements: int = 4
     dtype: str = "float32"
     reduce_op: str | None = None
+    thread: str = "MainThread"
     fault: str | None = None  # that strikes just before it, or in it
 
 
@@ -49,7 +53,7 @@ class Outcome:
         return max([*times_s, *(gone_s for gone_s, _ in self.gone_s.values())])
 
 
-def programs(pp, dp, tp, faults, faulty_step):
+def programs(pp, dp, tp, faults, faulty_step, experts):
     """`faults` gives a rank's fault, by rank."""
     grid = np.arange(pp * dp * tp).reshape(pp, dp, tp)
     everyone = tuple(range(grid.size))
@@ -61,6 +65,7 @@ def programs(pp, dp, tp, faults, faulty_step):
         step = [
             Op("all_reduce", "tp", shards, 10, reduce_op="sum"),
             Op("all_reduce", "tp", shards, 11, reduce_op="sum"),
+            *[Op("all_reduce", "tp", shards, 13, elements=8, reduce_op="sum")] * experts,
             Op("all_gather", "tp_sp", shards, 12),
             *[Op("recv", "pp", stages, 20, stages[stage - 1])] * (stage > 0),
             *(Op("send", "pp", stages, 21, later) for later in stages[stage + 1 : stage + 2]),
@@ -68,6 +73,9 @@ def programs(pp, dp, tp, faults, faulty_step):
             Op("barrier", "default", everyone, 40),
         ]
         faulty = _with_fault(step, faults.get(int(rank)))
+        if any(faults.get(shard) == "threads" for shard in shards):
+            step[1] = replace(step[1], thread="saver")
+            faulty = [*step[1::-1], *step[2:]] if int(rank) in faults else step
         yield step * faulty_step + faulty + step
 
 
@@ -77,15 +85,27 @@ def _with_fault(step, fault):
     changes["shape"] = {"elements": 5}
     if fault == "skip":
         return [second, third, *rest]
+    if fault == "expert":
+        return [first, second, *rest]
+    if fault == "extra":
+        return [
+            first,
+            replace(first, op="broadcast", line=99, reduce_op=None),
+            second,
+            third,
+            *rest,
+        ]
+    if fault == "cross":
+        return [second, first, third, *rest]
     if fault == "swap":
         return [first, third, second, *rest]
     return [replace(first, fault=fault, **changes.get(fault, {})), second, third, *rest]
 
 
-def simulate(pp, dp, tp, faults, seed=0, pause_s=0, faulty_step=2):
+def simulate(pp, dp, tp, faults, seed=0, pause_s=0, faulty_step=2, experts=0):
     """With `pause_s`, rank 0 is that late once."""
     jitter = random.Random(seed)
-    todo = list(programs(pp, dp, tp, faults, faulty_step))
+    todo = list(programs(pp, dp, tp, faults, faulty_step, experts))
     outcome = Outcome([[] for _ in todo])
     counts, meetings = Counter(), defaultdict(dict)
     ready = [(rank, jitter.uniform(0, 0.2)) for rank in range(len(todo))]
@@ -108,7 +128,11 @@ def simulate(pp, dp, tp, faults, seed=0, pause_s=0, faulty_step=2):
         meeting = meetings[lane, ran.seq]
         meeting[rank] = ran
         whole = len(meeting) == len(ends or op.members)
-        if whole and all(each.op.elements == op.elements for each in meeting.values()):
+        if (
+            whole
+            and len({(each.op.elements, each.op.op == "broadcast") for each in meeting.values()})
+            == 1
+        ):
             end_s = max(each.start_s for each in meeting.values()) + 0.001
             for member, each in meeting.items():
                 if each.op.fault != "stall":
@@ -140,7 +164,7 @@ def time_out(outcome, timeout_s):
             outcome.gone_s[rank] = each[-1].end_s + 0.3, 1
 
 
-def write(outcome, writers, directory, read_s, max_offset_s=0, ranks_per_host=8):
+def write(outcome, writers, directory, read_s, max_offset_s=0, ranks_per_host=8, stacks=True):
     """`read_s(rank)` is when its record is read."""
     offsets = random.Random(0)
     size, now_ns = len(outcome.ran), time.time_ns()
@@ -175,9 +199,34 @@ def write(outcome, writers, directory, read_s, max_offset_s=0, ranks_per_host=8)
                 peer=op.peer,
                 dtype=op.dtype,
                 reduce_op=op.reduce_op,
+                thread=op.thread if stacks else None,
             )
             if ran.end_s is not None and ran.end_s <= seen_s:
                 writer.end(ticket, local_ns(ran.end_s), ran.error, local_ns(ran.start_s))
         beat_s = seen_s - offsets.uniform(0, 0.01) * (alive or exit_code is None)
         unix_offset_ns = now_ns + wall_error_ns - local_ns(0)
         writer.leave(local_ns(beat_s), None if alive else exit_code, unix_offset_ns)
+
+
+def write_set_up(writers, directory, size, fault, rank, ending):
+    """A job that hangs while it makes its groups. Returns the ranks at fault."""
+    now_ns, other = time.time_ns(), (rank + 1) % size
+    for process in range(size):
+        odd = fault if process == rank else None
+        if odd == "never_comes":
+            continue
+        world_size = size + (odd == "world_size")
+        identity = native.on_this_host(alive=ending == "running")
+        writer = writers.open(
+            directory, rank=other if odd == "twin" else process, world_size=world_size, **identity
+        )
+        ticket = writer.set_up("init_process_group", _START_NS)
+        if fault == "members":
+            writer.end_set_up(ticket, _START_NS + 1)
+            members = sorted([rank, other]) if odd else list(range(size))
+            ticket = writer.set_up("new_group", _START_NS + 2, members, place=1)
+        seen_ns = _START_NS + 60 * 10**9
+        if ending == "timed out":
+            writer.end_set_up(ticket, seen_ns, "DistStoreError: Timed out after 60 seconds")
+        writer.leave(seen_ns, 1 if ending == "timed out" else None, now_ns - _START_NS)
+    return {"twin": {other}, "members": set(range(size))}.get(fault, {rank})

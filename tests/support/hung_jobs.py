@@ -4,8 +4,10 @@ import contextlib
 import os
 import signal
 
+import torch.distributed as dist
+
 import commlens
-from support.ranks import wait_until
+from support.ranks import start_job, wait_until
 
 STUCK_S = 0.4
 FOR_EVER_S = 600
@@ -37,3 +39,21 @@ class Job:
             os.kill(process.pid, signal.SIGCONT)
         for process in alive:
             process.join()
+
+
+@contextlib.contextmanager
+def started(directory, program, size=3, warm_up=True, join=True, **env):
+    def as_a_script(rank):
+        if warm_up and join:
+            dist.barrier()
+        try:
+            program(rank)
+        except RuntimeError:
+            os._exit(1)
+
+    with start_job(as_a_script, size, {"COMMLENS_DIR": directory, **env}, join=join) as running:
+        job = Job(directory, *running)
+        try:
+            yield job
+        finally:
+            job.kill(range(size))

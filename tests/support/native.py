@@ -43,6 +43,7 @@ class _Launch(ctypes.Structure):
         *((name, c_int64) for name in ("peer", "root")),
         *((name, c_char_p) for name in ("dtype", "reduce_op", "device")),
         *((name, c_int64) for name in ("end_ns", "future_taken")),
+        ("thread", c_char_p),
     )
 
 
@@ -125,6 +126,7 @@ class Writer:
         dtype="float32",
         reduce_op=None,
         device="cpu",
+        thread=None,
     ):
         members = members or self._everyone
         if id(members) not in self._members:
@@ -137,6 +139,7 @@ class Writer:
             *(len(members), self.rank, size_bytes, launch_ns, seq, step),
             *(TIMINGS.index(timing), async_op, seq_aligned, peer, root),
             *(text and text.encode() for text in (dtype, reduce_op, device)),
+            thread=thread and thread.encode(),
         )
         ticket = (c_uint64 * 2)()
         self._shim.shim_begin(self._writer, ctypes.byref(launch), ticket)
@@ -163,6 +166,18 @@ class Writer:
     def range(self, name, start_ns, end_ns, round=0, optimizer=0):
         times = c_int64(start_ns), c_int64(end_ns)
         self._shim.shim_range(self._writer, name.encode(), *times, c_uint64(round), optimizer)
+
+    def set_up(self, op, start_ns, members=(), place=0):
+        ticket, listed = (
+            (c_uint64 * 2)(),
+            ((c_int64 * len(members))(*members), c_size_t(len(members))),
+        )
+        numbers = c_int64(self.world_size), *listed, c_uint64(place), c_int64(start_ns)
+        self._shim.shim_set_up(self._writer, op.encode(), *numbers, ticket)
+        return ticket
+
+    def end_set_up(self, ticket, end_ns, error=None):
+        self._shim.shim_end_set_up(self._writer, ticket, c_int64(end_ns), error and error.encode())
 
     def sample(self, lines, last_ns, now_ns, thread=1, cpu_ns=0, wait_ns=0):
         stack = (c_int32 * len(lines))(*lines), c_size_t(len(lines))

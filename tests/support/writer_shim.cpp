@@ -49,6 +49,7 @@ struct ShimLaunch {
   const char* device = nullptr;
   int64_t end_ns = -1;  // from here on, for shim_run_table()
   int64_t future_taken = 0;
+  const char* thread = nullptr;  // with one, the op has a stack, of one frame at its site
 };
 
 void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) {
@@ -78,9 +79,18 @@ void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) 
                          .members = members,
                          .seq_aligned = in.seq_aligned != 0});
   const record::Shared site = record::packText(in.site);
+  const record::Shared thread = record::packText(in.thread != nullptr ? in.thread : "");
+  record::Stack stack;
+  if (const std::string_view line = in.site; in.thread != nullptr) {
+    stack.push(
+        std::make_shared<record::Function>(line.substr(0, line.find(':')), std::nullopt, "main"),
+        std::stoi(std::string(line.substr(line.find(':') + 1))));
+  }
   *ticket = writer->begin({.call = &call,
                            .group = &group,
                            .site = &site,
+                           .stack = in.thread != nullptr ? &stack : nullptr,
+                           .thread = in.thread != nullptr ? &thread : nullptr,
                            .launch_ns = in.launch_ns,
                            .seq = given(in.seq),
                            .step = static_cast<uint64_t>(in.step),
@@ -134,6 +144,19 @@ void shim_range(Writer* writer, const char* name, int64_t start_ns, int64_t end_
                 uint32_t optimizer) {
   writer->addRange(
       name, {.start_ns = start_ns, .end_ns = end_ns, .round = round, .optimizer = optimizer});
+}
+
+void shim_set_up(Writer* writer, const char* op, int64_t size, const int64_t* members, size_t count,
+                 uint64_t place, int64_t start_ns, Ticket* ticket) {
+  const std::optional listed = std::vector<int64_t>(members, members + count);
+  *ticket = writer->beginSetUp(
+      {.op = op, .size = size, .members = count > 0 ? listed : std::nullopt, .place = place},
+      {.launch_ns = start_ns});
+}
+
+void shim_end_set_up(Writer* writer, const Ticket* ticket, int64_t end_ns, const char* error) {
+  writer->endSetUp(*ticket, end_ns,
+                   error != nullptr ? std::optional<std::string_view>(error) : std::nullopt);
 }
 
 /// `frames` has a line number for each, the outermost first, which also names its function.

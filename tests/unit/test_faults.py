@@ -1,8 +1,6 @@
 """`check` on simulated jobs, whose faults are known."""
 
 import random
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,25 +8,9 @@ from hypothesis import strategies as st
 
 import commlens
 from support import fault_simulator as simulator
+from support.drawn_faults import ENDINGS, check, check_drawn, check_faulty
 
 KINDS = {"hang": "missing", "kill": "dead", "raise": "dead", "stall": "stalled", "swap": "deadlock"}
-ENDINGS = ("running", "killed", "timed out")
-
-
-def check(writers, outcome, read_s, **options):
-    with tempfile.TemporaryDirectory() as directory:
-        simulator.write(outcome, writers, Path(directory), read_s, **options)
-        return commlens.load(directory).check()
-
-
-def check_faulty(writers, shape, faults, ending, seed, **options):
-    outcome = simulator.simulate(*shape, faults, seed)
-    if ending == "timed out":
-        simulator.time_out(outcome, 60)
-    if ending != "running":
-        simulator.end_like_a_launcher(outcome, 30 if ending == "killed" else 1, seed=seed)
-    read_s = outcome.last_s + 15
-    return check(writers, outcome, lambda _: read_s, **options)
 
 
 def blamed(result):
@@ -114,3 +96,40 @@ def test_a_healthy_job_that_is_killed_blames_no_one_rank(writers, shape, when, s
     [finding] = check(writers, outcome, lambda _: 100, max_offset_s=100).findings
     assert (finding.kind, len(finding.ranks)) == ("dead", len(outcome.ran))
     assert "killed together" in finding.message
+
+
+FIELDS = {
+    "expert": "count",
+    "expert_on_most": "count",
+    "extra": "op",
+    "cross": "order",
+    "dtype_on_most": "dtype",
+    "threads": "thread",
+    "never_comes": None,
+    "world_size": "world_size",
+    "twin": "rank",
+    "members": "members",
+}
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+@settings(max_examples=8)
+@given(seed=SEEDS)
+def test_slips_and_faults_of_the_set_up_give_the_exact_ranks(writers, kind, seed):
+    [finding], ranks = check_drawn(writers, kind, seed)
+    assert (finding.field, set(finding.ranks)) == (FIELDS[kind], ranks)
+    if kind != "never_comes":
+        assert ranks <= {rank for side in finding.sides for rank in side.ranks}
+
+
+def test_records_without_stacks_are_aligned_by_their_sites(writers):
+    [finding] = check_faulty(writers, (1, 2, 4), {5: "skip"}, "killed", 0, stacks=False).findings
+    assert (finding.field, finding.ranks, finding.seq, finding.user_site) == ("site", (5,), 5, None)
+
+
+def test_a_report_in_windows_finds_the_slip_too(writers, tmp_path):
+    outcome = simulator.simulate(1, 2, 4, {5: "expert"}, faulty_step=100, experts=3)
+    simulator.write(outcome, writers, tmp_path, lambda _: outcome.last_s + 15)
+    report = commlens.load(tmp_path, window=1000).report()
+    assert report.windows > 3
+    assert [(each.field, each.ranks) for each in report.findings] == [("count", (5,))]

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commlens.readers.record_file import read_record
-from commlens.record.samples import Samples, without_events
+from commlens.record.image import without_events
+from commlens.record.samples import Samples
 
 MS = 10**6
 SMALL = 2**18

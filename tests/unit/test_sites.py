@@ -14,9 +14,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from commlens.readers.record_file import read_record, read_samples
+from commlens.readers.record_file import read_record
 from commlens.record.events import events_of
 from commlens.record.layout import Sampling
+from commlens.record.samples import Samples
 from support import cli, native
 
 VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
@@ -86,7 +87,7 @@ def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):
 
 
 def seconds_by_frame(path):
-    samples, seconds = read_samples(path), Counter()
+    samples, seconds = Samples(read_record(path).image), Counter()
     for thread in samples.threads:
         lengths_s = np.diff(thread.start_ns, append=samples.until_ns) / 1e9
         for cell, length_s in zip(thread.stack.tolist(), lengths_s, strict=True):

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 import typing_extensions
 
-from commlens.capture import groups, nccl_plugin, optimizers, threads
+from commlens.capture import groups, nccl_plugin, optimizers, set_up, threads
 
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 
 
 def attach(extension: Any) -> None:
-    groups.watch(extension)
+    watcher = groups.watch(extension)
     nccl_plugin.offer(extension)
     optimizers.watch(extension)
     _guard_profiler_stop(extension)
@@ -27,6 +27,7 @@ def attach(extension: Any) -> None:
     paths = map(os.fsencode, (_STANDARD_LIBRARY, c10d_file))
     extension.install([os.fsencode(path) for path in _plumbing()], *paths)
     threads.watch(extension)
+    set_up.watch(extension, watcher)
 
 
 def _plumbing() -> list[str]:

@@ -13,19 +13,20 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commlens.capture import device_timing, settings
+from commlens.capture import device_timing, rendezvous, settings
 from commlens.errors import warn
 
 Arguments = Mapping[str, Any]
 
 
-def watch(extension: Any) -> None:
-    watcher = _GroupWatcher(extension)
+def watch(extension: Any) -> "GroupWatcher":
+    watcher = GroupWatcher(extension)
     watcher.declare_existing()
     _call_after("_update_default_pg", watcher.default_changed)
     _call_after("_new_process_group_helper", watcher.group_made)
     if hasattr(c10d, "_register_pg_in_world"):  # splitting and shrinking, from torch 2.13
         _call_after("_register_pg_in_world", watcher.group_registered)
+    return watcher
 
 
 def _call_after(name: str, callback: Callable[[Arguments, Any], None]) -> None:
@@ -44,10 +45,11 @@ def _call_after(name: str, callback: Callable[[Arguments, Any], None]) -> None:
     setattr(c10d, name, wrapper)
 
 
-class _GroupWatcher:
+class GroupWatcher:
     def __init__(self, extension: Any) -> None:
         self._extension = extension
-        self._late_import = dist.is_initialized() or c10d._default_pg_init_method is not None
+        self.late_import = dist.is_initialized() or c10d._default_pg_init_method is not None
+        self.worlds = 0
 
     def declare_existing(self) -> None:
         self._configure()
@@ -60,6 +62,11 @@ class _GroupWatcher:
                 # Gloo's count takes in sends and recvs too, so its zero shows that nothing ran.
                 unused = prior_ops == 0 and dist.get_backend(group) == "gloo"
                 self._declare(group, ranks, prior_ops or 0, seq_aligned=unused)
+
+    def expect_world(self, rank: int, size: int, place: rendezvous.Rendezvous) -> None:
+        """So that the record can be made before the ranks have met."""
+        self._configure()
+        self._send_world(rank, size, place, joined=False)
 
     def default_changed(self, arguments: Arguments, _: object) -> None:
         if isinstance(group := arguments["pg"], dist.ProcessGroup):
@@ -88,13 +95,21 @@ class _GroupWatcher:
             gc.callbacks.append(extension.on_collection)
 
     def _declare_world(self, group: dist.ProcessGroup) -> None:
+        self.worlds += 1
+        place = rendezvous.of_store(c10d._world.pg_map.get(group, (None, None))[1])
+        self._send_world(group.rank(), group.size(), place, joined=True)
+
+    def _send_world(
+        self, rank: int, size: int, place: rendezvous.Rendezvous, *, joined: bool
+    ) -> None:
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         self._extension.declare_world(
-            group.rank(),
-            group.size(),
-            os.fsencode(_rendezvous(group)),
+            rank,
+            size,
+            os.fsencode(place.name),
             int(restart) if restart.isdecimal() else 0,
-            self._late_import,
+            self.late_import,
+            joined,
         )
 
     def _declare(
@@ -116,15 +131,3 @@ def _count_ops(group: Any) -> int | None:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:  # MPI doesn't count
         return None
-
-
-def _rendezvous(group: dist.ProcessGroup) -> str:
-    """Where the ranks met, in words that are the same on every host."""
-    store: Any = c10d._world.pg_map.get(group, (None, None))[1]
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
-        return f"port {store.port}"
-    if isinstance(store, dist.FileStore):
-        return f"file {os.path.basename(store.path)}"  # type: ignore[attr-defined]
-    return ""

@@ -37,7 +37,7 @@ def run(
 ) -> None:
     """Record every Python process that a command starts."""
     from commlens.capture import launch
-    from commlens.commands.supervisor import Supervisor
+    from commlens.commands.supervisor import Supervisor, why_no_record
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
     supervisor = Supervisor(output, stuck_after)
@@ -53,6 +53,6 @@ def run(
             hint = f"commlens {'check' if status else 'report'} {shlex.quote(str(output))}"
             note = f"commlens: made {plural(len(made), 'record')}; see {hint}"
             print(printable(note), file=sys.stderr)
-        elif status == 0:
-            warn(printable(f"no operation was recorded in {output}"))
+        else:
+            warn(printable(f"no operation was recorded in {output}: {why_no_record(output)}"))
     launch.exit_like(status)

@@ -1,6 +1,7 @@
 """Diagnoses the job that `commlens run` has started. It only ever reads and prints."""
 
 import contextlib
+import math
 import os
 import random
 import shlex
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 from commlens.capture import settings
-from commlens.errors import InputError
+from commlens.errors import InputError, warn
 from commlens.views.text import printable
 
 _EVENTS = 2_000_000  # that are compared, since the job needs its host's memory
@@ -57,7 +58,12 @@ class Supervisor:
 
     def _watch(self) -> None:
         look_s = pause_s = min(self._stuck_after_s / _LOOKS, threading.TIMEOUT_MAX)
+        due_s = time.monotonic() + self._stuck_after_s
         while not self._ended.wait(pause_s):
+            if time.monotonic() > due_s:
+                due_s = math.inf
+                if not self.new_records():
+                    warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
             still_s, pause_s = self._longest_stillness_s(), look_s
             if still_s < self._stuck_after_s:
                 continue
@@ -105,6 +111,20 @@ class Supervisor:
             source = printable(f"commlens check {shlex.quote(str(self._directory))}")
             with contextlib.suppress(OSError):
                 sys.stderr.write(f"commlens: {occasion}. `{source}` says:\n\n{findings}\n")
+
+
+def why_no_record(directory: Path) -> str:
+    if settings.disabled():
+        return "COMMLENS_DISABLE is set"
+    existing = next(
+        each for each in (directory, *directory.absolute().parents) if os.path.exists(each)
+    )
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        return f"{existing} is not a directory that can be written to"
+    return (
+        "no process has come to init_process_group with commlens loaded. It is loaded through "
+        "PYTHONPATH, which `python -I`, ssh and containers drop"
+    )
 
 
 def _findings_of(checker: "subprocess.Popen[str]") -> str:

@@ -2,7 +2,8 @@
 
 Ranks exchange nothing on our behalf and may have been started by different launchers, so no id
 can be counted on. What the ranks of one attempt do share is their rendezvous, the world's size,
-and a time when all of them were alive.
+and a time when all of them were alive. Ranks that hang because they don't share the first two are
+put with the job that they were meant for.
 """
 
 import itertools
@@ -24,6 +25,7 @@ _LISTED = 5
 @dataclass
 class Attempt:
     files: dict[int, RecordFile] = field(default_factory=dict)  # by rank
+    twins: list[RecordFile] = field(default_factory=list)  # that claim another one's rank
     _first_end_ns: dict[str, int] = field(default_factory=dict)  # by host
     _restarts: dict[tuple[str, int], int] = field(default_factory=dict)  # by launcher
     _earliest_end_ns: int = 2**63
@@ -39,6 +41,38 @@ class Attempt:
             and header.started_unix_ns <= self._first_end_ns.get(header.host, 2**63)
             and header.started_unix_ns <= self._earliest_end_ns + CLOCK_SLACK_NS
         )
+
+    @property
+    def _header(self) -> Header:
+        return next(iter(self.files.values())).header
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.files) >= self._header.world_size
+
+    @property
+    def is_stray(self) -> bool:
+        """It has not found all its ranks. NCCL lets them come as far as their first op."""
+        headers = (file.header for file in self.files.values())
+        return not self.is_whole and all(
+            each.events <= 1 and each.sampling is not None for each in headers
+        )
+
+    def is_sought_by(self, stray: "Attempt") -> bool:
+        """Whether those ranks were meant for this job, and have the wrong size, port or rank."""
+        ours, theirs = self._header, stray._header
+        fills_gaps = not self.is_whole and not self.files.keys() & stray.files.keys()
+        same_place = bool(ours.rendezvous) and ours.rendezvous == theirs.rendezvous
+        if ours.restart != theirs.restart or not (same_place or fills_gaps):
+            return False
+        sides = [[file.header for file in each.files.values()] for each in (self, stray)]
+        last_to_start_ns = max(min(each.started_unix_ns for each in side) for side in sides)
+        return last_to_start_ns <= min(each.heartbeat_unix_ns for side in sides for each in side)
+
+    def take_in(self, stray: "Attempt") -> None:
+        self.twins += stray.twins
+        for rank, file in stray.files.items():
+            self.twins.append(file) if rank in self.files else self.add(file)
 
     def add(self, file: RecordFile) -> None:
         header = file.header
@@ -57,7 +91,13 @@ def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
         if not attempts or not attempts[-1].admits(file.header):
             attempts.append(Attempt())
         attempts[-1].add(file)
-    return sorted(itertools.chain(*jobs.values()), key=lambda attempt: attempt.created_unix_ns)
+    found = sorted(itertools.chain(*jobs.values()), key=lambda attempt: attempt.created_unix_ns)
+    for stray in found[::-1]:
+        others = (each for each in found[::-1] if each is not stray and each.is_sought_by(stray))
+        if stray.is_stray and (job := next(others, None)):
+            job.take_in(stray)
+            found = [each for each in found if each is not stray]
+    return found
 
 
 def choose_attempt(began_unix_ns: Sequence[int], attempt: int | None, warnings: list[str]) -> int:

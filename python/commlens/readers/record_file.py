@@ -11,8 +11,8 @@ from commlens.readers.files import naming
 from commlens.record import layout
 from commlens.record.decoding import Record, decode
 from commlens.record.header import Header, check_size, parse_header
-from commlens.record.image import take_image
-from commlens.record.samples import Samples
+from commlens.record.image import take_image, without_events
+from commlens.record.layout import Image
 
 _MIRROR_TRIES, _MIRROR_PAUSE_S = 10, 0.1
 
@@ -52,10 +52,10 @@ def read_record(path: Path, last: int | None = None) -> Record:
     return record
 
 
-def read_samples(path: Path) -> Samples:
-    """A mirror goes when its process exits."""
+def read_image(path: Path) -> Image:
+    """Without its events. A mirror goes when its process exits."""
     gone = path.suffix == layout.MIRROR_SUFFIX and not path.exists()
-    return Samples(read_record(path.with_suffix("") if gone else path, last=0).image)
+    return without_events(read_record(path.with_suffix("") if gone else path, last=0).image)
 
 
 def _read_once(path: Path, last: int | None) -> Record:

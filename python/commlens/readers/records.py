@@ -9,19 +9,20 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers.attempts import choose_attempt, may_be_mixed, split_attempts
+from commlens.readers.attempts import Attempt, choose_attempt, may_be_mixed, split_attempts
 from commlens.readers.files import Tick, naming
 from commlens.readers.liveness import Watcher, is_local
-from commlens.readers.record_file import RecordFile, open_record, read_record, read_samples
+from commlens.readers.record_file import RecordFile, open_record, read_image, read_record
 from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
 from commlens.readers.record_store import OnDiskRecord, RecordStore
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.decoding import Record
 from commlens.record.header import Header
+from commlens.record.image import without_events
 from commlens.record.launches import Piece
+from commlens.record.layout import Image
 from commlens.record.notes import Progress
-from commlens.record.samples import Samples, without_events
 from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process, Tables
 from commlens.tables.schemas import (
@@ -59,7 +60,7 @@ class _Scanned:
     step_ends_ns: Integers
     optimizer_steps: Integers
     read_ranges: Callable[[], pl.DataFrame]
-    read_samples: Callable[[], Samples]
+    read_image: Callable[[], Image]
     stacks: dict[int, Stack]
     progress: list[Progress]
     damaged: int
@@ -78,8 +79,9 @@ def read_records(
 
     With `workers`, they read the files, and the events of a process that has ended stay there.
     """
-    files = _choose_attempt(_open_all(paths, warnings), attempt, warnings)
-    lives = watcher.observe(files)
+    chosen = _choose_attempt(_open_all(paths, warnings), attempt, warnings)
+    files = [chosen.files[rank] for rank in sorted(chosen.files)]
+    lives = watcher.observe([*files, *chosen.twins])
     last = None if budget is None else max(budget // len(files), _LEAST_KEPT)
     batches = list(_batches(files, lives))
     options = last, workers is not None
@@ -103,7 +105,10 @@ def read_records(
                 warnings.append(f"{record.path} is damaged: {left_out} left out")
     if not records:
         raise nothing_usable(warnings)
-    return _tables(records, warnings)
+    twins = _scan_all(
+        (0, False), [(each, each.path, lives[each.header.id]) for each in chosen.twins]
+    )
+    return _tables(records, [each.process for each in twins if not isinstance(each, str)], warnings)
 
 
 _Batch = list[tuple[RecordFile, Path, Life]]  # with the path that holds in any directory
@@ -144,9 +149,9 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
             )
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
     process = _process(record, life)
-    samples = functools.partial(read_samples, source)
-    if process.is_sampled and last is None and isinstance(events, Piece):
-        samples = functools.partial(Samples, without_events(record.image))
+    image: Callable[[], Image] = functools.partial(read_image, source)
+    if (process.is_sampled or record.set_up.last) and last is None and isinstance(events, Piece):
+        image = without_events(record.image).view
     marked = record.piece.events[:: Marks.stride(len(record))]
     return _Scanned(
         path=file.path,
@@ -162,7 +167,7 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
         step_ends_ns=record.step_ends_ns,
         optimizer_steps=optimizer_rounds(rank, record.ranges),
         read_ranges=ranges,
-        read_samples=samples,
+        read_image=image,
         stacks=record.stacks,
         progress=record.progress,
         damaged=record.damaged,
@@ -186,9 +191,7 @@ def _open_all(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]:
     return files
 
 
-def _choose_attempt(
-    files: list[RecordFile], attempt: int | None, warnings: list[str]
-) -> list[RecordFile]:
+def _choose_attempt(files: list[RecordFile], attempt: int | None, warnings: list[str]) -> Attempt:
     attempts = split_attempts(files)
     chosen = attempts[
         choose_attempt([each.created_unix_ns for each in attempts], attempt, warnings)
@@ -198,7 +201,7 @@ def _choose_attempt(
             "Two jobs of the same size and port recorded here at the same time, so their ranks "
             "may be mixed up. Name one job's files instead of the directory"
         )
-    return [chosen.files[rank] for rank in sorted(chosen.files)]
+    return chosen
 
 
 def _read_latest(file: RecordFile, life: Life, last: int | None) -> tuple[Path, Record]:
@@ -213,7 +216,7 @@ def _read_latest(file: RecordFile, life: Life, last: int | None) -> tuple[Path, 
     return file.path, read_record(file.path, last)
 
 
-def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
+def _tables(records: Sequence[_Scanned], twins: Sequence[Process], warnings: list[str]) -> Tables:
     counts = [len(record.events.legend.call_cells) for record in records]
     firsts = np.cumsum([0, *counts[:-1]]).tolist()
     events = [
@@ -242,12 +245,13 @@ def _tables(records: Sequence[_Scanned], warnings: list[str]) -> Tables:
             orient="row",
         ),
         range_readers=[record.read_ranges for record in records],
-        sample_readers=[record.read_samples for record in records],
+        image_readers=[record.read_image for record in records],
         stacks={key: stack for record in records for key, stack in record.stacks.items()},
         progress=pl.DataFrame(progress, schema=PROGRESS_SCHEMA, orient="row"),
         totals=frame_of_lines(b"".join(each.totals for each in records if counted), TOTAL_SCHEMA),
         processes=tuple(record.process for record in records),
-        world_size=records[0].header.world_size,
+        twins=tuple(twins),
+        world_size=max(records[0].header.world_size, ranks[-1] + 1),
         members={name: runs for record in records for name, runs in record.members.items()},
         warnings=tuple(warnings),
     )
@@ -268,4 +272,7 @@ def _process(record: Record, life: Life) -> Process:
         dropped=record.dropped,
         pause=header.pause,
         sampling=header.sampling,
+        world_size=header.world_size,
+        rendezvous=header.rendezvous,
+        set_up=record.set_up,
     )

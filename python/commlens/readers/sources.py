@@ -99,7 +99,7 @@ def _files_at(path: Path, warnings: list[str]) -> list[tuple[Path, Format]]:
     if not files and len(warnings) == known:
         raise InputError(
             f"{path} holds no commlens record, profiler trace or Flight Recorder dump "
-            "(a rank makes its record at its first op)"
+            "(a rank makes its record in init_process_group)"
         )
     return files
 

@@ -17,6 +17,7 @@ from commlens.record.image import cells_of
 from commlens.record.launches import Legend, Piece, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
+from commlens.record.set_up import SetUp, summarise_set_up
 from commlens.record.stacks import Stack
 from commlens.record.zones import Zones
 
@@ -33,6 +34,7 @@ class Record:
     groups: list[Group]
     stacks: dict[int, Stack]  # by the `stack_id` of a call
     image: Image
+    set_up: SetUp
     steps: Integers  # the steps whose end is known
     step_ends_ns: Integers
     ranges: NDArray[Any]  # of `layout.RANGE`, as they ended
@@ -87,6 +89,7 @@ def decode(image: Image, last: int | None = None) -> Record:
         groups=groups,
         stacks=definitions.stacks,
         image=image,
+        set_up=summarise_set_up(marks[holds == Mark.SET_UP].view(layout.SET_UP)[:, 0], definitions),
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,

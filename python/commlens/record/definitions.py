@@ -10,7 +10,7 @@ import msgspec
 
 from commlens.record import layout
 from commlens.record.callers import caller_fields
-from commlens.record.fields import Int64, Size, text
+from commlens.record.fields import MAX_RANKS, Int64, Size, text
 from commlens.record.layout import Image, Kind
 from commlens.record.stacks import Frame, Stack, stack_of
 
@@ -60,6 +60,13 @@ class _PackedTotal(msgspec.Struct, array_like=True):
     backend: bytes
 
 
+class _PackedSetUp(msgspec.Struct, array_like=True):
+    op: bytes
+    address: bytes | None
+    size: Size
+    runs: list[Int64] | None
+
+
 class _PackedFile(msgspec.Struct, array_like=True):
     path: bytes
     library_at: Size | None
@@ -80,6 +87,7 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
         _PackedCall,
         _PackedGroup,
         _PackedTotal,
+        _PackedSetUp,
         _PackedFile,
         _PackedLine,
         _PackedThread,
@@ -114,12 +122,9 @@ class Definitions:
 
     def call(self, cell: int) -> dict[str, Any]:
         """The fields that all events of this call share."""
-        packed, (group_cell, site, region) = self._read(cell, _PackedCall)
+        packed, (group_cell, caller, region) = self._read(cell, _PackedCall)
         group, op, dtype = self._group(group_cell), text(packed.op), text(packed.dtype)
-        stack, thread, module = (
-            self._read_shared(site, bytes)[1] if site != layout.NO_CELL else [site] * 3
-        )
-        caller = self.text(site) or None, self.stack(stack), self.text(thread)
+        site, stack, thread, module = self.caller(caller)
         return {
             "op": op,
             "variant": text(packed.variant),
@@ -142,10 +147,28 @@ class Definitions:
             "group": group and group.label,
             "group_size": group and group.size,
             "seq_aligned": group is not None and group.seq_aligned,
-            **caller_fields(*caller, op, dtype),
-            "module": self.text(module),
+            **caller_fields(site, stack, thread, op, dtype),
+            "module": module,
             "region": self.text(region),
         }
+
+    def caller(self, cell: int) -> tuple[str | None, Stack | None, str | None, str | None]:
+        """The site, the stack, the thread and the module."""
+        if cell == layout.NO_CELL:
+            return None, None, None, None
+        site, (stack, thread, module) = self._read_shared(cell, bytes)
+        return text(site) or None, self.stack(stack), self.text(thread), self.text(module)
+
+    def set_up(self, cell: int) -> tuple[str, str | None, int, tuple[range, ...]]:
+        """The function, the address, the world's size, and the members."""
+        packed = self._read_shared(cell, _PackedSetUp)[0]
+        members = (range(packed.size),) if packed.runs is None else _ranges(packed.runs)
+        if any(
+            run and not (0 <= min(run[0], run[-1]) <= max(run[0], run[-1]) < MAX_RANKS)
+            for run in members
+        ):
+            raise DamagedError
+        return text(packed.op), text(packed.address), packed.size, members
 
     def total(self, cell: int) -> dict[str, Any]:
         """What a total counts."""

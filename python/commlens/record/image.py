@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from commlens.record import layout
 from commlens.record.header import check_size, parse_header
-from commlens.record.layout import Cells, Image, Kind, Words
+from commlens.record.layout import Cells, Image, Kind, Mark, Words
 
 _OVER_NS = 10**9  # a process's threads go on a little after its exit mark
 
@@ -79,3 +79,37 @@ def mark_saved(image: Image) -> Image:
     header["state"] = layout.State.SAVED
     header["cells"] = len(cells_of(image))
     return image
+
+
+def marks_of(image: Image, mark: Mark) -> Cells:
+    return cells_of(image)[_holds(stamps_of(image), mark)]
+
+
+def _holds(stamps: Words, mark: Mark) -> NDArray[np.bool_]:
+    wanted = np.uint64(Kind.MARK | mark << layout.MARK.shift)
+    return np.asarray(stamps & (layout.KIND.mask | layout.MARK.mask) == wanted)
+
+
+def without_events(image: Image) -> Image:
+    """A smaller image that has the same samples and set-up calls, and all definitions."""
+    stamps = stamps_of(image).copy()
+    kinds = layout.KIND.of(stamps)
+    sampled, sets_up = _holds(stamps, Mark.SAMPLES), _holds(stamps, Mark.SET_UP)
+    defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
+    rows = np.flatnonzero(sampled | sets_up | defines)
+    smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
+
+    def renumber(references: NDArray[np.uint32], chosen: NDArray[np.bool_]) -> None:
+        old = references[chosen]
+        new = rows.searchsorted(old)
+        lost = np.where(old == layout.NO_CELL, old, len(rows))
+        references[chosen] = np.where(np.append(rows, -1)[new] == old, new, lost)
+
+    as_definitions = cells_of(smaller).view(layout.DEFINITION)[:, 0]
+    as_samples = cells_of(smaller).view(layout.SAMPLES)[:, 0]
+    renumber(as_definitions["next"], defines[rows])
+    renumber(as_definitions["uses"], kinds[rows] == Kind.DEFINITION.value)
+    renumber(as_samples["thread"], sampled[rows])
+    renumber(as_samples["stacks"], sampled[rows])
+    renumber(cells_of(smaller).view(layout.SET_UP)[:, 0]["uses"], sets_up[rows])
+    return smaller

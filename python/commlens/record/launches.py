@@ -122,7 +122,9 @@ def _columns(events: NDArray[Any]) -> dict[str, Column]:
     }
     outcome = columns["source"]
     is_count = (outcome.values != layout.NO_CELL) & ~outcome.valid
-    columns["forward"] = Column(outcome.values, is_count & (columns["status"].values == layout.OK))
+    columns["forward"] = Column(
+        outcome.values, is_count & (columns["status"].values != layout.FAILED)
+    )
     for index, name in enumerate(layout.MOMENTS):
         offset = events["moment_low"][:, index].astype(np.int64)
         if (high := events["moment_high"][:, index]).any():

@@ -81,6 +81,17 @@ SAMPLES = np.dtype(
         ("reserved", "V3"),
     ]
 )
+SET_UP = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("uses", "<u4", (3,)),
+        ("reserved", "V4"),
+        ("place", "<i8"),
+        ("members", "<i8"),
+    ]
+)
 DEFINITION = np.dtype(
     [
         ("stamp", "<u8"),
@@ -164,6 +175,7 @@ class Mark(enum.IntEnum):
     STEPS = 0
     RANGE = 1
     SAMPLES = 2
+    SET_UP = 3
 
 
 STATUSES = ("pending", "ok", "failed")

@@ -10,8 +10,8 @@ from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
-from commlens.record.image import cells_of, stamps_of
-from commlens.record.layout import Image, Kind, Mark
+from commlens.record.image import marks_of
+from commlens.record.layout import Image, Mark
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Samples:
         self.until_ns, self.period_s = header.sampled_ns, header.sample_period_ns / 1e9
         definitions = Definitions(image, header.rank, header.events)
         self.stack = definitions.stack
-        cells = cells_of(image)[_holds_samples(stamps_of(image))].view(layout.SAMPLES)[:, 0]
+        cells = marks_of(image, Mark.SAMPLES).view(layout.SAMPLES)[:, 0]
         cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
 
         # A thread that has changed its name has several definitions.
@@ -50,11 +50,6 @@ class Samples:
         ]
 
 
-def _holds_samples(stamps: layout.Words) -> NDArray[np.bool_]:
-    wanted = np.uint64(Kind.MARK | Mark.SAMPLES << layout.MARK.shift)
-    return np.asarray(stamps & (layout.KIND.mask | layout.MARK.mask) == wanted)
-
-
 def _runs(name: str, cells: NDArray[np.void]) -> ThreadRuns:
     filled = np.arange(cells["stacks"].shape[1]) < layout.COUNT.of(cells["stamp"])[:, None]
     lengths_ms = np.column_stack([layout.NUMBER.of(cells["stamp"]), cells["lengths_ms"]])
@@ -67,26 +62,3 @@ def _runs(name: str, cells: NDArray[np.void]) -> ThreadRuns:
         cpu_share=(shares & 15) / layout.WHOLE_SHARE,
         wait_share=(shares >> 4) / layout.WHOLE_SHARE,
     )
-
-
-def without_events(image: Image) -> Image:
-    """A smaller image that has the same samples, and all definitions."""
-    stamps = stamps_of(image).copy()
-    kinds, sampled = layout.KIND.of(stamps), _holds_samples(stamps)
-    defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
-    rows = np.flatnonzero(sampled | (defines & sampled.any()))
-    smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
-
-    def renumber(references: NDArray[np.uint32], chosen: NDArray[np.bool_]) -> None:
-        old = references[chosen]
-        new = rows.searchsorted(old)
-        lost = np.where(old == layout.NO_CELL, old, len(rows))
-        references[chosen] = np.where(np.append(rows, -1)[new] == old, new, lost)
-
-    as_definitions = cells_of(smaller).view(layout.DEFINITION)[:, 0]
-    as_samples = cells_of(smaller).view(layout.SAMPLES)[:, 0]
-    renumber(as_definitions["next"], defines[rows])
-    renumber(as_definitions["uses"], kinds[rows] == Kind.DEFINITION.value)
-    renumber(as_samples["thread"], sampled[rows])
-    renumber(as_samples["stacks"], sampled[rows])
-    return smaller

@@ -69,6 +69,16 @@ class Stack:
             if frame.library is None and (typed or frame.file != "<string>")
         )
 
+    @functools.cached_property
+    def call_key(self) -> int:
+        """The same on any rank, however that was started and wherever its files are."""
+        end = self.user_frames[-1] + 1 if self.user_frames else len(self.frames)
+        own = [each for each in self.frames[:end] if each.library is None or each.in_framework]
+        return hash(tuple((each.short_site, each.function) for each in own or self.frames))
+
+    def has_function(self, *names: str) -> bool:
+        return any(frame.function in names for frame in self.frames)
+
     @property
     def user_site(self) -> str | None:
         return self.frames[self.user_frames[0]].site if self.user_frames else None

@@ -9,8 +9,9 @@ from typing import Any
 
 import polars as pl
 
-from commlens.record.layout import Pause, Sampling
+from commlens.record.layout import Image, Pause, Sampling
 from commlens.record.samples import Samples
+from commlens.record.set_up import SetUp
 from commlens.record.stacks import Stack
 from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
@@ -56,6 +57,9 @@ class Process:
     dropped: int = 0  # events
     pause: Pause = Pause.NEVER
     sampling: Sampling | None = None  # None if its input can't have samples
+    world_size: int | None = None  # these two as it has them
+    rendezvous: str = ""
+    set_up: SetUp = SetUp()
 
     @property
     def is_sampled(self) -> bool:
@@ -91,7 +95,8 @@ class Tables:
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
     range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
-    sample_readers: Sequence[Callable[[], Samples]] = ()  # likewise
+    image_readers: Sequence[Callable[[], Image]] = ()  # likewise, a record without its events
+    twins: tuple[Process, ...] = ()  # that claim the rank of one of `processes`
     stacks: Mapping[int, Stack] = field(default_factory=dict)  # by the `stack_id` of a call
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
@@ -113,7 +118,7 @@ class Tables:
         return pl.concat([pl.DataFrame(schema=RANGE_SCHEMA), *frames])
 
     def samples(self, slot: int) -> Samples | None:
-        return self.sample_readers[slot]() if self.processes[slot].is_sampled else None
+        return Samples(self.image_readers[slot]()) if self.processes[slot].is_sampled else None
 
     def rank_processes(self) -> tuple[RankProcess, ...]:
         device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True)

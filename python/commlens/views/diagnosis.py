@@ -13,8 +13,7 @@ _LEAST_IDLE_S = 0.1  # a last sign of life is only as exact as the heartbeat
 
 
 def check_text(check: Check, *, whole_stacks: bool = False) -> str:
-    listed = check.findings[:_FINDINGS]
-    parts = ["\n".join(map(printable, _lines(each, check.processes))) for each in listed]
+    parts = [finding_text(each, check.processes) for each in check.findings[:_FINDINGS]]
     if len(check.findings) > _FINDINGS:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
     if not check.findings:
@@ -32,6 +31,14 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
     return "\n\n".join(parts)
 
 
+def finding_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
+    return "\n".join(map(printable, _lines(finding, processes)))
+
+
+def finding_line(finding: Finding) -> str:
+    return f"{'suspected ' * finding.suspected}{finding.kind}: {finding.message}"
+
+
 def _all_clear(check: Check) -> str:
     states = ", ".join(f"{len(ranks):,} {state}" for state, ranks in check.states.items())
     sentence = (
@@ -46,12 +53,13 @@ def _all_clear(check: Check) -> str:
 
 
 def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
-    yield f"{'suspected ' * finding.suspected}{finding.kind}: {finding.message}"
+    yield finding_line(finding)
     yield f"  at fault:    {ranks_text(finding.ranks)}{_process_text(finding, processes)}"
     if finding.step is not None or finding.region is not None:
         during = {"step": finding.step, "region": finding.region}
         yield f"  during:      {', '.join(f'{k} {v}' for k, v in during.items() if v is not None)}"
-    if finding.stacks:
+    # Where ranks are in the wrong op, the lines of those ops say more.
+    if finding.stacks and finding.kind not in ("mismatch", "deadlock"):
         label = "is now:" if finding.state in (Life.RUNNING, Life.STOPPED) else "last seen:"
         yield from _labelled(label, _stack_lines(finding.stacks, whole=False))
     if finding.kind not in ("mismatch", "deadlock"):
@@ -59,6 +67,8 @@ def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     yield from _listed("waiting:", [_wait_text(place) for place in finding.waits])
     if finding.ended_after:
         yield f"  ended after: {ranks_text(finding.ended_after)}, not at fault"
+    if finding.advice:
+        yield f"  usual cause: {finding.advice}"
 
 
 def _listed(label: str, texts: list[str]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from plotly.offline import get_plotlyjs
 from commlens.analysis.report.building import Report
 from commlens.analysis.report.overview import Overview
 from commlens.views.charts import charts_of
+from commlens.views.diagnosis import finding_line
 from commlens.views.terminal import summary_lines
 from commlens.views.text import printable
 from commlens.views.verdict import findings
@@ -43,7 +44,7 @@ def page_html(report: Report, overview: Overview) -> str:
     return environment.get_template("report.html").render(
         report=report,
         overview=overview,
-        findings=list(findings(report)),
+        findings=[*map(finding_line, report.findings), *findings(report)],
         summary=list(summary_lines(report)),
         warnings=report.warnings[:_MAX_WARNINGS],
         charts=charts_of(report, overview),

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from commlens.analysis.report.breakdown import Share, Steps
 from commlens.analysis.report.building import SCREEN_ROWS, Report
+from commlens.analysis.report.caveats import ABOUT_FINDINGS
 from commlens.analysis.report.ops import OpRow
+from commlens.views.diagnosis import finding_text
 from commlens.views.text import (
     UPPER_BOUND_NOTE,
     columns_text,
@@ -60,14 +62,16 @@ def summary_lines(report: Report) -> Iterator[str]:
 
 
 def report_text(report: Report) -> str:
-    parts = ["\n".join(map(printable, [*findings(report), *summary_lines(report)]))]
+    parts = [finding_text(each, report.processes) for each in report.findings]
+    parts.append("\n".join(map(printable, [*findings(report), *summary_lines(report)])))
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
     if report.dropped and report.totals:
         parts.append(_totals_text(report))
-    closing = warning_lines(report.warnings[:_WARNINGS])
-    if len(report.warnings) > _WARNINGS:
-        closing.append(omitted_text(len(report.warnings) - _WARNINGS, "warning"))
+    warnings = [each for each in report.warnings if not each.startswith(ABOUT_FINDINGS)]
+    closing = warning_lines(warnings[:_WARNINGS])
+    if len(warnings) > _WARNINGS:
+        closing.append(omitted_text(len(warnings) - _WARNINGS, "warning"))
     if report.unused:
         reasons = ", ".join(f"{count:,} {_REASONS[why]}" for why, count in report.unused.items())
         closing.append(f"Events without a transfer time: {reasons}.")

@@ -22,7 +22,7 @@ def findings(report: Report) -> Iterator[str]:
             f"The job is slower from step {slower.step} on: a step takes "
             f"{time_text(slower.after_s)}, and took {time_text(slower.before_s)} before."
         )
-    if report.judged_steps and not report.slowdowns and not report.doubt:
+    if report.judged_steps and not (report.slowdowns or report.doubt or report.findings):
         yield "No rank holds the job up."
     if loading := report.data_loading:
         yield loading.message

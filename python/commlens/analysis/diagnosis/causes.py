@@ -1,5 +1,6 @@
 """Follows the waits to their causes, and says which of those are findings."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,17 +8,18 @@ from functools import cached_property
 
 import polars as pl
 
-from commlens.analysis.diagnosis.deadlocks import blame_knot
+from commlens.analysis.diagnosis.crossings import Crossing
+from commlens.analysis.diagnosis.deadlocks import blame_knot, find_slip_in_cycle
 from commlens.analysis.diagnosis.deaths import find_own_deaths
 from commlens.analysis.diagnosis.findings import Link
 from commlens.analysis.diagnosis.graph import Graph, Node, PendingOp
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import Mismatch
-from commlens.analysis.diagnosis.shifts import find_shift
+from commlens.analysis.diagnosis.slips import Slip, find_slip
 from commlens.analysis.diagnosis.waits import Wait
 from commlens.tables.job import Life
 
-_MAX_SHIFT_SEARCHES = 32
+_MAX_SLIP_SEARCHES = 32
 _CLEAR_LEAD_S = 1.0
 
 
@@ -30,14 +32,21 @@ class Cause:
     pending: PendingOp | None = None
     suspected: bool = False
     mismatch: Mismatch | None = None
-    shift: int = 0
+    slip: Slip | None = None
     cycle: list[int] = field(default_factory=list)
     link: Link | None = None
 
 
 class Causes:
-    def __init__(self, job: Job, waits: Mapping[int, Wait], mismatches: list[Mismatch]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        waits: Mapping[int, Wait],
+        mismatches: list[Mismatch],
+        crossings: list[Crossing],
+    ) -> None:
         self._job, self._waits, self._mismatches = job, waits, mismatches
+        self._crossings = crossings
         self._searches = 0
         doomed = [
             row.rank
@@ -49,9 +58,9 @@ class Causes:
         self.graph = Graph(job, waits, self.dead)
 
     def find(self) -> list[Cause]:
-        causes = [self._of_mismatch(mismatch) for mismatch in self._mismatches]
+        causes = self._of_mismatches()
         explained = {node for cause in causes for node in cause.nodes}
-        # Past a shift, who is absent from an op of that group says nothing more.
+        # Past a slip, who is absent from an op of that group says nothing more.
         moot = {
             pending
             for cause in causes
@@ -64,6 +73,11 @@ class Causes:
         causes += self._of_absences(moot, blamed)
         causes += self._of_stalls(explained)
         causes += self._of_failures(causes)
+        # In a group whose ops are paired wrongly, crossed ones are to be expected.
+        astray = {cause.row.lane for cause in causes if cause.mismatch and cause.row}
+        causes += [
+            _of_crossing(each) for each in self._crossings if each.sides[0][0].lane not in astray
+        ]
         return _merged(causes)
 
     def _is_long(self, nodes: list[Node]) -> bool:
@@ -74,41 +88,56 @@ class Causes:
         over = any(self._job.has_ended(rank) for rank in (*ranks, *waiters))
         return not over and not any(self._waits[rank].failed for rank in waiters)
 
-    def _of_mismatch(self, mismatch: Mismatch) -> Cause:
-        row = mismatch.sides[next(iter(mismatch.sides))][0]
-        nodes: list[Node] = [
+    def _of_mismatches(self) -> list[Cause]:
+        """After a slip, or once threads have crossed, a group's later ops say nothing more."""
+        crossed = {
+            each.sides[0][0].lane: each for each in self._crossings if each.field == "thread"
+        }
+        causes, astray = [], set()
+        for mismatch in self._mismatches:
+            row = mismatch.rows[0]
+            if row.lane in astray:
+                continue
+            nodes = self._pending_from(row, later_too=mismatch.shifts)
+            cause = Cause(
+                "mismatch",
+                mismatch.at_fault,
+                nodes,
+                row,
+                suspected=mismatch.suspected,
+                mismatch=mismatch,
+            )
+            if (crossing := crossed.get(row.lane)) and (crossing.sides[0][0].seq or 0) <= (
+                row.seq or 0
+            ):
+                cause = dataclasses.replace(_of_crossing(crossing), suspected=False)
+            elif not row.is_message and mismatch.field != "splits" and len(mismatch.sides) > 1:
+                ours, *_, theirs = mismatch.sides.values()
+                ranks = [each.rank for each in ours]
+                cause = self._of_slip(ranks, theirs, mismatch.field, []) or cause
+            if cause.mismatch is not mismatch:
+                cause.nodes = self._pending_from(row, later_too=True)
+                astray.add(row.lane)
+            causes.append(cause)
+        return causes
+
+    def _pending_from(self, row: Row, *, later_too: bool) -> list[Node]:
+        return [
             pending
             for pending in self.graph.pending_ops
             if pending.row.lane == row.lane
             and pending.row.seq is not None
-            and (
-                pending.row.seq == row.seq or (mismatch.shifts and pending.row.seq > (row.seq or 0))
-            )
+            and (pending.row.seq == row.seq or (later_too and pending.row.seq > (row.seq or 0)))
         ]
-        cause = Cause("mismatch", mismatch.at_fault, nodes, row, mismatch=mismatch)
-        if row.is_message or mismatch.field == "splits":
-            return cause
-        for rank in mismatch.at_fault:
-            own = next(side for side in mismatch.sides.values() if rank in (r.rank for r in side))
-            others = [each for side in mismatch.sides.values() if side is not own for each in side]
-            if shifted := self._of_shift(rank, mismatch.at_fault, others, nodes):
-                return shifted
-        return cause
 
-    def _of_shift(
-        self, rank: int, suspects: list[int], others: list[Row], nodes: list[Node]
+    def _of_slip(
+        self, ours: list[int], theirs: list[Row], symptom: str | None, nodes: list[Node]
     ) -> Cause | None:
-        """Those of `suspects` that came from the same line as `rank` went astray with it."""
         self._searches += 1
-        if self._searches > _MAX_SHIFT_SEARCHES or others[0].is_message:
+        if self._searches > _MAX_SLIP_SEARCHES or theirs[0].is_message:
             return None
-        if not (found := find_shift(self._job, rank, others)):
-            return None
-        rows, shift = found
-        row = next(row for row in rows if row.rank == rank)
-        mismatch = Mismatch.among("site", [(each.site or "?", each) for each in rows])
-        astray = sorted({each.rank for each in rows if each.site == row.site} & set(suspects))
-        return Cause("mismatch", astray, nodes, row, mismatch=mismatch, shift=shift)
+        slip = find_slip(self._job, ours, theirs, symptom)
+        return _cause_of(slip, nodes) if slip else None
 
     def _of_deaths(self) -> Iterator[Cause]:
         job = self._job
@@ -140,14 +169,18 @@ class Causes:
                 continue
             at_fault = blame_knot(self._job, graph, self._waits, knot)
             cycle = graph.shortest_cycle(at_fault[0])
-            shifts = (
-                self._of_shift(rank, pending.absent, list(pending.inside.values()), knot)
+            slips = (
+                self._of_slip(pending.absent, list(pending.inside.values()), None, knot)
                 for rank in cycle
                 for pending in graph.blocks[rank]
                 if rank in pending.absent and pending in knot
             )
             guessed = any(self._waits[rank].guessed for rank in cycle)
-            yield next(filter(None, shifts), None) or Cause(
+            ours, theirs = (graph.pending_op_of[rank] for rank in (cycle[0], cycle[-1]))
+            if not (cause := next(filter(None, slips), None)):
+                slip = find_slip_in_cycle(self._job, ours, theirs, at_fault)
+                cause = _cause_of(slip, knot) if slip else None
+            yield cause or Cause(
                 "deadlock",
                 at_fault,
                 knot,
@@ -171,10 +204,12 @@ class Causes:
         for (pending, _, stalled, hidden), ranks in alike.items():
             others = list(pending.inside.values())
             lacks_it = ranks[0] in pending.absent and ranks[0] in job.processes
-            if lacks_it and (shifted := self._of_shift(ranks[0], ranks, others, [])):
-                shifted.nodes += shifted.ranks
-                yield shifted
-                ranks = sorted(set(ranks) - set(shifted.ranks))
+            if lacks_it and (slipped := self._of_slip(ranks, others, None, [])):
+                assert slipped.slip is not None
+                short = {row.rank for row in slipped.slip.short}
+                slipped.nodes += sorted(short)
+                yield slipped
+                ranks = sorted(set(ranks) - short)
             if ranks:
                 suspected = hidden or self._is_open(ranks, pending.waiters)
                 kind = "stalled" if stalled else "missing"
@@ -278,6 +313,32 @@ class Causes:
         return max(dict.fromkeys(pending_ops), key=age_s, default=None)
 
 
+def _cause_of(slip: Slip, nodes: list[Node]) -> Cause:
+    sides = sorted([slip.short, slip.long], key=lambda side: side[0].rank not in slip.at_fault)
+    values = [_value(slip.field, side[0]) for side in sides]
+    if slip.field == "count":
+        values = [str(slip.counts[side is slip.long]) for side in sides]
+    mismatch = Mismatch(slip.field, _labelled(values, sides), slip.at_fault)
+    return Cause("mismatch", slip.at_fault, nodes, sides[0][0], mismatch=mismatch, slip=slip)
+
+
+def _of_crossing(crossing: Crossing) -> Cause:
+    """Its ops ended well, and the ranks may have meant them to pair so."""
+    field, sides, ranks = crossing
+    mismatch = Mismatch(field, _labelled([_value(field, side[0]) for side in sides], sides), ranks)
+    return Cause("mismatch", ranks, [], sides[0][0], suspected=True, mismatch=mismatch)
+
+
+def _labelled(values: list[str], sides: list[list[Row]]) -> dict[str, list[Row]]:
+    if len(set(values)) < len(values):
+        values = [f"{value} ({number})" for number, value in enumerate(values, 1)]
+    return dict(zip(values, sides, strict=True))
+
+
+def _value(field: str, row: Row) -> str:
+    return {"op": row.op, "thread": row.thread}.get(field) or row.site or "?"
+
+
 def _merged(causes: list[Cause]) -> list[Cause]:
     """One fault can show in many places: the same line, say, on one rank of each group."""
     merged: dict[object, Cause] = {}
@@ -287,6 +348,8 @@ def _merged(causes: list[Cause]) -> list[Cause]:
             row = cause.row
             key = (row.op, row.group, row.seq, row.site, bool(cause.pending.finished))
             key = (key, cause.suspected, bool(cause.pending.blocked_on))
+        if cause.mismatch and cause.suspected and cause.row and cause.row.is_message:
+            key = frozenset(rows[0].where for rows in cause.mismatch.sides.values())
         if (kept := merged.setdefault(key, cause)) is not cause:
             kept.ranks = sorted({*kept.ranks, *cause.ranks})
             kept.nodes += cause.nodes

@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from commlens.analysis.diagnosis import sentences
+from commlens.analysis.diagnosis.advice import usual_cause
+from commlens.analysis.diagnosis.bypass import about_ddp
 from commlens.analysis.diagnosis.causes import Cause, Causes
+from commlens.analysis.diagnosis.crossings import find_crossings
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place, Whereabouts
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import find_mismatches
+from commlens.analysis.diagnosis.set_up import with_set_up
 from commlens.analysis.diagnosis.stacks import about_sampling, find_whereabouts
 from commlens.analysis.diagnosis.unmatched import find_unmatched
 from commlens.analysis.diagnosis.waits import Wait, find_waits
@@ -30,17 +34,20 @@ def check_job(
         raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
     job = Job(tables)
     mismatches = find_mismatches(job)
+    crossings = list(find_crossings(job))
     waits = find_waits(job, stuck_after_s)
-    found = Causes(job, waits, mismatches)
+    found = Causes(job, waits, mismatches, crossings)
     causes = found.find()
-    if not causes and _is_quiet(job, stuck_after_s):
+    if not any(
+        (cause.kind != "dead" and cause.nodes) or cause.pending for cause in causes
+    ) and _is_quiet(job, stuck_after_s):
         # A caller that polls for an op is never seen to be blocked.
         waits = find_waits(job, stuck_after_s, idle_too=True)
-        found = Causes(job, waits, mismatches)
+        found = Causes(job, waits, mismatches, crossings)
         causes = found.find()
 
     causes.sort(key=lambda cause: (cause.suspected, _began_s(job, cause), _ORDER.index(cause.kind)))
-    warnings = [*tables.warnings, *_caveats(job, waits, found)]
+    warnings = [*tables.warnings, *_caveats(job, waits, found), *about_ddp(tables)]
     if len(causes) > _MAX_FINDINGS:
         rest = sorted({rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks})
         warnings.append(
@@ -49,7 +56,10 @@ def check_job(
         )
     at_fault = {rank for cause in causes for rank in cause.ranks}
     findings = [_finding(job, waits, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
+    findings = with_set_up(job, stuck_after_s, findings)
     if findings:
+        at_fault = {rank for finding in findings for rank in finding.ranks}
+        at_fault |= {rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks}
         ended = sorted(r for r in job.processes.keys() - at_fault if job.has_crashed(r))
         findings[0] = dataclasses.replace(findings[0], ended_after=tuple(ended))
     idle_s = _idle_s(job, stuck_after_s)
@@ -148,12 +158,16 @@ def _finding(
     ]
     held = [*graph.held_up_by(cause.nodes), *in_knot]
     waiting = [rank for rank in held if rank not in at_fault]
-    shown = dict.fromkeys([*cause.cycle, *waiting])
+    in_cycle = [rank for rank in cause.ranks if cause.cycle and rank in graph.pending_op_of]
+    shown = dict.fromkeys([*cause.cycle, *in_cycle, *waiting])
 
     def waited_in(rank: int) -> tuple[Row, float | None]:
         wait = waits[rank]
         return graph.pending_op_of[rank].inside.get(rank, wait.row), wait.age_s
 
+    about = _about_op(job, cause.row)
+    if cause.slip and not job.has_step_marks:
+        about["step"] = cause.slip.step
     lives = {job.life(rank) for rank in cause.ranks}
     ages_s = [waits[rank].age_s for rank in held]
     sides = cause.mismatch.sides if cause.mismatch else {}
@@ -164,7 +178,7 @@ def _finding(
         field=cause.mismatch.field if cause.mismatch else None,
         waiting=tuple(sorted(waiting)),
         suspected=cause.suspected,
-        **_about_op(job, cause.row),
+        **about,
         state=lives.pop() if len(lives) == 1 else None,
         waited_s=max((age_s for age_s in ages_s if age_s is not None), default=None),
         sides=tuple(
@@ -176,6 +190,7 @@ def _finding(
         waits=_places(job, map(waited_in, shown)),
         last=_last_places(job, cause.ranks),
         link=cause.link,
+        advice=usual_cause(job, cause),
     )
 
 
@@ -190,7 +205,7 @@ def _places(job: Job, events: Iterable[tuple[Row, float | None]]) -> tuple[Place
         ranks = tuple(sorted(each.rank for each, _ in some))
         age_s = max((age_s for _, age_s in some if age_s is not None), default=None)
         status = next((each.status for each, _ in some if each.status != "ok"), "ok")
-        stack = job.tables.stacks.get(row.stack_id or 0)
+        stack = job.stack_of(row)
         places.append(
             Place(
                 ranks=ranks,

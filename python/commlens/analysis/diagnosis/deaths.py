@@ -42,7 +42,18 @@ def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) 
         return lag(rank, first) > 1 and not (alike and soon)
 
     survivors = _Survivors(job)
-    return {rank for rank in suspects if not follows_another(rank) or survivors.outlived(rank)}
+    firsts = {job.processes[rank].host: rank for rank in reversed(suspects)}
+
+    def is_swept(rank: int) -> bool:
+        """A launcher signals all that are left, and some may take long to go."""
+        earlier = firsts[job.processes[rank].host]
+        return lag(rank, earlier) > 1 and job.end_s(rank) - job.end_s(earlier) < _SWEEP_S
+
+    return {
+        rank
+        for rank in suspects
+        if not follows_another(rank) or (survivors.outlived(rank) and not is_swept(rank))
+    }
 
 
 class _Survivors:

@@ -82,6 +82,7 @@ class Finding:
     step: int | None = None
     region: str | None = None
     user_site: str | None = None
+    advice: str | None = None  # the usual cause, and its mend
     stacks: tuple[Whereabouts, ...] | None = None  # of the ranks at fault, if they were sampled
 
 

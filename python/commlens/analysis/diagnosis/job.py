@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import polars as pl
 
+from commlens.analysis.diagnosis.step_numbers import StepNumbers
 from commlens.analysis.timeline.clocks import offsets_by_ends
 from commlens.analysis.timeline.lanes import COLLECTIVE_LANE, LANE, with_source
-from commlens.analysis.timeline.marks import StepMarks, find_marks
 from commlens.record.layout import Pause
 from commlens.record.samples import Samples
+from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process, Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
 
@@ -47,6 +48,7 @@ class Row(NamedTuple):
     thread: str | None
     region: str | None
     process: int
+    size_bytes: int | None
     step: int | None
     error: str | None
     device: str | None
@@ -71,8 +73,11 @@ class Row(NamedTuple):
 
     @property
     def timed_out(self) -> bool:
-        error = (self.error or "").lower()
-        return "timed out" in error or "timeout" in error
+        return is_timeout(self.error)
+
+
+def is_timeout(error: str | None) -> bool:
+    return any(word in (error or "").lower() for word in ("timed out", "timeout"))
 
 
 class Job:
@@ -122,7 +127,8 @@ class Job:
 
     def rows(self, events: pl.DataFrame) -> list[Row]:
         """Takes some of `events`, whose `status` may have been corrected."""
-        more = self.tables.events(Row._fields[:-2], events["index"])
+        names = (name.removeprefix("size_") for name in Row._fields[:-2])
+        more = self.tables.events(names, events["index"])
         return list(map(Row._make, more.hstack(events.select("status", "lane")).iter_rows()))
 
     @cached_property
@@ -153,17 +159,25 @@ class Job:
         slot = self._slots.get(row.process if row else rank)
         return None if slot is None else self.tables.samples(slot)
 
+    def ranges(self, row: Row) -> pl.DataFrame:
+        """Of the process that launched it."""
+        slot = self._slots[row.process]
+        return self.tables.ranges(slice(slot, slot + 1))
+
+    @property
+    def has_step_marks(self) -> bool:
+        return self._steps.marks is not None
+
     def step_of(self, row: Row) -> int | None:
-        """The step that was marked, or that the optimizer's next step would have ended."""
-        if row.step is not None or (marks := self._marks) is None or marks.source != "optimizer":
-            return row.step
-        own = marks.rows_of(self._slots[row.process])
-        ended = marks.step[own][marks.end_ns[own] < row.launch_ns]
-        return int(ended[-1]) + 1 if len(ended) else 0 if 0 in marks.step[own][:1] else None
+        return (
+            row.step
+            if row.step is not None
+            else self._steps.at(self._slots[row.process], row.launch_ns)
+        )
 
     @cached_property
-    def _marks(self) -> StepMarks | None:
-        return find_marks(self.tables)
+    def _steps(self) -> StepNumbers:
+        return StepNumbers(self.tables)
 
     @cached_property
     def _slots(self) -> dict[int, int]:
@@ -173,6 +187,23 @@ class Job:
         """From its last op until it was last seen."""
         row, seen_ns = self.last_rows.get(rank), self.processes[rank].seen_ns
         return row and seen_ns and max(seen_ns - (row.end_ns or row.launch_ns), 0) / 1e9
+
+    @cached_property
+    def call_keys(self) -> pl.DataFrame:
+        """By call, a `key` that is the same for it on any rank. `sized` has its size in it too."""
+        by_stack = {key: stack.call_key for key, stack in self.tables.stacks.items()}
+        stack = pl.col("stack_id").replace_strict(by_stack, default=None, return_dtype=pl.Int64)
+        site = pl.when(stack.is_null()).then("site")
+        key = pl.struct("op", "root", "purpose", "module", stack=stack, line=site).hash()
+        return self.tables.calls.select(
+            key=key.reinterpret(signed=True),
+            sized=pl.struct("bytes", "dtype", key=key).hash().reinterpret(signed=True),
+            located=stack.is_not_null() | site.is_not_null(),
+            is_bucket=pl.col("purpose").eq_missing("ddp_bucket"),
+        )
+
+    def stack_of(self, row: Row) -> Stack | None:
+        return self.tables.stacks.get(row.stack_id or 0)
 
     def life(self, rank: int) -> Life:
         return self.processes[rank].life if rank in self.processes else Life.NO_RECORD

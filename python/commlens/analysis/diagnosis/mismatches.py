@@ -1,5 +1,6 @@
 """Finds the ops on which ranks disagree."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _COMPARED = ("op", "shape", "layout", "dtype", "reduce_op", "root")  # the first
 _SIDES = ("input", "output")
 _SHIFTING = ("op", "shape")  # after which a group's later ops may be paired wrongly
 _EXAMINED = 50  # kinds of mismatch in one lane
+_MAX_HISTORIES = 32
 _SHOWN_TENSORS = 4
 
 
@@ -26,6 +28,7 @@ class Mismatch:
     sides: dict[str, list[Row]]  # by the field's value, the smallest first
     at_fault: list[int]
     count: int = 1  # ops that differ in the same way
+    suspected: bool = False  # the backend lets it pass, and the job may mean it
 
     @property
     def rows(self) -> list[Row]:
@@ -73,7 +76,7 @@ def find_mismatches(job: Job) -> list[Mismatch]:
 
 def call_signs(tables: Tables) -> pl.Series:
     """Calls of one operation that have the same sign can't be a mismatch, but in their splits."""
-    of_message = pl.struct("bytes", "dtype").hash()
+    of_message = pl.struct("bytes", "dtype", "layout").hash()
     sign = pl.when(IS_MESSAGE).then(of_message).otherwise(pl.struct(_COMPARED).hash())
     return _comparable(tables).select(sign).to_series()
 
@@ -98,7 +101,7 @@ def _comparable(tables: Tables) -> pl.DataFrame:
     """Per call, a value for each of _COMPARED that must be equal on all ranks, or null."""
     calls = tables.calls
     output_ops = [name for name, op in OPS.items() if op.sized_by == "output_shapes"]
-    sized = pl.col("op").is_in([name for name, op in OPS.items() if op.sized_by])
+    sized = pl.col("op").is_in([name for name, op in OPS.items() if op.sized_by]) | IS_MESSAGE
     shapes = pl.when(pl.col("op").is_in(output_ops)).then("output_shapes").otherwise("input_shapes")
     has_splits = pl.col("input_splits").is_not_null() | pl.col("output_splits").is_not_null()
     uneven = (pl.col("op") == "all_to_all") & (
@@ -124,7 +127,7 @@ def _comparable(tables: Tables) -> pl.DataFrame:
     )
     calls = calls.with_columns(key=pl.col("shapes").hash())
     calls = calls.join(distinct, on="key", how="left", maintain_order="left")
-    in_place = pl.col("op").is_in(["all_reduce", "broadcast", "reduce"])
+    in_place = pl.col("op").is_in(["all_reduce", "broadcast", "reduce", "send", "recv"])
     return calls.with_columns(
         shape=pl.when(~pl.col("uneven")).then("elements"), layout=pl.when(in_place).then("layout")
     )
@@ -162,6 +165,7 @@ def _of_collectives(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iter
         .agg(pl.col("index").first(), count=pl.len())
         .filter(pl.int_range(pl.len()).over("lane") < _EXAMINED)
     )
+    budget = iter(range(1, _MAX_HISTORIES))
     for name, indexes, count in ops.select("name", "index", "count").rows():
         members = job.events[sorted(indexes)]
         theirs = calls[members["call"]].to_dicts()
@@ -173,8 +177,39 @@ def _of_collectives(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iter
             for call, row in zip(theirs, job.rows(members), strict=True)
             if call[name] is not None
         ]
-        yield Mismatch.among(field, values, 1 if field in _SHIFTING else count)
+        mismatch = Mismatch.among(field, values, 1 if field in _SHIFTING else count)
+        at_fault = None
+        if field != "op" and next(budget, None):
+            at_fault = _who_changed(job, calls[name], mismatch)
+        yield dataclasses.replace(mismatch, at_fault=at_fault or _odd_without_history(mismatch))
     yield from _of_splits(job, events, calls)
+
+
+def _who_changed(job: Job, values: pl.Series, mismatch: Mismatch) -> list[int] | None:
+    """All but the side that has the value that its call has always had. `values` is by call."""
+    unchanged = []
+    for side in mismatch.sides.values():
+        row = side[-1]
+        own = job.events.filter(
+            pl.col("seq") <= row.seq, rank=row.rank, lane=pl.lit(row.lane, pl.Int64)
+        )
+        keys = job.call_keys["key"].gather(own["call"])
+        history = values.gather(own["call"]).filter(keys == keys[-1])
+        if len(history) > 2 and history.n_unique() == 1:
+            unchanged.append(side)
+    if len(unchanged) != 1:
+        return None
+    return sorted(
+        row.rank for side in mismatch.sides.values() if side is not unchanged[0] for row in side
+    )
+
+
+def _odd_without_history(mismatch: Mismatch) -> list[int]:
+    """Of different ops, neither is the wrong one, unless the few have gone on to a barrier."""
+    few = mismatch.rows[0]
+    if mismatch.field != "op" or few.op == "barrier":
+        return mismatch.at_fault
+    return sorted(row.rank for row in mismatch.rows)
 
 
 def _text(field: str, call: dict[str, Any]) -> str:
@@ -235,20 +270,24 @@ def _compare_parts(job: Job, members: pl.DataFrame, parts: pl.DataFrame) -> Mism
 
 def _of_messages(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[Mismatch]:
     """Gloo and MPI let a recv have room to spare."""
-    events = events.hstack(calls.select("bytes", "dtype", "backend")[events["call"]])
+    events = events.hstack(calls.select("bytes", "dtype", "backend", "layout")[events["call"]])
     pairs = events.filter("sends").join(events.filter(~pl.col("sends")), on=["lane", "seq"])
     exact = pl.col("backend").str.starts_with("nccl") & (pl.col("bytes") != pl.col("bytes_right"))
     misfit = (pl.col("bytes") > pl.col("bytes_right")) | exact
     field = pl.when(pl.col("dtype") != pl.col("dtype_right")).then(pl.lit("dtype"))
-    wrong = (
-        pairs.with_columns(field=field.when(misfit).then(pl.lit("shape")))
-        .drop_nulls("field")
-        .sort("seq")
-        .group_by("rank", "rank_right", maintain_order=True)
-        .agg(pl.col("field", "index", "index_right").first(), count=pl.len())
+    crossed = (pl.col("bytes") == pl.col("bytes_right")) & (
+        pl.col("layout") != pl.col("layout_right")
     )
-    for *_, name, send, recv, count in wrong.rows():
+    wrong = (
+        pairs.with_columns(field=field.when(misfit | crossed).then(pl.lit("shape")), fits=~misfit)
+        .drop_nulls("field")
+        .sort(pl.col("fits") & (pl.col("field") == "shape"), "seq")
+        .group_by("rank", "rank_right", maintain_order=True)
+        .agg(pl.col("field", "fits", "index", "index_right").first(), count=pl.len())
+    )
+    for *_, name, fits, send, recv, count in wrong.rows():
         ends = job.events[[send, recv]]
         texts = [_text(name, call) for call in calls[ends["call"]].to_dicts()]
         if texts[0] != texts[1]:
-            yield Mismatch.among(name, list(zip(texts, job.rows(ends), strict=True)), count)
+            mismatch = Mismatch.among(name, list(zip(texts, job.rows(ends), strict=True)), count)
+            yield dataclasses.replace(mismatch, suspected=name == "shape" and bool(fits))

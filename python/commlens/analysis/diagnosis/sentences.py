@@ -4,11 +4,13 @@ from commlens.analysis.diagnosis.causes import Cause
 from commlens.analysis.diagnosis.findings import Link, Place
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import Mismatch
+from commlens.analysis.diagnosis.slips import Slip
 from commlens.analysis.diagnosis.unmatched import Unmatched
 from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
+from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
 from commlens.tables.job import Life
-from commlens.wording import plural, ranks_text, time_text
+from commlens.wording import plural, ranks_text, size_text, time_text
 
 _SIDES = 4
 _NOUNS = {"op": "the op", "reduce_op": "the reduce op"}
@@ -20,6 +22,7 @@ def op_text(op: Row | Place, *, with_site: bool = True) -> str:
     peer = "any rank" if op.peer is None else f"rank {op.peer}"
     way = {"send": f" to {peer}", "recv": f" from {peer}"}.get(op.op, "")
     named = f"{op.op}{number}{way} on {op.group or 'an unknown group'}"
+    named = op.op if op.op in (INIT, NEW_GROUP, DESTROY) else named
     return call_text(named, op.purpose, op.module, op.where) if with_site else named
 
 
@@ -59,62 +62,125 @@ def describe_unmatched(unmatched: Unmatched) -> str:
 
 
 def describe_stuck(ranks: list[int], idle_s: float) -> str:
-    still = _subject(ranks, "is", "are").capitalize()
+    still = subject(ranks, "is", "are").capitalize()
     return (
         f"{still} still running {time_text(idle_s)} after the last op, and the others have exited."
     )
 
 
-def _subject(ranks: list[int], one: str, many: str | None = None) -> str:
+def subject(ranks: list[int], one: str, many: str | None = None) -> str:
     return f"{ranks_text(ranks)} {one if len(ranks) == 1 else many or one}"
 
 
-def _mismatch(_: Job, cause: Cause) -> str:
+def _mismatch(job: Job, cause: Cause) -> str:
     mismatch, row = cause.mismatch, cause.row
     assert mismatch is not None and row is not None
-    sides = "; ".join(_side(mismatch, *side) for side in list(mismatch.sides.items())[:_SIDES])
-    if cause.shift:
-        ops = plural(abs(cause.shift), "op")
-        slip = f"left out {ops}" if cause.shift > 0 else f"ran {ops} too many"
-        return (
-            f"{ranks_text(cause.ranks)} {slip} at {op_text(row, with_site=False)}, so later ops "
-            f"were paired wrongly: {sides}"
-        )
+    if mismatch.field in ("order", "thread"):
+        return _crossed(job, mismatch, row)
+    if cause.slip:
+        return _slipped(job, cause.slip)
+    sides = "; ".join(_side(*side) for side in list(mismatch.sides.items())[:_SIDES])
     where = op_text(row, with_site=False)
     if mismatch.field == "op":
         where = f"collective #{row.seq} on {row.group}"
     tied = len(cause.ranks) == len(mismatch.rows) > 1
     who = (
-        _subject(cause.ranks, "disagree on")
+        subject(cause.ranks, "disagree on")
         if tied
-        else _subject(cause.ranks, "differs in", "differ in")
+        else subject(cause.ranks, "differs in", "differ in")
     )
     noun = _NOUNS.get(mismatch.field, f"the {mismatch.field}")
     again = f" ({mismatch.count:,} ops differ so)" if mismatch.count > 1 else ""
     return f"{who} {noun} of {where}: {sides}{again}"
 
 
-def _side(mismatch: Mismatch, value: str, rows: list[Row]) -> str:
-    ranks = sorted(row.rank for row in rows)
+def _ranks_of(rows: list[Row]) -> list[int]:
+    return sorted(row.rank for row in rows)
+
+
+def _side(value: str, rows: list[Row]) -> str:
     row = rows[0]
-    if mismatch.field == "site":
-        return f"{ranks_text(ranks)} came from {row.where or 'an unknown line'}"
+    value = call_text(value, row.purpose, row.module, row.where)
+    return f"{subject(_ranks_of(rows), 'has', 'have')} {value}"
+
+
+def _call(job: Job, row: Row, other: Row) -> str:
+    """With as many of its callers as it takes to tell it from the other."""
+    text = call_text(row.op, row.purpose, row.module, row.where)
+    ours, theirs = (
+        [stack.frames[place].short_site for place in stack.user_frames]
+        if (stack := job.stack_of(each))
+        else []
+        for each in (row, other)
+    )
+    callers = (mine for mine, yours in zip(ours, theirs, strict=False) if mine != yours)
+    if ours[:1] == theirs[:1] and (caller := next(callers, None)):
+        return f"{text}, called from {caller}"
+    if row.stack_id == other.stack_id and row.size_bytes != other.size_bytes:
+        return text.replace(row.op, f"{row.op} of {size_text(row.size_bytes)}", 1)
+    return text
+
+
+def _crossed(job: Job, mismatch: Mismatch, row: Row) -> str:
+    sides = list(mismatch.sides.values())[:_SIDES]
+    calls = "; ".join(
+        f"{ranks_text(_ranks_of(rows))} ran {_call(job, rows[0], sides[index == 0][0])}"
+        for index, rows in enumerate(sides)
+    )
+    what = "two threads issue ops" if mismatch.field == "thread" else "ranks make their calls"
+    return f"{what} on {row.group} in different orders. As collective #{row.seq}, {calls}"
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count:,} times")
+
+
+def _slipped(job: Job, slip: Slip) -> str:
+    short, long = (ranks_text(_ranks_of(rows)) for rows in (slip.short, slip.long))
+    counted, next_call = (
+        _call(job, slip.long[0], slip.short[0]),
+        _call(job, slip.short[0], slip.long[0]),
+    )
+    if slip.long[0].purpose == "ddp_bucket" and slip.long[0].where:
+        counted = f"the backward at {slip.long[0].where}"
+    (fewer, more), ops = slip.counts, plural(slip.left_out or 1, "op")
+    usual = f" (as a rule it is {slip.usual:,})" if slip.usual and fewer else ""
+    if slip.new_side is slip.short and slip.at_fault == [0]:
+        told = f"{short} alone ran {next_call}, where {long} ran {counted}"
+        told += f"; rank 0 ran that {_times(fewer)}, and the others {_times(more)}" * (
+            fewer > 1 and not slip.ran_forward
+        )
+    elif slip.at_fault == _ranks_of(slip.long) and not fewer:
+        ran = f"ran {ops} too many," if slip.left_out else "alone ran"
+        told = f"{long} {ran} {counted}, where {short} ran {next_call}"
+    elif slip.at_fault == _ranks_of(slip.long):
+        told = f"{long} ran {counted} {_times(more)}, and {short} ran it {_times(fewer)}{usual}"
+        told += f" before going on to {next_call}"
+    elif fewer:
+        told = f"{short} ran {counted} {_times(fewer)}, and {long} ran it {_times(more)}{usual}"
+        told += f"; {short} then went on to {next_call}"
+    else:
+        told = f"{short} left out {ops}, {counted}, which {long} ran, and went on to {next_call}"
+    if slip.agreed is None:
+        return told
+    step = job.step_of(slip.agreed) if job.has_step_marks else slip.step if fewer else None
+    during = "" if step is None else f"in step {step}, "
     return (
-        f"{_subject(ranks, 'has', 'have')} {call_text(value, row.purpose, row.module, row.where)}"
+        f"{told}. They last agreed {during}at collective #{slip.agreed.seq} on {slip.agreed.group}"
     )
 
 
 def _dead(job: Job, cause: Cause) -> str:
     process = job.processes[cause.ranks[0]]
     if process.life is Life.EXITED:
-        fate = _subject(cause.ranks, f"exited with status {process.exit_code}")
+        fate = subject(cause.ranks, f"exited with status {process.exit_code}")
     elif len(cause.ranks) == len(job.processes) > 1:
         return (
             f"{ranks_text(cause.ranks)} were killed together, as by a scheduler or a user, while "
             "none had long been waiting"
         )
     else:
-        fate = _subject(cause.ranks, "was killed", "were killed")
+        fate = subject(cause.ranks, "was killed", "were killed")
     where = f" (pid {process.pid} on {process.host})" if len(cause.ranks) == 1 else ""
     if cause.suspected:
         where += ", just before the others"
@@ -150,6 +216,13 @@ def _missing(job: Job, cause: Cause) -> str:
         )
     if ranks[0] in cause.pending.inside:
         return f"{ranks_text(ranks)} came to {wanted} only after it had failed"
+    if (
+        (last := job.processes[ranks[0]].set_up.last)
+        and last.op == DESTROY
+        and not job.has_ended(ranks[0])
+    ):
+        where = call_text(DESTROY, None, None, last.stack.where if last.stack else None)
+        return f"{ranks_text(ranks)} went on to {where} without coming to {wanted}"
     if life is Life.EXITED and not job.has_crashed(ranks[0]):
         return f"{ranks_text(ranks)} exited without coming to {wanted}"
     if job.has_ended(ranks[0]):
@@ -157,7 +230,7 @@ def _missing(job: Job, cause: Cause) -> str:
     if life is Life.SAVED:
         return f"{ranks_text(ranks)} had not come to {wanted}"
     state = "alive, but" if life is Life.RUNNING else "stopped by a signal or debugger, and"
-    return f"{_subject(ranks, 'is', 'are')} {state} {has} not come to {wanted}"
+    return f"{subject(ranks, 'is', 'are')} {state} {has} not come to {wanted}"
 
 
 def _stalled(job: Job, cause: Cause) -> str:
@@ -166,11 +239,11 @@ def _stalled(job: Job, cause: Cause) -> str:
     op = op_text(pending.inside.get(ranks[0], cause.row))
     link = f": {link_text(cause.link)}" if cause.link else ""
     if job.life(ranks[0]) is Life.STOPPED:
-        return f"{_subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
+        return f"{subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
     if pending.blocked_on:
         return f"{ranks_text(ranks)} launched {op}, but the GPU is stuck in earlier work"
     if pending.finished:
-        return f"{_subject(ranks, 'is', 'are')} stalled in {op}, which other ranks finished{link}"
+        return f"{subject(ranks, 'is', 'are')} stalled in {op}, which other ranks finished{link}"
     return f"all ranks have come to {op}, but it does not end{link}"
 
 
@@ -186,7 +259,11 @@ def _deadlock(_: Job, cause: Cause) -> str:
     )
 
 
+def error_text(error: str | None) -> str:
+    return (error or "no error was recorded").partition("\n")[0][:300].rstrip(".")
+
+
 def _failed(_: Job, cause: Cause) -> str:
     assert cause.row is not None
-    error = (cause.row.error or "no error was recorded").partition("\n")[0][:300].rstrip(".")
+    error = error_text(cause.row.error)
     return f"on {ranks_text(cause.ranks)}, {op_text(cause.row)} failed: {error}"

@@ -8,7 +8,7 @@ from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.timeline.blocking import SEEN_BLOCKING
 from commlens.tables.job import Life
 
-_LEAST_LONG_S = 0.5  # of a rank that has since ended
+LEAST_LONG_S = 0.5  # of a rank that has since ended
 
 # How sure it is that an unfinished op holds its rank up. The surest is the rank's wait.
 _FAILED, _BLOCKED, _FUTURE, _UNSEEN, _IDLE = range(5)
@@ -57,7 +57,7 @@ def find_waits(job: Job, stuck_after_s: float, *, idle_too: bool = False) -> dic
         until_ns = row.end_ns if row.status == "failed" else process.seen_ns
         patience_s = stuck_after_s
         if job.has_ended(row.rank):
-            patience_s = min(patience_s, max(2 * (head["longest_ns"] or 0) / 1e9, _LEAST_LONG_S))
+            patience_s = min(patience_s, max(2 * (head["longest_ns"] or 0) / 1e9, LEAST_LONG_S))
         waits[row.rank] = Wait(
             row=row,
             since_ns=since_ns,

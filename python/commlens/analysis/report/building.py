@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from commlens.analysis.diagnosis.findings import Finding
 from commlens.analysis.model.findings import DataLoading, Slowdown, SlowGroup, SlowStep, Straggler
 from commlens.analysis.report.breakdown import KEYS, Share, Steps, break_down, summarise_steps
 from commlens.analysis.report.caveats import find_caveats
@@ -70,6 +71,7 @@ class Report:
     best_step_s: float | None = None
     doubt: str | None = None
     processes: tuple[RankProcess, ...] = ()
+    findings: tuple[Finding, ...] = ()  # those of `check`
     data_loading: DataLoading | None = None
     steady_steps: int = field(default=0, repr=False)  # whose ops are on record
 
@@ -127,7 +129,7 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
     exchanges = exchanges_of(uses, analysis.parts)
     clocks = describe_clocks(analysis.arrays, summary.readings)
     unused = [(int(summary.unusable[why]), why.name.lower()) for why in Unusable]
-    caveats = find_caveats(outcome.digest, uses, clocks, whole=len(analysis.windows) == 1)
+    caveats = find_caveats(outcome.digest, uses, clocks, outcome.findings)
     return Report(
         schema=SCHEMA,
         world_size=tables.world_size,
@@ -156,6 +158,7 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
         best_step_s=verdict.best_step_s,
         doubt=verdict.doubt,
         processes=tables.rank_processes(),
+        findings=outcome.findings,
         data_loading=verdict.data_loading,
         steady_steps=int(
             np.isin(steps.steps[steps.steady], summary.sums["steps"].keys["step"]).sum()

@@ -1,26 +1,27 @@
 """What a reader must know before trusting a run's figures."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
-from commlens.analysis.diagnosis.check import check_job
-from commlens.analysis.diagnosis.findings import Link
+from commlens.analysis.diagnosis.bypass import about_ddp
+from commlens.analysis.diagnosis.findings import Finding, Link
 from commlens.analysis.diagnosis.sentences import progress_text
 from commlens.analysis.diagnosis.stacks import about_sampling
 from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.job import Life, Tables
 from commlens.wording import plural, ranks_text, runs_text
 
+ABOUT_FINDINGS = "`commlens check`"  # how the warning begins that repeats the first finding
 _LISTED_RANKS = 4
 
 
 def find_caveats(
-    tables: Tables, uses: pl.DataFrame, clocks: Iterable[Clock], *, whole: bool
+    tables: Tables, uses: pl.DataFrame, clocks: Iterable[Clock], findings: Sequence[Finding]
 ) -> tuple[str, ...]:
-    """Unless they are `whole`, the tables have only a digest of the events."""
     return (
-        *_about_findings(tables, whole=whole),
+        *_about_findings(findings),
+        *about_ddp(tables),
         *_about_ranks(tables),
         *_about_events(tables, uses),
         *_about_channels(tables),
@@ -30,14 +31,11 @@ def find_caveats(
     )
 
 
-def _about_findings(tables: Tables, *, whole: bool) -> Iterator[str]:
-    if findings := check_job(tables).findings:
+def _about_findings(findings: Sequence[Finding]) -> Iterator[str]:
+    if findings:
         verb = "suspects" if findings[0].suspected else "finds"
         count = "a fault" if len(findings) == 1 else f"{len(findings):,} faults, the first"
-        if whole:
-            yield f"`commlens check` {verb} {count}: {findings[0].message}"
-        else:
-            yield f"`commlens check` {verb} a fault: run it for the ranks and the cause"
+        yield f"{ABOUT_FINDINGS} {verb} {count}: {findings[0].message}"
 
 
 def _about_ranks(tables: Tables) -> Iterator[str]:

@@ -10,6 +10,8 @@ import polars as pl
 
 from commlens.analysis.arrays import Integers
 from commlens.analysis.causes.explanation import explain
+from commlens.analysis.diagnosis.check import check_job
+from commlens.analysis.diagnosis.findings import Finding
 from commlens.analysis.model.actions import Actions, actions_of
 from commlens.analysis.model.findings import Verdict
 from commlens.analysis.model.graph import Graph, graph_of
@@ -26,8 +28,10 @@ from commlens.analysis.windows.digest import Signs, digest_of, signs_of, thinned
 from commlens.analysis.windows.summary import Summary, merge, summarise
 from commlens.record.layout import Pause
 from commlens.tables.job import Tables
-from commlens.tables.store import NO_BOUND, FrameStore
+from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
 from commlens.workers import Threads, Workers
+
+_DIAGNOSED_EVENTS = 1_000_000
 
 
 class Outcome(NamedTuple):
@@ -35,6 +39,7 @@ class Outcome(NamedTuple):
     verdict: Verdict
     digest: Tables  # with enough of the events to tell whether `check` has a finding
     steps: list[Integers]  # in each window
+    findings: tuple[Finding, ...]
 
 
 class _Shared(NamedTuple):
@@ -117,12 +122,26 @@ class WindowedAnalysis:
             )
             graphs += self._workers.map(_graph_of_span, (shared, table.slots), spans)
         if digests:
-            launches = thinned(pl.concat(digests)).drop("pinned").sort("process", "number")
-            store = FrameStore(launches, self.arrays.ranks.tolist())
-            tables = dataclasses.replace(tables, store=store)
+            tables = self._with_only(thinned(pl.concat(digests)).drop("pinned"))
+        findings = check_job(tables).findings
+        if findings and digests:
+            # A digest shows that something is wrong, but a slip only shows in the ops before it.
+            findings = check_job(self._with_only(tables.launches, self._newest())).findings
         # On a thread as the windows were, it gets the memory that they have freed.
         [verdict] = Threads().map(self._verdict, table, [graphs])
-        return Outcome(summary, verdict, tables, steps)
+        return Outcome(summary, verdict, tables, steps, findings)
+
+    def _with_only(self, *frames: pl.DataFrame) -> Tables:
+        launches = pl.concat(frames).unique(["process", "number"]).sort("process", "number")
+        return dataclasses.replace(
+            self.tables, store=FrameStore(launches, self.arrays.ranks.tolist())
+        )
+
+    def _newest(self) -> pl.DataFrame:
+        marks = self.tables.store.marks
+        lasts = np.array([each.numbers[-1:].sum() for each in marks])
+        lows = (lasts - _DIAGNOSED_EVENTS // len(marks)).clip(0)
+        return frame_of_launches(self.tables.store.excerpt(lows, lows * 0 + NO_BOUND)())
 
 
 def _analyse(shared: _Shared, window: Window) -> tuple[Summary, pl.DataFrame | None, list[Graph]]:

@@ -1,0 +1,209 @@
+"""Finds the slip behind a mismatch or a hang: a call that some ranks made more often than others.
+
+Ops are matched by number, so one that is left out pairs all later ones wrongly, and the first that
+visibly differs is only a symptom. docs/hangs.md says which side is then at fault.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import Integers
+from commlens.analysis.diagnosis import alignment
+from commlens.analysis.diagnosis.alignment import Count
+from commlens.analysis.diagnosis.job import Job, Row
+from commlens.analysis.diagnosis.sequences import Sequence, sequences_of
+from commlens.tables.ranges import FORWARD
+
+
+@dataclass(frozen=True)
+class Slip:
+    """At the first op where they differ, the `long` side made a call that the `short` left out."""
+
+    field: str
+    short: list[Row]
+    long: list[Row]
+    at_fault: list[int]
+    counts: tuple[int, int] = (0, 0)  # of that call in this round of its loop, by each side
+    usual: int | None = None  # in earlier rounds
+    left_out: int | None = None  # ops, where later ones show that
+    new_side: list[Row] | None = None  # if one side's call had never been made before
+    ran_forward: bool = False  # the short side had, since its last backward pass
+    step: int | None = None
+    agreed: Row | None = None  # the op before
+
+
+def find_slip(job: Job, ours: list[int], theirs: list[Row], symptom: str | None) -> Slip | None:
+    """`ours` differ from `theirs` in the field `symptom`, or never came to their op."""
+    lane, seq = theirs[0].lane, theirs[0].seq or 0
+    # Rank 0 is the likeliest to have lines of its own.
+    pair = sequences_of(job, lane, (max(ours), max(row.rank for row in theirs)), seq)
+    if pair is None:
+        return None
+    trouble = seq - pair[0].first_seq
+    if (
+        trouble < 0
+        or len(pair[1].calls) <= trouble
+        or (len(pair[0].calls) > trouble) != bool(symptom)
+    ):
+        return None
+    # A loop over parameters makes all its calls from one line, and only their sizes differ.
+    for by_size in (False, True) if symptom == "shape" else (False,):
+        mine, yours = (each.sized if by_size else each.calls for each in pair)
+        mine = alignment.in_others_terms(mine, yours, trouble)
+        comparison = _Comparison(job, pair, (mine, yours), ours, lane)
+        if slip := comparison.explain(trouble, symptom, by_size=by_size):
+            return slip
+    return None
+
+
+class _Comparison:
+    """Side 0 is ours, and side 1 theirs."""
+
+    def __init__(
+        self,
+        job: Job,
+        pair: list[Sequence],
+        calls: tuple[Integers, Integers],
+        ours: list[int],
+        lane: int,
+    ) -> None:
+        self._job, self._pair, self._calls = job, pair, calls
+        self._ours, self._lane = set(ours), lane
+
+    def explain(self, trouble: int, symptom: str | None, *, by_size: bool) -> Slip | None:
+        mine, yours = self._calls
+        shifts = alignment.find_shifts(mine, yours, trouble)
+        shifts = [each for each in shifts if symptom or each.left_out > 0]
+        at = shifts[0].at if shifts else trouble
+        if at == len(mine) or mine[at] == yours[at]:
+            return None
+        sides, is_new = self._sides(at), [own[at] not in yours[:at] for own in self._calls]
+        if not shifts and alignment.swapped_length(mine, yours, at):
+            return self._swap(at, sides)
+        # One call in the place of another is no slip.
+        if not shifts and (
+            all(is_new) or symptom not in ("op", "shape") or (by_size and any(is_new))
+        ):
+            return None
+
+        shorts = [int(each.left_out < 0) for each in shifts] or [0, 1]
+        readings = [(short, self._count(at, short)) for short in shorts]
+        short, count = max(readings, key=lambda each: self._merit(each[0], each[1], is_new))
+        if (
+            not shifts
+            and is_new[short]
+            and not alignment.opens_round(yours[:at], self._calls[1 - short][at])
+        ):
+            short, count = (
+                1 - short,
+                Count(0, None, 0),
+            )  # no loop ends there, so it is a call too many
+        long = 1 - short
+        is_new[short] &= not is_new[long]  # the long side came to that call too, only later
+        changed = self._changed(short, count, is_new, sides)
+        if by_size and changed is None:
+            return None
+        counts = (
+            count.now,
+            count.now + self._run_length(at, long, shifts[0].left_out if shifts else None),
+        )
+        new_side = sides[is_new.index(True)] if is_new.count(True) == 1 else None
+        field = "count"
+        if count.now == 0 or (new_side and [row.rank for row in new_side] == [0]):
+            if at < trouble and sides[0][0].site != sides[1][0].site:
+                field = "site"
+            elif sides[0][0].op != sides[1][0].op:
+                field = "op"
+        at_fault = sides[changed] if changed is not None else [*sides[0], *sides[1]]
+        return Slip(
+            field=field,
+            short=sides[short],
+            long=sides[long],
+            at_fault=sorted(row.rank for row in at_fault),
+            counts=counts,
+            usual=count.usual,
+            left_out=abs(shifts[0].left_out) if shifts else None,
+            new_side=new_side,
+            ran_forward=self._ran_forward(short, at),
+            step=self._step(sides[short][0], count),
+            agreed=self._row(short, at - 1) if at else None,
+        )
+
+    def _row(self, side: int, at: int) -> Row:
+        return self._job.rows(self._job.events[[int(self._pair[side].indexes[at])]])[0]
+
+    def _step(self, row: Row, count: Count) -> int | None:
+        """Where steps are only inferred, none is shorter than a round of the loop."""
+        job, step = self._job, self._job.step_of(row)
+        if (
+            job.has_step_marks
+            or not count.usual
+            or self._pair[0].first_seq > 1
+            or not job.tables.stacks
+        ):
+            return step
+        return count.rounds if step is None else min(step, count.rounds)
+
+    def _ran_forward(self, side: int, at: int) -> bool:
+        """By what came before the op, since one that has failed has lost its count."""
+        own = self._pair[side]
+        if not len(buckets := np.flatnonzero(own.is_bucket[:at])):
+            return False
+        last = self._row(side, int(buckets[-1]))
+        passes = self._job.ranges(last).filter(pl.col("name").str.starts_with(FORWARD[0]))
+        since = passes["start_ns"].is_between(last.launch_ns, self._row(side, at).launch_ns)
+        return bool(since.any() or own.forward[at - 1] > own.forward[buckets[-1]])
+
+    def _sides(self, at: int) -> list[list[Row]]:
+        """Every rank's op there. A rank that has neither side's call stays with its own side."""
+        job, seq = self._job, self._pair[0].first_seq + at
+        events = job.events.filter(lane=pl.lit(self._lane, pl.Int64), seq=seq)
+        keys = job.call_keys["sized"].gather(events["call"]).to_list()
+        mine, yours = (each.sized[at] for each in self._pair)
+        sides: list[list[Row]] = [[], []]
+        for row, key in zip(job.rows(events), keys, strict=True):
+            is_ours = key == mine or (key != yours and row.rank in self._ours)
+            sides[not is_ours].append(row)
+        return sides
+
+    def _count(self, at: int, short: int) -> Count:
+        """Of the call that the other side made there."""
+        looped, following = self._calls[1 - short][at], self._calls[short][at]
+        opens = self._pair[short].opens_pass()
+        return alignment.count_rounds(self._calls[short][:at][opens[:at]], looped, following)
+
+    def _run_length(self, at: int, long: int, left_out: int | None) -> int:
+        """How often the long side went on making that call."""
+        calls, opens = self._calls[long][at:], self._pair[long].opens_pass()[at:]
+        ends = np.flatnonzero(calls == self._calls[1 - long][at])
+        end = abs(left_out) if left_out else ends[0] if len(ends) else len(calls)
+        return max(int((opens & (calls == calls[0]))[:end].sum()), 1)
+
+    def _merit(self, short: int, count: Count, is_new: list[bool]) -> tuple[object, ...]:
+        """Either side can be read as the short one. The inner loop is the one to be counted."""
+        usual = count.usual or 0
+        return is_new[short], usual > 0, max(usual, count.now), count.now < usual
+
+    def _changed(
+        self, short: int, count: Count, is_new: list[bool], sides: list[list[Row]]
+    ) -> int | None:
+        """The side that left its own routine, if that can be told."""
+        if is_new.count(True) == 1:
+            new = is_new.index(True)
+            # Most ranks also come to something new when a loop ends as it should.
+            if len(sides[new]) <= len(sides[1 - new]):
+                return new
+        elif count.usual is not None and count.now <= count.usual:
+            return short if count.now < count.usual else 1 - short
+        elif count.rounds > 1:
+            return None
+        return short if len(sides[short]) < len(sides[1 - short]) else None
+
+    def _swap(self, at: int, sides: list[list[Row]]) -> Slip:
+        changed = [alignment.breaks_routine(own[: at + 1]) for own in self._calls]
+        at_fault = (
+            sides[changed.index(True)] if changed.count(True) == 1 else [*sides[0], *sides[1]]
+        )
+        return Slip("order", sides[0], sides[1], sorted(row.rank for row in at_fault))

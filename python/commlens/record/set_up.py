@@ -1,0 +1,87 @@
+"""A process's calls of init_process_group, new_group and destroy_process_group."""
+
+import functools
+import itertools
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.record import layout
+from commlens.record.definitions import DamagedError, Definitions
+from commlens.record.header import parse_header
+from commlens.record.image import marks_of
+from commlens.record.layout import Image, Mark
+from commlens.record.stacks import Stack
+
+INIT, NEW_GROUP, DESTROY = "init_process_group", "new_group", "destroy_process_group"
+
+
+class SetUpCall(NamedTuple):
+    op: str
+    address: str | None
+    world_size: int
+    member_runs: tuple[range, ...]
+    site: str | None
+    stack: Stack | None
+    thread: str | None
+    place: int  # among the groups that all ranks must make in the same order, or 0
+    status: str
+    start_ns: int
+    end_ns: int | None
+    error: str | None
+
+    @property
+    def members(self) -> list[int]:
+        return list(itertools.islice(itertools.chain(*self.member_runs), self.world_size))
+
+
+class SetUp(NamedTuple):
+    """A rank of a large job makes thousands of groups, so only this much is kept of its calls."""
+
+    last: SetUpCall | None = None
+    packed_groups: bytes = b""  # one object for all ranks that made the same
+
+    @property
+    def groups(self) -> dict[int, int]:
+        """By place, a hash of the members."""
+        return dict(struct.iter_unpack("<qq", self.packed_groups))
+
+
+def summarise_set_up(marks: NDArray[Any], definitions: Definitions) -> SetUp:
+    """Takes cells of `layout.SET_UP`, oldest first."""
+    if not len(marks):
+        return SetUp()
+    counted = marks[marks["place"] != 0]
+    groups = np.column_stack([counted["place"], counted["members"]]).tobytes()
+    return SetUp(_call(marks[-1], definitions), _shared(groups))
+
+
+def find_new_group(image: Image, place: int) -> SetUpCall | None:
+    header = parse_header(image[: layout.HEADER_BYTES].tobytes())
+    marks = marks_of(image, Mark.SET_UP).view(layout.SET_UP)[:, 0]
+    definitions = Definitions(image, header.rank, header.events)
+    return next((_call(mark, definitions) for mark in marks[marks["place"] == place]), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(groups: bytes) -> bytes:
+    return groups
+
+
+def _call(mark: Any, definitions: Definitions) -> SetUpCall | None:
+    call, caller, error = mark["uses"].tolist()
+    try:
+        status = layout.STATUSES[layout.STATUS.of(mark["stamp"])]
+        return SetUpCall(
+            *definitions.set_up(call),
+            *definitions.caller(caller)[:3],
+            place=int(mark["place"]),
+            status=status,
+            start_ns=int(mark["start_ns"]),
+            end_ns=None if status == "pending" else int(mark["end_ns"]),
+            error=definitions.text(error) if status == "failed" else None,
+        )
+    except (DamagedError, IndexError):
+        return None

@@ -1,0 +1,92 @@
+"""The hangs that people really have, on Gloo. benchmarks/hangs.py repeats them."""
+
+import random
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import commlens
+from commlens.views.diagnosis import check_text
+from commlens.views.terminal import report_text
+from support import hangs
+from support.cli import source_of
+from support.hangs import HANGS, average, checks_of, verdict_of
+
+
+@pytest.mark.parametrize("name", HANGS)
+def test_the_verdict_is_the_same_live_and_after_a_kill(hook_built, tmp_path, name):
+    hang = HANGS[name]
+    for check in checks_of(hang, tmp_path):
+        text = check_text(check)
+        assert verdict_of(check) == [hang[1:4]], text
+        lines = [source_of(f"{hangs.__file__}:{n}") for n in re.findall(r"hangs.py:(\d+)", text)]
+        assert hang.line is None or any(line.endswith(f"# {hang.line}") for line in lines), text
+        assert hang.said in text
+    report = report_text(commlens.load(tmp_path).report())
+    assert report.startswith(text.partition("\n")[0]) and "No rank holds" not in report
+
+
+@pytest.mark.parametrize("reduces", ["nothing", "by hand", "through DDP"])
+def test_a_ddp_model_that_is_bypassed_gets_a_warning(record, reduces):
+    def job(rank):
+        model = DistributedDataParallel(nn.Linear(32, 32))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(5):
+            loss = (model if reduces == "through DDP" else model.module)(torch.ones(32)).sum()
+            loss.backward()
+            for parameter in model.parameters() if reduces == "by hand" else ():
+                dist.all_reduce(parameter.grad)
+            optimizer.step()
+            dist.all_reduce(torch.ones(5))
+
+    run = commlens.load(record(job))
+    for warnings in (run.check().warnings, run.report().warnings):
+        assert any("no gradient was reduced" in each for each in warnings) == (reduces == "nothing")
+
+
+def test_ranks_may_come_to_one_op_in_ways_of_their_own(record):
+    def job(rank):
+        chance, pool = random.Random(rank), ThreadPoolExecutor(3)
+        dist.new_group([rank])
+        dist.new_group([0, 1], use_local_synchronization=True)
+        for _ in range(30):
+            if chance.random() < 0.5:
+                average(1.0)
+            else:
+                average(0.0)
+        for source in range(3):
+            if rank == source:
+                dist.broadcast_object_list([1], source)
+            else:
+                dist.broadcast_object_list([None], source)
+        for _ in range(6):
+            pool.submit(average, 1.0).result()
+        if rank == 0:
+            dist.all_reduce(torch.ones(1))
+            helper = threading.Thread(target=average, args=(1.0,))
+            helper.start()
+            helper.join()
+        else:
+            dist.all_reduce(torch.zeros(1))
+            average(1.0)
+        dist.destroy_process_group()
+
+    assert commlens.load(record(job, 3)).check().findings == ()
+
+
+def test_an_init_that_failed_and_was_tried_again_leaves_one_record(run_job, tmp_path):
+    def job(rank):
+        with pytest.raises((ValueError, AssertionError, RuntimeError)):
+            dist.init_process_group("nothing:", store=dist.HashStore(), rank=2, world_size=5)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+
+    run_job(job, 1, {"COMMLENS_DIR": tmp_path}, join=False)
+    check = commlens.load(*tmp_path.iterdir()).check()
+    assert (check.world_size, check.events, check.findings, check.warnings) == (1, 1, (), ())
