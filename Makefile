@@ -38,7 +38,8 @@ test-cpp: native-tests
 	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300
 
 test-python: native-tests
-	$(BIN)/pytest -m 'not slow and not frameworks'
+	$(BIN)/pytest -m 'not slow' tests/unit --numprocesses $(JOBS) --maxprocesses 4
+	$(BIN)/pytest -m 'not slow' --ignore tests/unit --ignore tests/frameworks
 
 test-slow: hook
 	$(BIN)/pytest -m slow

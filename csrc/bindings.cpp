@@ -135,10 +135,11 @@ PYBIND11_MODULE(_commlens, module) {
   module.def("install", &installForPython);
   module.def("configure", [](const std::string& directory, size_t limit_bytes,
                              std::optional<bool> mirror, bool sampler) {
-    Recorder::get().configure({.directory = directory,
-                               .limit_bytes = limit_bytes,
-                               .mirror = mirror,
-                               .start_sampler = sampler ? python::startSampler : nullptr});
+    Recorder::get().configure(
+        {.directory = directory,
+         .limit_bytes = limit_bytes,
+         .mirror = mirror,
+         .start_sampler = sampler ? python::startSampler : python::declineSampler});
   });
   module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
   module.def("set_region", &setRegion);

@@ -147,6 +147,10 @@ void startSampler(record::Writer& writer) {
   sampling_process = getpid();
 }
 
+void declineSampler(record::Writer& writer) {
+  writer.markSampling(record::Sampling::kOff);
+}
+
 bool isSampling() {
   return sampling_process == getpid();
 }

@@ -9,6 +9,9 @@ namespace commlens::python {
 /// Samples until the process exits, or notes in the record why it can't.
 void startSampler(record::Writer& writer);
 
+/// In its place, for a job that has turned it off.
+void declineSampler(record::Writer& writer);
+
 /// Whether it has found that it can.
 [[nodiscard]] bool isSampling();
 

@@ -25,7 +25,7 @@ inline constexpr int32_t kUnknownExitCode = -1;
 enum class Pause : uint32_t { kNever, kEarlier, kNow };
 
 /// Whether the process's Python stacks are sampled, or why not.
-enum class Sampling : uint32_t { kOff, kOn, kWithoutWaits, kForbidden, kUnknownPython };
+enum class Sampling : uint32_t { kNoSampler, kOn, kWithoutWaits, kForbidden, kUnknownPython, kOff };
 
 struct Header {
   std::array<char, 16> magic;

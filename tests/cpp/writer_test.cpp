@@ -89,6 +89,43 @@ class WriterTest : public testing::Test {
   std::unique_ptr<Writer> writer_;
 };
 
+TEST_F(WriterTest, StacksSamplesAndSetUpCallsShareAWrappingRing) {
+  open(Storage::inMemory(4 * kSmall));
+  const auto stack_of = [](int64_t seed) {
+    Stack stack;
+    for (int64_t depth = 0; depth < 6; ++depth) {
+      const std::string name = std::to_string(seed % (1 + (depth * depth * 7)));
+      stack.push(std::make_shared<Function>("/job/" + name + ".py", std::nullopt, name), 1);
+    }
+    return stack;
+  };
+  std::jthread sampler([&] {
+    for (int64_t look = 0; look < 3000; ++look) {
+      const Stack stack = stack_of(look);
+      const Sample sample{.thread = static_cast<int32_t>(look % 3), .stack = &stack};
+      writer_->addSamples({&sample, 1}, look * 10'000'000, (look + 1) * 10'000'000, 10'000'000);
+    }
+  });
+  for (int64_t index = 0; index < 3000; ++index) {
+    const AllReduce op(index);
+    const Stack stack = stack_of(index);
+    const Launch launch{
+        .call = &op.call, .group = &group_, .stack = &stack, .step = static_cast<uint64_t>(index)};
+    finish(writer_->begin(launch));
+    writer_->endSetUp(writer_->beginSetUp({.op = "new_group"}, launch), 1, std::to_string(index));
+  }
+  sampler.join();
+  expectEveryEventWhole();
+  size_t runs = 0;
+  for (const Cell& cell : view().all(Kind::kMark)) {
+    for (size_t run = 0; cell.holds(Mark::kSamples) && run < kCountBits.get(cell.stamp); ++run) {
+      ASSERT_EQ(view().payload(cell.samples.stacks.at(run)), packLine(1).payload);
+      ++runs;
+    }
+  }
+  EXPECT_GT(runs, 20);
+}
+
 TEST_F(WriterTest, AnEventIsPendingUntilItIsFinished) {
   const Ticket ticket = begin(4);
   EXPECT_EQ(statusOf(events().at(0)), Status::kPending);

@@ -88,7 +88,7 @@ def test_a_pending_op_outlives_the_wrap(run_job, tmp_path):
     assert commlens.load(tmp_path).report().dropped == 3002 - len(events) > 0
     size_bytes = next(tmp_path.glob("rank-0.*")).stat().st_size
     assert size_bytes <= 2**16
-    assert size_bytes / len(events) <= 64
+    assert size_bytes / len(events) <= 64 / (7 / 8)  # an eighth is for samples
 
 
 def test_memory_is_flat_with_a_new_shape_each_time(run_job):

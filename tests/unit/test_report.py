@@ -61,6 +61,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         "warnings": [],
     }
     assert {key: report[key] for key in head} == head
+    assert report["steps"].pop("between_after") == []
     assert report["steps"] == pytest.approx(
         {"count": 5, "mean_s": 0.1, "source": "marked", "estimated": False}
         | {"wait_s": 0.01, "transfer_s": 0.01, "idle_s": 0.08, "blocked_s": 0.02, "overlapped_s": 0}

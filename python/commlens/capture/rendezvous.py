@@ -27,7 +27,10 @@ def of_store(store: Any) -> Rendezvous:
 
 def expected_world(arguments: Mapping[str, Any]) -> tuple[int, int, Rendezvous] | None:
     """The rank and the size that init_process_group will take, if they can be told beforehand."""
-    if str(arguments.get("backend")).lower() == "mpi":
+    backend = str(arguments.get("backend")).lower()
+    if backend == "fake":  # which meets nobody
+        return None
+    if backend == "mpi":
         launched = settings.launcher_place()
         return (*launched[:2], Rendezvous()) if launched and launched[0] < launched[1] else None
     url = urlparse(arguments.get("init_method") or "env://")

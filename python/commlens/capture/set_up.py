@@ -52,8 +52,9 @@ def watch(extension: Any, groups: GroupWatcher) -> None:
 
 
 def _of_members(op: str, ranks: Any, place: int = 0) -> _Call | None:
-    # Reading an iterator would use it up.
-    if not dist.is_initialized() or not (ranks is None or hasattr(ranks, "__len__")):
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return None
+    if ranks is not None and not hasattr(ranks, "__len__"):  # reading it would use it up
         return None
     size = dist.get_world_size()
     members = None if ranks is None or len(ranks) == size else sorted(map(int, ranks))

@@ -13,12 +13,12 @@ def watch(extension: Any) -> None:
 
     @functools.wraps(start)
     def start_declared(thread: Any) -> None:
-        declare = extension.thread_starter()
+        declare, name = extension.thread_starter(), _name_of(thread)
 
         # A new thread calls this before it runs, and it doesn't stay on the stack.
         def set_native_id() -> None:
             type(thread)._set_native_id(thread)
-            declare(_name_of(thread))
+            declare(name)
 
         vars(thread)["_set_native_id"] = set_native_id
         try:

@@ -55,7 +55,7 @@ class Attempt:
         """It has not found all its ranks. NCCL lets them come as far as their first op."""
         headers = (file.header for file in self.files.values())
         return not self.is_whole and all(
-            each.events <= 1 and each.sampling is not None for each in headers
+            each.events <= 1 and each.version > 1 and each.exit_code != 0 for each in headers
         )
 
     def is_sought_by(self, stray: "Attempt") -> bool:

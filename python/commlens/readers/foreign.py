@@ -158,6 +158,7 @@ def frames_of(by_rank: dict[int, list[Draft]]) -> tuple[pl.DataFrame, pl.DataFra
     """The launches and the calls."""
     drafts = list(itertools.chain.from_iterable(by_rank.values()))
     events = frame_of(drafts, pl.Schema(LAUNCH_SCHEMA | CALL_SCHEMA))
+    events = events.with_columns(where=pl.coalesce("where", pl.col("site").str.replace(".*/", "")))
     processes = [rank for rank, own in by_rank.items() for _ in own]
     key = pl.struct(pl.col(*CALL_SCHEMA).hash()).hash()
     events = events.with_columns(process=pl.Series(processes, dtype=pl.Int64), key=key)

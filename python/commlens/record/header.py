@@ -48,6 +48,7 @@ class Header:
     restart: int
     late_import: bool
     pid_namespace: int
+    version: int
     cells: int
     events: int
     steps: int
@@ -57,7 +58,7 @@ class Header:
     exit_code: int | None
     mirror_round: int
     pause: layout.Pause
-    sampling: layout.Sampling | None  # None in a format that has no samples
+    sampling: layout.Sampling | None  # None if its writer had no sampler
     sampled_ns: int
     sample_period_ns: int
 
@@ -75,7 +76,7 @@ def parse_header(start: bytes) -> Header:
         identity = msgspec.msgpack.decode(packed, type=_Identity)
         state = layout.State(raw["state"])
         pause = layout.Pause(raw["pause"])
-        sampling = layout.Sampling(raw["sampling"]) if raw["version"] > 1 else None
+        sampling = layout.Sampling(raw["sampling"]) if raw["sampling"] else None
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise InputError(f"its header is damaged ({error})") from error
     if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
@@ -85,6 +86,7 @@ def parse_header(start: bytes) -> Header:
             name: text(value) if isinstance(value, bytes) else value
             for name, value in msgspec.structs.asdict(identity).items()
         },  # type: ignore[arg-type]
+        version=raw["version"],
         cells=raw["cells"],
         events=raw["events"],
         steps=raw["steps"],

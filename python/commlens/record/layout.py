@@ -151,11 +151,11 @@ class Pause(enum.IntEnum):
 
 
 class Sampling(enum.IntEnum):
-    OFF = 0
     ON = 1
     WITHOUT_WAITS = 2  # the kernel doesn't count the time that a thread waits for a CPU
     FORBIDDEN = 3
     UNKNOWN_PYTHON = 4
+    OFF = 5
 
 
 class Kind(enum.IntEnum):

@@ -4,7 +4,7 @@ import sys
 
 import deepspeed
 import torch
-from workload import MICROBATCHES, Model, training_samples
+from workload import MICROBATCHES, MISTAKE, Model, training_samples
 
 deepspeed.init_distributed("gloo")
 model = Model()
@@ -21,4 +21,6 @@ engine = deepspeed.initialize(
 for batch in torch.utils.data.DataLoader(training_samples(ranks=1)):
     engine.backward(engine(**batch)["loss"])
     engine.step()
+    if MISTAKE == "save" and (engine.global_rank, engine.global_steps) == (0, 4):
+        engine.save_checkpoint("saved")  # save
 torch.distributed.destroy_process_group()

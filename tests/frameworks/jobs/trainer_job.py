@@ -1,5 +1,14 @@
-from transformers import Trainer, TrainingArguments
-from workload import MICROBATCHES, STEPS, Model, Samples, training_samples
+import time
+
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from workload import MICROBATCHES, MISTAKE, STEPS, Model, Samples, training_samples
+
+
+class Uploader(TrainerCallback):
+    def on_log(self, arguments, state, control, **_):
+        if MISTAKE == "upload" and state.is_world_process_zero:
+            time.sleep(0.5)  # upload
+
 
 arguments = TrainingArguments(
     output_dir="output",
@@ -17,5 +26,10 @@ arguments = TrainingArguments(
 )
 evaluated = Samples(12, training=False)
 trainer = Trainer(Model(), arguments, train_dataset=training_samples(), eval_dataset=evaluated)
+trainer.add_callback(Uploader())
 trainer.train()
+if MISTAKE == "evaluate":
+    if trainer.is_world_process_zero():
+        trainer.evaluate()  # evaluate
+    trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()

@@ -12,6 +12,7 @@ from torch import nn
 STEPS, MICROBATCHES = 16, 2
 SLOW_RANK, LOAD_S, FORWARD_S = 1, 0.05, 0.04
 WIDTH = 32
+MISTAKE = os.environ.get("MISTAKE")  # which a job then makes, on the line with that comment
 
 
 class Samples(torch.utils.data.Dataset):
@@ -23,7 +24,7 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if self.training and int(os.environ.get("RANK") or os.environ["LOCAL_RANK"]) == SLOW_RANK:
-            time.sleep(LOAD_S)
+            time.sleep(LOAD_S * (MISTAKE is None))
         values = torch.full([WIDTH], index / self.count)
         return {"inputs": values, "labels": values.flip(0)}
 

@@ -87,7 +87,8 @@ def breaks_routine(calls: Integers) -> bool:
         return False
     earlier = lengths[:-1][runs[:-1] == runs[-1]]
     if lengths[-1] > 1:
-        return len(earlier) > 1 and not np.ptp(earlier) and lengths[-1] > earlier[0]
+        is_routine = len(earlier) > 1 or list(earlier) == [1]
+        return is_routine and not np.ptp(earlier) and lengths[-1] > earlier[0]
     before = np.flatnonzero(runs[:-2] == runs[-2])
     alike = lengths[before[runs[before + 1] == runs[-1]]]
     if not len(alike):

@@ -78,14 +78,12 @@ def find_slip_in_cycle(
         history, following, looped = calls[short][:-1], calls[short][-1], calls[long][-1]
         now, usual, rounds = count_rounds(history, looped, following)
         if short == 1:
-            slipped = now == usual
-        else:
-            slipped = (
-                now < usual
-                if usual
-                else not rounds and at_fault != [0] and opens_round(history, looped)
-            )
-        if slipped and now > 0:
+            slipped = 1 < now == usual
+        elif usual:
+            slipped = 0 < now < usual
+        else:  # in its first round; rank 0 is likelier to have made a call of its own
+            slipped = now > 1 and not rounds and at_fault != [0] and opens_round(history, looped)
+        if slipped:
             counts, step = (now, now + 1), job.step_of(sides[short][0])
             return Slip("count", sides[short], sides[long], at_fault, counts, usual, step=step)
     return None

@@ -207,7 +207,8 @@ def _who_changed(job: Job, values: pl.Series, mismatch: Mismatch) -> list[int] |
 def _odd_without_history(mismatch: Mismatch) -> list[int]:
     """Of different ops, neither is the wrong one, unless the few have gone on to a barrier."""
     few = mismatch.rows[0]
-    if mismatch.field != "op" or few.op == "barrier":
+    # Other inputs than a record with stacks may just not show the history that there was.
+    if mismatch.field != "op" or few.op == "barrier" or few.thread is None:
         return mismatch.at_fault
     return sorted(row.rank for row in mismatch.rows)
 

@@ -147,9 +147,8 @@ def _slipped(job: Job, slip: Slip) -> str:
     usual = f" (as a rule it is {slip.usual:,})" if slip.usual and fewer else ""
     if slip.new_side is slip.short and slip.at_fault == [0]:
         told = f"{short} alone ran {next_call}, where {long} ran {counted}"
-        told += f"; rank 0 ran that {_times(fewer)}, and the others {_times(more)}" * (
-            fewer > 1 and not slip.ran_forward
-        )
+        if fewer > 1 and not slip.ran_forward:
+            told += f"; rank 0 ran that {_times(fewer)}, and the others {_times(more)}"
     elif slip.at_fault == _ranks_of(slip.long) and not fewer:
         ran = f"ran {ops} too many," if slip.left_out else "alone ran"
         told = f"{long} {ran} {counted}, where {short} ran {next_call}"

@@ -11,7 +11,7 @@ import polars as pl
 
 from commlens.analysis.arrays import Integers
 from commlens.analysis.diagnosis import alignment
-from commlens.analysis.diagnosis.alignment import Count
+from commlens.analysis.diagnosis.alignment import Count, Shift
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.sequences import Sequence, sequences_of
 from commlens.tables.ranges import FORWARD
@@ -83,53 +83,44 @@ class _Comparison:
         if not shifts and alignment.swapped_length(mine, yours, at):
             return self._swap(at, sides)
         # One call in the place of another is no slip.
-        if not shifts and (
-            all(is_new) or symptom not in ("op", "shape") or (by_size and any(is_new))
-        ):
+        replaced = all(is_new) or symptom not in ("op", "shape") or (by_size and any(is_new))
+        if replaced and not shifts:
             return None
-
-        shorts = [int(each.left_out < 0) for each in shifts] or [0, 1]
-        readings = [(short, self._count(at, short)) for short in shorts]
-        short, count = max(readings, key=lambda each: self._merit(each[0], each[1], is_new))
-        if (
-            not shifts
-            and is_new[short]
-            and not alignment.opens_round(yours[:at], self._calls[1 - short][at])
-        ):
-            short, count = (
-                1 - short,
-                Count(0, None, 0),
-            )  # no loop ends there, so it is a call too many
-        long = 1 - short
+        short, count = self._choose_loop(at, shifts, is_new)
+        long, left_out = 1 - short, abs(shifts[0].left_out) if shifts else None
         is_new[short] &= not is_new[long]  # the long side came to that call too, only later
         changed = self._changed(short, count, is_new, sides)
         if by_size and changed is None:
             return None
-        counts = (
-            count.now,
-            count.now + self._run_length(at, long, shifts[0].left_out if shifts else None),
-        )
-        new_side = sides[is_new.index(True)] if is_new.count(True) == 1 else None
-        field = "count"
-        if count.now == 0 or (new_side and [row.rank for row in new_side] == [0]):
-            if at < trouble and sides[0][0].site != sides[1][0].site:
-                field = "site"
-            elif sides[0][0].op != sides[1][0].op:
-                field = "op"
-        at_fault = sides[changed] if changed is not None else [*sides[0], *sides[1]]
+        new_side = sides[is_new.index(True)] if any(is_new) else None
+        is_one_call = count.now == 0 or [row.rank for row in new_side or ()] == [0]
         return Slip(
-            field=field,
+            field=_field_of_one_call(sides, fitted=at < trouble) if is_one_call else "count",
             short=sides[short],
             long=sides[long],
-            at_fault=sorted(row.rank for row in at_fault),
-            counts=counts,
+            at_fault=_ranks_of(sides, changed),
+            counts=(count.now, count.now + self._run_length(at, long, left_out)),
             usual=count.usual,
-            left_out=abs(shifts[0].left_out) if shifts else None,
+            left_out=left_out,
             new_side=new_side,
             ran_forward=self._ran_forward(short, at),
             step=self._step(sides[short][0], count),
             agreed=self._row(short, at - 1) if at else None,
         )
+
+    def _choose_loop(self, at: int, shifts: list[Shift], is_new: list[bool]) -> tuple[int, Count]:
+        """Either side can be read as the short one. The inner loop is the one to be counted."""
+
+        def merit(reading: tuple[int, Count]) -> tuple[int, ...]:
+            short, (now, usual, _) = reading
+            return is_new[short], bool(usual), max(usual or 0, now), now < (usual or 0)
+
+        shorts = [int(each.left_out < 0) for each in shifts] or [0, 1]
+        short, count = max(((each, self._count(at, each)) for each in shorts), key=merit)
+        may_end = alignment.opens_round(self._calls[1][:at], self._calls[1 - short][at])
+        if is_new[short] and not shifts and not may_end:
+            return 1 - short, Count(0, None, 0)  # so the new call is one too many
+        return short, count
 
     def _row(self, side: int, at: int) -> Row:
         return self._job.rows(self._job.events[[int(self._pair[side].indexes[at])]])[0]
@@ -178,13 +169,8 @@ class _Comparison:
         """How often the long side went on making that call."""
         calls, opens = self._calls[long][at:], self._pair[long].opens_pass()[at:]
         ends = np.flatnonzero(calls == self._calls[1 - long][at])
-        end = abs(left_out) if left_out else ends[0] if len(ends) else len(calls)
+        end = left_out or ends.min(initial=len(calls))
         return max(int((opens & (calls == calls[0]))[:end].sum()), 1)
-
-    def _merit(self, short: int, count: Count, is_new: list[bool]) -> tuple[object, ...]:
-        """Either side can be read as the short one. The inner loop is the one to be counted."""
-        usual = count.usual or 0
-        return is_new[short], usual > 0, max(usual, count.now), count.now < usual
 
     def _changed(
         self, short: int, count: Count, is_new: list[bool], sides: list[list[Row]]
@@ -203,7 +189,17 @@ class _Comparison:
 
     def _swap(self, at: int, sides: list[list[Row]]) -> Slip:
         changed = [alignment.breaks_routine(own[: at + 1]) for own in self._calls]
-        at_fault = (
-            sides[changed.index(True)] if changed.count(True) == 1 else [*sides[0], *sides[1]]
-        )
-        return Slip("order", sides[0], sides[1], sorted(row.rank for row in at_fault))
+        side = changed.index(True) if changed.count(True) == 1 else None
+        return Slip("order", sides[0], sides[1], _ranks_of(sides, side))
+
+
+def _ranks_of(sides: list[list[Row]], side: int | None) -> list[int]:
+    """Of one side, or of both."""
+    return sorted(row.rank for rows in (sides if side is None else [sides[side]]) for row in rows)
+
+
+def _field_of_one_call(sides: list[list[Row]], *, fitted: bool) -> str:
+    ours, theirs = sides[0][0], sides[1][0]
+    if fitted and ours.site != theirs.site:
+        return "site"
+    return "op" if ours.op != theirs.op else "count"
