@@ -175,6 +175,8 @@ def opened_whole(version):
 def test_format_version_1_still_opens():
     run = opened_whole(1)
     assert run.report().steps.count == 2
+    new = run.events.select("user_site", "stack", "purpose", "module", "thread")
+    assert new.null_count().row(0) == (len(new),) * 5 and run.check(stacks=True).stacks is None
     stalled = run.progress.filter(direction="recv").select("rank", "peer", "steps_done")
     assert stalled.rows() == [(0, 1, 2), (1, 0, 2)]
 
@@ -188,4 +190,7 @@ def test_format_version_2_still_opens():
         2,
     )
     assert report.slowdowns[0].ranks == (1,)
+    assert report.slowdowns[0].causes[0].function == "__getitem__"
+    set_up = read_record(next((ROOT / "tests/fixtures/format-2").glob("rank-1.*"))).set_up
+    assert (set_up.last.op, len(set_up.groups)) == ("destroy_process_group", 1)
     assert len(run.ranges.filter(name="augment", rank=1)) == 12

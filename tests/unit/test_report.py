@@ -65,7 +65,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
     assert report["steps"] == pytest.approx(
         {"count": 5, "mean_s": 0.1, "source": "marked", "estimated": False}
         | {"wait_s": 0.01, "transfer_s": 0.01, "idle_s": 0.08, "blocked_s": 0.02, "overlapped_s": 0}
-        | {"warmup": 1, "median_s": 0.1, "p90_s": 0.1, "between_s": 0, "between_after": []}
+        | {"warmup": 1, "median_s": 0.1, "p90_s": 0.1, "between_s": 0}
         | {"microbatches": None, "sure": True, "slower_from": None}
     )
     [row] = report["ops"]

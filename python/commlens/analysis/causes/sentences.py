@@ -57,7 +57,7 @@ def _callee(culprit: Culprit) -> Frame | None:
 
 
 def loading_text(time_s: float, culprit: Culprit) -> str:
-    return f"Every rank spends {time_text(time_s)} of each step {cause_text(culprit)}."
+    return f"Every rank spends at least {time_text(time_s)} of each step {cause_text(culprit)}."
 
 
 def why_text(causes: Sequence[Cause], *, too_few: bool) -> str:
