@@ -126,7 +126,7 @@ void Ring::evict(Cell& cell) {
 }
 
 bool Ring::makeRoom(size_t payload_bytes) {
-  const size_t needed = payload_bytes / sizeof(ContinuationBody::payload) * 8 + lent_;
+  const size_t needed = (payload_bytes / sizeof(ContinuationBody::payload) * 8) + lent_;
   while (size_ < needed && needed <= limit_ && grow()) {
   }
   return size_ >= needed;

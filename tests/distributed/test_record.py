@@ -83,12 +83,14 @@ def test_a_pending_op_outlives_the_wrap(run_job, tmp_path):
         work.wait() if rank == 0 else dist.send(torch.ones(9), 0)
         return commlens.events()
 
-    events = run_job(job, 2, {"COMMLENS_DIR": tmp_path, "COMMLENS_BUFFER_MB": 1 / 16})[0]
+    events = run_job(
+        job, 2, {"COMMLENS_DIR": tmp_path, "COMMLENS_BUFFER_MB": 1 / 8, "COMMLENS_SAMPLER": 0}
+    )[0]
     assert (events[0].op, events[0].input_shapes, events[0].status) == ("recv", [[9]], "ok")
     assert commlens.load(tmp_path).report().dropped == 3002 - len(events) > 0
     size_bytes = next(tmp_path.glob("rank-0.*")).stat().st_size
-    assert size_bytes <= 2**16
-    assert size_bytes / len(events) <= 64 / (7 / 8)  # an eighth is for samples
+    assert size_bytes <= 2**17
+    assert size_bytes / len(events) <= 64
 
 
 def test_memory_is_flat_with_a_new_shape_each_time(run_job):

@@ -2,6 +2,7 @@ import contextlib
 import shlex
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from commlens.commands.options import seconds_option
 from commlens.errors import InputError, warn
 from commlens.views.text import printable
 from commlens.wording import plural
+
+_LEAST_JOB_S = 1  # a command that fails sooner has not even imported torch, and has said why
 
 
 def run(
@@ -41,6 +44,7 @@ def run(
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
     supervisor = Supervisor(output, stuck_after)
+    began_s = time.monotonic()
     plugin = "proxy" if nccl_proxy else "1" if nccl_plugin else None
     try:
         status = launch.run(command, output, plugin, supervisor.watch)
@@ -53,6 +57,6 @@ def run(
             hint = f"commlens {'check' if status else 'report'} {shlex.quote(str(output))}"
             note = f"commlens: made {plural(len(made), 'record')}; see {hint}"
             print(printable(note), file=sys.stderr)
-        else:
+        elif status == 0 or time.monotonic() - began_s > _LEAST_JOB_S:
             warn(printable(f"no operation was recorded in {output}: {why_no_record(output)}"))
     launch.exit_like(status)

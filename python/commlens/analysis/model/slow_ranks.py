@@ -95,7 +95,14 @@ def _in_steps(work_s: Floats, step_s: Floats) -> tuple[Floats, Flags]:
         high = medians_s >= max(least_s, _SPELL_S, noise_s(length, medians_s.size * steps))
         seen[-whole:] |= high.repeat(length, axis=0)
         length *= 4
-    seen[:, steady] = True
+    for rank in np.flatnonzero(steady):
+        # A spell can lift a rank's level though it is no slower than the others outside that.
+        in_spell = seen[:, rank]
+        if (
+            not 0 < in_spell.mean() < _MOST_STEPS
+            or np.median(excess_s[~in_spell, rank]) >= least_s / 2
+        ):
+            seen[:, rank] = True
     slow = np.zeros_like(seen)
     for rank in np.flatnonzero(seen.any(axis=0)):
         slow[:, rank] = _slow_steps(excess_s[:, rank], seen[:, rank], jitter_s)

@@ -65,6 +65,9 @@ class UnevenWork:
         # A slow rank's pauses, by its own usual work, would be there without its slowness.
         own_place = Groups.of(stretches.place, slow * (stretches.column + 1)).ids
         pause_s = self._pause_lengths_s(own_place) * self._has_steps
+        paused = np.zeros(self._slow.shape, np.bool_)
+        paused[stretches.row[pause_s > 0], stretches.column[pause_s > 0]] = True
+        pause_s *= ~in_runs(paused, _OFTEN)[stretches.row, stretches.column]  # as in `_pauses`
         work_s, usual = self._work_s - pause_s, pause_s == 0
         like_s = over(stretches.alike.ids, np.where(slow, np.nan, work_s), MEDIAN)
         # It keeps its own ups and downs, as far as like ranks have such.
