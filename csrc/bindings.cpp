@@ -90,7 +90,7 @@ void watchSteppedOptimizer(py::handle globals) {
       });
     }
   };
-  globals["stepped"] = py::capsule(globals.ptr(), on_replaced);
+  globals["stepped"] = py::capsule(static_cast<const void*>(globals.ptr()), on_replaced);
 }
 
 /// For gc.callbacks.
