@@ -4,7 +4,9 @@ import polars as pl
 
 from commlens.analysis.causes.probes import UNSAMPLED
 
-_BUSIER = 0.25  # of a CPU, that other threads must take beyond what they do on like ranks
+_BUSY = 0.25  # of its time, from which a thread is taken to work and not just to poll
+_BUSIER = 2  # times as often as on like ranks
+_IS_HELPED = (pl.col("helper_busy") >= _BUSY).cast(pl.Float64)
 
 Excess = pl.DataFrame
 """Rows by rank and time: `slot`, `kind`, `stack`, `module`, `thread`, and `excess_s`.
@@ -32,7 +34,7 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
     on_host = pl.col("kind") != "device"
     waiting = pl.col("wait") * on_host
     asleep = (1 - pl.col("cpu") - pl.col("wait")).clip(0) * (pl.col("kind") == "code")
-    helped = pl.min_horizontal(asleep, "helper_cpu") * _helpers_are_busier(probes)
+    helped = asleep * _IS_HELPED * _helpers_are_busier(probes)
 
     def part(share: pl.Expr, **columns: pl.Expr) -> Excess:
         rows = probes.with_columns(excess_s=pl.col("length_s") * pl.col("factor") * share)
@@ -51,6 +53,6 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
 
 def _helpers_are_busier(probes: pl.DataFrame) -> bool:
     """A thread that is as busy everywhere is not what sets the slow ranks apart."""
-    rate = (pl.col("helper_cpu") * pl.col("length_s")).sum() / pl.col("length_s").sum()
+    rate = (_IS_HELPED * pl.col("length_s")).sum() / pl.col("length_s").sum()
     rates = dict(probes.group_by("slow").agg(rate).rows())
-    return bool(rates.get(True, 0) - rates.get(False, 1) >= _BUSIER)
+    return bool(rates.get(True, 0) > _BUSIER * rates.get(False, 1))

@@ -49,7 +49,7 @@ def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown
 def _unsampled(probes: pl.DataFrame) -> pl.DataFrame:
     """Some ranks' stacks tell nothing without the others'."""
     kind = pl.col("kind").replace("compile", "code")
-    return probes.with_columns(kind, stack=pl.lit(UNSAMPLED, pl.Int64), wait=0.0, helper_cpu=0.0)
+    return probes.with_columns(kind, stack=pl.lit(UNSAMPLED, pl.Int64), wait=0.0, helper_busy=0.0)
 
 
 def _cause(culprit: Culprit) -> Cause:

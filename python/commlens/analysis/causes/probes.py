@@ -36,7 +36,7 @@ class Probes(NamedTuple):
     kind, module: as a cause's.
     stack: its place in `Activity.stacks`, or UNSAMPLED.
     cpu, wait: the shares of that time on a CPU, and waiting for one.
-    helper, helper_name, helper_cpu: the stack of the busiest other thread, and so on.
+    helper, helper_name, helper_busy: the busiest other thread's stack, name, and cpu + wait.
     """
 
     frame: pl.DataFrame
@@ -101,7 +101,7 @@ class Activity:
 
     def _sampled(self, slot: int, at_ns: Integers) -> dict[str, pl.Series]:
         stack, helper = np.full((2, len(at_ns)), UNSAMPLED)
-        cpu, wait, helper_cpu = np.zeros((3, len(at_ns)))
+        cpu, wait, helper_busy = np.zeros((3, len(at_ns)))
         names, named = [None], np.zeros(len(at_ns), np.int64)
         samples = self._samples(slot)
         lead = self._lead_thread(slot, samples) if samples else None
@@ -111,21 +111,22 @@ class Activity:
             until_ns = samples.until_ns + 1e9 * samples.period_s
             seen = (run >= 0) & (at_ns <= until_ns) & (thread.stack[run] != NO_CELL)
             own_cpu: Floats = thread.cpu_share[run]
+            busy = own_cpu + thread.wait_share[run]
             # On a GPU, autograd's threads do the lead's work. Python code there is a layer's.
             if thread is lead or thread.name.startswith("pt_autograd"):
                 seen &= (stack == UNSAMPLED) | (thread is not lead)
                 stack[seen] = self._place(samples, thread.stack[run[seen]])
                 cpu[seen], wait[seen] = own_cpu[seen], thread.wait_share[run[seen]]
-            elif (seen := seen & (own_cpu > helper_cpu)).any():
+            elif (seen := seen & (busy > helper_busy)).any():
                 helper[seen] = self._place(samples, thread.stack[run[seen]])
-                helper_cpu[seen], named[seen] = own_cpu[seen], len(names)
+                helper_busy[seen], named[seen] = busy[seen], len(names)
                 names.append(thread.name)  # type: ignore[arg-type]
         columns = {
             "stack": stack,
             "cpu": cpu,
             "wait": wait,
             "helper": helper,
-            "helper_cpu": helper_cpu,
+            "helper_busy": helper_busy,
         }
         helper_name = pl.Series(names, dtype=pl.String).gather(named)
         return {name: pl.Series(each) for name, each in columns.items()} | {
