@@ -216,3 +216,9 @@ def test_a_real_gloo_trace_and_real_old_nccl_traces():
     }
     assert len(run.events.drop_nulls("bytes")) == 20
     assert run.report().stragglers == run.check().findings == ()
+
+
+def test_a_gpu_that_is_late_for_an_op_launched_in_time_is_the_cause(tmp_path):
+    write_job(tmp_path)
+    [cause] = commlens.load(tmp_path).report().slowdowns[0].causes
+    assert (cause.cause, cause.share, cause.site) == ("device", pytest.approx(1, abs=0.05), None)
