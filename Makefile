@@ -24,7 +24,7 @@ cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as 
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
 .PHONY: demo test test-cpp test-python test-slow test-frameworks test-mpi test-gpu test-backend
-.PHONY: gpu-kit benchmark lint format hook native-tests clean
+.PHONY: test-torch gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
 	rm -rf $(BUILD)/demo
@@ -40,6 +40,13 @@ test-cpp: native-tests
 test-python: native-tests
 	$(BIN)/pytest -m 'not slow' tests/unit --numprocesses $(JOBS) --maxprocesses 4
 	$(BIN)/pytest -m 'not slow' --ignore tests/unit --ignore tests/frameworks
+
+# Only what depends on the build of torch.
+test-torch: hook $(GOOGLETEST)
+	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
+	$(BIN)/cmake --build $(BUILD)/cpp --target backend_test simulated_torch
+	$(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_gloo --output-on-failure --timeout 300
+	$(BIN)/pytest -m 'not slow' tests/backends tests/distributed
 
 test-slow: hook
 	$(BIN)/pytest -m slow

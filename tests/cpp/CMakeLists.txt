@@ -19,6 +19,11 @@ target_compile_options(simulated_torch PRIVATE -O0)
 target_link_libraries(simulated_torch PRIVATE
   simulated_gpu torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
 
+# clang-tidy would check a file once for each target that has it.
+if(CMAKE_EXPORT_COMPILE_COMMANDS)
+  set(core_sources)
+endif()
+
 # What needs no torch can be built whole under each sanitizer.
 function(add_core_test name sanitizers)
   add_executable(${name}
@@ -36,6 +41,7 @@ function(add_core_test name sanitizers)
 endfunction()
 add_core_test(core_asan_ubsan address,undefined)
 add_core_test(core_tsan thread)
+set_target_properties(core_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(backend_test backend_test.cpp)
 target_compile_options(backend_test PRIVATE -O0)

@@ -12,6 +12,8 @@ from support import slow_jobs
 from support.cli import commlens_cli
 from support.slow_jobs import CASES, DELAY_S, STEPS, WORK_S, Layers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def slowed(report_of):
