@@ -40,8 +40,9 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
     image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
     # An event newer than the header may use a definition that was written during the copy.
     newer = stamps >= np.uint64(header.events << layout.NUMBER.shift)
-    unsure = np.flatnonzero(newer | (stamps != after))
-    stamps[unsure] = _settled(stamps[unsure], after[unsure], newer[unsure])
+    newer &= stamps & layout.KIND.mask == Kind.EVENT.value
+    if len(unsure := np.flatnonzero(newer | (stamps != after))):
+        stamps[unsure] = _settled(stamps[unsure], after[unsure], newer[unsure])
     stamps_of(image)[:] = stamps
     return image
 
@@ -50,7 +51,7 @@ def _settled(stamps: Words, after: Words, newer: NDArray[np.bool_]) -> Words:
     owner = layout.KIND.mask | layout.NUMBER.mask
     is_event = layout.KIND.of(stamps) == Kind.EVENT
     remarked = (layout.KIND.of(stamps) == Kind.MARK) & ((stamps ^ after) & layout.MARK.mask != 0)
-    stamps[((stamps ^ after) & owner != 0) | (is_event & newer) | remarked] = 0
+    stamps[((stamps ^ after) & owner != 0) | newer | remarked] = 0
     # An op that succeeded after a timeout had its end rewritten, perhaps while we copied it.
     reopened = is_event & (layout.STATUS.of(stamps) == layout.FAILED)
     reopened &= layout.STATUS.of(after) != layout.FAILED

@@ -123,11 +123,12 @@ def _stuck(job: Job, idle_s: float | None, stuck_after_s: float) -> Iterator[Fin
         )
 
 
-def _about_op(job: Job, row: Row | None) -> dict[str, Any]:
+def _about_op(job: Job, row: Row | None, *, infer: bool = True) -> dict[str, Any]:
     if row is None:
         return {}
     names = ("op", "group", "seq", "site", "user_site", "region")
-    return {name: getattr(row, name) for name in names} | {"step": job.step_of(row)}
+    step = job.step_of(row) if infer or job.has_step_marks else None
+    return {name: getattr(row, name) for name in names} | {"step": step}
 
 
 def _last_places(job: Job, ranks: Iterable[int]) -> tuple[Place, ...]:
@@ -216,7 +217,7 @@ def _places(job: Job, events: Iterable[tuple[Row, float | None]]) -> tuple[Place
                     name: getattr(row, name)
                     for name in ("peer", "purpose", "module", "thread", "where")
                 },
-                **_about_op(job, row),
+                **_about_op(job, row, infer=False),
             )
         )
     return tuple(places)

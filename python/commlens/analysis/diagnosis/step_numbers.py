@@ -11,7 +11,7 @@ from commlens.analysis.timeline.steps import find_steps
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND
 
-_MOST_INFERRED = 8  # ranks
+_MOST_INFERRED = 3  # ranks, since each takes as long as reading a hundred records
 
 
 class StepNumbers:
