@@ -33,6 +33,21 @@ add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE
   "${COMMLENS_TORCH_INCLUDE}" "${COMMLENS_TORCH_INCLUDE}/torch/csrc/api/include")
 
+# What a torch may have or lack, private or not. Its header is searched for the declaration, since
+# a trial compilation would add seconds to every user's first import.
+function(probe_torch feature header declaration)
+  if(EXISTS "${COMMLENS_TORCH_INCLUDE}/${header}")
+    file(STRINGS "${COMMLENS_TORCH_INCLUDE}/${header}" found REGEX "^ +${declaration}")
+  endif()
+  if(found)
+    target_compile_definitions(torch_headers INTERFACE COMMLENS_HAS_${feature})
+  endif()
+endfunction()
+set(work_header torch/csrc/distributed/c10d/Work.hpp)
+probe_torch(FUTURE_EVENTS ATen/core/ivalue_inl.h "std::vector<c10::Event> events_[;{ ]")
+probe_torch(WORK_TIMEOUT ${work_header} "virtual std::chrono::milliseconds getTimeout[(][)] const")
+probe_torch(FUTURE_RESULT ${work_header} "virtual bool hasFutureResult[(][)] const")
+
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/record/*.cpp csrc/process/*.cpp csrc/device/*.cpp csrc/nccl/*.cpp)
 file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)

@@ -11,6 +11,10 @@ BENCHMARKS ?= overhead steady_state training_step record_size sampler real_jobs 
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
+# For test-gpu: gloo rehearses it, and no STAGES means all.
+GPU_BACKEND ?= nccl
+GPU_ARCHIVE ?= $(BUILD)/gpu-visit.tar.gz
+STAGES ?=
 
 BIN := $(abspath $(VENV))/bin
 GOOGLETEST ?= $(abspath $(BUILD))/googletest
@@ -24,7 +28,7 @@ cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as 
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
 .PHONY: demo test test-cpp test-python test-slow test-frameworks test-mpi test-gpu test-backend
-.PHONY: test-torch gpu-kit benchmark lint format hook native-tests clean
+.PHONY: test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
 	rm -rf $(BUILD)/demo
@@ -39,7 +43,7 @@ test-cpp: native-tests
 
 test-python: native-tests
 	$(BIN)/pytest -m 'not slow' tests/unit --numprocesses $(JOBS) --maxprocesses 4
-	$(BIN)/pytest -m 'not slow' --ignore tests/unit --ignore tests/frameworks
+	$(BIN)/pytest -m 'not slow' --ignore tests/unit --ignore tests/frameworks --ignore tests/gpu
 
 # Only what depends on the build of torch.
 test-torch: hook $(GOOGLETEST)
@@ -62,18 +66,24 @@ test-mpi:
 		make test-backend BACKENDS=mpi BUILD=/build GOOGLETEST=/usr/src/googletest
 
 test-gpu: export PYTHONPATH := $(CURDIR)/python:$(GPU_KIT)/site
+test-gpu: export GOOGLETEST := $(GPU_KIT)/googletest
 test-gpu:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.device_count() or sys.exit("torch sees no GPU")'
-	$(MAKE) test-backend BACKENDS=nccl GOOGLETEST=$(GPU_KIT)/googletest
-	$(PYTHON) benchmarks/gpu.py
+	@test $(GPU_BACKEND) = gloo || \
+		$(PYTHON) -c 'import sys, torch; torch.cuda.device_count() or sys.exit("torch sees no GPU")'
+	$(PYTHON) tests/gpu/visit.py --backend $(GPU_BACKEND) --archive $(GPU_ARCHIVE) $(STAGES)
 
-# One backend's share of both suites, with the torch that $(PYTHON) has. It installs nothing.
-test-backend: $(GOOGLETEST)
+test-gpu-records: $(VENV)/.installed
+	COMMLENS_TEST_GPU_ARCHIVE=$(GPU_ARCHIVE) $(BIN)/pytest tests/gpu
+
+# One backend's share of both suites, with the torch that $(PYTHON) has. They install nothing.
+test-backend: test-backend-cpp
 	$(PYTHON) -m commlens build
+	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS) and not simulated' -p no:cacheprovider
+
+test-backend-cpp: $(GOOGLETEST)
 	cmake -B $(BUILD)/$(BACKENDS) $(call cmake_options,$(PYTHON))
 	cmake --build $(BUILD)/$(BACKENDS) --target backend_test
 	ctest --test-dir $(BUILD)/$(BACKENDS) --tests-regex backend_ --output-on-failure --timeout 300
-	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS) and not simulated' -p no:cacheprovider
 
 gpu-kit:
 	rm -rf $(GPU_KIT)

@@ -9,6 +9,7 @@
 
 #include "hook/device_completion.h"
 #include "hook/hook.h"
+#include "hook/streams.h"
 #include "nccl/plugin.h"
 #include "process/caller.h"
 #include "process/fault.h"
@@ -129,6 +130,22 @@ py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, 
   }};
 }
 
+c10::Stream cudaStream(c10::StreamId id, c10::DeviceIndex gpu) {
+  return c10::Stream::unpack3(id, gpu, c10::kCUDA);
+}
+
+/// For an event that is being recorded on this stream. It gives what to call with a stream that is
+/// about to wait for the event, or None if no op is ahead of the event.
+py::object awaiterFor(c10::StreamId id, int gpu) {
+  OpsAhead ops = opsAheadOf(cudaStream(id, static_cast<c10::DeviceIndex>(gpu)));
+  if (ops.by_stream.empty()) {
+    return py::none();
+  }
+  return py::cpp_function([ops = std::move(ops)](c10::StreamId waiting, int on_gpu) {
+    contained([&] { awaitOps(cudaStream(waiting, static_cast<c10::DeviceIndex>(on_gpu)), ops); });
+  });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_commlens, module) {
@@ -179,6 +196,11 @@ PYBIND11_MODULE(_commlens, module) {
       "declare_abort", [](const c10d::ProcessGroup& group) { declareAbort(&group); }, WithoutGil());
   module.def(
       "declare_abort", [](const c10d::Backend& backend) { declareAbort(&backend); }, WithoutGil());
+  module.def(
+      "declare_shutdown", [](const c10d::ProcessGroup& group) { declareShutdown(&group); },
+      WithoutGil());
+  module.def("awaiter_for", &awaiterFor);
+  module.def("set_profiler_rows", &setProfilerRows);
   module.def("offer_nccl_plugin", &nccl::offer);
 
   module.def("record_memory", &recordMemory);

@@ -20,6 +20,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 for _name in ("DIR", "BUFFER_MB", "DISABLE", "DEVICE_TIMING", "NCCL_PLUGIN", "MIRROR", "SAMPLER"):
     os.environ.pop(f"COMMLENS_{_name}", None)
+os.environ.pop("COMMLENS_PROFILER_ROWS", None)
 
 
 @pytest.fixture(scope="session")

@@ -36,9 +36,17 @@ class Communicator {
   }
 
   void probe() {
-    if (auto reason = failed_ ? std::nullopt : probe_()) {
+    const std::scoped_lock lock(probe_mutex_);
+    if (auto reason = failed_ || !probe_ ? std::nullopt : probe_()) {
       fail(std::move(*reason));
     }
+  }
+
+  /// Once this returns the backend is asked no more, and the probe has been destroyed here. So
+  /// whoever lets go of the group next is the one to destroy it.
+  void retire() {
+    const std::scoped_lock lock(probe_mutex_);
+    probe_ = nullptr;
   }
 
   [[nodiscard]] bool failed() const { return failed_; }
@@ -54,6 +62,7 @@ class Communicator {
   }
 
  private:
+  std::mutex probe_mutex_;
   Probe probe_;
   std::mutex mutex_;
   std::atomic<bool> failed_ = false;

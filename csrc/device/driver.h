@@ -9,6 +9,7 @@ struct Driver {
   static constexpr int kNotReady = 600;
   static constexpr int kCaptureModeRelaxed = 2;
   static constexpr unsigned kStreamNonBlocking = 1;
+  static constexpr unsigned kEventWithoutTiming = 2;
 
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   bool complete = library != nullptr;

@@ -64,10 +64,10 @@ Stream Gpu::createStream() const {
   return stream;
 }
 
-Event Gpu::createEvent() const {
+Event Gpu::createEvent(bool timed) const {
   const Entered entered(context_);
   Event event = nullptr;
-  check(driver().create_event(&event, 0));
+  check(driver().create_event(&event, timed ? 0 : Driver::kEventWithoutTiming));
   return event;
 }
 

@@ -20,7 +20,7 @@ class Gpu {
 
   /// A stream that is ours alone: those in torch's pool may be the job's too.
   [[nodiscard]] Stream createStream() const;
-  [[nodiscard]] Event createEvent() const;
+  [[nodiscard]] Event createEvent(bool timed) const;
   [[nodiscard]] bool capturing(Stream stream) const;
   void record(Event event, Stream stream) const;
   /// Holds back what is put on `stream` later, until `event` is reached.

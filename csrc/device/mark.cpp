@@ -27,7 +27,7 @@ Mark MarkPool::place(Stream stream) {
   Mark mark = take();
   if (mark) {
     if (mark->event == nullptr) {
-      mark->event = gpu_.createEvent();
+      mark->event = gpu_.createEvent(timed_);
     }
     *mark = {.event = mark->event, .stream = stream, .placed_from_ns = record::nowNs()};
     gpu_.record(mark->event, stream);

@@ -35,7 +35,8 @@ class MarkPool {
   /// Enough for a host that is 4,096 ops ahead of its GPU.
   static constexpr size_t kMaxMarks = 16'384;
 
-  explicit MarkPool(const Gpu& gpu) : gpu_(gpu) {}
+  /// Marks that are not `timed` only tell whether they have been reached.
+  explicit MarkPool(const Gpu& gpu, bool timed = true) : gpu_(gpu), timed_(timed) {}
 
   /// Null when kMaxMarks are in use.
   [[nodiscard]] Mark place(Stream stream);
@@ -45,6 +46,7 @@ class MarkPool {
   Mark take();
 
   const Gpu& gpu_;
+  bool timed_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<MarkState>> spare_;
   size_t made_ = 0;

@@ -12,7 +12,8 @@ namespace commlens::device {
 namespace {
 
 /// A stream that waits also holds up those that share its hardware queue. A job that has asked for
-/// fewer queues than the default 8, as Megatron does, would lose its overlap to a shadow.
+/// fewer queues than the default 8, as Megatron does, would lose its overlap to a shadow, and
+/// to timing events too: the GPU drains a queue before it notes a time (pytorch/pytorch#143890).
 bool hasQueuesToSpare() {
   const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");  // NOLINT(concurrency-mt-unsafe)
   return queues == nullptr || std::strtol(queues, nullptr, 10) >= 8;
@@ -20,9 +21,10 @@ bool hasQueuesToSpare() {
 
 }  // namespace
 
-Timer::Timer(std::unique_ptr<Gpu> gpu)
+Timer::Timer(std::unique_ptr<Gpu> gpu, bool always_timed)
     : gpu_(std::move(gpu)),
-      marks_(*gpu_),
+      timed_(always_timed || hasQueuesToSpare()),
+      marks_(*gpu_, timed_),
       shadows_left_(hasQueuesToSpare() ? kMaxShadows : 0),
       anchor_(*gpu_),
       thread_([this] { run(); }) {}
@@ -47,11 +49,19 @@ Mark Timer::markBehind(Event event, Communicator& communicator) {
 }
 
 void Timer::follow(std::shared_ptr<TimedOp> timed_op) {
-  post({.timed_op = std::move(timed_op)});
+  post({.timed_op = std::move(timed_op), .is_new = true});
 }
 
 void Timer::addWait(std::shared_ptr<TimedOp> timed_op, Wait wait) {
   post({.timed_op = std::move(timed_op), .wait = std::move(wait)});
+}
+
+void Timer::addEnd(std::shared_ptr<TimedOp> timed_op, Mark end) {
+  post({.timed_op = std::move(timed_op), .end = std::move(end)});
+}
+
+void Timer::addJoin(std::shared_ptr<TimedOp> timed_op, Mark join) {
+  post({.timed_op = std::move(timed_op), .join = std::move(join)});
 }
 
 void Timer::drop(std::shared_ptr<TimedOp> timed_op) {
@@ -115,14 +125,20 @@ void Timer::run() {
 
 void Timer::receive(Message& message) {
   TimedOp& timed_op = *message.timed_op;
-  if (message.drop) {
-    timed_op.dropped = true;
-    return;
+  const bool was_settled = timed_op.settled();
+  timed_op.dropped |= message.drop;
+  if (message.wait) {
+    timed_op.wait = std::move(message.wait);
   }
-  if (!message.wait || timed_op.settled()) {
+  if (message.join) {
+    timed_op.join = std::move(message.join);
+  }
+  if (message.end && !timed_op.ended()) {
+    timed_op.end = std::move(message.end);
+  }
+  if (message.is_new || (was_settled && !timed_op.settled())) {
     timed_ops_.push_back(message.timed_op);
   }
-  timed_op.wait = std::move(message.wait);
 }
 
 /// Asks about no mark that is behind an unreached one: the job's threads need the driver too.
@@ -130,7 +146,9 @@ void Timer::observe() {
   if (timed_ops_.empty()) {
     return;
   }
-  anchor_.refresh();
+  if (timed_) {
+    anchor_.refresh();
+  }
   std::map<Stream, int64_t> stuck_from_ns;
   const auto ask = [&](const Mark& mark) {
     if (!mark || mark->reached) {
@@ -145,6 +163,7 @@ void Timer::observe() {
   for (const auto& timed_op : timed_ops_) {
     ask(timed_op->ready);
     ask(timed_op->end);
+    ask(timed_op->join);
     if (timed_op->wait) {
       ask(timed_op->wait->before);
       ask(timed_op->wait->after);
@@ -169,6 +188,10 @@ void Timer::advance() {
     }
     if (communicator.failed()) {
       timed_op->fail(communicator.reason());
+      continue;
+    }
+    if (!timed_) {
+      timed_op->advanceUntimed();
       continue;
     }
     Lane& lane = laneOf(*timed_op);

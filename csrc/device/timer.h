@@ -26,11 +26,13 @@ class Timer {
   static constexpr std::chrono::seconds kSettleLimit{1};
   static constexpr int kMaxShadows = 256;
 
-  explicit Timer(std::unique_ptr<Gpu> gpu);
+  /// With `always_timed`, marks have times even where that can slow the job.
+  explicit Timer(std::unique_ptr<Gpu> gpu, bool always_timed = false);
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
   ~Timer();
 
+  [[nodiscard]] bool timed() const { return timed_; }
   [[nodiscard]] bool canMark(Stream stream) const { return !stopped_ && !gpu_->capturing(stream); }
   /// Null when too many are in use.
   [[nodiscard]] Mark mark(Stream stream) { return marks_.place(stream); }
@@ -39,6 +41,8 @@ class Timer {
 
   void follow(std::shared_ptr<TimedOp> timed_op);
   void addWait(std::shared_ptr<TimedOp> timed_op, Wait wait);
+  void addEnd(std::shared_ptr<TimedOp> timed_op, Mark end);
+  void addJoin(std::shared_ptr<TimedOp> timed_op, Mark join);
   /// Nobody can wait for the timed op any more.
   void drop(std::shared_ptr<TimedOp> timed_op);
 
@@ -52,7 +56,10 @@ class Timer {
  private:
   struct Message {
     std::shared_ptr<TimedOp> timed_op;
+    bool is_new = false;
     std::optional<Wait> wait;
+    Mark end;
+    Mark join;
     bool drop = false;
   };
   struct Lane {
@@ -69,6 +76,7 @@ class Timer {
   Lane& laneOf(const TimedOp& timed_op);
 
   std::unique_ptr<Gpu> gpu_;
+  bool timed_;
   MarkPool marks_;
   std::atomic<int> shadows_left_;
   std::atomic<bool> stopped_ = false;

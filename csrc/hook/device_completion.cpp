@@ -4,8 +4,10 @@
 
 #include "hook/device_work.h"
 #include "hook/nccl_backend.h"
+#include "hook/streams.h"
 #include "hook/timers.h"
 #include "process/fault.h"
+#include "record/clock.h"
 
 namespace commlens {
 namespace {
@@ -29,40 +31,46 @@ bool launchIsVisible(const Route& route, const Arguments& arguments) {
          (route.backend == "nccl" || arguments.counter().lane != Lane::kCollective);
 }
 
+/// Otherwise they share the stream of the group's collectives. ProcessGroupNCCL does that when it
+/// is given its device at the start.
+bool messagesHaveOwnStreams(const Route& route, const Arguments& arguments) {
+  return route.backend == "nccl" ? !arguments.processGroup().getBoundDeviceId()
+                                 : route.backend == "nccl-lazy";
+}
+
 }  // namespace
 
-std::optional<DeviceLaunch> DeviceLaunch::prepare(const Route& route, const Arguments& arguments) {
-  const c10::Device device = arguments.device().value_or(c10::kCPU);
+std::optional<DeviceLaunch> DeviceLaunch::prepare(const Route& route, const Arguments& arguments,
+                                                  c10::Stream stream) {
   const bool sound = route.communicator && !route.communicator->failed();
-  device::Timer* timer = sound ? timerFor(device.index()) : nullptr;
-  if (timer == nullptr || !launchIsVisible(route, arguments)) {
+  device::Timer* timer = sound ? timerFor(stream.device_index()) : nullptr;
+  if (timer == nullptr || !launchIsVisible(route, arguments) ||
+      !timer->canMark(nativeHandle(stream))) {
     return std::nullopt;
   }
-  DeviceLaunch launch(route, arguments, *timer, device);
-  return timer->canMark(launch.stream_) ? std::optional(std::move(launch)) : std::nullopt;
+  return DeviceLaunch(route, arguments, *timer, stream);
 }
 
 DeviceLaunch::DeviceLaunch(const Route& route, const Arguments& arguments, device::Timer& timer,
-                           c10::Device device)
+                           c10::Stream stream)
     : timer_(&timer),
-      device_(device),
-      stream_(currentStream(device)),
+      stream_(stream),
       communicator_(route.communicator),
       lane_(arguments.counter().peer),
       has_messages_(arguments.counter().lane != Lane::kCollective) {
-  if (!has_messages_ || open_batch.depth > 0) {
+  if (!has_messages_ || open_batch.depth > 0 || !messagesHaveOwnStreams(route, arguments)) {
     lane_ = device::TimedOp::kCollectives;
   }
 }
 
 void DeviceLaunch::markReady() {
-  ready_ = timer_->mark(stream_);
+  ready_ = timer_->mark(nativeHandle(stream_));
 }
 
 void DeviceLaunch::follow(const OperationPtr& operation, WorkPtr& work) && {
   operation->endSpan();
   operations_.push_back(operation);
-  blocking_ = !operation->asyncOp() && (!has_messages_ || open_batch.depth == 0);
+  synchronous_ = !operation->asyncOp() && (!has_messages_ || open_batch.depth == 0);
   if (open_batch.depth > 0) {
     if (open_batch.launch) {
       absorb(std::move(*open_batch.launch));
@@ -75,7 +83,7 @@ void DeviceLaunch::follow(const OperationPtr& operation, WorkPtr& work) && {
 
 void DeviceLaunch::absorb(DeviceLaunch earlier) {
   has_messages_ |= earlier.has_messages_;
-  blocking_ &= earlier.blocking_;
+  synchronous_ &= earlier.synchronous_;
   earlier.operations_.push_back(std::move(operations_.front()));
   operations_ = std::move(earlier.operations_);
 }
@@ -87,13 +95,17 @@ WorkPtr DeviceLaunch::submit(WorkPtr work) {
     timed_op->ready = std::move(ready_);
     timed_op->communicator = communicator_;
     timed_op->lane = lane_;
-    timed_op->blocking = blocking_;
+    timed_op->timer = timer_;
+    timed_op->launch_ns = record::nowNs();
+    timed_op->blocking = synchronous_ && isComputeStream(stream_);
     // A recv can wait for what this rank has yet to compute. A shadow that waits with it could
     // hold up that very work, so sends and recvs get none.
-    if (blocking_ && !has_messages_) {
-      timed_op->end = timer_->mark(stream_);
+    const bool shadowed = work && !has_messages_ && !synchronous_;
+    const bool future_is_free = shadowed && futureIsFree(*work);
+    if (synchronous_ && !has_messages_) {
+      timed_op->end = timer_->mark(nativeHandle(stream_));
     } else if (const device::Event event =
-                   work && !has_messages_ ? eventBehind(*work, device_) : nullptr) {
+                   future_is_free ? eventBehind(*work->getFuture(), stream_.device()) : nullptr) {
       timed_op->end = timer_->markBehind(event, *communicator_);
     }
     if (!timed_op->ready || (!timed_op->end && !work)) {
@@ -106,8 +118,12 @@ WorkPtr DeviceLaunch::submit(WorkPtr work) {
     };
     timer_->follow(timed_op);
     submitted = true;
+    if (synchronous_ && !isComputeStream(stream_)) {
+      putOnSideStream(stream_, timed_op);
+    }
     if (work) {
-      work = c10::make_intrusive<DeviceWork>(work, *timer_, device_, timed_op);
+      work = c10::make_intrusive<DeviceWork>(work, *timer_, stream_.device(), timed_op,
+                                             /*ends_with_future=*/shadowed && !future_is_free);
     }
   });
   if (!submitted) {

@@ -17,7 +17,8 @@ namespace commlens {
 class DeviceLaunch {
  public:
   /// Null if the op can't be timed.
-  static std::optional<DeviceLaunch> prepare(const Route& route, const Arguments& arguments);
+  static std::optional<DeviceLaunch> prepare(const Route& route, const Arguments& arguments,
+                                             c10::Stream stream);
 
   /// To be called last thing before the dispatch.
   void markReady();
@@ -29,17 +30,16 @@ class DeviceLaunch {
   friend WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error);
 
   DeviceLaunch(const Route& route, const Arguments& arguments, device::Timer& timer,
-               c10::Device device);
+               c10::Stream stream);
   void absorb(DeviceLaunch earlier);
   WorkPtr submit(WorkPtr work);
 
   device::Timer* timer_;
-  c10::Device device_;
-  device::Stream stream_;
+  c10::Stream stream_;
   std::shared_ptr<device::Communicator> communicator_;
   int64_t lane_;
   bool has_messages_;  // sends or recvs
-  bool blocking_ = false;
+  bool synchronous_ = false;
   device::Mark ready_;
   std::vector<OperationPtr> operations_;
 };

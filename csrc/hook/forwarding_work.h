@@ -1,6 +1,5 @@
 #pragma once
 
-#include <torch/version.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace commlens {
@@ -38,10 +37,10 @@ class ForwardingWork : public c10d::Work {
   FuturePtr getFutureResult() override { return work_->getFutureResult(); }
   float getDuration() const override { return work_->getDuration(); }
   uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+#ifdef COMMLENS_HAS_WORK_TIMEOUT
   std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
 #endif
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+#ifdef COMMLENS_HAS_FUTURE_RESULT
   bool hasFutureResult() const override { return work_->hasFutureResult(); }
 #endif
 

@@ -109,7 +109,8 @@ class GroupRegistry {
     if (!route.group) {
       identifyBackend(*process_group, device, route);
       route.followed = device == c10::kCPU && (route.backend == "gloo" || route.backend == "mpi");
-      if (device == c10::kCUDA && route.backend.starts_with("nccl")) {
+      if (device == c10::kCUDA && route.backend.starts_with("nccl") &&
+          route.backend_address != nullptr) {
         route.communicator = communicatorOf(process_group);
       }
       route.group = entry.group;
@@ -117,15 +118,17 @@ class GroupRegistry {
     return &route;
   }
 
-  void declareAbort(const void* target) {
+  std::vector<std::shared_ptr<device::Communicator>> communicatorsOf(const void* target) {
     const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    std::vector<std::shared_ptr<device::Communicator>> found;
     for (const auto& [process_group, entry] : entries_) {
       for (const auto& [device, route] : entry.routes) {
         if (route.communicator && (process_group == target || route.backend_address == target)) {
-          route.communicator->fail(device::Communicator::kAborted);
+          found.push_back(route.communicator);
         }
       }
     }
+    return found;
   }
 
  private:
@@ -149,11 +152,24 @@ class GroupRegistry {
     }
   }
 
+  /// The last weak reference runs a group's destructor, so the timer's must go before ours.
+  static bool retireIfExpired(const Entry& entry) {
+    if (!entry.process_group.expired()) {
+      return false;
+    }
+    for (const auto& [device, route] : entry.routes) {
+      if (route.communicator) {
+        route.communicator->retire();
+      }
+    }
+    return true;
+  }
+
   Entry& add(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
              bool seq_aligned) {
     if (entries_.size() >= sweep_at_) {
       ++registry_sweeps;
-      std::erase_if(entries_, [](const auto& item) { return item.second.process_group.expired(); });
+      std::erase_if(entries_, [](const auto& item) { return retireIfExpired(item.second); });
       sweep_at_ = (2 * entries_.size()) + 1;
     }
     std::ostringstream id;
@@ -223,7 +239,17 @@ void declareWorld(const record::World& world) {
 
 void declareAbort(const void* group_or_backend) {
   settleDevices();
-  GroupRegistry::get().declareAbort(group_or_backend);
+  for (const auto& communicator : GroupRegistry::get().communicatorsOf(group_or_backend)) {
+    communicator->fail(device::Communicator::kAborted);
+    communicator->retire();
+  }
+}
+
+void declareShutdown(const void* group) {
+  for (const auto& communicator : GroupRegistry::get().communicatorsOf(group)) {
+    communicator->probe();
+    communicator->retire();
+  }
 }
 
 void declareGroup(const std::string& name, Members members, uint64_t prior_ops, bool seq_aligned) {

@@ -27,8 +27,9 @@ void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> m
 /// An optimizer has stepped on this thread. Its address only tells it from others.
 void declareOptimizerStep(uint32_t optimizer);
 
-/// Whether NCCL ops are timed on the GPU from now on. Off at first.
-void setDeviceTiming(bool on);
+/// Whether NCCL ops are timed on the GPU from now on. Off at first. Where timing can slow the job
+/// they are only followed to their end, unless `always` is set before the first.
+void setDeviceTiming(bool on, bool always = false);
 /// Returns once the record has the ops that the GPUs have finished, or after a second for each. It
 /// doesn't wait for any op.
 void settleDevices();
@@ -37,6 +38,11 @@ void stopDeviceTiming();
 
 /// Must come before a ProcessGroup or its Backend is aborted, which ends its kernels early.
 void declareAbort(const void* group_or_backend);
+/// Should come between a ProcessGroup's shutdown() and the release of the last reference to it.
+void declareShutdown(const void* group);
+
+/// Whether ops have rows in torch.profiler. On at first.
+void setProfilerRows(bool on);
 
 /// Must enclose the call that stops a profiler, which frees what an open span would later write
 /// to. The first ends every open span and begins no more until the second.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "hook/completion.h"
+#include "hook/streams.h"
 #include "process/fault.h"
 #include "process/recorder.h"
 #include "record/clock.h"
@@ -30,14 +31,19 @@ namespace commlens {
   if (enabled && route_->communicator) {
     launchOnNccl(arguments);
   } else if (enabled) {
-    operation_->begin(*route_, arguments, seq_, expectedTiming(*route_, op_index_), nullptr);
+    operation_->begin(*route_, arguments, seq_, expectedTiming(*route_, op_index_));
   }
 }
 
 void Interception::launchOnNccl(const Arguments& arguments) {
-  contained([&] { on_device_ = DeviceLaunch::prepare(*route_, arguments); });
+  std::optional<int64_t> stream_id;
+  contained([&] {
+    const c10::Stream stream = currentStream(arguments.device().value_or(c10::kCUDA));
+    stream_id = stream.id();
+    on_device_ = DeviceLaunch::prepare(*route_, arguments, stream);
+  });
   const auto timing = on_device_ ? record::Timing::kDevice : record::Timing::kLaunch;
-  operation_->begin(*route_, arguments, seq_, timing, dispatch_ ? &*dispatch_ : nullptr);
+  operation_->begin(*route_, arguments, seq_, timing, dispatch_ ? &*dispatch_ : nullptr, stream_id);
   if (on_device_) {
     on_device_->markReady();
   }

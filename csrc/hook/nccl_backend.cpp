@@ -1,10 +1,11 @@
 #include "hook/nccl_backend.h"
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 
 #include <string_view>
 #include <typeinfo>
+
+#include "process/fault.h"
 
 namespace commlens {
 namespace {
@@ -16,6 +17,7 @@ constexpr const char* kNcclFailed = "NCCL reported an error in this group";
 // that the job draws on too, and makes the allocator keep the op's tensors for longer. An explicit
 // instantiation may name a private member.
 using Events = std::vector<c10::Event>;
+#ifdef COMMLENS_HAS_FUTURE_EVENTS
 const Events& eventsOf(const c10::ivalue::Future& future);
 
 template <Events c10::ivalue::Future::* kMember>
@@ -23,37 +25,60 @@ struct EventsAccess {
   friend const Events& eventsOf(const c10::ivalue::Future& future) { return future.*kMember; }
 };
 template struct EventsAccess<&c10::ivalue::Future::events_>;
+#else
+const Events& eventsOf(const c10::ivalue::Future& /*future*/) {
+  warnOnce("an asynchronous NCCL op is only timed if its Work is waited for, so DDP's are not",
+           "this torch keeps a future's events where commlens doesn't know");
+  static const Events none;
+  return none;
+}
+#endif
 
-/// Only this class hands out its futures as they are. nccl2's getFuture() waits for the op.
 bool isClassicWork(const c10d::Work& work) {
   return std::string_view(typeid(work).name()).ends_with("16ProcessGroupNCCL8WorkNCCLE");
 }
+
+std::optional<std::string> errorOf(c10d::ProcessGroup& group) {
+  try {
+    switch (group.getBackend(c10::kCUDA)->getError()) {
+      case c10d::ErrorType::TIMEOUT:
+        return kTimedOut;
+      case c10d::ErrorType::COMM_ERROR:
+        return kNcclFailed;
+      default:  // another rank's error stops nothing here
+        return std::nullopt;
+    }
+  } catch (const c10::Error&) {
+    return std::nullopt;  // a backend that doesn't say
+  }
+}
+
+/// Asks a group for its error from a thread that must not be the one to destroy it.
+///
+/// torch shuts a group down or aborts it before it lets go, and that retires the probe. One that a
+/// program just drops while it is being asked stays here for good.
+struct GroupProbe {
+  std::optional<std::string> operator()() {
+    auto group = weak.lock();
+    auto error = group ? errorOf(*group) : std::nullopt;
+    if (group.use_count() == 1) {
+      orphan = std::move(group);
+    }
+    return error;
+  }
+
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> weak;
+  c10::intrusive_ptr<c10d::ProcessGroup> orphan;
+};
 
 }  // namespace
 
 std::shared_ptr<device::Communicator> communicatorOf(
     const c10::intrusive_ptr<c10d::ProcessGroup>& process_group) {
-  const c10::weak_intrusive_ptr<c10d::ProcessGroup> weak(process_group);
-  return std::make_shared<device::Communicator>([weak]() -> std::optional<std::string> {
-    try {
-      const auto group = weak.lock();
-      switch (group ? group->getBackend(c10::kCUDA)->getError() : c10d::ErrorType::SUCCESS) {
-        case c10d::ErrorType::TIMEOUT:
-          return kTimedOut;
-        case c10d::ErrorType::COMM_ERROR:
-          return kNcclFailed;
-        default:  // another rank's error stops nothing here
-          return std::nullopt;
-      }
-    } catch (const c10::Error&) {
-      return std::nullopt;  // a backend that doesn't say
-    }
-  });
-}
-
-device::Stream currentStream(c10::Device device) {
-  const c10::impl::DeviceGuardImplInterface* cuda = c10::impl::getDeviceGuardImpl(device.type());
-  return cuda->getStreamNativeHandle(cuda->getStream(device));
+  const auto communicator = std::make_shared<device::Communicator>(
+      GroupProbe{.weak = c10::weak_intrusive_ptr<c10d::ProcessGroup>(process_group)});
+  listenForAborts(*process_group->getBackend(c10::kCUDA), communicator);
+  return communicator;
 }
 
 uint64_t openNcclGroups() {
@@ -64,12 +89,15 @@ uint64_t openNcclGroups() {
   return counter != nullptr ? *counter : 0;
 }
 
-device::Event eventBehind(c10d::Work& work, c10::Device device) {
-  const auto future = isClassicWork(work) ? work.getFuture() : nullptr;
-  if (!future || !future->completed() || eventsOf(*future).size() != 1) {
+bool futureIsFree(const c10d::Work& work) {
+  return isClassicWork(work);
+}
+
+device::Event eventBehind(c10::ivalue::Future& future, c10::Device device) {
+  if (!future.completed() || eventsOf(future).size() != 1) {
     return nullptr;
   }
-  const c10::Event& event = eventsOf(*future).front();
+  const c10::Event& event = eventsOf(future).front();
   return event.device() == device ? event.eventId() : nullptr;
 }
 

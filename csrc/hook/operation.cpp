@@ -23,10 +23,11 @@ std::shared_ptr<const Label> regionFor(const Arguments& arguments, int64_t backw
 }
 
 /// The group and the device settle the route.
-uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op) {
+uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op,
+                       std::optional<int64_t> stream) {
   record::Fingerprint fingerprint;
   fingerprint.add(launch.context());
-  fingerprint.add(static_cast<uint64_t>(async_op));
+  fingerprint.add(static_cast<uint64_t>(async_op) | static_cast<uint64_t>(stream.value_or(0)) << 1);
   arguments.addTo(fingerprint);
   return fingerprint.value();
 }
@@ -61,7 +62,7 @@ Operation::~Operation() {
 
 [[gnu::hot]] void Operation::begin(const Route& route, const Arguments& arguments,
                                    std::optional<uint64_t> seq, record::Timing timing,
-                                   Dispatch* dispatch) {
+                                   Dispatch* dispatch, std::optional<int64_t> stream) {
   Recorder& recorder = Recorder::get();
   record::Writer& writer = recorder.writer();
   const int64_t backward = torch::autograd::get_current_graph_task_id();
@@ -81,7 +82,7 @@ Operation::~Operation() {
                         .step = recorder.steps(),
                         .forward_passes = forwardPasses(),
                         .timing = timing};
-  launch.fingerprint = fingerprintOf(launch, arguments, async_op_);
+  launch.fingerprint = fingerprintOf(launch, arguments, async_op_, stream);
 
   auto profilers = Span::profilers();
   if (!profilers && dispatch == nullptr && writer.repeat(launch, ticket_)) {
@@ -91,6 +92,7 @@ Operation::~Operation() {
   thread_local record::Call call;
   arguments.describe(route, call);
   call.async_op = async_op_;
+  call.stream = stream;
   launch.call = &call;
   ticket_ = writer.begin(launch);
   writer_ = &writer;
@@ -118,6 +120,9 @@ void Operation::endSpan() {
 [[gnu::hot]] void Operation::update(const record::Update& update) noexcept {
   contained([&] {
     if (writer_ != nullptr) {
+      if (update.ready_ns) {
+        writer_->noteReady(ticket_.number, *update.ready_ns);
+      }
       writer_->update(ticket_, update);
     }
     if (span_) {

@@ -29,7 +29,8 @@ class Operation final : public c10::intrusive_ptr_target, public Pooled<Operatio
 
   /// Writes the event and begins the span, and tells `dispatch` of the event if there is one.
   void begin(const Route& route, const Arguments& arguments, std::optional<uint64_t> seq,
-             record::Timing timing, Dispatch* dispatch);
+             record::Timing timing, Dispatch* dispatch = nullptr,
+             std::optional<int64_t> stream = {});
   /// For an op that goes on without the host.
   void endSpan();
 

@@ -9,6 +9,7 @@
 
 #include "hook/dispatch_key.h"
 #include "hook/hook.h"
+#include "hook/streams.h"
 #include "process/fault.h"
 #include "process/ranges.h"
 
@@ -16,7 +17,11 @@ namespace commlens {
 namespace {
 
 struct RangeContext final : at::ObserverContext {
-  explicit RangeContext(std::string_view name) : range(name) {}
+  explicit RangeContext(std::string_view name) : range(name) {
+    if (range.computes()) {
+      declareComputing();
+    }
+  }
 
   OpenRange range;
 };
@@ -72,6 +77,7 @@ void listenToRanges() {
 }
 
 void declareOptimizerStep(uint32_t optimizer) {
+  declareComputing();
   noteOptimizerStep(optimizer, at::sequence_number::peek());
 }
 

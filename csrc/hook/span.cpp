@@ -1,6 +1,7 @@
 #include "hook/span.h"
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_set>
 #include <utility>
 
@@ -21,6 +22,8 @@ SpanBoard& spanBoard() {
   return *board;
 }
 
+std::atomic<bool> rows_wanted = true;
+
 // Not USER_SCOPE, which the profiler mirrors on the GPU's timeline, counting device time twice.
 constexpr auto kSpanScope = at::RecordScope::FUNCTION;
 
@@ -40,7 +43,11 @@ std::string rowName(const Description& description) {
 }  // namespace
 
 std::optional<at::StepCallbacks> Span::profilers() {
-  return at::getStepCallbacksUnlessEmpty(kSpanScope);
+  auto callbacks = at::getStepCallbacksUnlessEmpty(kSpanScope);
+  if (callbacks && !rows_wanted) {
+    callbacks.reset();
+  }
+  return callbacks;
 }
 
 std::unique_ptr<Span> Span::begin(const Description& description, const Tensors& inputs,
@@ -59,28 +66,26 @@ std::unique_ptr<Span> Span::begin(const Description& description, const Tensors&
     // An async row has no self time and no children, so the stock rows keep theirs. A row that
     // ends with its dispatch is their parent, and so has their kernels in its device total.
     if (description.launch.onHost()) {
-      span->function_._setAsync();
+      span->function_->_setAsync();
     }
-    span->function_.before(rowName(description), &values, &span->args_.values());
+    span->function_->before(rowName(description), &values, &span->args_.values());
   }
   return span;
 }
 
 Span::Span(const Description& description, at::StepCallbacks callbacks)
-    : function_(std::move(callbacks)),
-      profiler_(c10::ThreadLocalDebugInfo::current()),
-      args_(description) {}
+    : function_(std::make_unique<at::RecordFunction>(std::move(callbacks))), args_(description) {}
 
 Span::~Span() {
   const std::scoped_lock lock(forkSafeMutex<Span>());
   if (spanBoard().attached.erase(this) > 0) {
-    end();
+    detach();
   }
 }
 
 void Span::update(const record::Update& update) {
   const std::scoped_lock lock(forkSafeMutex<Span>());
-  if (spanBoard().attached.contains(this)) {
+  if (isOpen()) {
     if (update.status) {
       end();
     }
@@ -90,14 +95,33 @@ void Span::update(const record::Update& update) {
 
 void Span::leave() {
   const std::scoped_lock lock(forkSafeMutex<Span>());
-  if (spanBoard().attached.contains(this)) {
+  if (isOpen()) {
     end();
   }
 }
 
+bool Span::isOpen() {
+  return spanBoard().attached.contains(this) && profiler_ && !profiler_->stopped();
+}
+
 void Span::end() {
-  const c10::DebugInfoGuard guard(std::exchange(profiler_, nullptr));
-  function_.end();  // does nothing the second time
+  if (function_ && profiler_) {
+    const c10::DebugInfoGuard guard(profiler_->debugInfo());
+    function_.reset();
+  }
+}
+
+void Span::detach() {
+  if (profiler_ && profiler_->stopped()) {
+    // Its destructor would end the row, in memory that the profiler has freed.
+    std::ignore = function_.release();
+  }
+  end();
+  profiler_.reset();
+}
+
+void setProfilerRows(bool on) {
+  rows_wanted = on;
 }
 
 void closeSpans() {
@@ -105,7 +129,7 @@ void closeSpans() {
   const std::scoped_lock lock(forkSafeMutex<Span>());
   ++spanBoard().closed;
   for (Span* span : std::exchange(spanBoard().attached, {})) {
-    span->end();
+    span->detach();
   }
 }
 

@@ -1,17 +1,17 @@
 #pragma once
 
 #include <ATen/record_function.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <memory>
 
 #include "hook/arguments.h"
+#include "hook/profiler_run.h"
 #include "hook/trace_args.h"
 
 namespace commlens {
 
 /// An op's row in torch.profiler. Any thread may update or destroy it, also after its profiler
-/// has stopped, provided closeSpans() ran first.
+/// has stopped.
 class Span {
  public:
   /// Null unless one is watching this thread.
@@ -31,12 +31,13 @@ class Span {
 
  private:
   friend void closeSpans();
+  /// Whether the row may still be written to.
+  bool isOpen();
   void end();
+  void detach();
 
-  at::RecordFunction function_;
-  /// The profiler's end callback finds its state here, whichever thread it runs on. Nothing else
-  /// of the caller's thread-local state is kept: it holds Python objects, which need the GIL.
-  std::shared_ptr<c10::ThreadLocalDebugInfo> profiler_;
+  std::unique_ptr<at::RecordFunction> function_;
+  std::optional<ProfilerRun<>> profiler_{std::in_place};  // until it is detached
   TraceArgs args_;
 };
 

@@ -16,6 +16,7 @@ namespace {
 using Timers = std::map<int, device::Timer*>;
 
 std::atomic<bool> device_timing = false;
+std::atomic<bool> always_timed = false;
 
 /// Guarded by forkSafeMutex<Timers>().
 Timers& timers() {
@@ -50,10 +51,11 @@ device::Timer* timerFor(int ordinal) {
       }
     });
   }
-  return timers()[ordinal] = new device::Timer(std::move(gpu));
+  return timers()[ordinal] = new device::Timer(std::move(gpu), always_timed);
 }
 
-void setDeviceTiming(bool on) {
+void setDeviceTiming(bool on, bool always) {
+  always_timed = always;
   device_timing = on;
 }
 

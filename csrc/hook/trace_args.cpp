@@ -12,6 +12,8 @@ constexpr auto kStatusNames = std::to_array<std::string_view>({"pending", "ok", 
 constexpr auto kTimingNames =
     std::to_array<std::string_view>({"future", "observed", "device", "kernel", "launch"});
 
+constexpr size_t kNumberBytes = 20;
+
 std::string listText(std::span<const int64_t> values) {
   return "[" + c10::Join(", ", values) + "]";
 }
@@ -71,6 +73,12 @@ TraceArgs::TraceArgs(const Description& description) {
       values_.emplace(name, traceText(*value));
     }
   };
+  const auto blank = [&](const char* name, std::string_view first = "",
+                         size_t room = kNumberBytes) {
+    std::string text(first);
+    text.reserve(room);
+    values_.emplace(name, std::move(text));
+  };
   number("rank", group.rank);
   word("op", call.op);
   word("variant", call.variant);
@@ -97,7 +105,8 @@ TraceArgs::TraceArgs(const Description& description) {
   }
   number("bytes", call.bytes);
   number("launch_ns", launch.launch_ns);
-  launch.onHost() ? number("start_ns", launch.launch_ns) : word("start_ns", "");
+  launch.onHost() ? number("start_ns", launch.launch_ns) : blank("start_ns");
+  number("stream", call.stream);
   values_.emplace("async_op", call.async_op);
   if (description.site != nullptr) {
     word("site", description.site->text);
@@ -107,14 +116,18 @@ TraceArgs::TraceArgs(const Description& description) {
   }
   number("step", launch.step);
 
-  word("status", kStatusNames.front());
-  word("timing", kTimingNames.at(static_cast<size_t>(launch.timing)));
-  for (const char* name : {"error", "end_ns", "blocked_start_ns", "blocked_end_ns"}) {
-    word(name, "");
+  blank("status", kStatusNames.front());
+  blank("timing", kTimingNames.at(static_cast<size_t>(launch.timing)));
+  blank("error", "", record::kMaxTextBytes);
+  for (const char* name : {"end_ns", "blocked_start_ns", "blocked_end_ns"}) {
+    blank(name);
+  }
+  if (!launch.onHost()) {
+    blank("ready_ns");
   }
   if (description.any_source) {
-    word("peer", "");
-    word("seq", "");
+    blank("peer");
+    blank("seq");
   }
   if (launch.onHost() && !call.async_op) {
     fillOnce("blocked_start_ns", launch.launch_ns);
@@ -126,11 +139,10 @@ const std::string& TraceArgs::text(const char* name) const {
 }
 
 void TraceArgs::fill(const char* name, std::string_view value) {
-  std::string replacement = traceText(value);
-  // The text is a const member, which may not be assigned to, but may be made anew in place.
-  auto* shared = const_cast<std::string*>(&text(name));  // NOLINT(*-const-cast)
-  std::destroy_at(shared);
-  std::construct_at(shared, std::move(replacement));
+  // Within the room that was reserved, so that a profiler that begins to stop at this very instant
+  // can at worst read a mix of the two texts.
+  auto& shared = const_cast<std::string&>(text(name));  // NOLINT(*-const-cast)
+  shared.assign(traceText(value), 0, shared.capacity());
 }
 
 void TraceArgs::fillOnce(const char* name, std::optional<int64_t> value) {
@@ -151,6 +163,7 @@ void TraceArgs::update(const record::Update& update) {
   if (update.timing) {
     fill("timing", kTimingNames.at(static_cast<size_t>(*update.timing)));
   }
+  fillOnce("ready_ns", update.ready_ns);
   fillOnce("start_ns", update.start_ns);
   fillOnce("end_ns", update.end_ns);
   fillOnce("blocked_start_ns", update.blocked_start_ns);

@@ -10,6 +10,8 @@ namespace commlens::nccl {
 namespace {
 
 constexpr int64_t kHostNsPerDriftNs = 10'000;  // 100 ppm
+constexpr int64_t kClockStepNs = 2000;  // the GPU's clock may tick as seldom as once a microsecond
+constexpr size_t kMostCallsKept = 4096;
 
 record::Group fieldsOf(uint64_t id, const char* name, int size) {
   std::ostringstream hex;
@@ -46,17 +48,33 @@ void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
   packed_ = record::packGroup(fields_);
 }
 
+void Comm::noteCall(uint64_t call) {
+  if (calls_without_task_.size() < kMostCallsKept) {
+    calls_without_task_.insert(call);
+  }
+}
+
+void Comm::noteTask(uint64_t call, bool captured, bool watched) {
+  calls_without_task_.erase(call);
+  (captured ? replayed_ : ran_eagerly_) = true;
+  ran_unwatched_ |= !watched;
+}
+
+bool Comm::mayBeOutOfStep(uint64_t call) const {
+  return out_of_step_ || ran_unwatched_ || (replayed_ && ran_eagerly_) ||
+         (!calls_without_task_.empty() && *calls_without_task_.begin() < call);
+}
+
 /// The proxy sees a time some microseconds after the GPU has noted it, so the least difference seen
-/// lately is the best offset. It can't have been noted before the op was queued, though, which
-/// puts the offset right again if the GPU's clock is set back.
+/// lately is the best offset, and is never too small.
 void Comm::observe(uint64_t gpu_ns, int64_t queued_ns) {
   const int64_t now_ns = record::nowNs();
   const int64_t most_ns = now_ns - static_cast<int64_t>(gpu_ns);
-  const int64_t least_ns = queued_ns - static_cast<int64_t>(gpu_ns);
   const int64_t drifted_ns =
       observed_ns_ ? offset_ns_ + ((now_ns - *observed_ns_) / kHostNsPerDriftNs) : most_ns;
-  offset_ns_ = drifted_ns < least_ns ? most_ns : std::min(drifted_ns, most_ns);
+  offset_ns_ = std::min(drifted_ns, most_ns);
   observed_ns_ = now_ns;
+  out_of_step_ |= gpu_ns == 0 || hostNs(gpu_ns) + kClockStepNs < queued_ns;
 }
 
 }  // namespace commlens::nccl

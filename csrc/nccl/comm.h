@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "process/group.h"
@@ -31,6 +32,18 @@ class Comm {
     return counters_.takeSeq(counter);
   }
 
+  // NCCL's proxy takes a kernel for started or stopped when a counter that the GPU writes has come
+  // up to one on the host. If the two fall out of step they stay so, and every later op is given
+  // another kernel's times. These three tell what is known to do that.
+
+  /// A call that never becomes a task does, as a broadcast from NCCL 2.29.
+  void noteCall(uint64_t call);
+  /// So does a message to oneself, and a graph's replay where ops have also run eagerly.
+  void noteTask(uint64_t call, bool captured, bool watched);
+  [[nodiscard]] bool mayBeOutOfStep(uint64_t call) const;
+  /// A time was from before its op had been queued.
+  [[nodiscard]] bool isOutOfStep() const { return out_of_step_; }
+
   /// NCCL's proxy has just seen a time on the GPU's clock, of an op that was queued at `queued_ns`.
   void observe(uint64_t gpu_ns, int64_t queued_ns);
   [[nodiscard]] int64_t hostNs(uint64_t gpu_ns) const {
@@ -44,6 +57,11 @@ class Comm {
   Group counters_;
   int64_t offset_ns_ = 0;
   std::optional<int64_t> observed_ns_;
+  std::set<uint64_t> calls_without_task_;
+  bool ran_eagerly_ = false;
+  bool replayed_ = false;
+  bool ran_unwatched_ = false;
+  bool out_of_step_ = false;
 };
 
 }  // namespace commlens::nccl

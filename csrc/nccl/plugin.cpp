@@ -16,7 +16,9 @@ constexpr int kKernelEvents =
     abi::kCollApi | abi::kP2pApi | abi::kColl | abi::kP2p | abi::kKernelChannel;
 constexpr int kProxyEvents = abi::kProxyOp | abi::kProxyStep;
 
-std::atomic<int> event_mask = kKernelEvents;
+constexpr int kInvalidUsage = 5;  // an ncclResult_t
+
+std::atomic<int> event_mask = 0;  // until the plugin is offered
 
 /// A forked child can't use NCCL, so the lock needs no care at a fork.
 struct GuardedTracker {
@@ -43,6 +45,9 @@ int init(void** context, uint64_t id, int* mask, const char* name, int /*nodes*/
          int rank, void* /*logger*/) {
   *context = nullptr;
   *mask = event_mask;
+  if (*mask == 0) {
+    return kInvalidUsage;  // and NCCL goes on without a plugin
+  }
   Request::expectCalls();
   return withTracker(
       [&](Tracker& tracker) { *context = tracker.open(id, name, ranks, rank).opaque(); });

@@ -29,7 +29,7 @@ class Request {
   /// The run that `task` is part of, when its call runs for the `nth` time. Null if unrecorded.
   std::shared_ptr<Run> runFor(const Task& task, uint64_t nth);
 
-  [[nodiscard]] const Comm& comm() const { return *comm_; }
+  [[nodiscard]] Comm& comm() const { return *comm_; }
 
  private:
   void keepContext(const record::Launch& launch);

@@ -13,7 +13,8 @@ using record::Status;
 Run::Run(std::shared_ptr<Comm> comm, record::Ticket event, bool owns_event)
     : comm_(std::move(comm)), event_(event), owns_event_(owns_event), queued_ns_(record::nowNs()) {}
 
-void Run::add(const Task& task) {
+void Run::add(const Task& task, uint64_t call) {
+  call_ = call_ == 0 ? call : std::min(call_, call);
   unstopped_ += task.channels;
   body_.channels = std::max(body_.channels, static_cast<uint16_t>(task.channels));
   if (task.call.bytes > largest_bytes_) {
@@ -48,17 +49,26 @@ void Run::stopChannel(uint8_t channel, uint64_t gpu_ns) {
   // Both with one offset, so that the duration is the GPU's own.
   body_.start_ns = std::max(comm_->hostNs(first_gpu_ns_), queued_ns_);
   body_.end_ns = body_.start_ns + static_cast<int64_t>(last_gpu_ns_ - first_gpu_ns_);
+  if (comm_->isOutOfStep()) {
+    body_.start_ns = body_.end_ns = 0;
+  }
   write(Status::kOk);
+}
+
+void Run::passOver() {
+  if (unstopped_ > 0 && body_.running_channels == 0) {
+    write(Status::kOk, /*doubtful=*/true);
+  }
 }
 
 void Run::abandon() {
   write(Status::kFailed);
 }
 
-void Run::write(Status status) {
+void Run::write(Status status, bool doubtful) {
   record::Writer& writer = Recorder::get().writer();
-  writer.annotate(note_, event_.number, status, body_);
-  if (owns_event_ && status != Status::kPending) {
+  writer.annotate(note_, event_.number, status, body_, doubtful || comm_->mayBeOutOfStep(call_));
+  if (owns_event_ && (status != Status::kPending || comm_->mayBeOutOfStep(call_))) {
     // Readers take the outcome from the note. This lets the event go at the wrap, and makes it a
     // plain launch should it outlive the note.
     writer.update(event_, {.status = Status::kOk});

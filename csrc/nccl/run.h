@@ -21,16 +21,18 @@ class Run {
   [[nodiscard]] uint64_t number() const { return event_.number; }
 
   /// Another can come when all before it have finished: NCCL spreads a large op over kernels.
-  void add(const Task& task);
+  void add(const Task& task, uint64_t call);
   void startChannel(uint8_t channel, uint64_t gpu_ns);
   void stopChannel(uint8_t channel, uint64_t gpu_ns);
+  /// A later op has ended. If no channel of this one is running, NCCL has left some unreported.
+  void passOver();
   /// Its communicator is gone.
   void abandon();
 
  private:
   static constexpr size_t kMaxChannels = 64;
 
-  void write(record::Status status);
+  void write(record::Status status, bool doubtful = false);
 
   std::shared_ptr<Comm> comm_;
   record::Ticket event_;
@@ -39,6 +41,7 @@ class Run {
   record::Ticket note_;
   record::KernelBody body_{};
   int64_t largest_bytes_ = -1;
+  uint64_t call_ = 0;
   int unstopped_ = 0;
   std::array<uint16_t, kMaxChannels> running_{};
   uint64_t first_gpu_ns_ = UINT64_MAX;

@@ -26,6 +26,7 @@ void Tracker::close(Handle comm) {
   calls_.eraseIf(on_it);
   captured_calls_.eraseIf(on_it);
   links_.abandon(*closed);
+  task_order_.erase(closed);
   // NCCL lets its proxy finish first, unless it is aborting.
   tasks_.eraseIf([&](const Queued& task) {
     if (&task.run->comm() != closed) {
@@ -43,8 +44,12 @@ Handle Tracker::startCall(Handle comm, const Api& api) {
     return {};
   }
   const Call call{.request = Request::current(found->second, opOf(api.function),
-                                              bytesOf(api.count, api.datatype), api.captured)};
+                                              bytesOf(api.count, api.datatype), api.captured),
+                  .captured = api.captured};
   api.captured ? captured_calls_.add(++last_id_, call) : calls_.add(++last_id_, call);
+  if (!api.captured) {
+    call.request->comm().noteCall(last_id_);
+  }
   return {.id = last_id_, .type = Type::kCall};
 }
 
@@ -55,14 +60,21 @@ Handle Tracker::startTask(Handle parent, const Fields& fields) {
   if (call == nullptr) {
     return {};
   }
-  const Task task(fields, call->request->comm());
+  Comm& comm = call->request->comm();
+  const Task task(fields, comm);
+  comm.noteTask(parent.id, call->captured, /*watched=*/task.channels > 0);
   const auto run = task.channels > 0 ? call->request->runFor(task, ++call->runs) : nullptr;
   calls_.erase(parent.id);
   if (!run) {
     return {};
   }
-  run->add(task);
+  run->add(task, parent.id);
   tasks_.add(++last_id_, {.run = run, .unstarted = task.channels, .unstopped = task.channels});
+  std::deque<uint64_t>& order = task_order_[&comm];
+  if (order.size() == kMostTasks) {
+    order.pop_front();
+  }
+  order.push_back(last_id_);
   return {.id = last_id_, .type = Type::kTask};
 }
 
@@ -119,8 +131,20 @@ void Tracker::enterState(Handle handle, int state, const abi::StateArguments& ar
     if (Queued* task = tasks_.find(handle.id)) {
       task->run->stopChannel(handle.part, arguments.stop_gpu_ns);
       if (--task->unstopped == 0) {
-        tasks_.erase(handle.id);
+        finishTask(handle.id, task->run->comm());
       }
+    }
+  }
+}
+
+/// A communicator's kernels run in order, so the earlier ones have ended too.
+void Tracker::finishTask(uint64_t id, const Comm& comm) {
+  const std::shared_ptr<Run> finished = tasks_.find(id)->run;
+  tasks_.erase(id);
+  for (std::deque<uint64_t>& order = task_order_[&comm]; !order.empty() && order.front() <= id;
+       order.pop_front()) {
+    if (const Queued* earlier = tasks_.find(order.front()); earlier && earlier->run != finished) {
+      earlier->run->passOver();
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 
@@ -31,6 +32,7 @@ class Tracker {
  private:
   struct Call {
     std::shared_ptr<Request> request;
+    bool captured = false;
     uint64_t runs = 0;
   };
   struct Queued {
@@ -45,12 +47,15 @@ class Tracker {
   Handle startTask(Handle parent, const Fields& fields);
   Handle startChannel(Handle parent, const abi::KernelChannel& channel);
   Handle startLink(Handle parent, const abi::ProxyOp& op);
+  void finishTask(uint64_t id, const Comm& comm);
 
   uint64_t last_id_;
   std::map<uint64_t, std::shared_ptr<Comm>> comms_;
   HandleTable<Call, 65'536> calls_;  // some never become a task: copies, and symmetric kernels
   HandleTable<Call, 262'144> captured_calls_;
-  HandleTable<Queued, 262'144> tasks_;
+  static constexpr size_t kMostTasks = 262'144;
+  HandleTable<Queued, kMostTasks> tasks_;
+  std::map<const Comm*, std::deque<uint64_t>> task_order_;
   Links links_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace commlens {
 
-/// Prints the process's first warning to standard error, and no later one.
+/// Prints a warning to standard error, unless this process has given the same one before.
 void warnOnce(std::string_view what, std::string_view why) noexcept;
 
 /// Runs our own code inside the job, where a fault of ours may cost an event but nothing else.

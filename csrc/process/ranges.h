@@ -13,6 +13,10 @@ class OpenRange {
   /// `autograd_nodes` is how many the calling thread has made, which only a forward pass raises.
   void close(std::string_view name, uint64_t autograd_nodes) const;
 
+  [[nodiscard]] bool computes() const {
+    return role_ == Role::kForward || role_ == Role::kOptimizer;
+  }
+
  private:
   enum class Role : uint8_t { kOptimizer, kLoader, kForward, kOther };
 

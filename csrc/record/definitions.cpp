@@ -38,7 +38,7 @@ Shared::Shared(std::string packed)
 [[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
   const bool with_lists = detail == Detail::kFull && call.shapes_known;
-  packer.array(with_lists ? 16 : 12);
+  packer.array(call.stream ? 17 : 12 + (with_lists ? 4 : 0));
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
               call.async_op, call.peer, call.tag, call.root, call.bytes,
               static_cast<uint8_t>(call.origin));
@@ -46,6 +46,12 @@ Shared::Shared(std::string packed)
     packShapes(packer, call.input_shapes);
     packShapes(packer, call.output_shapes);
     packer.each(call.input_splits, call.output_splits);
+  } else if (call.stream) {
+    constexpr std::optional<int64_t> kNil;
+    packer.each(kNil, kNil, kNil, kNil);
+  }
+  if (call.stream) {
+    packer.each(call.stream);
   }
 }
 

@@ -35,6 +35,7 @@ struct Call {
   std::vector<Shape> output_shapes;
   std::optional<std::vector<int64_t>> input_splits;
   std::optional<std::vector<int64_t>> output_splits;
+  std::optional<int64_t> stream;  // torch's id of the GPU stream that was current
 };
 
 struct Group {

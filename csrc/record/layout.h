@@ -88,6 +88,8 @@ inline constexpr Bits kHasSeqBit{12, 1};
 inline constexpr Bits kHasSourceBit{13, 1};
 inline constexpr Bits kFollowedBit{14, 1};  // the process may still learn how the event ends
 inline constexpr Bits kFutureTakenBit{15, 1};
+inline constexpr Bits kDoubtfulBit{12, 1};  // of a kernel note: the times may be another kernel's
+inline constexpr Bits kReadyBit{13, 1};     // a kernel note that only has the event's `ready_ns`
 inline constexpr Bits kTotalBit{3, 1};   // of a claimed cell, which then holds a TotalBody for good
 inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a mark
 inline constexpr Bits kMarkBits{8, 4};

@@ -244,12 +244,13 @@ void Writer::reopen(Cell& cell) {
 }
 
 template <typename Fill>
-void Writer::writeNote(Ticket& note, Kind kind, uint64_t number, Status status, const Fill& fill) {
+void Writer::writeNote(Ticket& note, uint64_t stamp, Status status, const Fill& fill) {
   if (abandoned_) {
     return;
   }
+  const uint64_t number = kNumberBits.get(stamp);
   const std::scoped_lock lock(mutex_);
-  if (find(note, kind) == nullptr) {
+  if (find(note, kKindBits.get<Kind>(stamp)) == nullptr) {
     note.cell = ring_.claim();
   } else if (note.number != number) {
     retract(ring_[note.cell], makeStamp(Kind::kClaimed, 0));
@@ -257,16 +258,24 @@ void Writer::writeNote(Ticket& note, Kind kind, uint64_t number, Status status, 
   note.number = number;
   Cell& cell = ring_[note.cell];
   fill(cell);
-  const uint64_t stamp = kStatusBits.with(makeStamp(kind, number), status);
+  stamp = kStatusBits.with(stamp, status);
   publish(cell.stamp, kFollowedBit.with(stamp, status == Status::kPending));
 }
 
-void Writer::annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body) {
-  writeNote(note, Kind::kKernel, number, status, [&](Cell& cell) { cell.kernel = body; });
+void Writer::annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body,
+                      bool doubtful) {
+  const uint64_t stamp = kDoubtfulBit.with(makeStamp(Kind::kKernel, number), doubtful);
+  writeNote(note, stamp, status, [&](Cell& cell) { cell.kernel = body; });
 }
 
 void Writer::annotate(Ticket& note, uint64_t number, Status status, const LinkBody& body) {
-  writeNote(note, Kind::kLink, number, status, [&](Cell& cell) { cell.link = body; });
+  writeNote(note, makeStamp(Kind::kLink, number), status, [&](Cell& cell) { cell.link = body; });
+}
+
+void Writer::noteReady(uint64_t number, int64_t ready_ns) {
+  Ticket note{.number = UINT64_MAX};
+  writeNote(note, kReadyBit.with(makeStamp(Kind::kKernel, number), true), Status::kOk,
+            [&](Cell& cell) { cell.kernel = {.start_ns = ready_ns}; });
 }
 
 void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {

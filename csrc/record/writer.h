@@ -61,6 +61,7 @@ struct Update {
   std::optional<Status> status;
   std::string_view error;  // goes with Status::kFailed
   std::optional<Timing> timing;
+  std::optional<int64_t> ready_ns;  // given once, if the op then had to queue; for noteReady()
   std::optional<int64_t> start_ns;
   std::optional<int64_t> end_ns;
   std::optional<int64_t> blocked_start_ns;
@@ -104,8 +105,12 @@ class Writer {
 
   /// Adds NCCL's account to the event numbered `number`. It replaces the note that `note` names,
   /// if the record still has that, and leaves `note` naming the new one.
-  void annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body);
+  void annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body,
+                bool doubtful = false);
   void annotate(Ticket& note, uint64_t number, Status status, const LinkBody& body);
+
+  /// Notes when the caller's stream came to an op that had to queue. The event has no room for it.
+  void noteReady(uint64_t number, int64_t ready_ns);
 
   /// Notes that `steps` steps have ended, the last at `end_ns` if that is given.
   void markSteps(uint64_t steps, std::optional<int64_t> end_ns);
@@ -162,7 +167,7 @@ class Writer {
   Cell* find(Ticket ticket, Kind kind);
   void reopen(Cell& cell);
   template <typename Fill>
-  void writeNote(Ticket& note, Kind kind, uint64_t number, Status status, const Fill& fill);
+  void writeNote(Ticket& note, uint64_t stamp, Status status, const Fill& fill);
 
   std::unique_ptr<Storage> storage_;
   std::atomic<bool> abandoned_ = false;

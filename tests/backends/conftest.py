@@ -33,6 +33,7 @@ def run(simulated, run_job):
                 result = job()
                 counts = simulation.counts()
                 assert (counts.violations, counts.queries_by_main_thread) == (0, 0)
+                assert counts.destroyed_elsewhere == 0
                 return result
             return None
 

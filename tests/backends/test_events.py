@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import commlens
+from commlens.workloads.world import all_gather_flat
 from support import every_op
 from support.ranks import wait_until
 
@@ -84,7 +85,7 @@ def test_a_refused_op_fails_and_takes_no_number(backend):
     def job(rank):
         if rank == 0:
             with pytest.raises((RuntimeError, ValueError)):
-                dist.all_gather([backend.ones(1)] * 3, backend.ones(1))
+                all_gather_flat(backend.ones(6), backend.ones(1))
         dist.all_reduce(backend.ones(1))
         return [(event.op, event.status, event.seq) for event in backend.events()]
 

@@ -88,7 +88,8 @@ def test_a_captured_op_is_a_launch_and_the_plugin_sees_its_replays(nccl, env):
         wait_until(lambda: all(event.status == "ok" for event in commlens.events()))
         return value, commlens.events()[1:]
 
-    replays = [("graph", "kernel", 2**20)] * 4 if env else []
+    # After an eager op, NCCL's kernel times can't be trusted for a replay.
+    replays = [("graph", "launch", 2**20)] * 4 if env else []
     for value, events in nccl.run(job, env=env):
         assert value == 32
         fields = [(event.origin, event.timing, event.bytes) for event in events]
@@ -161,7 +162,6 @@ def test_no_context_is_made_on_another_gpu(nccl):
 def test_the_plugin_adds_to_c10ds_events_and_sees_the_calls_that_bypass_it(nccl):
     def job(rank):
         tensor = connected()
-        dist.all_to_all_single(torch.empty_like(tensor), tensor)
         (dist.recv if rank else dist.send)(tensor, 1 - rank)
         dist.group.WORLD._get_backend(tensor.device).allreduce([tensor]).wait()
         torch.cuda.synchronize()
@@ -171,12 +171,44 @@ def test_the_plugin_adds_to_c10ds_events_and_sees_the_calls_that_bypass_it(nccl)
     for rank, events in enumerate(nccl.run(job, env=KERNELS)):
         assert [(event.op, event.origin, event.bytes) for event in events] == [
             ("all_reduce", "c10d", 2**20),
-            ("all_to_all", "c10d", 2**20),
             ("recv" if rank else "send", "c10d", 2**20),
             ("all_reduce", "nccl", 2**20),
         ]
         assert all(event.channels >= 1 and event.end_ns > event.start_ns for event in events)
         assert events[0].algorithm in ("ring", "tree") and events[0].protocol
+
+
+def test_after_an_all_to_all_a_stuck_op_is_still_pending(nccl):
+    def job(rank):
+        tensor = connected()
+        dist.all_to_all_single(torch.empty_like(tensor), tensor)
+        dist.all_reduce(tensor)
+        torch.cuda.synchronize()
+        if rank == 1:
+            return None
+        dist.all_reduce(tensor, async_op=True)
+        time.sleep(0.5)
+        statuses = [event.status for event in commlens.events()]
+        dist.distributed_c10d._abort_process_group()
+        return statuses
+
+    assert nccl.run(job, env=KERNELS)[0] == ["ok", "ok", "ok", "pending"]
+
+
+def test_the_compute_stream_is_blocked_only_once_it_waits_for_a_side_stream(nccl):
+    def job(rank):
+        tensor, side = connected(), torch.cuda.Stream()
+        with torch.profiler.record_function("Optimizer.step#SGD.step"):
+            time.sleep(0.5 * rank)
+        with torch.cuda.stream(side):
+            dist.all_reduce(tensor)
+        time.sleep(0.2)
+        torch.cuda.current_stream().wait_stream(side)
+        return nccl.events()[-1]
+
+    event = nccl.run(job)[0]
+    assert event.stream != 0 and event.blocked_start_ns - event.start_ns >= 190 * MS
+    assert event.blocked_end_ns == event.end_ns
 
 
 def test_the_proxy_says_which_peer_stopped(nccl):

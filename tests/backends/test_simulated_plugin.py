@@ -36,7 +36,7 @@ def all_to_all():
 @pytest.mark.parametrize("device_timing", [0, 1])
 @pytest.mark.parametrize("backend", ["nccl", "nccl2"])
 def test_each_c10d_op_gets_its_kernels_times_and_no_second_event(run, backend, device_timing):
-    launches = [*LAUNCHES.values(), all_to_all]
+    launches = LAUNCHES.values()
 
     def job():
         pairs = []
@@ -44,6 +44,8 @@ def test_each_c10d_op_gets_its_kernels_times_and_no_second_event(run, backend, d
             known = len(commlens.events())
             kernel = Kernel(launch, duration_ns=index * MS)
             assert {event.status for event in commlens.events()[known:]} == {"pending"}
+            for work in kernel.work or []:
+                work.wait()
             kernel.finish()
             pairs += [(event, kernel.times) for event in drained()[known:]]
         return pairs
@@ -56,8 +58,78 @@ def test_each_c10d_op_gets_its_kernels_times_and_no_second_event(run, backend, d
         *[("all_reduce", "c10d", ring)] * 2,
         *[("send", "c10d", message), ("recv", "c10d", message)] * 2,
         *[("broadcast", "c10d", ring)] * 4,
-        ("all_to_all", "c10d", message),
     ]
+
+
+def replay_after_an_eager_op():
+    all_reduce()
+    ops.capture(True)
+    all_reduce()
+    ops.capture(False)
+    ops.replay()
+
+
+def hidden_broadcast():
+    ops.hide_broadcasts(dist.group.WORLD.group_name)
+    dist.broadcast(ones(4), 0)
+
+
+@pytest.mark.parametrize("device_timing", [0, 1])
+@pytest.mark.parametrize("upset", [all_to_all, replay_after_an_eager_op, hidden_broadcast])
+def test_another_kernels_times_are_dropped_and_end_no_op(run, tmp_path, upset, device_timing):
+    def job():
+        upset()
+        simulation.synchronize()
+        gate = Kernel()
+        kernels = [Kernel(all_reduce, duration_ns=n * 10 * MS) for n in (1, 2)]
+        stuck = Kernel(all_reduce)
+        for kernel in (*kernels, gate):
+            kernel.release()
+        wait_until(lambda: stuck.times[0])
+        time.sleep(0.1)
+        return commlens.events()[-3:], [kernel.times for kernel in kernels]
+
+    env = KERNELS | {"COMMLENS_DEVICE_TIMING": device_timing, "COMMLENS_DIR": tmp_path}
+    (*ended, stuck), times = run(job, **env)
+    if device_timing:
+        assert (stuck.status, stuck.end_ns) == ("pending", None)
+        for event, true in zip(ended, times, strict=True):
+            assert (event.start_ns, event.end_ns) == pytest.approx(true, abs=2 * MS)
+    else:
+        assert {(event.timing, event.end_ns) for event in (*ended, stuck)} == {("launch", None)}
+    assert "NCCL's kernel times were left out" in " ".join(
+        commlens.load(tmp_path).report().warnings
+    )
+
+
+@pytest.mark.parametrize("device_timing", [0, 1])
+def test_a_channel_that_nccl_never_reports_leaves_no_op_pending(run, device_timing):
+    def job():
+        for skip in (True, False):
+            ops.skip_a_channel(dist.group.WORLD.group_name, skip)
+            all_reduce()
+        return drained()
+
+    events = run(job, **KERNELS, COMMLENS_DEVICE_TIMING=device_timing)
+    assert [event.status for event in events] == ["ok", "ok"]
+    assert events[0].timing == ("device" if device_timing else "launch")
+
+
+def test_on_rocm_the_plugin_stays_out_even_if_nccl_is_told_to_open_it(simulated):
+    source = """if True:
+        import torch, torch.distributed as dist
+        torch.version.hip = "7.0"
+        import commlens
+        from support import simulation
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        name = simulation.attach()
+        simulation.all_reduce()
+        simulation.ops.drain(name)
+        print(commlens.events()[0].channels)
+    """
+    env = KERNELS | {"NCCL_PROFILER_PLUGIN": "commlens", "PYTHONPATH": cli.ROOT / "tests"}
+    done = cli.python(source, env=env)
+    assert done.stdout == "None\n" and "RCCL's kernel times" in done.stderr
 
 
 def test_each_replay_of_a_graph_is_an_event_with_the_captured_ops_fields(run):
@@ -65,7 +137,7 @@ def test_each_replay_of_a_graph_is_an_event_with_the_captured_ops_fields(run):
         ops.capture(True)
         with commlens.region("graph"):
             dist.all_reduce(ones(2, 3), dist.ReduceOp.MAX)
-            all_to_all()
+            dist.broadcast(ones(4), 0)
         ops.capture(False)
         times = []
         for replay in (1, 2):

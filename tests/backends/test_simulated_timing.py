@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import commlens
 from support import cli, simulation
-from support.ranks import wait_until
+from support.ranks import start_job, wait_until
 from support.simulation import LAUNCHES, MS, Kernel, all_reduce, ones, ops, settled
 
 CLOCK_ERROR_NS = 2 * MS  # of two anchors at their worst
@@ -62,7 +62,8 @@ def test_an_op_has_its_kernels_times_however_far_ahead_the_host_is(run, backend,
         )
 
 
-def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run):
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run, backend):
     def job():
         tensor = ones(4)
         alive = weakref.ref(tensor)
@@ -76,11 +77,15 @@ def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run):
             kernel.release()
         return settled(), [kernel.times for kernel in kernels], freed, simulation.counts()
 
-    events, times, freed, counts = run(job)
+    events, times, freed, counts = run(job, backend)
     for event, true in zip(events, times, strict=True):
         assert_times(event, true)
         assert (event.blocked_start_ns, event.future_taken) == (None, True)
-    assert (freed, counts.intrusions) == (True, 0)
+    assert [event.ready_ns for event in events] == [
+        None,
+        *[pytest.approx(times[0][0], abs=CLOCK_ERROR_NS)] * 2,
+    ]
+    assert (freed, counts.intrusions) == (True, 3 * (backend == "nccl2"))  # the job's own futures
 
 
 def test_a_wait_blocks_for_what_the_overlap_did_not_hide(run):
@@ -109,7 +114,7 @@ def test_a_wait_blocks_for_what_the_overlap_did_not_hide(run):
         ("nccl", "irecv", {}),
         ("nccl", "batch", {}),
         ("nccl2", "async", {}),
-        ("nccl", "async", {"CUDA_DEVICE_MAX_CONNECTIONS": 1}),
+        ("nccl", "async", {"CUDA_DEVICE_MAX_CONNECTIONS": 4, "COMMLENS_DEVICE_TIMING": "always"}),
     ],
 )
 def test_an_end_that_only_a_wait_can_show_is_a_bound_or_unknown(run, backend, how, env):
@@ -144,6 +149,103 @@ def test_a_recv_posted_long_ahead_holds_up_no_other_op(run):
     never, times, (posted, reduced) = run(job)
     assert (never, posted.status) == (None, "pending")
     assert_times(reduced, times)
+
+
+def test_sends_queue_behind_collectives_where_the_group_has_one_stream(run):
+    def job():
+        dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+        compute = Kernel()
+        kernels = [Kernel(LAUNCHES[how], duration_ns=30 * MS) for how in ("async", "send")]
+        for kernel in (*kernels, compute):
+            kernel.release()
+        return settled()[1], kernels[1].times
+
+    assert_times(*run(job))
+
+
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": 1}
+
+
+@pytest.mark.parametrize(("timing", "overlaps"), [(1, True), ("always", False)])
+def test_with_one_hardware_queue_the_job_keeps_its_overlap(run, timing, overlaps):
+    def job():
+        gate = Kernel()
+        op = Kernel(LAUNCHES["async"], duration_ns=20 * MS)
+        other = dist.new_group([0], use_local_synchronization=True)
+        simulation.attach(other)
+        kernels = [op, Kernel(lambda: all_reduce(group=other)), Kernel()]
+        op.work[0].wait()
+        for kernel in (*kernels, gate):
+            kernel.release()
+        simulation.synchronize()
+        return kernels[-1].times[1] < op.times[1], settled()
+
+    overlapped, events = run(job, **ONE_QUEUE, COMMLENS_DEVICE_TIMING=timing)
+    assert overlapped == overlaps
+    assert [event.start_ns is None for event in events] == [overlaps] * 2
+
+
+def test_with_one_hardware_queue_a_hang_is_found_and_the_report_says_why_it_has_no_times(
+    simulated, tmp_path
+):
+    def job(rank):
+        simulation.attach()
+        for _ in range(10):
+            all_reduce()
+            simulation.optimizer_step()
+        Kernel() if rank == 1 else Kernel(all_reduce)
+        all_reduce()
+        all_reduce()
+
+    env = ONE_QUEUE | {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": 1}
+    with start_job(job, 2, env) as (_, results):
+        results()
+        [finding] = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+        text = cli.commlens_cli("report", tmp_path).stdout
+    assert (finding.kind, finding.ranks, finding.waiting, finding.seq) == (
+        "stalled",
+        (1,),
+        (0,),
+        11,
+    )
+    assert "20 events on ranks 0-1 were followed to their end but not timed" in text
+    assert "No rank holds" not in text
+
+
+@pytest.mark.parametrize("shut_down", [True, False])
+def test_a_group_is_never_destroyed_by_our_thread(run, shut_down):
+    def job():
+        group = dist.new_group([0], use_local_synchronization=True)
+        simulation.attach(group)
+        Kernel()
+        all_reduce(group=group)
+        ops.slow_probes(300)
+        probes = ops.probes()
+        wait_until(lambda: ops.probes() > probes)
+        if not shut_down:
+            dist.ProcessGroup.shutdown = lambda self: None
+        ops.release(0, 0)
+        dist.destroy_process_group(group)
+        group = None
+        gc.collect()
+        time.sleep(0.5)
+        return simulation.counts().destroyed_elsewhere
+
+    assert run(job) == 0
+
+
+def test_a_profiler_that_is_stopped_from_cpp_has_its_texts_left_alone(run):
+    def job():
+        profile(activities=[ProfilerActivity.CPU], record_shapes=True).start()
+        Kernel(all_reduce).finish()
+        settled()
+        kernel = Kernel(all_reduce)
+        result = torch._C._autograd._disable_profiler()
+        kernel.finish()
+        settled()
+        return [row.kwinputs()["status"] for row in result.events() if "commlens" in row.name()]
+
+    assert run(job) == ["ok", "pending"]
 
 
 def timed_out_wait(kernel):

@@ -27,13 +27,16 @@ namespace simulation {
 namespace {
 
 constexpr int kInvalidContext = 201;
+constexpr int kInvalidHandle = 400;
 constexpr int kNotReady = 600;
 constexpr int kIllegalAddress = 700;
 constexpr int kRelaxed = 2;
+constexpr unsigned kWithoutTiming = 2;
 
 /// A stream or an event: both stand for the last command that they were given.
 struct Slot {
   CommandPtr last;
+  bool timed = false;
 };
 
 struct Machine {
@@ -41,6 +44,8 @@ struct Machine {
   std::deque<Slot> slots;
   std::list<CommandPtr> unscheduled;  // oldest first, so each after all that it depends on
   std::set<void*> capturing;
+  CommandPtr last_kernel;
+  bool one_queue = false;
   bool faulty = false;
   bool saturated = false;
   Counts counts{};
@@ -126,15 +131,21 @@ void hold(void* stream, void* event) {
 
 CommandPtr launch(void* stream, int64_t duration_ns, bool held, CommandPtr after) {
   const std::scoped_lock lock(machine.mutex);
-  return append(stream, {.after = std::move(after),
-                         .duration_ns = duration_ns,
-                         .released_ns = held ? std::nullopt : std::optional(0)});
+  return machine.last_kernel =
+             append(stream, {.after = std::move(after),
+                             .duration_ns = duration_ns,
+                             .released_ns = held ? std::nullopt : std::optional(0)});
 }
 
-void release(const CommandPtr& kernel) {
+void release(const CommandPtr& kernel, int64_t at_ns) {
   const std::scoped_lock lock(machine.mutex);
-  kernel->released_ns = kernel->released_ns.value_or(nowNs());
+  kernel->released_ns = kernel->released_ns.value_or(std::max(at_ns, nowNs()));
   machine.unscheduled.remove_if(schedule);
+}
+
+std::optional<int64_t> plannedStartNs(const CommandPtr& kernel) {
+  const std::scoped_lock lock(machine.mutex);
+  return kernel->start_ns;
 }
 
 std::optional<int64_t> startNs(const CommandPtr& kernel) {
@@ -153,6 +164,11 @@ void setCapturing(void* stream, bool capturing) {
   if (capturing) {
     machine.capturing.insert(stream);
   }
+}
+
+void setOneQueue(bool one_queue) {
+  const std::scoped_lock lock(machine.mutex);
+  machine.one_queue = one_queue;
 }
 
 void setFaulty(bool faulty) {
@@ -236,17 +252,18 @@ int cuStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
   });
 }
 
-int cuEventCreate(void** event, unsigned /*flags*/) {
+int cuEventCreate(void** event, unsigned flags) {
   return driverCall(nullptr, [&] {
     ++machine.counts.events;
-    *event = &machine.slots.emplace_back();
+    *event = &machine.slots.emplace_back(Slot{.timed = (flags & kWithoutTiming) == 0});
     return 0;
   });
 }
 
 int cuEventRecord(void* event, void* stream) {
   return driverCall(stream, [&] {
-    lastOf(event) = append(stream, {});
+    const bool drains = machine.one_queue && static_cast<Slot*>(event)->timed;
+    lastOf(event) = append(stream, {.after = drains ? machine.last_kernel : nullptr});
     return 0;
   });
 }
@@ -257,6 +274,9 @@ int cuEventQuery(void* event) {
 
 int cuEventElapsedTime(float* ms, void* from, void* to) {
   return driverCall(nullptr, [&] {
+    if (!static_cast<Slot*>(from)->timed || !static_cast<Slot*>(to)->timed) {
+      return kInvalidHandle;
+    }
     const int64_t elapsed_ns = lastOf(to)->end_ns.value_or(0) - lastOf(from)->end_ns.value_or(0);
     *ms = static_cast<float>(static_cast<double>(elapsed_ns) / 1e6);
     return std::max(query(from), query(to));

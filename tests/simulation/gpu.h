@@ -21,11 +21,16 @@ void hold(void* stream, void* event);
 /// A kernel that starts once its stream and `after` are done. If `held`, it is stuck from then on
 /// until release(). Either way it then takes `duration_ns`.
 CommandPtr launch(void* stream, int64_t duration_ns, bool held = false, CommandPtr after = {});
-void release(const CommandPtr& kernel);
+/// Now, or at a later time.
+void release(const CommandPtr& kernel, int64_t at_ns = 0);
+/// It may lie ahead. Null while the kernel is behind one that is stuck.
+std::optional<int64_t> plannedStartNs(const CommandPtr& kernel);
 std::optional<int64_t> startNs(const CommandPtr& kernel);
 std::optional<int64_t> endNs(const CommandPtr& kernel);
 
 void setCapturing(void* stream, bool capturing);
+/// As under CUDA_DEVICE_MAX_CONNECTIONS=1: a timing event waits for the last kernel of any stream.
+void setOneQueue(bool one_queue);
 /// From now on a query fails, as after an illegal memory access.
 void setFaulty(bool faulty);
 /// From now on new streams never get their turn.

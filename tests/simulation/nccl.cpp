@@ -65,7 +65,7 @@ bool Comm::await(const Condition& condition) const {
 void Comm::drain() {
   await([&] {
     const std::scoped_lock lock(mutex_);
-    return launched_.empty();
+    return launched_.empty() || launched_.front().watched >= kernels_.size();
   });
 }
 
@@ -115,13 +115,14 @@ void Comm::call(Plan& plan, Call call, bool captured) {
         .function = call.function, .count = call.floats, .datatype = kFloat, .captured = captured};
   }
   call.handle = start(descriptor);
+  call.captured = captured;
   stop(call.handle);
   plan.push_back(call);
 }
 
 Comm::Task Comm::queue(const Call& call) const {
   api::Descriptor descriptor{.kind = api::kP2p, .parent = call.handle};
-  int channels = kChannels;
+  int channels = skips_a_channel ? kChannels - 1 : kChannels;
   if (call.peer >= 0) {
     descriptor.p2p = {.function = call.function,
                       .datatype = kFloat,
@@ -144,11 +145,23 @@ Comm::Task Comm::queue(const Call& call) const {
 
 CommandPtr Comm::launch(const Plan& plan, void* stream, int64_t duration_ns, bool held) {
   Launched launched;
+  int64_t miscount = 0;
+  bool replayed = false;
   for (const Call& call : plan) {
-    stop(launched.tasks.emplace_back(queue(call)).handle);
+    replayed |= call.captured;
+    if (hides_broadcasts && call.function == std::string_view("Broadcast")) {
+      miscount = 1;
+    } else {
+      miscount = call.peer == rank_ ? -1 : miscount;
+      stop(launched.tasks.emplace_back(queue(call)).handle);
+    }
   }
   const std::scoped_lock lock(mutex_);
   launched.kernel = last_ = simulation::launch(stream, duration_ns, held, last_);
+  launched.watched = std::max<int64_t>(std::ssize(kernels_) + miscount_, 0);
+  miscount_ += replayed && ran_eagerly_ ? -1 : miscount;
+  ran_eagerly_ = !replayed;
+  kernels_.push_back(last_);
   launched_.push_back(std::move(launched));
   return last_;
 }
@@ -196,8 +209,14 @@ void Comm::startLinks(const Task& task, std::vector<void*>& stalled_links,
   }
 }
 
-void Comm::follow(const Launched& launched) const {
-  if (!await([&] { return startNs(launched.kernel).has_value(); })) {
+void Comm::follow(const Launched& launched) {
+  CommandPtr kernel;
+  const auto has_started = [&] {
+    const std::scoped_lock lock(mutex_);
+    kernel = launched.watched < kernels_.size() ? kernels_[launched.watched] : nullptr;
+    return kernel && startNs(kernel);
+  };
+  if (!await(has_started)) {
     return;
   }
   std::vector<void*> channels;
@@ -207,18 +226,17 @@ void Comm::follow(const Launched& launched) const {
     startLinks(task, stalled_links, stalled_steps);
     for (int channel = 0; channel < task.channels; ++channel) {
       api::Descriptor descriptor{.kind = api::kKernelChannel, .parent = task.handle};
-      descriptor.kernel_channel = {
-          .channel = static_cast<uint8_t>(channel),
-          .start_gpu_ns = kGpuEpochNs + startNs(launched.kernel).value_or(0)};
+      descriptor.kernel_channel = {.channel = static_cast<uint8_t>(channel),
+                                   .start_gpu_ns = kGpuEpochNs + startNs(kernel).value_or(0)};
       channels.push_back(start(descriptor));
     }
   }
 
-  if (!await([&] { return endNs(launched.kernel).has_value(); })) {
+  if (!await([&] { return endNs(kernel).has_value(); })) {
     return;
   }
   for (void* channel : channels) {
-    enter(channel, api::kKernelChannelStopped, kGpuEpochNs + endNs(launched.kernel).value_or(0));
+    enter(channel, api::kKernelChannelStopped, kGpuEpochNs + endNs(kernel).value_or(0));
     stop(channel);
   }
   for (void* step : stalled_steps) {

@@ -1,5 +1,8 @@
 // An NCCL communicator on the simulated GPU. It moves no data, but calls a profiler plugin from the
 // threads and in the order that NCCL 2.30 does.
+//
+// Its proxy finds a kernel by counting, as NCCL's does. A message to oneself and a replay after an
+// eager op leave that count one short, and a broadcast that is not shown leaves it one ahead.
 #pragma once
 
 #include <atomic>
@@ -30,6 +33,7 @@ class Comm {
     size_t floats;
     int peer = -1;  // of a send or recv
     void* handle = nullptr;
+    bool captured = false;
   };
   using Plan = std::vector<Call>;
 
@@ -47,6 +51,9 @@ class Comm {
   /// Stuck kernels end, and the proxy says nothing of it.
   void abort();
 
+  bool hides_broadcasts = false;  // as from NCCL 2.29
+  bool skips_a_channel = false;   // whose start, and so whose stop, is never reported
+
  private:
   struct Task {
     Call call;
@@ -55,6 +62,7 @@ class Comm {
   };
   struct Launched {
     CommandPtr kernel;
+    size_t watched = 0;  // the place in `kernels_` of the one that the proxy takes for it
     std::vector<Task> tasks;
   };
 
@@ -69,7 +77,7 @@ class Comm {
   void finishStep(void* step, bool sends) const;
   template <typename Condition>
   bool await(const Condition& condition) const;
-  void follow(const Launched& launched) const;
+  void follow(const Launched& launched);
 
   const Profiler* plugin_;
   int rank_;
@@ -78,6 +86,9 @@ class Comm {
   int mask_ = 0;
   std::mutex mutex_;
   CommandPtr last_;
+  std::vector<CommandPtr> kernels_;
+  int64_t miscount_ = 0;
+  bool ran_eagerly_ = false;
   std::deque<Launched> launched_;
   std::atomic<bool> stopping_ = false;
   std::thread proxy_;

@@ -5,6 +5,8 @@
 #include <torch/library.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include <unistd.h>
+
 #include "nccl.h"
 
 namespace simulation {
@@ -16,15 +18,22 @@ using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
 const c10::Device kGpu(c10::kCUDA, 0);
 
+void* const default_stream = newStream();
+thread_local void* current_stream = default_stream;
+
 c10::Stream streamAround(void* native) {
-  return c10::Stream(c10::Stream::UNSAFE, kGpu, reinterpret_cast<c10::StreamId>(native));
+  const auto id = native == default_stream ? 0 : reinterpret_cast<c10::StreamId>(native);
+  return c10::Stream(c10::Stream::UNSAFE, kGpu, id);
+}
+
+/// An event's or a stream's.
+void* nativeOf(int64_t id) {
+  return id == 0 ? default_stream : reinterpret_cast<void*>(id);  // NOLINT(*-int-to-ptr)
 }
 
 void* nativeOf(c10::Stream stream) {
-  return reinterpret_cast<void*>(stream.id());  // NOLINT(performance-no-int-to-ptr)
+  return nativeOf(stream.id());
 }
-
-thread_local void* current_stream = newStream();
 
 /// What the tests set and read.
 struct Scene {
@@ -33,13 +42,16 @@ struct Scene {
   bool capturing = false;
   std::vector<CommandPtr> kernels;
   std::vector<std::function<void()>> graph;
-  int64_t intrusions = 0;  // waits, and uses of torch's streams or allocator
+  std::atomic<int64_t> destroyed_elsewhere = 0;  // backends, by another thread than the main one
+  std::atomic<int64_t> probes = 0;
+  std::atomic<int64_t> probe_ms = 0;  // that getError() takes
+  int64_t intrusions = 0;             // waits, and uses of torch's streams or allocator
 } scene;
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Device getDevice() const override { return kGpu; }
-  c10::Stream getStream(c10::Device /*device*/) const noexcept override {
-    return streamAround(current_stream);
+  c10::Stream getStream(c10::Device device) const noexcept override {
+    return c10::Stream(c10::Stream::UNSAFE, device, streamAround(current_stream).id());
   }
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
     return streamAround(std::exchange(current_stream, nativeOf(stream)));
@@ -63,10 +75,12 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   }
 };
 
-/// As nccl2's.
+/// As nccl2's, which makes its future on demand.
 class EagerWork : public c10d::Work {
  public:
-  explicit EagerWork(void* stream) { record(end_, stream); }
+  EagerWork(void* stream, Tensors outputs) : stream_(stream), outputs_(std::move(outputs)) {
+    record(end_, stream);
+  }
 
   void synchronize() override {
     ++scene.intrusions;
@@ -77,21 +91,35 @@ class EagerWork : public c10d::Work {
     return true;
   }
   FuturePtr getFuture() override {
-    synchronize();
-    return {};
+    ++scene.intrusions;
+    return makeFuture();
+  }
+
+ protected:
+  FuturePtr makeFuture() {
+    if (!future_) {
+      const c10::StreamGuard guard(streamAround(stream_));
+      future_ =
+          c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{kGpu});
+      future_->markCompleted(outputs_);
+    }
+    return future_;
   }
 
  private:
+  void* stream_;
   void* end_ = newEvent();
+  Tensors outputs_;
+  FuturePtr future_;
 };
 
 class ProcessGroupNCCL final : public c10d::Backend {
  public:
   class WorkNCCL final : public EagerWork {
    public:
-    WorkNCCL(void* stream, const Tensors& outputs, Comm& comm) : EagerWork(stream), comm_(comm) {
-      const c10::StreamGuard guard(streamAround(stream));
-      future_->markCompleted(outputs);
+    WorkNCCL(void* stream, const Tensors& outputs, Comm& comm)
+        : EagerWork(stream, outputs), comm_(comm) {
+      makeFuture();
     }
 
     /// With a timeout, it always times out.
@@ -105,23 +133,29 @@ class ProcessGroupNCCL final : public c10d::Backend {
       }
       return true;
     }
-    FuturePtr getFuture() override { return future_; }
+    FuturePtr getFuture() override { return makeFuture(); }
     FuturePtr getFutureResult() override { return result_; }
 
    private:
     Comm& comm_;
-    FuturePtr future_ =
-        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{kGpu});
     FuturePtr result_ = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
   };
 
   ProcessGroupNCCL(int rank, int size, std::string name)
       : c10d::Backend(rank, size), comm(openPlugin(), rank, size), name_(std::move(name)) {}
 
+  ProcessGroupNCCL(const ProcessGroupNCCL&) = delete;
+  ProcessGroupNCCL& operator=(const ProcessGroupNCCL&) = delete;
+  ~ProcessGroupNCCL() override { scene.destroyed_elsewhere += gettid() == getpid() ? 0 : 1; }
+
   // NOLINTNEXTLINE(readability-const-return-type): as the base class has it
   const std::string getBackendName() const override { return name_; }
   bool supportsCoalescing() const override { return true; }
-  c10d::ErrorType getError() override { return error; }
+  c10d::ErrorType getError() override {
+    ++scene.probes;
+    std::this_thread::sleep_for(std::chrono::milliseconds(scene.probe_ms));
+    return error;
+  }
   void abort() override { comm.abort(); }
   void shutdown() override { comm.drain(); }
 
@@ -144,10 +178,15 @@ class ProcessGroupNCCL final : public c10d::Backend {
   WorkPtr broadcast(Tensors& all, const c10d::BroadcastOptions& options) override {
     return collective("Broadcast", all, options.asyncOp);
   }
-  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& all,
+  WorkPtr allgather(std::vector<Tensors>& /*outputs*/, Tensors& all,
                     const c10d::AllgatherOptions& options) override {
-    TORCH_CHECK(std::ssize(outputs.at(0)) == getSize(), "one output per rank is needed");
     return collective("AllGather", all, options.asyncOp);
+  }
+  // NOLINTNEXTLINE(readability-identifier-naming)
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
+    TORCH_CHECK(output.numel() == input.numel() * getSize(), "the output has the wrong size");
+    return collective("AllGather", {input}, options.asyncOp);
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
@@ -208,7 +247,7 @@ class ProcessGroupNCCL final : public c10d::Backend {
       }
     }
     if (name_ == "nccl2") {
-      return c10::make_intrusive<EagerWork>(stream);
+      return c10::make_intrusive<EagerWork>(stream, outputs);
     }
     return async ? c10::make_intrusive<WorkNCCL>(stream, outputs, comm) : nullptr;
   }
@@ -260,7 +299,26 @@ TORCH_LIBRARY(simulation, library) {
     scene.kernels.push_back(launch(current_stream, scene.duration_ns, scene.held));
   });
   library.def("kernel_count", [] { return static_cast<int64_t>(scene.kernels.size()); });
-  library.def("release", [](int64_t kernel) { release(scene.kernels.at(kernel)); });
+  library.def("release",
+              [](int64_t kernel, int64_t at_ns) { release(scene.kernels.at(kernel), at_ns); });
+  library.def("planned_start_ns",
+              [](int64_t kernel) { return plannedStartNs(scene.kernels.at(kernel)); });
+  library.def("new_slot", [] { return reinterpret_cast<int64_t>(newStream()); });
+  library.def("swap_stream", [](int64_t stream) {
+    return streamAround(std::exchange(current_stream, nativeOf(stream))).id();
+  });
+  library.def("record",
+              [](int64_t event, int64_t stream) { record(nativeOf(event), nativeOf(stream)); });
+  library.def("hold",
+              [](int64_t stream, int64_t event) { hold(nativeOf(stream), nativeOf(event)); });
+  library.def("hide_broadcasts",
+              [](const std::string& group) { backendOf(group).comm.hides_broadcasts = true; });
+  library.def("skip_a_channel", [](const std::string& group, bool skip) {
+    backendOf(group).comm.skips_a_channel = skip;
+  });
+  library.def("set_one_queue", setOneQueue);
+  library.def("slow_probes", [](int64_t probe_ms) { scene.probe_ms = probe_ms; });
+  library.def("probes", [] { return scene.probes.load(); });
   library.def("start_ns", [](int64_t kernel) { return startNs(scene.kernels.at(kernel)); });
   library.def("end_ns", [](int64_t kernel) { return endNs(scene.kernels.at(kernel)); });
   library.def("drain", [](const std::string& group) { backendOf(group).comm.drain(); });
@@ -285,8 +343,9 @@ TORCH_LIBRARY(simulation, library) {
   library.def("set_saturated", setSaturated);
   library.def("counts", [] {
     const Counts all = counts();
-    return std::vector{all.violations, all.events, all.streams, all.queries_by_main_thread,
-                       scene.intrusions};
+    return std::vector{all.violations,   all.events,
+                       all.streams,      all.queries_by_main_thread,
+                       scene.intrusions, scene.destroyed_elsewhere.load()};
   });
 }
 

@@ -111,7 +111,7 @@ class SimulatedNccl(Nccl):
     """Its ranks exchange nothing."""
 
     lacks = Nccl.lacks | {"reduce_", "gather_", "scatter_", "barrier", "alltoall_base_"}
-    lacks |= {"_allgather_base_", "allgather_into_tensor_coalesced_", "reduce_scatter_"}
+    lacks |= {"allgather_into_tensor_coalesced_", "reduce_scatter_"}
     lacks |= {"_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"}
 
     def require(self):

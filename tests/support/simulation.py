@@ -1,5 +1,6 @@
 """The simulated GPU and NCCL of tests/simulation, from inside a rank."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class Counts(NamedTuple):
     streams: int
     queries_by_main_thread: int
     intrusions: int
+    destroyed_elsewhere: int
 
 
 def require():
@@ -46,9 +48,42 @@ def attach(group=None, backend="nccl"):
     """Gives a group a backend for `cuda` tensors, and returns the group's name."""
     torch.ops.load_library(LIBRARY)
     torch.cuda.get_device_capability = lambda device: (9, 0)  # dist.broadcast asks
+    ops.set_one_queue(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1")
+    _give_events_a_gpu()
     name = (group or dist.group.WORLD).group_name
     ops.attach(name, backend)
     return name
+
+
+def _give_events_a_gpu():
+    """Without CUDA, the base of torch.cuda.Event is a placeholder in Python."""
+    base = torch._C._CudaEventBase
+    base.__new__ = lambda kind, **_: object.__new__(kind)
+    base.__init__ = lambda self, **_: setattr(self, "slot", ops.new_slot())
+    base.record = lambda self, stream: ops.record(self.slot, stream.stream_id)
+    base.wait = lambda self, stream: ops.hold(stream.stream_id, self.slot)
+
+
+class Stream(torch.Stream):
+    """With torch.cuda's own ways of waiting."""
+
+    wait_event, wait_stream = torch.cuda.Stream.wait_event, torch.cuda.Stream.wait_stream
+    record_event = torch.cuda.Stream.record_event
+
+    def __new__(cls, *, default=False):
+        stream_id = 0 if default else ops.new_slot()
+        return super().__new__(cls, stream_id=stream_id, device_index=0, device_type=1)
+
+    @contextlib.contextmanager
+    def current(self):
+        before = ops.swap_stream(self.stream_id)
+        yield
+        ops.swap_stream(before)
+
+
+def optimizer_step():
+    with torch.profiler.record_function("Optimizer.step#SGD.step"):
+        pass
 
 
 def ones(*shape, dtype=None, ordinal=0):
@@ -68,8 +103,15 @@ class Kernel:
         ops.next_kernels(MS, False)
         self._index = ops.kernel_count() - 1
 
-    def release(self):
-        ops.release(self._index)
+    def release(self, at_ns=0):
+        ops.release(self._index, at_ns)
+
+    def meet(self, store):
+        """Lets it go when the same kernel has started on the other rank, as a collective does."""
+        rank = dist.get_rank()
+        store.set(f"{rank} {self._index}", str(ops.planned_start_ns(self._index)))
+        self.release(int(store.get(f"{1 - rank} {self._index}")))
+        return self
 
     def finish(self):
         self.release()

@@ -88,6 +88,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         {"rank": 1, "offset_s": 0, "error_s": 0, "drift_ppm": 0, "drift_error_ppm": 0}
     ]
     assert commlens_cli("report", tmp_path).stdout.splitlines() == [
+        "A step takes 100 ms, and could take about 80 ms.",
         "Rank 1 holds the job up: 20 ms of each 100 ms step, before all_reduce at train.py:1 "
         "(5 of 5 steps).",
         "Without rank 1's delay a step would take about 80 ms.",

@@ -11,12 +11,16 @@ from typing import Any, NoReturn
 import torch
 import typing_extensions
 
-from commlens.capture import groups, nccl_plugin, optimizers, set_up, threads
+from commlens.capture import groups, nccl_plugin, optimizers, set_up, settings, threads
+from commlens.errors import warn
+
+NEWEST_TESTED_TORCH = (2, 16)
 
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__) + os.sep
 
 
 def attach(extension: Any) -> None:
+    _warn_of_newer_torch()
     watcher = groups.watch(extension)
     nccl_plugin.offer(extension)
     optimizers.watch(extension)
@@ -28,6 +32,17 @@ def attach(extension: Any) -> None:
     extension.install([os.fsencode(path) for path in _plumbing()], *paths)
     threads.watch(extension)
     set_up.watch(extension, watcher)
+
+
+def _warn_of_newer_torch() -> None:
+    """Once for a job, and not once for each of its ranks."""
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if version > NEWEST_TESTED_TORCH and (settings.launcher_place() or (0,))[0] == 0:
+        tested = ".".join(map(str, NEWEST_TESTED_TORCH))
+        warn(
+            f"torch {torch.__version__} is newer than any that this commlens was tested with "
+            f"({tested}); `commlens doctor` checks that they work together"
+        )
 
 
 def _plumbing() -> list[str]:

@@ -1,9 +1,11 @@
-"""Switches device timing on, and shows it the two things that bypass the dispatcher."""
+"""Switches device timing on, and shows it what bypasses the dispatcher."""
 
 import atexit
 import functools
+import weakref
 from typing import Any
 
+import torch
 from torch._C import _distributed_c10d as native
 
 from commlens.capture import settings
@@ -12,7 +14,7 @@ from commlens.errors import warn
 
 def configure(extension: Any) -> None:
     wanted = settings.device_timing()
-    extension.set_device_timing(wanted and _prepare(extension))
+    extension.set_device_timing(wanted and _prepare(extension), settings.always_timed())
 
 
 @functools.cache
@@ -23,6 +25,8 @@ def _prepare(extension: Any) -> bool:
         warn("NCCL is not timed: this compiler's ABI is not that of torch's Python bindings")
         return False
     _watch_batches(extension)
+    _watch_shutdown(extension)
+    _watch_stream_waits(extension)
     for kind in (native.ProcessGroup, *_family(native.Backend)):
         if "abort" in vars(kind):
             _watch_abort(extension, kind)
@@ -48,6 +52,45 @@ def _watch_abort(extension: Any, kind: Any) -> None:
         return method(self, *args, **kwargs)
 
     kind.abort = abort
+
+
+def _watch_shutdown(extension: Any) -> None:
+    group: Any = native.ProcessGroup
+    method = group.shutdown
+
+    @functools.wraps(method)
+    def shutdown(self: Any) -> None:
+        try:
+            method(self)
+        finally:
+            extension.declare_shutdown(self)
+
+    group.shutdown = shutdown
+
+
+def _watch_stream_waits(extension: Any) -> None:
+    """`Stream.wait_stream`, `wait_event` and `record_event` all come down to these two."""
+    event: Any = torch.cuda.Event
+    record_on, wait_on = event.record, event.wait
+    awaiters: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(record_on)
+    def record(self: Any, stream: Any = None) -> Any:
+        stream = torch.cuda.current_stream() if stream is None else stream
+        result = record_on(self, stream)
+        if not torch.compiler.is_compiling():
+            awaiters[self] = extension.awaiter_for(stream.stream_id, stream.device_index)
+        return result
+
+    @functools.wraps(wait_on)
+    def wait(self: Any, stream: Any = None) -> Any:
+        stream = torch.cuda.current_stream() if stream is None else stream
+        eager = not torch.compiler.is_compiling() and isinstance(stream, torch.Stream)
+        if eager and (awaiter := awaiters.get(self)):
+            awaiter(stream.stream_id, stream.device_index)
+        return wait_on(self, stream)
+
+    event.record, event.wait = record, wait
 
 
 def _watch_batches(extension: Any) -> None:

@@ -89,6 +89,7 @@ class GroupWatcher:
         extension.configure(
             directory, settings.buffer_bytes(), settings.mirror(), settings.sampler()
         )
+        extension.set_profiler_rows(settings.profiler_rows())
         device_timing.configure(extension)
         gc.callbacks[:] = [each for each in gc.callbacks if each is not extension.on_collection]
         if settings.sampler():

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from commlens.capture import settings
 from commlens.errors import warn
 
@@ -15,6 +17,10 @@ DEFAULT_LIBRARY = "libnccl-profiler.so"
 
 
 def offer(extension: Any) -> None:
+    if torch.version.hip:
+        if settings.nccl_plugin():
+            warn("the NCCL plugin is off, since RCCL's kernel times are not in nanoseconds")
+        return
     extension.offer_nccl_plugin(settings.nccl_proxy_detail())
     if not settings.nccl_plugin() or os.environ.get(VARIABLE) == NAME:
         return

@@ -44,7 +44,15 @@ def disabled() -> bool:
 
 def device_timing() -> bool:
     name = "COMMLENS_DEVICE_TIMING"
-    return _is_on(name) if os.environ.get(name) else profiling
+    return _is_on(name) if os.environ.get(name) else profiling or nccl_plugin()
+
+
+def always_timed() -> bool:
+    return os.environ.get("COMMLENS_DEVICE_TIMING", "").lower() == "always"
+
+
+def profiler_rows() -> bool:
+    return _is_on("COMMLENS_PROFILER_ROWS") or not os.environ.get("COMMLENS_PROFILER_ROWS")
 
 
 def nccl_plugin() -> bool:

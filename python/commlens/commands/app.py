@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import commlens
-from commlens.commands import bench, build, check, diff, export, replay, report, run, top
+from commlens.commands import bench, build, check, diff, doctor, export, replay, report, run, top
 from commlens.errors import InputError
 from commlens.readers import progress
 from commlens.views.text import printable
@@ -21,6 +21,7 @@ app.command()(diff.diff)
 app.command()(export.export)
 app.command()(bench.bench)
 app.command()(replay.replay)
+app.command()(doctor.doctor)
 app.command()(build.build)
 
 

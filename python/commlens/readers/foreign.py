@@ -82,6 +82,8 @@ class Draft(msgspec.Struct, kw_only=True, gc=False):
     input_splits: list[Int64] | None = None
     output_splits: list[Int64] | None = None
     size_bytes: Int64 | None = msgspec.field(default=None, name="bytes")
+    stream: Int64 | None = None
+    ready_ns: Instant | None = None
     start_ns: Instant | None = None
     end_ns: Instant | None = None
     blocked_start_ns: Instant | None = None

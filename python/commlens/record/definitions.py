@@ -43,6 +43,7 @@ class _PackedCall(msgspec.Struct, array_like=True):
     output_shapes: list[list[Int64]] | None = None
     input_splits: list[Int64] | None = None
     output_splits: list[Int64] | None = None
+    stream: Int64 | None = None
 
 
 class _PackedGroup(msgspec.Struct, array_like=True):
@@ -140,6 +141,7 @@ class Definitions:
             "output_shapes": packed.output_shapes,
             "input_splits": packed.input_splits,
             "output_splits": packed.output_splits,
+            "stream": packed.stream,
             "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,

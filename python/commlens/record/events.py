@@ -56,6 +56,8 @@ class Event:
     purpose: str | None = None
     module: str | None = None
     thread: str | None = None
+    stream: int | None = None
+    ready_ns: int | None = None
 
 
 def events_of(record: Record) -> list[Event]:

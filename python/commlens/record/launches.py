@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from commlens.record import layout
 from commlens.record.column import Column, Integers
 from commlens.record.layout import Cells
-from commlens.record.notes import apply_kernels
+from commlens.record.notes import apply_notes
 
 TEXT_COLUMNS = ("error", "algorithm", "protocol")
 _FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
@@ -43,7 +43,7 @@ class Legend(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some of a record's events, oldest first, and the NCCL plugin's notes on them."""
+    """Some of a record's events, oldest first, and the notes on their kernels."""
 
     events: Cells
     kernels: Cells
@@ -77,7 +77,8 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
     columns["call"] = calls = Column.full(events["call"])
     noted = any(len(piece.kernels) or piece.legend.errors for piece in pieces)
     columns |= {
-        name: Column.null(len(events), writable=noted) for name in (*TEXT_COLUMNS, "channels")
+        name: Column.null(len(events), writable=noted)
+        for name in (*TEXT_COLUMNS, "channels", "ready_ns")
     }
 
     texts: list[str | None] = []
@@ -100,7 +101,7 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
             kernel_rows.append(first + rows[known])
     if kernels:
         fields = np.concatenate(kernels).view(layout.KERNEL)[:, 0]
-        apply_kernels(fields, np.concatenate(kernel_rows), columns, texts)
+        apply_notes(fields, np.concatenate(kernel_rows), columns, texts)
     return Launches(columns, texts)
 
 

@@ -1,4 +1,4 @@
-"""What the NCCL plugin noted about events."""
+"""What was noted about events that ran on a GPU, mostly by the NCCL plugin."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,10 @@ from commlens.record.column import Column, Integers
 from commlens.record.fields import text
 
 ABANDONED = "NCCL's communicator was aborted before the op had finished"
-_KERNEL, _LAUNCH = map(layout.TIMINGS.index, ("kernel", "launch"))
+_DEVICE, _KERNEL, _LAUNCH = map(layout.TIMINGS.index, ("device", "kernel", "launch"))
+_CLOCKS_NS = 2_000_000  # how far apart two readings of the GPU's clock can land on the host's
+_MARK_NS = 30_000  # what a stream takes to get from a mark to a kernel and on to the next mark
+_AGREEING_SHARE = 0.05
 
 
 class Progress(NamedTuple):
@@ -29,21 +32,27 @@ class Progress(NamedTuple):
     moved_ns: int | None = None
 
 
-def apply_kernels(
-    kernels: NDArray[Any], rows: Integers, columns: dict[str, Column], texts: list[str | None]
+def apply_notes(
+    notes: NDArray[Any], rows: Integers, columns: dict[str, Column], texts: list[str | None]
 ) -> None:
-    """Adds NCCL's fields to those events, and puts a kernel's own times in place of others."""
+    """Takes the row of each note's event."""
+    ready = layout.IS_READY.of(notes["stamp"]) != 0
+    columns["ready_ns"].put(rows[ready], notes["start_ns"][ready])
+    known = ~ready & (layout.STATUS.of(notes["stamp"]) < len(layout.STATUSES))
+    kernels, rows = notes[known], rows[known]
+
     columns["channels"].put(rows, kernels["channels"])
     for name in ("algorithm", "protocol"):
         names, index = np.unique(kernels[name], return_inverse=True)
         columns[name].put(rows, len(texts) + index)
         texts += [text(value).lower() or None for value in names.tolist()]
 
-    # An event that failed stays so, and one that was seen to end needs no word from the proxy.
+    # Marks on the streams decide whether an op has ended. Without them NCCL's word is all there is.
     status, outcome = columns["status"].values[rows], layout.STATUS.of(kernels["stamp"])
-    unsettled = (status == layout.PENDING) | (columns["timing"].values[rows] == _LAUNCH)
-    taken = (status != layout.FAILED) & ((outcome == layout.OK) | unsettled)
-    taken &= outcome < len(layout.STATUSES)
+    doubtful = layout.IS_DOUBTFUL.of(kernels["stamp"]) != 0
+    unmarked = (columns["timing"].values[rows] == _LAUNCH) & (status != layout.FAILED)
+    refined = (status == layout.OK) & (outcome == layout.OK) & _agree(kernels, rows, columns)
+    taken = np.where(unmarked, ~doubtful | (outcome == layout.FAILED), refined)
     kernels, rows, outcome = kernels[taken], rows[taken], outcome[taken]
 
     columns["status"].put(rows, outcome)
@@ -56,11 +65,30 @@ def apply_kernels(
     texts.append(ABANDONED)
 
 
+def _agree(kernels: NDArray[Any], rows: Integers, columns: dict[str, Column]) -> NDArray[np.bool_]:
+    """Whether each kernel can be the one that ran between its event's marks.
+
+    NCCL's proxy may notice a kernel late, so one that is only later than the marks passes, unless
+    there is reason to doubt it.
+    """
+    start, end = (columns[name].take(rows) for name in ("start_ns", "end_ns"))
+    exact = columns["timing"].values[rows] == _DEVICE
+    late_ns, marked_ns = kernels["end_ns"] - end.values, end.values - start.values
+    longer_ns = kernels["end_ns"] - kernels["start_ns"] - marked_ns
+    allowed_ns = np.maximum(_MARK_NS, _AGREEING_SHARE * marked_ns)
+    fits = (kernels["start_ns"] >= start.values - _CLOCKS_NS) & (longer_ns <= allowed_ns)
+    fits = np.where(exact, fits & (late_ns >= -_CLOCKS_NS), fits | ~start.valid)
+    same = exact & (late_ns <= _CLOCKS_NS) & (longer_ns >= -allowed_ns)
+    trusted = layout.IS_DOUBTFUL.of(kernels["stamp"]) == 0
+    return np.asarray(fits & (trusted | same) & (kernels["end_ns"] != 0))
+
+
 def read_progress(kernels: NDArray[Any], links: NDArray[Any]) -> list[Progress]:
     """There are only as many as the process has connections."""
+    running = (kernels["running_channels"] != 0) & (layout.IS_DOUBTFUL.of(kernels["stamp"]) == 0)
     rows = [
         Progress(number, channel, status)
-        for number, status, kernel in _notes(kernels[kernels["running_channels"] != 0])
+        for number, status, kernel in _notes(kernels[running])
         for channel in range(64)
         if status != "ok" and int(kernel["running_channels"]) >> channel & 1
     ]

@@ -38,3 +38,7 @@ class Place(NamedTuple):
     local_rank: int
     local_size: int
     store_file: str | None = None
+
+
+# Of the job that `commlens doctor` runs.
+PROBE_STEPS, PROBE_DELAY_S, PROBE_LIMIT_S = 20, 0.05, 120

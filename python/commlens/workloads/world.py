@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from commlens.capture import controls
-from commlens.errors import InputError
-from commlens.wording import size_text
+from commlens.errors import InputError, warn
+from commlens.wording import plural, size_text
 from commlens.workloads.memory import require_host_memory
 from commlens.workloads.options import Place
 
@@ -129,7 +129,7 @@ def unrecorded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined(place: Place, backend: str | None) -> Iterator[World]:
-    backend = backend or ("nccl" if torch.cuda.device_count() >= place.local_size else "gloo")
+    backend = backend or _default_backend(place)
     on_gpu = backend.startswith("nccl")
     if not dist.is_backend_available(backend) or (on_gpu and not torch.cuda.is_available()):
         raise InputError(
@@ -146,6 +146,18 @@ def joined(place: Place, backend: str | None) -> Iterator[World]:
     dist.init_process_group(backend, **options)
     yield World(place, backend, device)
     dist.destroy_process_group()
+
+
+def _default_backend(place: Place) -> str:
+    if (gpus := torch.cuda.device_count()) >= place.local_size:
+        return "nccl"
+    if place.rank == 0:
+        warn(
+            f"this runs on Gloo and the CPU, and says nothing of NCCL: torch sees "
+            f"{plural(gpus, 'GPU')} for {plural(place.local_size, 'rank')}. "
+            "Choose a backend with --backend"
+        )
+    return "gloo"
 
 
 def _rendezvous(place: Place) -> str:

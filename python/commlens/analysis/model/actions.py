@@ -25,7 +25,7 @@ class Actions(NamedTuple):
 
 
 def actions_of(timeline: Timeline, steps: RunSteps) -> Actions:
-    slot, begin = timeline.events.slot, timeline.times.begin
+    slot, begin = timeline.events.slot, timeline.times.ready
     held_from, held_to = timeline.blocking.held_from, timeline.blocking.held_to
     # On a GPU, ops of different streams don't start in the order of their launch.
     launched = np.arange(len(slot))[in_order(slot, begin)]

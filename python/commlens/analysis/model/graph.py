@@ -50,11 +50,16 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
         return np.where((rows >= 0) & (block[rows] == block), rows, here)
 
     phases, times, blocking = timeline.phases, timeline.times, timeline.blocking
-    linked, begin = timeline.matches.linked[event], times.begin[event]
+    linked, begin = timeline.matches.linked[event], times.ready[event]
     tied = linked & actions.launches
     operations = Groups.of(block, np.where(tied, timeline.matches.operations.ids[event], -1 - here))
     last = operations.argmax(begin)[operations.ids]
     needs = np.where(tied, row_of(phases.late[event]), here)
+    # The last to start may only have been the last to get to the head of its queue.
+    started = times.begin[event]
+    needs = np.where(
+        tied & (started[needs] == operations.max(started)[operations.ids]), last, needs
+    )
     arrival = begin[needs]
 
     unseen = (timeline.events.future_taken & np.isnan(times.blocked_start))[event]
@@ -87,7 +92,7 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
     launch_ns, start = (
         timeline.events.columns[name].take(event) for name in ("launch_ns", "start_ns")
     )
-    before_ns = np.nan_to_num(1e9 * (begin - actions.free_since), posinf=0, neginf=0).astype(
+    before_ns = np.nan_to_num(1e9 * (started - actions.free_since), posinf=0, neginf=0).astype(
         np.int64
     )
     calls, call = timeline.events.calls, timeline.events.call[event]

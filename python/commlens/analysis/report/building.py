@@ -174,7 +174,16 @@ def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     """The sums by process, call, peer and size, beside the fields of the call."""
     sums, calls = summary.sums["uses"], analysis.arrays.calls
     call = sums.keys["call"]
-    counts = pl.col("events", "operations", "failed", "pending", "launch_only", "^known_.*$")
+    counts = pl.col(
+        "events",
+        "operations",
+        "failed",
+        "pending",
+        "launch_only",
+        "untimed",
+        "kernels_dropped",
+        "^known_.*$",
+    )
     return (
         sums.frame()
         .with_columns(counts.cast(pl.Int64), kind=calls.kind[call])

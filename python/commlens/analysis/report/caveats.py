@@ -72,6 +72,17 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
         on_nccl = untimed["backend"].str.starts_with("nccl").any()
         which = on_ranks(untimed, "launch_only")
         yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
+    if len(untimed := uses.filter(pl.col("untimed") > 0)):
+        yield (
+            f"{on_ranks(untimed, 'untimed')} were followed to their end but not timed: with "
+            "CUDA_DEVICE_MAX_CONNECTIONS below 8, timing events can cost a job its overlap. "
+            "--nccl-plugin times them without, and COMMLENS_DEVICE_TIMING=always in spite of that"
+        )
+    if len(dropped := uses.filter(pl.col("kernels_dropped") > 0)):
+        yield (
+            f"NCCL's kernel times were left out for {on_ranks(dropped, 'kernels_dropped')}, as "
+            "they may be other kernels'. Those events have the GPU's own marks, if any"
+        )
     if len(unaligned := uses.filter(~pl.col("seq_aligned"))):
         yield (
             f"The numbers of {on_ranks(unaligned, 'events')} may not line up with other ranks': "
@@ -84,7 +95,8 @@ def _about_channels(tables: Tables) -> Iterator[str]:
     unfinished = tables.progress.filter(pl.col("status") != "ok")
     if unfinished.is_empty():
         return
-    events = tables.events(["rank", "number", "op", "group"])
+    events = tables.events(["rank", "number", "op", "group", "status"])
+    events = events.filter(pl.col("status") != "ok").drop("status")
     unfinished = unfinished.join(events, on=["rank", "number"]).sort(
         "rank", "number", "moved_ns", "channel", nulls_last=True
     )

@@ -18,6 +18,7 @@ from commlens.analysis.arrays import (
 )
 from commlens.analysis.timeline.events import Events
 from commlens.analysis.timeline.phases import Phases, Times
+from commlens.record import layout
 
 SEEN_BLOCKING = ~pl.col("async_op") | pl.col("blocked_start_ns").is_not_null()
 """The caller of an unfinished op is held up in it. Null if a file doesn't say."""
@@ -43,6 +44,10 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
     """`step` is -1 where there is none."""
     held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
     estimated = np.zeros(len(events), np.bool_)
+    # Where only NCCL's plugin has times, a synchronous op on the default stream still blocks it.
+    if (by_kernel := events.timing == layout.TIMINGS.index("kernel")).any():
+        rows = np.flatnonzero(by_kernel & events.calls.inline[events.call] & np.isnan(held_to))
+        held_from[rows], held_to[rows] = times.start[rows], times.end[rows]
     rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
     estimated[rows] = True
 
@@ -52,7 +57,7 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
         held_to=held_to,
         estimated=estimated,
         blocked_s=fresh_part(slot, held_from, held_to),
-        exposed_s=fresh_part(slot, held_from, np.where(held_to < arrival, held_to, arrival)),
+        exposed_s=fresh_part(slot, held_from, np.minimum(held_to, phases.all_ready)),
         in_flight_s=fresh_part(slot, times.start, coalesce(seen_end, arrival)),
         active_s=fresh_part(slot, arrival, seen_end),
     )
@@ -62,8 +67,8 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     """DDP waits on futures, unseen. It does so after its last launch, until all of them have ended.
 
     A burst is such ops of one forward pass or else one step, and without steps those that overlap.
-    The rank can't have been
-    blocked before the last op of any kind that it started, or was held by, during the burst.
+    The rank can't have been blocked before the last op of any kind that it came to, or was held by,
+    during the burst.
     """
     unseen = events.future_taken & events.ok & np.isnan(times.blocked_start)
     rows = np.flatnonzero(unseen & known(times.start + times.end))
@@ -78,7 +83,7 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))
     lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
 
-    latest = last_until(events.slot, times.begin, events.slot[lasts], burst_end)
-    free_until = np.fmax(times.begin[latest], times.blocked_end[latest])
+    latest = last_until(events.slot, times.ready, events.slot[lasts], burst_end)
+    free_until = np.fmax(times.ready[latest], times.blocked_end[latest])
     held = (latest >= 0) & (free_until < burst_end) & (step[latest] == step[lasts])
     return lasts[held], free_until[held], burst_end[held]

@@ -53,8 +53,12 @@ def build_timeline(arrays: RunArrays, steps: RunSteps, window: Window) -> Timeli
         adrift = across_clocks(operations, clock) & (operations.sum(lost) > 0)
         matches = matches.without(matches.linked & adrift[operations.ids], Unusable.CLOCK_UNKNOWN)
 
-    launch, start, *later = clocks.align(clock, *(events.columns[name] for name in _TIMES))
-    times = Times(coalesce(start, launch), start, *later)
+    moments = (events.columns[name] for name in _TIMES)
+    launch, start, end, held_from, held_to = clocks.align(clock, *moments)
+    ready = begin = coalesce(start, launch)
+    if events.columns["ready_ns"].valid.any():
+        ready = np.fmin(clocks.align(clock, events.columns["ready_ns"])[0], begin)
+    times = Times(begin, start, end, held_from, held_to, ready)
     step = steps_of(events, matches, times.begin, clocks, steps)
     own &= steps.is_chosen(step)
     phases = find_phases(events, matches, times)

@@ -36,6 +36,7 @@ class CallArrays:
     binding: Flags  # those that take can't end before those that give have started
     aligned: Flags
     async_op: Flags
+    inline: Flags  # synchronous, on a GPU's default stream
     on_host: Flags
     traced: Flags
     # These only tell calls apart.
@@ -88,6 +89,7 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         takes=TAKES,
         binding=binding,
         aligned="seq_aligned",
+        inline=~pl.col("async_op") & (pl.col("stream") == 0) & (pl.col("origin") != "trace"),
         on_host=pl.col("device") == "cpu",
         traced=pl.col("origin") == "trace",
         op=told_apart("op"),

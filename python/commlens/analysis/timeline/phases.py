@@ -31,6 +31,7 @@ class Times(NamedTuple):
     end: Floats
     blocked_start: Floats
     blocked_end: Floats
+    ready: Floats  # when the caller came to the op, which a GPU may then have had to queue
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Phases:
     moved: Floats  # over the bus
     late: Integers  # the last linked event to start before this one ended; or -1
     arrival: Floats  # its start, if no peer is missing
+    all_ready: Floats  # the same or sooner: from then on it only queued
     seen_late: Flags  # of the linked events
     duration_s: Floats
     wait_s: Floats
@@ -76,6 +78,9 @@ def find_phases(events: Events, matches: Matches, times: Times) -> Phases:
         moved=moved,
         late=late,
         arrival=arrival,
+        all_ready=arrival
+        if times.ready is times.begin
+        else np.minimum(arrival, operations.max(times.ready)[operations.ids]),
         seen_late=seen_late,
         duration_s=duration_s,
         wait_s=arrival - times.start,

@@ -105,7 +105,29 @@ def find_steps(shared: tuple[RunArrays, StepMarks | None, pl.DataFrame], lead: E
         marks = _with_skipped(marks, slot, contents.skipped_ends_ns())
     contents = StepContents(ops, marks.end_ns[marks.rows_of(slot)], ranges)
     found = _run_steps(marks.source, marks, slot, contents)
+    if marks.source in ("marked", "optimizer"):
+        found = _by_the_gpu(found, ops, slot)
     return dataclasses.replace(found, sure=sure, closing_line=closing_line)
+
+
+def _by_the_gpu(steps: RunSteps, ops: RankOps, slot: int) -> RunSteps:
+    """A host that runs ahead marks a step before its GPU has come to the step's last op.
+
+    How far before changes from step to step, so then the lead's GPU gives the lengths.
+    """
+    own = steps.marks.rows_of(slot)
+    numbers, marked_ns = steps.marks.step[own], steps.marks.end_ns[own]
+    reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
+    ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
+    if np.array_equal(ends_ns, marked_ns):
+        return steps
+    follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
+    lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
+    warmup = steps.warmup
+    if len(lengths_s) and numbers[0] == 0:
+        warmup = max(warmup, int(steps.steps[count_warmup(lengths_s)]))
+    between_s = np.minimum(steps.between_s, lengths_s)
+    return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s, warmup=warmup)
 
 
 def _closing_line(lines: Integers, lasts: Integers) -> int | None:

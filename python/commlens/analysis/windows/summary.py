@@ -119,6 +119,9 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")
     observed = events.timing == layout.TIMINGS.index("observed")
+    yield "untimed", observed & events.ok & ~events.columns["start_ns"].valid
+    by_kernel = events.timing == layout.TIMINGS.index("kernel")
+    yield "kernels_dropped", events.columns["channels"].valid & events.ok & ~by_kernel
     yield "upper_bounds", observed & known(phases.duration_s) & events.calls.async_op[events.call]
     yield "max_duration_s", np.fmax(phases.duration_s, -np.inf)
     measured = known(phases.raw_busbw)

@@ -1,0 +1,28 @@
+"""torch's own distributed tests, from its wheel, pass under commlens as they do without."""
+
+import json
+import sys
+
+import pytest
+
+import commlens
+from support import cli
+
+RUNNER = [sys.executable, cli.ROOT / "tests/support/torch_suite.py"]
+
+
+@pytest.mark.slow
+def test_what_passes_without_us_passes_with_us(hook_built, tmp_path):
+    def passing(*command, **options):
+        done = cli.run(*command, timeout=1800, cwd=tmp_path, **options)
+        return json.loads(done.stdout.splitlines()[-1])
+
+    stock = passing(*RUNNER)
+    assert len(stock) >= 80
+    recording = [cli.COMMLENS, "run", "-o", tmp_path / "records", "--", *RUNNER]
+    assert passing(*recording, *stock, env={"COMMLENS_PROFILER_ROWS": 0}) == stock
+    assert len(list((tmp_path / "records").glob("*.commlens"))) >= 2 * len(stock)
+    assert commlens.load(tmp_path / "records").report().world_size == 2
+
+    # Its tests find profiler rows by the end of their name, and so count ours too.
+    assert passing(*recording, "test_all_reduce_sum") == []
