@@ -26,7 +26,8 @@ os.environ.pop("COMMLENS_PROFILER_ROWS", None)
 @pytest.fixture(scope="session")
 def hook_built():
     """So that no job spends its time limit on compiling."""
-    subprocess.run([sys.executable, "-m", "commlens", "build"], check=True, capture_output=True)
+    source = "from commlens.capture.build import find_or_build; find_or_build()"  # needs no Typer
+    subprocess.run([sys.executable, "-c", source], check=True, capture_output=True)
 
 
 @pytest.fixture(scope="session")

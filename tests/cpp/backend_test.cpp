@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "backends.h"
+#include "hook/nccl_backend.h"
 #include "process/recorder.h"
 #include "record_view.h"
 
@@ -111,6 +112,18 @@ class BackendTest : public testing::TestWithParam<std::string> {
  private:
   World world_;
 };
+
+TEST(AbortHookTest, ABackendThatAbortsItselfFailsItsCommunicator) {
+  struct {
+    void registerAbortHook(int64_t /*id*/, std::function<void()> added) { hook = std::move(added); }
+    std::function<void()> hook;
+  } backend;
+  const auto communicator = std::make_shared<device::Communicator>([] { return std::nullopt; });
+  listenForAborts(backend, communicator);
+  EXPECT_FALSE(communicator->failed());
+  backend.hook();
+  EXPECT_TRUE(communicator->failed());
+}
 
 TEST_P(BackendTest, SeveralOpsOfOneKind) {
   const auto rows = profileToEnd([&] {

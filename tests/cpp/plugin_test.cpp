@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "../simulation/nccl.h"
+#include "process/fault.h"
 #include "process/recorder.h"
 #include "record_view.h"
 
@@ -50,8 +51,18 @@ TEST(PluginTest, CommunicatorsOnManyThreads) {
   EXPECT_EQ(recorded(record::Kind::kLink).size(), kThreads * 2);
 }
 
+TEST(FaultTest, EachFaultIsWarnedOfOnce) {
+  testing::internal::CaptureStderr();
+  for (const char* why : {"one", "two", "one", "two\nwith details"}) {
+    warnOnce("a fault", why);
+  }
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "commlens: warning: a fault: one\ncommlens: warning: a fault: two\n");
+}
+
 TEST(PluginTest, HandlesOfAnotherProcessOrOfAClosedCommunicatorAreIgnored) {
   const size_t events = recorded(record::Kind::kEvent).size();
+  offer(/*proxy_detail=*/true);
   void* context = nullptr;
   int mask = 0;
   ncclProfiler_v5.init(&context, 1, &mask, nullptr, 1, 2, 0, nullptr);

@@ -123,3 +123,13 @@ def test_a_profiler_that_changes_state_with_ops_in_flight(run_job, race):
         [("commlens::gloo:barrier", "ok")],
     ]
     assert [event.status for event in events] == ["ok"] * 3
+
+
+def test_the_rows_can_be_left_out_while_the_recording_goes_on(run_job):
+    def job(rank):
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            dist.all_reduce(torch.ones(1))
+        names = [event.name for event in profiler.events()]
+        return [name for name in names if name.endswith("gloo:all_reduce")], len(commlens.events())
+
+    assert run_job(job, 2, {"COMMLENS_PROFILER_ROWS": 0}) == [(["gloo:all_reduce"], 1)] * 2
