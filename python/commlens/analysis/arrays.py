@@ -220,3 +220,18 @@ def in_runs(flags: Flags, length: int) -> Flags:
         for offset in range(length):
             found[offset : offset + len(starts)] |= starts
     return found
+
+
+def covered_until(lane: Integers, start: Floats, end: Floats, asked: Floats) -> Floats:
+    """How much the intervals of each row's lane cover before its `asked` time, plus a constant."""
+    fresh = fresh_part(lane, start, end)
+    rows = np.flatnonzero(fresh > 0)
+    if not len(rows):
+        return np.zeros(len(lane))
+    rows = rows[in_order(lane[rows], end[rows])]
+    following = paired(lane[rows], end[rows]).searchsorted(paired(lane, np.nan_to_num(asked)))
+    row = rows[following.clip(max=len(rows) - 1)]
+    begun = np.where(
+        (following < len(rows)) & (lane[row] == lane), asked - end[row] + fresh[row], 0
+    )
+    return np.asarray(np.append(0, np.cumsum(fresh[rows]))[following] + begun.clip(0))

@@ -37,6 +37,7 @@ def export(
     if file_format is Format.PARQUET and output == Path("-") and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal: name a file with -o")
     tables = read_tables(paths, attempt)
+    tables.require_events()
     for warning in tables.warnings:
         warn(printable(warning))
     if tables.dropped:

@@ -32,7 +32,9 @@ def range_option(help_text: str) -> Any:
 Paths = Annotated[
     list[Path],
     typer.Argument(
-        metavar="PATH...", readable=False, help="Records, traces or dumps, or their directories."
+        metavar="PATH...",
+        readable=False,
+        help="Records, traces, dumps, exports or logs, or their directories.",
     ),
 ]
 AttemptNumber = Annotated[

@@ -19,6 +19,7 @@ class Key(str, enum.Enum):
     USER_SITE = "user_site"
     PURPOSE = "purpose"
     MODULE = "module"
+    HOST = "host"
 
 
 def report(
@@ -30,7 +31,8 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
     ] = None,
     baseline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Compare with the JSON of `commlens bench`.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Compare with `commlens bench --json`, or nccl-tests."),
     ] = None,
     scheduler: Scheduler = None,
     window: Annotated[

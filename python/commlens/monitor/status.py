@@ -60,7 +60,7 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
             busbw=pl.col("moved").filter(measured).sum()
             / (pl.col("moved") / pl.col("busbw")).sum(),
             share=pl.when(pl.col("match").count() > 0, span_s > 0).then(
-                pl.col("exposed_s").sum() / span_s
+                pl.col("for_peers_s").sum() / span_s
             ),
         )
     )

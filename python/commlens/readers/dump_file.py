@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick, naming, whole_content
+from commlens.readers.files import Tick, check_containers, naming, whole_content
 from commlens.readers.foreign import Instant, Shapes
 from commlens.record.fields import Int64
 
 MAX_MARKS = 100  # containers that are open at once
+# A pickle can refer to one list many times over. Real dumps share only their frames and names.
+_FREE_VALUES, _VALUES_PER_BYTE = 1_000_000, 4
 
 
 class Frame(msgspec.Struct, gc=False):
@@ -73,7 +75,11 @@ def read_dump(path: Path, tick: Tick) -> Dump:
         data = whole_content(path, tick)
         try:
             if data.startswith(b"\x80"):
-                return msgspec.convert(_unpickle(bytes(data)), Dump, strict=False)
+                check_containers(data, b"]})")
+                content = _unpickle(bytes(data))
+                _check_expansion(content, _FREE_VALUES + _VALUES_PER_BYTE * len(data))
+                return msgspec.convert(content, Dump, strict=False)
+            check_containers(data, b"[{")
             return msgspec.json.decode(data, type=Dump, strict=False)
         except (
             ValueError,
@@ -99,3 +105,20 @@ def _unpickle(data: bytes) -> Any:
         if marks > MAX_MARKS:
             raise RecursionError
     return _PlainUnpickler(io.BytesIO(data)).load()
+
+
+def _check_expansion(content: Any, limit: int) -> None:
+    sizes: dict[int, int] = {}
+
+    def size_of(value: Any) -> int:
+        if isinstance(value, str | bytes):
+            return 1 + len(value) // 64
+        if not isinstance(value, list | tuple | dict | set | frozenset):
+            return 1
+        if id(value) not in sizes:
+            parts = value.values() if isinstance(value, dict) else value
+            sizes[id(value)] = 1 + sum(map(size_of, parts))
+        return sizes[id(value)]
+
+    if size_of(content) > limit:
+        raise InputError(f"it expands past the limit of {limit:,} values for a pickle of its size")

@@ -3,8 +3,8 @@
 import functools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +23,11 @@ from commlens.tables.groups import label_of
 from commlens.tables.job import Process, Tables
 from commlens.tables.schemas import REACHED_SCHEMA
 from commlens.tables.store import FrameStore
+from commlens.wording import plural
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
-_NUMBER = re.compile(r"(\d{1,7})\D*$")
+_NUMBER = re.compile(r"\d+")
+_MOST_ABSENT = 2**16  # ranks, for which only a number in a name would speak
 _MOST_FRAMES = 256
 _PLUMBING = re.compile(
     r"/torch/|/commlens/capture/|/(contextlib|functools|threading|typing_extensions)\.py$|^\?\?|^$"
@@ -46,14 +48,13 @@ class _Rank:
 def read_dumps(
     paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
 ) -> Tables:
-    ranks = []
+    dumps = {}
     for path in paths:
         try:
-            dump = read_dump(path, tick)
-            ranks.append(_Rank(_rank_of(path, dump, alone=len(paths) == 1), path, dump))
+            dumps[path] = read_dump(path, tick)
         except InputError as error:
             warnings.append(str(error))
-    if not ranks:
+    if not (ranks := list(_with_ranks(dumps, warnings))):
         raise nothing_usable(warnings)
     runs = _split_runs(ranks)
     began_ns = [max(each.last_ns for each in run) for run in runs]
@@ -81,6 +82,14 @@ def read_dumps(
     stacks: dict[int, Stack] = {}
     by_rank = {each.rank: list(_drafts(each, members, stacks)) for each in ranks}
     launches, calls = foreign.frames_of(by_rank)
+    unknown = Counter(
+        d.variant for own in by_rank.values() for d in own if d.op == foreign.UNKNOWN_OP
+    )
+    if unknown:
+        name = str(unknown.most_common(1)[0][0])[:80]
+        warnings.append(
+            f"Which op it is can't be told of {plural(unknown.total(), 'event')}: {name}"
+        )
     if (launches["status"] == "pending").any():
         warnings.append(
             "A dump doesn't say how long an op had been pending, so a hang is only suspected"
@@ -120,26 +129,59 @@ def _frame(file: str, line: int, function: str) -> Frame:
 
 def _members(listed: str | list[int]) -> list[int]:
     members, whole = foreign.numbers_in(listed)
-    return members if whole and all(0 <= rank < MAX_RANKS for rank in members) else []
-
-
-def _rank_of(path: Path, dump: Dump, *, alone: bool) -> int:
-    """A rank is a member of each of its groups, which in a mesh leaves only one."""
-    groups = [
-        set(members) for config in dump.pg_config.values() if (members := _members(config.ranks))
-    ]
-    possible = set.intersection(*groups) if groups else set()
-    if len(possible) == 1 and "" not in dump.pg_config:
-        return possible.pop()
-    if (rank := rank_in_name(path)) is not None:
-        return rank
-    if found := _NUMBER.search(path.name):
-        return int(found[1])
-    if alone:
-        return min(possible, default=0)
-    raise InputError(
-        f"{path} can't be used: it doesn't say which rank it is of; end its name with it"
+    return (
+        members
+        if whole
+        and all(0 <= rank < len(members) * _MOST_ABSENT for rank in members)
+        and max(members, default=0) < MAX_RANKS
+        else []
     )
+
+
+def _with_ranks(dumps: dict[Path, Dump], warnings: list[str]) -> Iterator[_Rank]:
+    """A name may also hold a pid or a date. Among like names, one place has the ranks."""
+    alike: dict[str, list[Path]] = defaultdict(list)
+    for path in dumps:
+        alike[_NUMBER.sub("#", path.name)].append(path)
+    for paths in alike.values():
+        possible = {path: _possible_ranks(dumps[path], len(dumps)) for path in paths}
+        place = _place_of_ranks(possible)
+        for path, (ranks, is_sure) in possible.items():
+            numbers = _NUMBER.findall(path.name)
+            if is_sure:
+                yield _Rank(min(ranks), path, dumps[path])
+            elif (named := rank_in_name(path)) is not None and named in ranks:
+                yield _Rank(named, path, dumps[path])
+            elif place is not None and int(numbers[place]) in ranks:
+                yield _Rank(int(numbers[place]), path, dumps[path])
+            elif len(dumps) == 1:
+                yield _Rank(min(ranks), path, dumps[path])
+            else:
+                cause = "it doesn't say which rank it is of; put rank-N into its name"
+                warnings.append(f"{path} can't be used: {cause}")
+
+
+def _possible_ranks(dump: Dump, files: int) -> tuple[Collection[int], bool]:
+    """A rank is a member of each of its groups, which in a mesh leaves only one: then it is sure.
+
+    Gloo lists one group alone, without a name, and that may be another rank's view of a subgroup.
+    """
+    groups = [set(found) for each in dump.pg_config.values() if (found := _members(each.ranks))]
+    if groups and "" not in dump.pg_config and (common := set.intersection(*groups)):
+        return common, len(common) == 1
+    highest = max(map(max, groups), default=0)
+    return range(max(highest + 1, files) * 64 if groups else _MOST_ABSENT + files), False
+
+
+def _place_of_ranks(possible: dict[Path, tuple[Collection[int], bool]]) -> int | None:
+    """The one that fits most files; then tells most apart; then has the lowest numbers."""
+    columns = zip(*(map(int, _NUMBER.findall(path.name)) for path in possible), strict=True)
+    scores = []
+    for place, numbers in enumerate(columns):
+        allowed = zip(numbers, possible.values(), strict=True)
+        if fitting := [number for number, (ranks, _) in allowed if number in ranks]:
+            scores.append((len(fitting), len(set(fitting)), -max(fitting), place))
+    return max(scores)[-1] if scores else None
 
 
 def _split_runs(ranks: list[_Rank]) -> list[list[_Rank]]:
@@ -149,7 +191,9 @@ def _split_runs(ranks: list[_Rank]) -> list[list[_Rank]]:
         return [list(distinct.values())]
     runs: dict[str, dict[int, _Rank]] = defaultdict(dict)
     for each in ranks:
-        before, _, after = str(each.path).rpartition(str(each.rank))
+        own = [found for found in _NUMBER.finditer(str(each.path)) if int(found[0]) == each.rank]
+        cut = own[-1].span() if own else (0, 0)
+        before, after = str(each.path)[: cut[0]], str(each.path)[cut[1] :]
         twin = runs[f"{before}*{after}"].setdefault(each.rank, each)
         if twin is not each or (len(runs) == len(ranks) > 2):
             raise InputError(
@@ -179,8 +223,9 @@ def _drafts(
     numbered = set()
     for entry in rank.dump.entries:
         backend, _, variant = entry.profiling_name.partition(":")
-        if not (op := foreign.op_of(variant)):
+        if variant == "coalesced":
             continue
+        op = foreign.op_of(variant) or foreign.UNKNOWN_OP
         name, group = entry.group_name, members.get(entry.group_name)
         draft = Draft(
             op=op,

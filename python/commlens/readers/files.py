@@ -15,7 +15,9 @@ Tick = Callable[[int], None]
 
 MAX_INFLATION = 400  # traces deflate to between a 10th and a 40th
 MAX_WHOLE_BYTES = 256 * 2**20  # of a file that is not streamed
-_FREELY_INFLATED = 32 * 2**20
+# Each list or dict takes some 100 bytes once it is decoded, and in a real file at least 20 before.
+MAX_CONTAINERS, _FREE_CONTAINERS, _BYTES_PER_CONTAINER = 10_000_000, 500_000, 8
+_FREELY_INFLATED = 4 * 2**20
 _CHUNK_BYTES = 2**20
 _GZIP = b"\x1f\x8b"
 
@@ -61,6 +63,19 @@ def whole_content(path: Path, tick: Tick | None = None) -> bytearray:
         if len(data) > MAX_WHOLE_BYTES:
             raise InputError(f"it is past the limit of {MAX_WHOLE_BYTES // 2**20} MiB")
     return data
+
+
+def refuse_utf16(start: bytes | bytearray) -> None:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError("it is UTF-16; save it as UTF-8")
+
+
+def check_containers(data: bytes | bytearray, openers: bytes) -> None:
+    """Refuses data that is little but lists and dicts, each of which opens with one such byte."""
+    if len(data) > _FREE_CONTAINERS:
+        limit = min(_FREE_CONTAINERS + len(data) // _BYTES_PER_CONTAINER, MAX_CONTAINERS)
+        if sum(map(data.count, openers)) > limit:
+            raise InputError(f"it holds more than the limit of {limit:,} lists and dicts")
 
 
 def rank_in_name(path: Path) -> int | None:

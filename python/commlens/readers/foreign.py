@@ -54,6 +54,7 @@ _DTYPES: tuple[tuple[Any, ...], ...] = (
 )
 _DTYPE_OF: dict[str, str] = {alias: row[0] for row in _DTYPES for alias in (row[0], *row[2:])}
 ITEM_BYTES: dict[str, int] = {row[0]: row[1] for row in _DTYPES}
+UNKNOWN_OP = "unknown"
 UNKNOWN_SPLITS: list[int] = []
 
 
@@ -84,6 +85,7 @@ class Draft(msgspec.Struct, kw_only=True, gc=False):
     size_bytes: Int64 | None = msgspec.field(default=None, name="bytes")
     stream: Int64 | None = None
     ready_ns: Instant | None = None
+    hidden_ns: Instant | None = None
     start_ns: Instant | None = None
     end_ns: Instant | None = None
     blocked_start_ns: Instant | None = None

@@ -267,7 +267,7 @@ def _process(record: Record, life: Life) -> Process:
         pid=header.pid,
         exit_code=header.exit_code,
         seen_ns=header.heartbeat_ns,
-        unix_offset_ns=header.heartbeat_unix_ns - header.heartbeat_ns,
+        unix_offset_ns=header.unix_offset_ns,
         steps=header.steps,
         dropped=record.dropped,
         pause=header.pause,

@@ -1,14 +1,15 @@
 """From the paths that a user gives to the tables of one attempt. Content tells the format."""
 
 import contextlib
+import dataclasses
 import enum
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers.files import chunks_of, naming
+from commlens.readers.files import Tick, chunks_of, naming, refuse_utf16
 from commlens.readers.liveness import Watcher
 from commlens.readers.progress import showing_progress
 from commlens.record import layout
@@ -20,6 +21,8 @@ MAX_DEPTH, MAX_FILES = 8, 200_000
 _SNIFFED_BYTES = 2**16
 _TRACE_KEYS = re.compile(rb'"(traceEvents|schemaVersion|distributedInfo|deviceProperties)"\s*:')
 _DUMP_KEYS = re.compile(rb"pg_config|pg_status|collective_seq_id|profiling_name")
+_EXPORT_KEYS = re.compile(rb'\{[^\n]*?"group_id"\s*:')
+_LOG_NAME = re.compile(r"\.(log|out|err|txt|std(out|err)|[oe]\d+)(\.\d+)?(\.gz)?$|^std(out|err)")
 _CLAIMS = (".json", ".gz")
 
 
@@ -29,6 +32,8 @@ class Format(enum.Enum):
     RECORD = "commlens record"
     TRACE = "profiler trace"
     DUMP = "Flight Recorder dump"
+    EXPORT = "export"
+    LOG = "log"
 
 
 def read_tables(
@@ -47,16 +52,25 @@ def read_tables(
         if kind is Format.RECORD:
             from commlens.readers.records import read_records
 
-            return read_records(
+            tables = read_records(
                 files, warnings, attempt, budget, watcher or Watcher(), tick, workers
             )
-        if kind is Format.TRACE:
-            from commlens.readers.traces import read_traces
+        else:
+            tables = _reader_of(kind)(files, warnings, attempt, tick)
+    # A file's name need not be UTF-8.
+    texts = (each.encode(errors="backslashreplace").decode() for each in tables.warnings)
+    return dataclasses.replace(tables, warnings=tuple(texts))
 
-            return read_traces(files, warnings, attempt, tick)
-        from commlens.readers.dumps import read_dumps
 
-        return read_dumps(files, warnings, attempt, tick)
+def _reader_of(kind: Format) -> Callable[[Sequence[Path], list[str], int | None, Tick], Tables]:
+    from commlens.readers import dumps, exports, logs, traces
+
+    return {
+        Format.TRACE: traces.read_traces,
+        Format.DUMP: dumps.read_dumps,
+        Format.EXPORT: exports.read_exports,
+        Format.LOG: logs.read_logs,
+    }[kind]
 
 
 def _bytes_of(files: Iterable[Path]) -> int:
@@ -67,6 +81,7 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[Format, list[Pa
     """The files of one format, and warnings about the others."""
     found: dict[Format, dict[Path, None]] = {kind: {} for kind in Format}
     warnings: list[str] = []
+    paths = list(map(Path, paths))
     for path in map(Path, paths):
         try:
             for file, kind in _files_at(path, warnings):
@@ -77,6 +92,9 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[Format, list[Pa
     if not kinds:
         raise nothing_usable(warnings)
     for other in kinds[1:]:
+        # A job's logs, and exports of it, often lie beside what it recorded.
+        if other in (Format.EXPORT, Format.LOG) and found[other].keys().isdisjoint(paths):
+            continue
         warnings.append(
             f"{plural(len(found[other]), other.value)} left out, such as "
             f"{next(iter(found[other]))}: name those files to read them instead"
@@ -131,18 +149,16 @@ def _recognised(
     for path in paths:
         try:
             with naming(path):
-                if kind := _format_of(path):
+                if kind := _format_of(path, named=named):
                     yield path, kind
                 elif named:
-                    raise InputError(
-                        "it is not a commlens record, a profiler trace or a Flight Recorder dump"
-                    )
+                    raise InputError("it is a timeline for Perfetto, which can't be read back")
         except InputError as error:
             if named or path.suffix in _CLAIMS:
                 warnings.append(str(error))
 
 
-def _format_of(path: Path) -> Format | None:
+def _format_of(path: Path, *, named: bool) -> Format | None:
     if layout.SUFFIX in path.suffixes:
         return Format.RECORD  # whose reader says what is wrong with it
     with contextlib.closing(chunks_of(path, size=_SNIFFED_BYTES)) as chunks:
@@ -151,13 +167,20 @@ def _format_of(path: Path) -> Format | None:
         raise InputError("it is empty")
     if b"COMMLENS" in start[:16]:
         return Format.RECORD
-    if start.startswith((b"\xff\xfe{", b"\xfe\xff\x00{")):
-        raise InputError("it is UTF-16; save it as UTF-8")
+    refuse_utf16(start)
+    if start.startswith(b"PAR1"):
+        return Format.EXPORT
+    if named and start.startswith(b"rank,op,"):
+        raise InputError("a CSV export can't be read back; export as Parquet or JSON Lines")
     text = start.lstrip()
     if text.startswith(b'{"writtenBy":"commlens"'):  # an export, perhaps beside what it is of
         return None
+    if _EXPORT_KEYS.match(text) and text[1:].lstrip().startswith((b'"rank"', b'"algorithm"')):
+        return Format.EXPORT
     if text.startswith(b"{") and _TRACE_KEYS.search(text):
         return Format.TRACE
     if re.match(rb"\[\s*\{", text) and b'"ph"' in text:
         return Format.TRACE
-    return Format.DUMP if text.startswith((b"{", b"\x80")) and _DUMP_KEYS.search(text) else None
+    if text.startswith((b"{", b"\x80")) and _DUMP_KEYS.search(text):
+        return Format.DUMP
+    return Format.LOG if named or _LOG_NAME.search(path.name) else None

@@ -12,6 +12,7 @@ from commlens.errors import InputError
 from commlens.readers import foreign
 from commlens.readers.foreign import UNKNOWN_SPLITS, Draft, Shapes
 from commlens.readers.trace_file import Span, Trace
+from commlens.readers.trace_kernels import function_of
 from commlens.readers.trace_ops import Rows, gather_rows
 from commlens.record import layout
 from commlens.record.fields import MAX_RANKS, Int64, Size
@@ -19,7 +20,7 @@ from commlens.tables.groups import WORLD, label_of
 
 _KERNEL = re.compile(r"_(RING|TREE|NVLS_TREE|NVLS|COLLNET_[A-Z]+|PAT)_(LL128|LL|SIMPLE)")
 _LISTS = ("input_shapes", "output_shapes", "input_splits", "output_splits")
-_TIMES = ("launch_ns", *layout.MOMENTS)
+_TIMES = ("launch_ns", "ready_ns", *layout.MOMENTS)
 
 
 class _Schema(NamedTuple):
@@ -79,7 +80,7 @@ class TraceEvents:
             for info in job.pg_config
         }
         self._sole_group = self._find_sole_group()
-        ops = gather_rows(trace)
+        ops, self.early_kernels = gather_rows(trace)
         try:
             own = {
                 op: self._from_our_row(op.ours) for op in ops if op.ours and "op" in op.ours.args
@@ -90,6 +91,7 @@ class TraceEvents:
             ]
         except msgspec.DecodeError as error:
             raise InputError(f"a row's arguments are bad ({error})") from error
+        self.rows = ops  # of each draft
         self.own_rank = next((draft.rank for draft in own.values()), None)
 
     def _find_sole_group(self) -> Group | None:
@@ -133,24 +135,30 @@ class TraceEvents:
     def _from_stock(self, op: Rows) -> Draft:
         on_host = [span for span in op.backend if not span.name.startswith("nccl")]
         backend = on_host[0].name.partition(":")[0] if on_host else "nccl"
+        direct = op.kind if op.is_direct else None
+        backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
             backend = op.ours.name.removeprefix("commlens::").partition(":")[0]
         draft = Draft(
             op=op.op or "",
             backend=backend,
-            variant=op.first.name.partition("(")[0].rpartition(":")[2],
+            variant=function_of(op.first.name).rpartition(":")[2],
             launch_ns=self._trace.ns(op.first.start_us),
-            device="cuda" if backend.startswith("nccl") else "cpu",
+            device="cuda" if direct or backend.startswith("nccl") else "cpu",
         )
         described = op.described
         metadata = (
             msgspec.convert(described[0].args, _Metadata, strict=False) if described else None
         )
-        group = self._group_of(metadata, op.ours)
+        group = self._group_of(metadata, op.ours) if metadata or not direct else None
         if group:
             draft.group_id, draft.group, draft.group_size = group.id, group.label, group.size
         _add_shapes(draft, op)
         _add_scalars(draft, op.dispatcher, group)
+        if direct:
+            _add_library_shapes(
+                draft, self._trace.library_ops.get(str(op.first.args.get("External id")))
+            )
         if metadata:
             _add_metadata(draft, metadata)
         if draft.group_size is None:
@@ -194,9 +202,16 @@ class TraceEvents:
                 ordinal := op.kernels[0].args.get("device"), int
             ):
                 draft.device = f"cuda:{ordinal}"
+            if draft.stream is None:
+                draft.stream = stream_of(op.kernels[0])
             if found := _KERNEL.search(op.kernels[0].name):
                 draft.algorithm, draft.protocol = found[1].lower(), found[2].lower()
         return draft
+
+
+def stream_of(kernel: Span) -> int | None:
+    stream = kernel.args.get("stream")
+    return stream if isinstance(stream, int) and 0 <= stream < 2**62 else None
 
 
 def _group(
@@ -252,6 +267,14 @@ def _add_shapes(draft: Draft, op: Rows) -> None:
     draft.dtype = foreign.dtype_of(kind for _, kind in inner or arguments)
     if draft.op == "all_to_all" and len(draft.input_shapes or ()) <= 1:
         draft.input_splits = draft.output_splits = UNKNOWN_SPLITS
+
+
+def _add_library_shapes(draft: Draft, op: Span | None) -> None:
+    """Only an all-reduce's size follows from its first tensor, whatever the library."""
+    tensors = [each for each in _arguments(op) if foreign.dtype_of([each[1]])]
+    if tensors and draft.op == "all_reduce":
+        draft.input_shapes = draft.output_shapes = _shapes(*tensors[0])
+        draft.dtype = foreign.dtype_of([tensors[0][1]])
 
 
 def _add_scalars(draft: Draft, span: Span | None, group: Group | None) -> None:

@@ -2,18 +2,21 @@
 
 import array
 import contextlib
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick, chunks_of, naming
+from commlens.readers.files import Tick, check_containers, chunks_of, naming
 from commlens.readers.foreign import Instant
-from commlens.record.fields import Size
+from commlens.readers.trace_kernels import function_of, kind_of, looks_like_communication
+from commlens.record.fields import Int64, Size
 from commlens.tables import ranges
 
 MAX_PART_BYTES = 64 * 2**20  # of one event, or of all that is before or after the events
@@ -23,15 +26,18 @@ _LOOK_BACK_BYTES, _TRIES = 2**15, 3
 _KEPT = ("c10d::", "commlens::", "gloo:", "mpi:", "nccl", "record_param_comms", "ProfilerStep#")
 _RANGES = (ranges.OPTIMIZER, ranges.LOADER, *ranges.FORWARD)
 _BACKWARD = "autograd::engine::evaluate_function"
-_LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module)*Launch")
+_LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module|Graph)*Launch")
+_LIBRARY_OP = re.compile(r"(symm_mem|_C_custom_ar|sgl_kernel|aiter)::|(vllm|sglang)::.*all_reduce")
+_GPU = ("kernel", "Kernel")
 
 Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
+_TIMES = tuple[Microseconds, Microseconds]
 
 
 class Row(msgspec.Struct, gc=False):
     name: str = ""
     cat: str = ""
-    ts: Microseconds | str = 0
+    ts: Microseconds | str | None = None
     dur: Microseconds | str | None = None
     pid: int | str = 0
     tid: int | str = 0
@@ -56,11 +62,12 @@ class Document(msgspec.Struct):
     job: _Distributed = msgspec.field(default_factory=_Distributed, name="distributedInfo")
     base_ns: Instant = msgspec.field(default=0, name="baseTimeNanoseconds")
     host_name: str = ""
+    record_shapes: int | str = 0
     ended_steps: int | None = msgspec.field(default=None, name="commlensEndedSteps")
 
 
 class _Correlated(msgspec.Struct, gc=False):
-    correlation: int | None = None
+    correlation: Int64 | None = None
 
 
 @dataclass(slots=True)
@@ -72,17 +79,29 @@ class Span:
     args: dict[str, Any]
 
 
+class Launch(NamedTuple):
+    thread: int | str
+    start_us: float
+    of_graph: bool
+
+
 @dataclass
 class Trace:
     path: Path
     document: Document = field(default_factory=Document)
     pid: int | str | None = None
     spans: list[Span] = field(default_factory=list)  # on the host
-    kernels: list[Span] = field(default_factory=list)  # NCCL's
+    kernels: list[Span] = field(default_factory=list)  # those that communicate
+    library_ops: dict[str, Span] = field(
+        default_factory=dict
+    )  # that launch others than NCCL's, by id
     ranges: list[Span] = field(default_factory=list)  # those of torch's that tell the steps
     backward_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))
-    launches: dict[int | None, tuple[int | str, float]] = field(default_factory=dict)
-    compute_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))  # in pairs
+    launches: dict[int | None, Launch] = field(default_factory=dict)  # by correlation
+    # The start, the end and the correlation of each other kernel.
+    compute: "array.array[float]" = field(default_factory=lambda: array.array("d"))
+    look_alikes: Counter[str] = field(default_factory=Counter)  # among those, by name
+    unreadable: int = 0  # rows that we would have used, had they a start and a duration
 
     def ns(self, time_us: float) -> int:
         """A float can't hold nanoseconds since 1970, so the whole part is taken first."""
@@ -123,12 +142,14 @@ def _batches(trace: Trace, chunks: Iterator[bytes]) -> Iterator[list[Row]]:
         if opening is None and (found := _OPENING.search(rest)):
             opening, rest = rest[: found.end()], rest[found.end() :]
         if opening is not None:
+            check_containers(rest, b"[{")
             rows, rest = _split(rest)
             yield rows
         due = 2 * len(rest)  # so that what can't be split is not tried for every chunk
     whole = (opening or b"") + rest
     if opening is not None and not opening.strip(b"[ \t\r\n"):
         whole = b'{"traceEvents": %b}' % whole  # the oldest traces are a bare list
+    check_containers(whole, b"[{")
     trace.document = msgspec.json.decode(whole, type=Document)
     if trace.document.rows is None:
         raise InputError("it has no traceEvents")
@@ -161,26 +182,51 @@ def _split(text: bytes) -> tuple[list[Row], bytes]:
 
 def _keep(trace: Trace, rows: list[Row]) -> None:
     names = {row.name for row in rows}
-    kept = {name for name in names if name.startswith(_KEPT) or "ncclKernel" in name[:24]}
-    kept |= {name for name in names if "ncclDevKernel" in name[:24]}
-    launches = set(filter(_LAUNCH.match, names))
+    kernels = {row.name for row in rows if row.cat in _GPU}
+    communicating = set(filter(_kind_of, kernels))
+    look_alikes = set(filter(_looks_alike, kernels - communicating))
+    kept = {name for name in names if name.startswith(_KEPT)}
+    launches, of_library = (set(filter(each.match, names)) for each in (_LAUNCH, _LIBRARY_OP))
     named = {name for name in names if name.startswith(_RANGES)}
     backward = {name for name in names if name.startswith(_BACKWARD)}
-    wanted = kept | launches | named | backward
-    for row in [row for row in rows if row.name in wanted or row.cat in ("kernel", "Kernel")]:
-        if isinstance(row.ts, str) or row.dur is None or isinstance(row.dur, str):
+    wanted = kernels | kept | launches | of_library | named | backward
+    for row in [row for row in rows if row.name in wanted and row.cat != "gpu_user_annotation"]:
+        if (times := _times_of(row)) is None:
+            trace.unreadable += row.name in kept or row.name in kernels
             continue
-        on_gpu, end_us = row.cat in ("kernel", "Kernel"), row.ts + max(row.dur, 0)
+        start_us, end_us = times
         if row.name in launches:
-            trace.launches[_CORRELATED.decode(row.args).correlation] = row.tid, row.ts
+            launch = Launch(row.tid, start_us, "Graph" in row.name)
+            trace.launches[_CORRELATED.decode(row.args).correlation] = launch
         elif row.name in backward:
-            trace.backward_us.append(row.ts)
+            trace.backward_us.append(start_us)
         elif row.name in named:
-            if row.cat != "gpu_user_annotation":
-                trace.ranges.append(Span(row.name, row.tid, row.ts, end_us, {}))
-        elif row.name not in kept:
-            trace.compute_us.extend((row.ts, end_us))
-        elif row.cat != "gpu_user_annotation":
-            span = Span(row.name, row.tid, row.ts, end_us, _ARGS.decode(row.args) or {})
-            (trace.kernels if on_gpu else trace.spans).append(span)
-            trace.pid = trace.pid if on_gpu else row.pid
+            trace.ranges.append(Span(row.name, row.tid, start_us, end_us, {}))
+        elif row.cat in _GPU and row.name not in communicating:
+            trace.compute.extend((start_us, end_us, _CORRELATED.decode(row.args).correlation or 0))
+            if row.name in look_alikes:
+                trace.look_alikes[function_of(row.name)] += 1
+        else:
+            span = Span(row.name, row.tid, start_us, end_us, _ARGS.decode(row.args) or {})
+            if row.cat in _GPU:
+                trace.kernels.append(span)
+            elif row.name in of_library:
+                trace.library_ops[str(span.args.get("External id"))] = span
+            elif row.name in kept:
+                trace.spans.append(span)
+                trace.pid = row.pid
+
+
+_kind_of = functools.lru_cache(maxsize=4096)(kind_of)
+_looks_alike = functools.lru_cache(maxsize=4096)(looks_like_communication)
+
+
+def _times_of(row: Row) -> tuple[float, float] | None:
+    """Some converters write numbers as text."""
+    start_us, length_us = row.ts, row.dur
+    if isinstance(start_us, str | None) or isinstance(length_us, str | None):
+        try:
+            start_us, length_us = msgspec.convert((start_us, length_us), _TIMES, strict=False)
+        except msgspec.ValidationError:
+            return None
+    return start_us, start_us + max(length_us, 0)

@@ -1,11 +1,13 @@
 """Gathers the rows of a trace that are about one op: up to four on the host, and its kernels."""
 
 import bisect
+import dataclasses
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from commlens.readers.foreign import op_of
-from commlens.readers.trace_file import Span, Trace
+from commlens.readers.foreign import UNKNOWN_OP, op_of
+from commlens.readers.trace_file import Launch, Span, Trace
+from commlens.readers.trace_kernels import KernelKind, kind_of
 
 _HOST_BACKENDS = ("gloo:", "mpi:")
 
@@ -36,8 +38,17 @@ class Rows:
         names += [str(span.args.get("Collective name")) for span in self.described]
         if self.ours:
             names.insert(0, self.ours.name.partition(" [")[0])
-        names += [kernel.name.partition("(")[0] for kernel in self.kernels]
-        return next(filter(None, map(op_of, names)), None)
+        unknown = UNKNOWN_OP if self.backend else None
+        return next(filter(None, map(op_of, names)), self.kind.op if self.kind else unknown)
+
+    @property
+    def is_direct(self) -> bool:
+        """It is a kernel that a graph or another library launched, and not c10d."""
+        return bool(self.kernels) and self.first.name == self.kernels[0].name
+
+    @property
+    def kind(self) -> KernelKind | None:
+        return kind_of(self.kernels[0].name) if self.kernels else None
 
     @property
     def described(self) -> list[Span]:
@@ -45,8 +56,8 @@ class Rows:
         return [span for span in spans if span and "Collective name" in span.args]
 
 
-def gather_rows(trace: Trace) -> list[Rows]:
-    """In the order of their launch."""
+def gather_rows(trace: Trace) -> tuple[list[Rows], list[Span]]:
+    """In the order of their launch; and the kernels that were launched before the profile began."""
     by_thread: dict[int | str, list[Rows]] = defaultdict(list)
     for span in trace.spans:
         if span.name.startswith(("ProfilerStep#", *_HOST_BACKENDS)):
@@ -59,9 +70,24 @@ def gather_rows(trace: Trace) -> list[Rows]:
             ops.append(Rows(span))
         ops[-1].add(span)
     launched = sorted((op for ops in by_thread.values() for op in ops), key=_start_us)
-    launched += _attach_host_rows(trace, launched) + _attach_kernels(trace, by_thread)
+    launched += _attach_host_rows(trace, launched)
+    early = []
+    first = min((each for each in trace.launches if each is not None), default=0)
+    for kernel in _attach_kernels(trace, by_thread):
+        correlation = kernel.args.get("correlation")
+        if isinstance(correlation, int) and 0 < correlation < first and "Seq" not in kernel.args:
+            early.append(kernel)
+        else:
+            launch = _launch_of(trace, kernel)
+            start_us = min(launch.start_us, kernel.start_us) if launch else kernel.start_us
+            launched.append(Rows(dataclasses.replace(kernel, start_us=start_us), kernels=[kernel]))
     ran = [op for op in launched if op.op and (op.ours or op.backend or op.kernels or op.metadata)]
-    return sorted(ran, key=_start_us)
+    return sorted(ran, key=_start_us), early
+
+
+def _launch_of(trace: Trace, kernel: Span) -> Launch | None:
+    correlation = kernel.args.get("correlation")
+    return trace.launches.get(correlation) if isinstance(correlation, int) else None
 
 
 def _start_us(op: Rows) -> float:
@@ -101,7 +127,7 @@ def _take_fitting(queue: deque[Rows], span: Span) -> Rows:
     return queue.popleft()
 
 
-def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> list[Rows]:
+def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> list[Span]:
     """A kernel belongs to the op during which it was launched. Returns those that have none."""
     starts_us = {thread: list(map(_start_us, ops)) for thread, ops in by_thread.items()}
     by_id = {
@@ -113,18 +139,17 @@ def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> lis
     }
     orphans = []
     for kernel in sorted(trace.kernels, key=lambda kernel: kernel.start_us):
-        correlation = kernel.args.get("correlation")
-        launch = trace.launches.get(correlation) if isinstance(correlation, int) else None
+        launch, kind = _launch_of(trace, kernel), kind_of(kernel.name)
         owners = []
-        if launch:
-            ops = by_thread.get(launch[0], [])
-            count = bisect.bisect(starts_us.get(launch[0], []), launch[1])
-            if count and launch[1] <= ops[count - 1].first.end_us:
+        if launch and not launch.of_graph:
+            ops = by_thread.get(launch.thread, [])
+            count = bisect.bisect(starts_us.get(launch.thread, []), launch.start_us)
+            if count and launch.start_us <= ops[count - 1].first.end_us:
                 count -= 1
                 owners = [ops[count]] if ops[count].op else []
             # A batch's ops are launched together, after the last of them.
-            if not owners:
-                while count and not ops[count - 1].kernels and ops[count - 1].op:
+            if not owners and kind and kind.backend == "nccl":
+                while count and _awaits_kernel(ops[count - 1]):
                     count -= 1
                     owners.append(ops[count])
         elif "Collective name" in kernel.args:
@@ -132,5 +157,10 @@ def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> lis
         for op in owners:
             op.kernels.append(kernel)
         if not owners:
-            orphans.append(Rows(kernel, kernels=[kernel]))
+            orphans.append(kernel)
     return orphans
+
+
+def _awaits_kernel(op: Rows) -> bool:
+    on_host = any(span.name.startswith(_HOST_BACKENDS) for span in op.backend)
+    return bool(op.op) and not op.kernels and not on_host

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +18,15 @@ from commlens.readers.files import Tick, naming, rank_in_name
 from commlens.readers.foreign import Draft
 from commlens.readers.trace_events import Group, TraceEvents
 from commlens.readers.trace_file import Trace, read_trace
+from commlens.readers.trace_gaps import Gaps, describe_gaps
+from commlens.readers.trace_order import Stretch, guess_groups, number_ops
+from commlens.readers.trace_overlap import Compute
 from commlens.readers.trace_ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
 from commlens.tables.job import Process, Tables
 from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
-from commlens.wording import plural, ranks_text
-
-_STREAM_SLACK_NS = 500_000
+from commlens.wording import ranks_text
 
 
 @dataclass
@@ -41,7 +42,9 @@ class _Cycle:
     groups: dict[str, Group]
     steps: list[tuple[int, int, int]]  # with its start and end
     compute_ns: Integers  # disjoint intervals
+    overlap_ns: tuple[int, int]  # communication, and the part of it that was hidden
     ranges: pl.DataFrame
+    gaps: Gaps
 
 
 _Run = dict[int, list[_Cycle]]  # by rank
@@ -65,15 +68,22 @@ def read_traces(
     run = dict(sorted(runs[choose_attempt(began_ns, attempt, warnings)].items()))
     cycles = [cycle for own in run.values() for cycle in own]
     _forget_lone_guesses(cycles)
-    _number(run)
+    world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)
+    placed = {rank: _placed(own) for rank, own in run.items()}
+    guess_groups(placed, world_size)
+    number_ops(placed)
 
     by_rank = {
         rank: [draft for cycle in own for draft in cycle.drafts] for rank, own in run.items()
     }
     launches, calls = foreign.frames_of(by_rank)
+    # The first step's work can't be told from its wait for the kernels that were set apart.
+    early = {rank: own[0].gaps.early for rank, own in run.items()}
+    launches = launches.with_columns(
+        pl.col("number") + pl.col("process").replace_strict(early, return_dtype=pl.Int64)
+    )
     steps = [(cycle.rank, *step) for cycle in cycles for step in cycle.steps]
     compute = [np.insert(cycle.compute_ns, 0, cycle.rank, axis=1) for cycle in cycles]
-    world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)
     groups = [group for cycle in cycles for group in cycle.groups.values()]
     members = {group.id: group.members for group in groups if group.members}
     ranges = [pl.concat(cycle.ranges for cycle in own) for own in run.values()]
@@ -84,7 +94,11 @@ def read_traces(
         world_size=world_size,
         members=_of_our_groups(calls, groups)
         | {id: foreign.runs_of(ranks) for id, ranks in members.items()},
-        warnings=(*warnings, *_caveats(run, by_rank)),
+        warnings=(
+            *warnings,
+            *describe_gaps([cycle.gaps for cycle in cycles], len(run)),
+            *_about_times(run),
+        ),
         steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
         step_source="profiler",
         optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
@@ -105,15 +119,14 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         raise InputError("it doesn't say which rank it is of; put rank-N into its name")
     if not 0 <= rank < (trace.document.job.world_size or 2**24):
         raise InputError(f"its rank, {rank}, is outside its world")
-    steps, compute_ns = _steps_of(trace, events.drafts), _union(trace)
+    steps, compute = _steps_of(trace, events.drafts), Compute(trace)
+    compute.describe(events.drafts, events.rows)
     starts_ns = [start_ns for _, start_ns, _ in steps]
     for draft in events.drafts:
         draft.rank = rank
         index = bisect.bisect(starts_ns, draft.launch_ns) - 1
         if index >= 0 and draft.launch_ns <= steps[index][2]:
             draft.step = steps[index][0]
-        if draft.timing == "kernel" and draft.blocked_end_ns is None:
-            _see_blocking(draft, compute_ns)
     spans = trace.spans + trace.kernels
     return _Cycle(
         rank=rank,
@@ -124,7 +137,9 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         drafts=events.drafts,
         groups=events.groups,
         steps=steps,
-        compute_ns=compute_ns,
+        compute_ns=compute.intervals_ns,
+        overlap_ns=compute.overlap_ns() if trace.compute else (0, 0),
+        gaps=Gaps.of(trace, events),
         ranges=ranges_of(trace, rank),
     )
 
@@ -143,36 +158,6 @@ def _steps_of(trace: Trace, drafts: list[Draft]) -> list[tuple[int, int, int]]:
         usual_ns = statistics.median(end - start for _, start, end in steps[:-1])
         return steps[:-1] if steps[-1][2] - steps[-1][1] < usual_ns / 2 else steps
     return steps
-
-
-def _union(trace: Trace) -> Integers:
-    times_us = np.frombuffer(trace.compute_us).reshape(-1, 2)
-    if not len(times_us):
-        return np.empty((0, 2), np.int64)
-    times_us = times_us[np.argsort(times_us[:, 0])]
-    reach_us = np.maximum.accumulate(times_us[:, 1])
-    opens = np.append(True, times_us[1:, 0] > reach_us[:-1])
-    bounds_us = np.stack([times_us[opens, 0], reach_us[np.roll(opens, -1)]], axis=1)
-    since_ns: Integers = np.rint((bounds_us - bounds_us[0, 0]) * 1000).astype(np.int64)
-    return since_ns + trace.ns(bounds_us[0, 0])
-
-
-def _see_blocking(draft: Draft, compute_ns: Integers) -> None:
-    """A GPU is held up by an op from when it has nothing else to run until the op ends."""
-    assert draft.start_ns is not None and draft.end_ns is not None
-    begun = int(np.searchsorted(compute_ns[:, 0], draft.end_ns))
-
-    def idle_since_ns(kernels: int) -> int:
-        return max(draft.start_ns or 0, int(compute_ns[kernels - 1, 1]) if kernels else 0)
-
-    # Streams' timestamps differ a little, so the kernel that waited can seem to start early.
-    early_ns = draft.end_ns - int(compute_ns[begun - 1, 0]) if begun else _STREAM_SLACK_NS
-    if early_ns < min(_STREAM_SLACK_NS, (draft.end_ns - idle_since_ns(max(begun - 1, 0))) // 4):
-        begun -= 1
-    idle_from_ns = idle_since_ns(begun)
-    draft.future_taken, draft.blocked_start_ns = False, None
-    if idle_from_ns < draft.end_ns:
-        draft.blocked_start_ns, draft.blocked_end_ns = idle_from_ns, draft.end_ns
 
 
 def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
@@ -222,33 +207,13 @@ def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
             draft.group_id = draft.group = draft.group_size = None
 
 
-def _number(run: _Run) -> None:
-    """Stock rows have no numbers. They are counted within each step, or each cycle without steps.
-
-    That can only be trusted where all ranks have as many ops there, and without steps the same.
-    """
-    stretches: dict[tuple[int, bool, object], dict[int, list[Draft]]] = defaultdict(dict)
-    for rank, own in run.items():
-        for index, cycle in enumerate(own):
-            for draft in cycle.drafts:
-                if draft.origin != "trace" or draft.seq is not None or draft.group_id is None:
-                    continue
-                if cycle.steps and draft.step is None:
-                    continue
-                ends = {"send": (rank, draft.peer), "recv": (draft.peer, rank)}.get(draft.op)
-                lane: object = (draft.group_id, ends, draft.tag)
-                key = (index if draft.step is None else draft.step, bool(cycle.steps), lane)
-                stretches[key].setdefault(rank, []).append(draft)
-    counts: Counter[object] = Counter()
-    for (_, has_steps, lane), by_rank in sorted(stretches.items(), key=lambda item: item[0][0]):
-        sides = list(by_rank.values())
-        alike = len({len(drafts) for drafts in sides}) == 1
-        if alike and not has_steps and not sides[0][0].is_message:
-            alike = len({tuple(draft.op for draft in drafts) for drafts in sides}) == 1
-        for drafts in sides if alike else ():
-            for seq, draft in enumerate(drafts, start=counts[lane] + 1):
-                draft.seq = seq
-        counts[lane] += len(sides[0])
+def _placed(own: list[_Cycle]) -> list[tuple[Stretch, Draft]]:
+    return [
+        ((index if draft.step is None else draft.step, bool(cycle.steps)), draft)
+        for index, cycle in enumerate(own)
+        for draft in cycle.drafts
+        if draft.step is not None or not cycle.steps
+    ]
 
 
 def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[range, ...]]:
@@ -265,24 +230,18 @@ def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[
 def _process(own: list[_Cycle]) -> Process:
     """Each profiler has its own idea of the time, even on one host."""
     rank = own[0].rank
+    whole_ns, hidden_ns = map(sum, zip(*(cycle.overlap_ns for cycle in own), strict=True))
     return Process(
         rank=rank,
         host=own[0].process[0],
         clock=f"profiler {rank}",
         seen_ns=own[-1].last_ns,
         steps=sum(len(cycle.steps) for cycle in own),
+        hidden_share=hidden_ns / whole_ns if whole_ns else None,
     )
 
 
-def _caveats(run: _Run, by_rank: dict[int, list[Draft]]) -> Iterator[str]:
-    drafts = [draft for own in by_rank.values() for draft in own]
-    if count := sum(draft.size_bytes is None for draft in drafts):
-        yield f"The size of {plural(count, 'event')} is unknown: profile with record_shapes=True"
-    if count := sum(draft.group_id is None for draft in drafts):
-        yield (
-            f"The traces don't say which group {plural(count, 'event')} ran on, so those can't be "
-            "matched across ranks. With commlens imported, and record_shapes=True, they do"
-        )
+def _about_times(run: _Run) -> Iterator[str]:
     first = next(iter(run.values()))
     if apart := [
         rank

@@ -58,6 +58,9 @@ class Event:
     thread: str | None = None
     stream: int | None = None
     ready_ns: int | None = None
+    hidden_ns: int | None = None
+    host: str | None = None
+    unix_ns: int | None = None
 
 
 def events_of(record: Record) -> list[Event]:
@@ -76,6 +79,8 @@ def events_of(record: Record) -> list[Event]:
         fields = dict(zip(launches.columns, row, strict=True))
         fields |= record.calls[fields.pop("call")]
         fields["stack"] = stacks.get(fields.pop("stack_id"))
+        fields["host"] = record.header.host
+        fields["unix_ns"] = fields["launch_ns"] + record.header.unix_offset_ns
         del fields["where"]
         if (source := fields.pop("source")) is not None:
             fields["peer"] = source

@@ -63,6 +63,11 @@ class Header:
     sample_period_ns: int
 
     @property
+    def unix_offset_ns(self) -> int:
+        """From the events' clock to the host's wall clock."""
+        return self.heartbeat_unix_ns - self.heartbeat_ns
+
+    @property
     def record_bytes(self) -> int:
         return layout.HEADER_BYTES + self.cells * layout.CELL_BYTES
 

@@ -81,6 +81,8 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
         for name in (*TEXT_COLUMNS, "channels", "ready_ns")
     }
 
+    columns["hidden_ns"] = Column.null(len(events), writable=False)
+
     texts: list[str | None] = []
     kernels, kernel_rows, end = [], [], 0
     for (_, notes, legend), length in zip(pieces, lengths, strict=True):

@@ -9,10 +9,12 @@ from typing import Any
 
 import polars as pl
 
+from commlens.errors import InputError
 from commlens.record.layout import Image, Pause, Sampling
 from commlens.record.samples import Samples
 from commlens.record.set_up import SetUp
 from commlens.record.stacks import Stack
+from commlens.tables.log import Log
 from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
     FIELDS,
@@ -26,6 +28,8 @@ from commlens.tables.schemas import (
     frame_of,
 )
 from commlens.tables.store import Store
+
+_YEAR_2001_NS = 10**18
 
 
 def _empty(schema: pl.Schema) -> Any:
@@ -60,6 +64,7 @@ class Process:
     world_size: int | None = None  # these two as it has them
     rendezvous: str = ""
     set_up: SetUp = SetUp()
+    hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 
     @property
     def is_sampled(self) -> bool:
@@ -102,6 +107,7 @@ class Tables:
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
     totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
+    log: Log | None = None  # all that there is of a job that left only its log
 
     @cached_property
     def launches(self) -> pl.DataFrame:
@@ -134,6 +140,16 @@ class Tables:
         rows = [{"stack_id": key, "stack": stack.texts} for key, stack in self.stacks.items()]
         return frame_of(rows, STACK_SCHEMA)
 
+    def require_events(self) -> None:
+        if self.log:
+            raise InputError("a log holds no events, so only `commlens check` reads one")
+
+    @property
+    def marking_advice(self) -> str:
+        if self.step_source == "profiler":
+            return "profile with a schedule, and call the profiler's step()"
+        return "mark them with commlens.step()"
+
     @property
     def absent_ranks(self) -> list[range]:
         bounds = [-1, *(process.rank for process in self.processes), self.world_size]
@@ -149,6 +165,16 @@ class Tables:
     def dropped(self) -> int:
         return sum(process.dropped for process in self.processes)
 
+    def with_hosts(self, launches: pl.LazyFrame) -> pl.LazyFrame:
+        """Adds `host` and `unix_ns`. A trace may count its time from any instant."""
+        rows = [(each.rank, each.host or None, each.unix_offset_ns) for each in self.processes]
+        schema = {"process": pl.Int64, "host": pl.String, "offset_ns": pl.Int64}
+        hosts = pl.LazyFrame(rows, schema, orient="row")
+        unix_ns = pl.col("launch_ns") + pl.col("offset_ns")
+        return launches.join(hosts, "process", "left", maintain_order="left").with_columns(
+            unix_ns=pl.when(unix_ns > _YEAR_2001_NS).then(unix_ns)
+        )
+
     def events(
         self, names: Iterable[str] = FIELDS, rows: slice | pl.Series = slice(None)
     ) -> pl.DataFrame:
@@ -158,6 +184,10 @@ class Tables:
         def column(name: str) -> pl.Series:
             if name in launches.columns:
                 return launches[name]
+            if name in ("host", "unix_ns"):
+                return self.with_hosts(launches.lazy().select("process", "launch_ns")).collect()[
+                    name
+                ]
             if name == "stack":
                 ids = column("stack_id").to_frame()
                 return ids.join(self.stack_frames, "stack_id", "left", maintain_order="left")[name]

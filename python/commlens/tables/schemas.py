@@ -27,7 +27,7 @@ CALL_SCHEMA = pl.Schema(
 )
 LAUNCH_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "process", "number", "call", "seq", "source", "step", "channels")
-    | _alike(pl.Int64(), "forward", "ready_ns")
+    | _alike(pl.Int64(), "forward", "ready_ns", "hidden_ns")
     | _alike(pl.String(), "status", "timing", "error", "algorithm", "protocol")
     | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
     | _alike(pl.Boolean(), "future_taken")

@@ -5,27 +5,29 @@ from collections.abc import Callable, Iterator
 from commlens.analysis.report.building import SCREEN_ROWS
 from commlens.analysis.report.diff import Change, Diff, OpChange, OpTotalChange
 from commlens.views.text import columns_text, omitted_text, printable, warning_lines
-from commlens.wording import size_text, time_text
+from commlens.wording import share_text, size_text, time_text
 
-_HEAD = ["op", "group", "size", "count", "wait", "transfer"]
-_TOTAL_HEAD = ["op", "group", "count", "bytes", "time"]
+_HEAD = ["op", "group", "size", "count", "time", "exposed", "wait", "transfer"]
+_TOTAL_HEAD = ["op", "group", "count", "bytes", "time", "exposed"]
 _NOTABLE_SHARE = 0.01  # of a step
 
 
 def diff_text(diff: Diff) -> str:
-    opening = [_headline(diff), *_step_lines(diff)]
+    opening = [_headline(diff), *_step_lines(diff), *_overlap_lines(diff)]
     opening += [f"New in B: {each.message}" for each in diff.slowdowns_came]
     opening += [f"Gone in B: {each.message}" for each in diff.slowdowns_went]
     parts = ["\n".join(map(printable, opening))]
     if len(diff.op_totals) < len(diff.ops):
         cells = [_total_cells(each) for each in diff.op_totals[:SCREEN_ROWS]]
-        parts.append(columns_text(_TOTAL_HEAD, cells, left=2))
+        parts.append(_table(_TOTAL_HEAD, cells))
     if diff.ops:
-        lines = [columns_text(_HEAD, [_cells(op) for op in diff.ops[:SCREEN_ROWS]], left=2)]
+        lines = [_table(_HEAD, [_cells(op) for op in diff.ops[:SCREEN_ROWS]])]
         if len(diff.ops) > SCREEN_ROWS:
             lines.append(omitted_text(len(diff.ops) - SCREEN_ROWS, "row"))
         if diff.measure == "step":
-            lines.append("Counts, bytes and time are per step, without start-up and warm-up.")
+            lines.append(
+                "Counts, bytes, time and exposed time are per step, without start-up and warm-up."
+            )
         parts.append("\n".join(lines))
     if diff.warnings:
         parts.append("\n".join(warning_lines(diff.warnings)))
@@ -66,6 +68,27 @@ def _step_lines(diff: Diff) -> Iterator[str]:
             )
 
 
+def _overlap_lines(diff: Diff) -> Iterator[str]:
+    hidden, exposed_s = diff.hidden_share, diff.exposed_s
+    if hidden and hidden.before is not None and hidden.after is not None:
+        way = "rose" if hidden.after > hidden.before else "fell"
+        before, after = share_text(hidden.before), share_text(hidden.after)
+        change = f"stayed at {after}" if before == after else f"{way} from {before} to {after}"
+        yield f"Overlap {change} of the GPU's communication."
+    overlaps = diff.overlapped_s and (diff.overlapped_s.before or diff.overlapped_s.after)
+    if overlaps and exposed_s and exposed_s.percent is not None:
+        yield f"Communication that no work hides takes {_change_text(exposed_s)} a step."
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    """Without the columns that are empty, and the exposed time where that is all the time."""
+    columns = dict(zip(head, zip(*rows, strict=True), strict=True))
+    if columns["exposed"] == columns["time"]:
+        del columns["exposed"]
+    shown = {name: cells for name, cells in columns.items() if name == "group" or {*cells} != {"-"}}
+    return columns_text(list(shown), list(zip(*shown.values(), strict=True)), left=2)
+
+
 def _change_text(change: Change) -> str:
     return f"{_pair(change, time_text)} ({change.percent or 0:+,.1f}%)"
 
@@ -77,6 +100,7 @@ def _total_cells(total: OpTotalChange) -> list[str]:
         _pair(total.count, _count_text),
         _pair(total.bytes, lambda size_bytes: size_text(round(size_bytes or 0))),
         _pair(total.total_duration_s, time_text),
+        _pair(total.exposed_s, time_text),
     ]
 
 
@@ -90,10 +114,14 @@ def _cells(op: OpChange) -> list[str]:
         op.group or "-",
         size_text(op.bytes),
         _pair(op.count, _count_text),
+        _pair(op.total_duration_s, time_text),
+        _pair(op.exposed_s, time_text),
         _pair(op.wait_s, time_text),
         _pair(op.transfer_s, time_text),
     ]
 
 
-def _pair(change: Change, text: Callable[[float | None], str]) -> str:
+def _pair(change: Change | None, text: Callable[[float | None], str]) -> str:
+    if change is None:
+        return "-"
     return " -> ".join(dict.fromkeys([text(change.before), text(change.after)]))

@@ -28,7 +28,7 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
         parts.append("There is no stack to show: the ranks have exited, or were not sampled.")
     if check.warnings:
         parts.append("\n".join(warning_lines(check.warnings)))
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [*parts, check.advice]))
 
 
 def finding_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
@@ -54,7 +54,8 @@ def _all_clear(check: Check) -> str:
 
 def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     yield finding_line(finding)
-    yield f"  at fault:    {ranks_text(finding.ranks)}{_process_text(finding, processes)}"
+    if finding.ranks:
+        yield f"  at fault:    {ranks_text(finding.ranks)}{_process_text(finding, processes)}"
     if finding.step is not None or finding.region is not None:
         during = {"step": finding.step, "region": finding.region}
         yield f"  during:      {', '.join(f'{k} {v}' for k, v in during.items() if v is not None)}"

@@ -7,7 +7,7 @@ import polars as pl
 
 from commlens.tables.job import Tables
 from commlens.tables.schemas import FIELDS
-from commlens.views.text import printable
+from commlens.views.text import printable, printable_json
 
 _BATCH_VALUES = 2_000_000
 _FORMULA = ("=", "+", "-", "@")
@@ -15,7 +15,7 @@ _FORMULA = ("=", "+", "-", "@")
 
 def write_jsonl(tables: Tables, file: BinaryIO) -> None:
     for events in _batches(tables):
-        file.write(events.write_ndjson().encode())
+        file.write(printable_json(events.write_ndjson()).encode())
 
 
 def write_csv(tables: Tables, file: BinaryIO) -> None:
@@ -30,6 +30,7 @@ def write_parquet(tables: Tables, file: BinaryIO) -> None:
     calls = tables.calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
     calls = calls.join(tables.stack_frames, on="stack_id", how="left")
     events = tables.launches.lazy().join(calls.lazy(), on="call", how="left", maintain_order="left")
+    events = tables.with_hosts(events)
     events.with_columns(peer=pl.coalesce("peer", "source")).select(FIELDS).sink_parquet(file)
 
 

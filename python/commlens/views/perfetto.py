@@ -9,6 +9,7 @@ import polars as pl
 
 from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.ops import DIRECTION
+from commlens.views.text import printable_json
 
 _BATCH_ROWS = 100_000
 _ARROWS = 8  # from one late rank, to those that waited longest
@@ -25,7 +26,10 @@ def write_perfetto(events: pl.DataFrame, clocks: Iterable[Clock], file: BinaryIO
     separator = b"\n"
     for frame in (*_names(events, clocks), *_slices(events), *_arrows(events)):
         for rows in frame.iter_slices(_BATCH_ROWS):
-            file.write(separator + rows.write_ndjson().rstrip().replace("\n", ",\n").encode())
+            file.write(
+                separator
+                + printable_json(rows.write_ndjson()).rstrip().replace("\n", ",\n").encode()
+            )
             separator = b",\n"
     file.write(b"\n]}\n")
 

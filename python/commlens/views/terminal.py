@@ -58,6 +58,9 @@ def summary_lines(report: Report) -> Iterator[str]:
     yield from _step_lines(report.steps)
     if report.hidden_share is not None:
         yield f"{report.hidden_share:.0%} of the GPU's communication is hidden behind compute."
+        if (steps := report.steps) and steps.mean_s and steps.exposed_s is not None:
+            share = share_text(steps.exposed_s / steps.mean_s)
+            yield f"The rest is exposed: {time_text(steps.exposed_s)} a step, or {share} of it."
     yield from _clock_lines(report)
 
 
@@ -131,6 +134,10 @@ def _clock_lines(report: Report) -> Iterator[str]:
 def _ops_text(report: Report) -> str:
     shown, rest = report.folded_ops[:SCREEN_ROWS], report.folded_ops[SCREEN_ROWS:]
     head, cells = _OP_HEAD, [_op_cells(row) for row in shown]
+    overlaps = any(_exposed_share(row) not in ("-", "100%") for row in shown)
+    if overlaps:
+        head = [*head, "exposed"]
+        cells = [[*each, _exposed_share(row)] for each, row in zip(cells, shown, strict=True)]
     if report.has_baseline:
         head = [*head, "of baseline"]
         cells = [
@@ -140,11 +147,20 @@ def _ops_text(report: Report) -> str:
     if rest:
         count = plural(sum(row.count for row in rest), "operation")
         lines.append(omitted_text(len(rest), "row", holding=count))
+    if overlaps:
+        lines.append(
+            "exposed is the share of an op's time that neither work nor an earlier op hid."
+        )
     if any(row.upper_bound for row in shown):
         lines.append(UPPER_BOUND_NOTE)
     if any(row.raw_busbw_bytes_per_s and not row.busbw_bytes_per_s for row in shown):
         lines.append(">= marks a bandwidth over the whole duration, waiting included.")
     return "\n".join(lines)
+
+
+def _exposed_share(row: OpRow) -> str:
+    known = row.exposed_s is not None and row.total_duration_s and not row.upper_bound
+    return share_text((row.exposed_s or 0) / (row.total_duration_s or 1) if known else None)
 
 
 def _totals_text(report: Report) -> str:

@@ -1,5 +1,6 @@
 """Plain text that is safe to print."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 from commlens.wording import plural, time_text
@@ -15,6 +16,14 @@ def timed_text(seconds: float | None, *, upper_bound: bool) -> str:
 def printable(text: str) -> str:
     """Spells out control characters, so that a name from a record can't drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_json(text: str) -> str:
+    """The same for JSON, in whose strings alone such characters can stand."""
+    if text.isascii() and "\x7f" not in text:
+        return text
+    unprintable = (char for char in set(text) if char > "~" and not char.isprintable())
+    return text.translate({ord(char): json.dumps(char)[1:-1] for char in unprintable})
 
 
 def warning_lines(warnings: Iterable[str]) -> list[str]:

@@ -26,6 +26,7 @@ class Culprit(NamedTuple):
     module: str | None = None
     frame: Frame | None = None  # the line to change
     stack: Stack | None = None  # through that frame, as far in as most of the time is in one call
+    by_kernels: bool = False  # they show that the GPU was busy for a `device`, and else idle
 
 
 class _Part:

@@ -44,7 +44,8 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
 
     return pl.concat(
         [
-            part(1 - waiting - helped),
+            part(1 - waiting - helped - pl.col("gpu_busy")),
+            part(pl.col("gpu_busy"), kind=pl.lit("device")),
             part(waiting, kind=pl.lit("cpu_contention")),
             part(helped, stack=pl.col("helper"), thread=pl.col("helper_name")),
         ]

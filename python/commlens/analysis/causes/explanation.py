@@ -36,7 +36,9 @@ def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown
     excess = excess_of(probes if sampled else _unsampled(probes), sampled=sampled)
     too_few = sampled and excess["excess_s"].sum() < _LEAST_SAMPLES * resolution_s
     culprits = [] if too_few else find_culprits(excess, activity.stacks, resolution_s)
-    culprits = [each for each in culprits if each.kind != "code" or each.frame]
+    if activity.has_kernels:
+        culprits = [each._replace(by_kernels=True) for each in culprits]
+    culprits = [each for each in culprits if each.kind != "code" or each.frame or each.by_kernels]
     if not culprits and not sampled:
         return slowdown
     causes, advice = tuple(map(_cause, culprits)), slowdown.advice
@@ -74,7 +76,7 @@ def _data_loading(evidence: Evidence, activity: Activity) -> DataLoading | None:
         if not activity.knows_of(spans):
             return None
         probes, resolution_s = activity.probe(spans)
-        loading = probes.filter(kind="data").with_columns(factor=1.0, wait=0.0)
+        loading = probes.filter(kind="data").with_columns(factor=1.0, wait=0.0, gpu_busy=0.0)
         time_s = float(loading["length_s"].sum()) / evidence.steps
         if time_s < max(LEAST_SHARE * evidence.step_s, _LEAST_LOADING_S):
             return None

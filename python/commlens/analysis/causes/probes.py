@@ -36,6 +36,7 @@ class Probes(NamedTuple):
     kind, module: as a cause's.
     stack: its place in `Activity.stacks`, or UNSAMPLED.
     cpu, wait: the shares of that time on a CPU, and waiting for one.
+    gpu_busy: the share in which the GPU computed, if the input has its kernels, and else 0.
     helper, helper_name, helper_busy: the busiest other thread's stack, name, and cpu + wait.
     """
 
@@ -57,6 +58,10 @@ class Activity:
     def is_sampled(self, slot: int) -> bool:
         return self._tables.processes[slot].is_sampled
 
+    @property
+    def has_kernels(self) -> bool:
+        return not self._tables.compute.is_empty()
+
     def knows_of(self, spans: Spans) -> bool:
         """Whether there is anything to look up."""
         slot = spans["slot"][0]
@@ -76,11 +81,12 @@ class Activity:
         probes = spans[span].with_columns(length_s=length_s, at_ns=pl.col("start_ns") + after_ns)
         by_rank = probes.partition_by("slot")
         periods_s = [each.period_s for rank in by_rank if (each := self._samples(rank["slot"][0]))]
-        return Probes(pl.concat(map(self._look_up, by_rank)), max([gap_s, *periods_s]))
+        resolution_s = 0 if self.has_kernels else max([gap_s, *periods_s])
+        return Probes(pl.concat(map(self._look_up, by_rank)), resolution_s)
 
     def _look_up(self, probes: pl.DataFrame) -> pl.DataFrame:
         slot, at_ns = probes["slot"][0], probes["at_ns"].to_numpy()
-        probes = probes.with_columns(**self._sampled(slot, at_ns))
+        probes = probes.with_columns(**self._sampled(slot, at_ns), gpu_busy=self._gpu_busy(probes))
         named, name = self._ranges(slot), pl.col("name")
 
         def inside(some: pl.DataFrame) -> pl.Series:
@@ -89,7 +95,7 @@ class Activity:
         passes = named.with_columns(name.str.extract(ranges.MODULE_PASS)).drop_nulls("name")
         of_stack = pl.Series([*self._kinds, "code"]).gather(probes["stack"])
         kind = (
-            pl.when(pl.col("at_ns") > pl.col("launch_ns"))
+            pl.when(pl.col("at_ns") > pl.col("launch_ns"), pl.lit(not self.has_kernels))
             .then(pl.lit("device"))
             .when(inside(named.filter(name == ranges.COLLECTION)))
             .then(pl.lit("gc"))
@@ -98,6 +104,14 @@ class Activity:
             .otherwise(of_stack)
         )
         return probes.with_columns(kind=kind, module=_innermost(passes, at_ns))
+
+    def _gpu_busy(self, probes: pl.DataFrame) -> Floats:
+        kernels = self._tables.compute.filter(rank=self._tables.processes[probes["slot"][0]].rank)
+        intervals_ns = kernels.sort("start_ns").select("start_ns", "end_ns").to_numpy()
+        at_ns = probes["at_ns"].to_numpy()
+        half_ns = (probes["length_s"].to_numpy() * 1e9 / 2).astype(np.int64).clip(1)
+        busy_ns = ranges.busy_within(intervals_ns, at_ns - half_ns, at_ns + half_ns)
+        return np.asarray(busy_ns / (2 * half_ns))
 
     def _sampled(self, slot: int, at_ns: Integers) -> dict[str, pl.Series]:
         stack, helper = np.full((2, len(at_ns)), UNSAMPLED)

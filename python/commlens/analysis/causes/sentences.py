@@ -16,6 +16,10 @@ _WHERE = {
     "device": "on the GPU, with the op launched in time",
 }
 LOADER_ADVICE = "Give the DataLoader more workers, or read and decode its samples ahead of time."
+_HOST_ADVICE = (
+    "Its CPU launches kernels too slowly: look at its cores and their binding, or launch fewer. "
+    "`commlens run` names the function."
+)
 _ADVICE = {
     "gc": "Call gc.freeze() after set-up; or gc.disable(), and gc.collect() on all ranks in the "
     "same step.",
@@ -29,7 +33,11 @@ _ADVICE = {
 
 
 def cause_text(culprit: Culprit) -> str:
+    if culprit.by_kernels and culprit.kind == "device":
+        return "with its GPU busy computing"
     parts = [_WHERE[culprit.kind]] if culprit.kind in _WHERE else []
+    if culprit.by_kernels:
+        parts.append("with its GPU idle, waiting for its host")
     if culprit.frame:
         parts.append(f"in {_frame_text(culprit.frame)}")
     if culprit.kind == "code" and (callee := _callee(culprit)):
@@ -72,6 +80,8 @@ def advice_for(slowdown: Slowdown, culprit: Culprit) -> str:
     if culprit.kind == "data":
         own = "Compare its files and their storage with the others'. " * (slowdown.kind == "rank")
         return own + LOADER_ADVICE
+    if culprit.kind == "code" and culprit.by_kernels:
+        return _HOST_ADVICE
     if culprit.kind == "code":
         if slowdown.kind == "pause" and not slowdown.ranks:
             return "Have all ranks do that in the same step, or do it in the background."

@@ -12,6 +12,7 @@ from commlens.analysis.diagnosis.causes import Cause, Causes
 from commlens.analysis.diagnosis.crossings import find_crossings
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place, Whereabouts
 from commlens.analysis.diagnosis.job import Job, Row
+from commlens.analysis.diagnosis.logs import check_log
 from commlens.analysis.diagnosis.mismatches import find_mismatches
 from commlens.analysis.diagnosis.set_up import with_set_up
 from commlens.analysis.diagnosis.stacks import about_sampling, find_whereabouts
@@ -32,6 +33,8 @@ def check_job(
     """With `stacks`, it also says where every rank is."""
     if not stuck_after_s > 0 or stuck_after_s == float("inf"):
         raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
+    if tables.log:
+        return check_log(tables.log, tables.warnings, stuck_after_s)
     job = Job(tables)
     mismatches = find_mismatches(job)
     crossings = list(find_crossings(job))

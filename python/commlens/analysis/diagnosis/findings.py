@@ -98,6 +98,7 @@ class Check:
     processes: tuple[RankProcess, ...] = ()
     idle_s: float | None = None  # since any rank's last op, if that is long and some rank runs
     stacks: tuple[Whereabouts, ...] | None = None  # of all ranks, if asked for or if they are idle
+    advice: str | None = None  # on how to learn more
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens check --json` prints."""

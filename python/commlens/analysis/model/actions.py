@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from commlens.analysis.arrays import Flags, Floats, Integers, in_order, latest_earlier
+from commlens.analysis.arrays import Flags, Floats, Integers, in_order, last_until, latest_earlier
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.timeline.marks import UNKNOWN_NS
 from commlens.analysis.timeline.steps import RunSteps
@@ -40,6 +40,10 @@ def actions_of(timeline: Timeline, steps: RunSteps) -> Actions:
     lasts = np.flatnonzero(is_last | (np.diff(step, append=-2) != 0))
     marked = _marked(timeline, steps, "end_ns", slot[lasts], step[lasts])
     marked = marked.clip(begin[lasts], following[lasts])
+    if len(later):
+        # A host that runs ahead of its GPU marks the end before the step's last waits.
+        wait = last_until(slot[later], held_to[later], slot[lasts], following[lasts])
+        marked = np.maximum(marked, np.where(wait >= 0, held_to[later[wait]], -np.inf))
 
     # A wait stands where it ends, as the rank may launch more on other streams until then.
     rows = np.concatenate([np.arange(len(slot)), later, lasts])

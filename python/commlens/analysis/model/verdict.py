@@ -124,9 +124,9 @@ class Model:
         if partial:
             return "some ops can't be matched across ranks"
         if not self._steps.found:
-            return "no steps were found; mark them with commlens.step()"
+            return f"no steps were found; {self._tables.marking_advice}"
         if not self._steps.sure:
-            return "the steps are only a guess from the ops; mark them with commlens.step()"
+            return f"the steps are only a guess from the ops; {self._tables.marking_advice}"
         if len(self._table.steps) < _LEAST_STEPS:
             return f"only {plural(len(self._table.steps), 'step')} could be judged"
         return None

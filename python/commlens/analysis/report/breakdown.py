@@ -12,7 +12,7 @@ from commlens.analysis.timeline.pace import SlowerFrom, find_slower_from
 from commlens.analysis.timeline.steps import RunSteps
 from commlens.analysis.windows.summary import UNIONS, Summary
 
-KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module")
+KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module", "host")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Steps:
     microbatches: int | None = None
     sure: bool = True  # not if the ops that they were inferred from also fit other steps
     slower_from: SlowerFrom | None = None
+    exposed_s: float | None = None  # something was in flight, and no work went on beside it
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,19 @@ class Share:
     blocked_s: float | None
     overlapped_s: float | None
     step_s: float | None = None
+    exposed_s: float | None = None
 
 
 def _per_rank(ranks: int | pl.Expr) -> dict[str, pl.Expr]:
     """Null rather than too small, where over a tenth of the time is that of unusable events."""
-    exposed_s, active_s, blocked_s, in_flight_s = (pl.col(name).sum() / ranks for name in UNIONS)
+    for_peers_s, exposed_s, active_s, blocked_s, in_flight_s = (
+        pl.col(name).sum() / ranks for name in UNIONS
+    )
     timed = pl.col("known_duration_s").sum() >= 0.5 * pl.col("events").sum()
     matched = timed & (pl.col("matched_s").sum() >= 0.9 * pl.col("duration_s").sum())
     return {
-        "wait_s": pl.when(matched).then(exposed_s),
+        "wait_s": pl.when(matched).then(for_peers_s),
+        "exposed_s": pl.when(timed).then(exposed_s),
         "transfer_s": pl.when(matched).then(active_s),
         "blocked_s": pl.when(timed).then(blocked_s),
         "overlapped_s": pl.when(timed).then((in_flight_s - blocked_s).clip(0)),

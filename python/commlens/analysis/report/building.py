@@ -13,7 +13,6 @@ from commlens.analysis.model.findings import DataLoading, Slowdown, SlowGroup, S
 from commlens.analysis.report.breakdown import KEYS, Share, Steps, break_down, summarise_steps
 from commlens.analysis.report.caveats import find_caveats
 from commlens.analysis.report.ops import OpRow, shared_busbw, summarise_ops
-from commlens.analysis.report.overlap import hidden_share
 from commlens.analysis.report.totals import Total, find_totals
 from commlens.analysis.report.traffic import (
     Flow,
@@ -110,7 +109,7 @@ class Report:
         del result["folded_ops"], result["has_baseline"], result["steady_steps"]
         for row in result["ops"]:
             del row["min_bytes"]  # which only folding sets apart from `bytes`
-            del row["steady_count"], row["steady_duration_s"]
+            del row["steady_count"], row["steady_duration_s"], row["steady_exposed_s"]
             if not self.has_baseline:
                 del row["baseline_share"]
         return result
@@ -129,6 +128,7 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
     exchanges = exchanges_of(uses, analysis.parts)
     clocks = describe_clocks(analysis.arrays, summary.readings)
     unused = [(int(summary.unusable[why]), why.name.lower()) for why in Unusable]
+    hidden = [each.hidden_share for each in tables.processes if each.hidden_share is not None]
     caveats = find_caveats(outcome.digest, uses, clocks, outcome.findings)
     return Report(
         schema=SCHEMA,
@@ -139,7 +139,7 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
         steps=summarise_steps(summary, steps, uses["slot"].n_unique()),
         ops=ops,
         shared_busbw_bytes_per_s=shared_busbw(uses),
-        hidden_share=hidden_share(tables),
+        hidden_share=float(np.mean(hidden)) if hidden else None,
         stragglers=verdict.stragglers,
         slow_steps=verdict.slow_steps,
         judged_steps=verdict.judged_steps,
@@ -174,6 +174,7 @@ def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     """The sums by process, call, peer and size, beside the fields of the call."""
     sums, calls = summary.sums["uses"], analysis.arrays.calls
     call = sums.keys["call"]
+    hosts = pl.Series([each.host or None for each in analysis.tables.processes], dtype=pl.String)
     counts = pl.col(
         "events",
         "operations",
@@ -186,6 +187,8 @@ def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     )
     return (
         sums.frame()
-        .with_columns(counts.cast(pl.Int64), kind=calls.kind[call])
+        .with_columns(
+            counts.cast(pl.Int64), kind=calls.kind[call], host=hosts.gather(sums.keys["slot"])
+        )
         .hstack(analysis.tables.calls.select(_CALL_FIELDS)[call])
     )

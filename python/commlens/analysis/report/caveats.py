@@ -69,7 +69,8 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
             ": NCCL is timed under `commlens run` or COMMLENS_DEVICE_TIMING=1, and "
             "--nccl-plugin times what that can't"
         )
-        on_nccl = untimed["backend"].str.starts_with("nccl").any()
+        recorded = (tables.calls["origin"] == "c10d").any() and tables.step_source != "profiler"
+        on_nccl = recorded and untimed["backend"].str.starts_with("nccl").any()
         which = on_ranks(untimed, "launch_only")
         yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
     if len(untimed := uses.filter(pl.col("untimed") > 0)):

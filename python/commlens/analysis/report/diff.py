@@ -37,6 +37,7 @@ class OpChange(OpKey):
     wait_s: Change
     transfer_s: Change
     busbw_bytes_per_s: Change  # the median
+    exposed_s: Change | None = None  # the part of `total_duration_s` with no work beside it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class OpTotalChange:
     count: Change
     bytes: Change
     total_duration_s: Change
+    exposed_s: Change | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Diff:
     op_totals: tuple[OpTotalChange, ...] = ()
     slowdowns_came: tuple[Slowdown, ...] = ()  # B's
     slowdowns_went: tuple[Slowdown, ...] = ()  # A's
+    hidden_share: Change | None = None
+    exposed_s: Change | None = None  # these two per rank and step
+    overlapped_s: Change | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens diff --json` prints."""
@@ -79,6 +84,7 @@ class Diff:
         return result
 
 
+_NOTHING = Change(None, None, None)
 _Key = tuple[str, str, str | None, int | None, str | None, int | None]
 
 
@@ -90,6 +96,7 @@ class _Figures(NamedTuple):
     wait_s: float | None = None
     transfer_s: float | None = None
     busbw_bytes_per_s: float | None = None
+    exposed_s: float | None = 0
 
 
 def compare(before: Report, after: Report, threshold_percent: float | None = None) -> Diff:
@@ -118,6 +125,7 @@ def compare(before: Report, after: Report, threshold_percent: float | None = Non
         op_totals=_op_totals(ops),
         slowdowns_came=_only_in(after, before),
         slowdowns_went=_only_in(before, after),
+        hidden_share=Change.between(before.hidden_share, after.hidden_share),
     )
     diff = _with_steps(diff, *steps) if per_step else diff
     percent = getattr(diff, diff.threshold_on).percent or 0
@@ -140,6 +148,8 @@ def _with_steps(diff: Diff, *steps: Steps) -> Diff:
         median_s=Change.between(*(each.median_s for each in steps)),
         between_s=Change.between(*(each.between_s for each in steps)),
         total_s=Change.between(*(each.count * (each.mean_s or 0) for each in steps)),
+        exposed_s=Change.between(*(each.exposed_s for each in steps)),
+        overlapped_s=Change.between(*(each.overlapped_s for each in steps)),
         microbatches=microbatches,
         microbatch_s=Change.between(
             *(each.microbatches and (each.mean_s or 0) / each.microbatches for each in steps)
@@ -177,15 +187,15 @@ def _figures(run: Report, *, per_step: bool) -> dict[_Key, _Figures]:
     """Per step, the ops of start-up and warm-up are left out."""
 
     def of(row: OpRow) -> _Figures:
-        count, total_s = float(row.count), row.total_duration_s
+        count, total_s, exposed_s = float(row.count), row.total_duration_s, row.exposed_s
         if per_step:
             steps = max(run.steady_steps, 1)
-            count, total_s = (
-                row.steady_count / steps,
-                row.steady_duration_s and row.steady_duration_s / steps,
+            count = row.steady_count / steps
+            total_s, exposed_s = (
+                each and each / steps for each in (row.steady_duration_s, row.steady_exposed_s)
             )
         busbw = row.busbw_bytes_per_s.p50 if row.busbw_bytes_per_s else None
-        return _Figures(count, total_s, row.wait_s, row.transfer_s, busbw)
+        return _Figures(count, total_s, row.wait_s, row.transfer_s, busbw, exposed_s)
 
     rows = (row for row in run.ops if row.steady_count or not per_step)
     return {(r.op, r.backend, r.group, r.group_size, r.dtype, r.bytes): of(r) for r in rows}
@@ -217,6 +227,7 @@ def _op_totals(ops: Sequence[OpChange]) -> tuple[OpTotalChange, ...]:
             count=total([row.count for row in rows], [1] * len(rows)),
             bytes=total([row.count for row in rows], [row.bytes or 0 for row in rows]),
             total_duration_s=total([row.total_duration_s for row in rows], [1] * len(rows)),
+            exposed_s=total([row.exposed_s or _NOTHING for row in rows], [1] * len(rows)),
         )
         for key, rows in alike.items()
     ]

@@ -36,7 +36,7 @@ class OpKey:
 
 @dataclass(frozen=True)
 class OpRow(OpKey):
-    """A time is the mean per rank and op, of the events for which it is known."""
+    """A time is the mean per rank and op. Where a duration's parts are known, they add up to it."""
 
     count: int  # a collective once, however many ranks took part
     events: int  # once per rank
@@ -57,6 +57,8 @@ class OpRow(OpKey):
     # The parts of `count` and of `total_duration_s` that are in the steps after the warm-up.
     steady_count: float = 0
     steady_duration_s: float | None = None
+    steady_exposed_s: float | None = None
+    exposed_s: float | None = None  # the part of `total_duration_s` with no work beside it
 
 
 def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
@@ -66,7 +68,9 @@ def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     lanes = by_rank.group_by(lane).agg(
         pl.col("events", "operations").sum(), seen=pl.col("events").max()
     )
-    count = pl.when(IS_MESSAGE).then("events").otherwise(pl.max_horizontal("operations", "seen"))
+    # An operation of several hosts is counted on one of them only.
+    operations = "seen" if "host" in by else pl.max_horizontal("operations", "seen")
+    count = pl.when(IS_MESSAGE).then("events").otherwise(operations)
     return lanes.group_by(by).agg(count=count.sum())
 
 
@@ -82,6 +86,8 @@ def summarise_ops(
     uses = uses.with_columns(row=pl.struct("kind", "row_size").rank("dense").cast(pl.Int64) - 1)
     timed = pl.col("known_duration_s").sum() > 0
     means = {name: pl.col(name).sum() / pl.col(f"known_{name}").sum() for name in MEANS}
+    means |= _parts_of_one_set(means)
+    ranks = pl.col("rank").n_unique()
     key = [*KIND, "row_size"]
     rows = (
         uses.group_by("row")
@@ -92,12 +98,10 @@ def summarise_ops(
             bytes=sized.max(),
             min_bytes=sized.min(),
             max_duration_s=pl.when(timed).then(pl.col("max_duration_s").max()),
-            total_duration_s=pl.when(timed).then(
-                pl.col("duration_s").sum() / pl.col("rank").n_unique()
-            ),
-            steady_duration_s=pl.when(timed).then(
-                pl.col("steady_s").sum() / pl.col("rank").n_unique()
-            ),
+            total_duration_s=pl.when(timed).then(pl.col("duration_s").sum() / ranks),
+            steady_duration_s=pl.when(timed).then(pl.col("steady_s").sum() / ranks),
+            exposed_s=pl.when(timed).then(pl.col("exposed_s").sum() / ranks),
+            steady_exposed_s=pl.when(timed).then(pl.col("steady_exposed_s").sum() / ranks),
             steady_count=pl.col("steady_events").sum() / pl.col("events").sum(),
             upper_bound=pl.col("upper_bounds").sum() > 0,
         )
@@ -120,6 +124,20 @@ def summarise_ops(
             row[f"{name}_bytes_per_s"] = mean and Spread(mean, *spreads[name][index].tolist())
         results.append(OpRow(**row))
     return tuple(results)
+
+
+def _parts_of_one_set(means: dict[str, pl.Expr]) -> dict[str, pl.Expr]:
+    """The duration and the wait, of only those events of a row of which most is known."""
+    split, matched = (pl.col(f"known_{name}").sum() for name in ("transfer_s", "wait_s"))
+    wait_s = pl.col("split_wait_s").sum() / split
+    return {
+        "wait_s": pl.when(split > 0).then(wait_s).otherwise(means["wait_s"]),
+        "duration_s": pl.when(split > 0)
+        .then(wait_s + means["queue_s"] + means["transfer_s"])
+        .when(matched > 0)
+        .then(pl.col("matched_s").sum() / matched)
+        .otherwise(means["duration_s"]),
+    }
 
 
 def shared_busbw(uses: pl.DataFrame) -> float | None:

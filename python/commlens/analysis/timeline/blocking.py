@@ -10,6 +10,7 @@ from commlens.analysis.arrays import (
     Floats,
     Integers,
     coalesce,
+    covered_until,
     fresh_part,
     known,
     last_until,
@@ -35,7 +36,8 @@ class Blocking:
     held_to: Floats
     estimated: Flags
     blocked_s: Floats
-    exposed_s: Floats  # blocked while waiting for another rank
+    for_peers_s: Floats  # blocked while waiting for another rank
+    exposed_s: Floats  # in flight, with no work going on beside it
     in_flight_s: Floats
     active_s: Floats  # in flight with every rank there
 
@@ -52,13 +54,29 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
     estimated[rows] = True
 
     slot, arrival, seen_end = events.slot, phases.arrival, only(~phases.seen_late, times.end)
+    landed = coalesce(seen_end, arrival)
+    blocked_s, in_flight_s = (
+        fresh_part(slot, held_from, held_to),
+        fresh_part(slot, times.start, landed),
+    )
+    exposed_s = blocked_s
+    if (hidden := events.columns["hidden_ns"]).valid.any():
+        alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
+        exposed_s = np.where(hidden.valid, alone_s, blocked_s)
+    elif (held_from < times.start).any() or events.future_taken.any():
+        # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
+        before_s, until_s = (
+            covered_until(slot, held_from, held_to, time) for time in (landed - in_flight_s, landed)
+        )
+        exposed_s = np.where(in_flight_s > 0, until_s - before_s, 0).clip(0)
     return Blocking(
         held_from=held_from,
         held_to=held_to,
         estimated=estimated,
-        blocked_s=fresh_part(slot, held_from, held_to),
-        exposed_s=fresh_part(slot, held_from, np.minimum(held_to, phases.all_ready)),
-        in_flight_s=fresh_part(slot, times.start, coalesce(seen_end, arrival)),
+        blocked_s=blocked_s,
+        for_peers_s=fresh_part(slot, held_from, np.minimum(held_to, phases.all_ready)),
+        exposed_s=np.minimum(exposed_s, in_flight_s),
+        in_flight_s=in_flight_s,
         active_s=fresh_part(slot, arrival, seen_end),
     )
 

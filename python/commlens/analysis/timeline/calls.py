@@ -39,6 +39,7 @@ class CallArrays:
     inline: Flags  # synchronous, on a GPU's default stream
     on_host: Flags
     traced: Flags
+    in_layer: Flags  # a kernel of an inference engine's own, which each layer runs alike
     # These only tell calls apart.
     op: Integers
     group: Integers
@@ -92,6 +93,7 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         inline=~pl.col("async_op") & (pl.col("stream") == 0) & (pl.col("origin") != "trace"),
         on_host=pl.col("device") == "cpu",
         traced=pl.col("origin") == "trace",
+        in_layer=(pl.col("origin") == "trace") & ~pl.col("backend").is_in(["nccl", "gloo", "mpi"]),
         op=told_apart("op"),
         group=told_apart("group_id"),
         lane=LANE,

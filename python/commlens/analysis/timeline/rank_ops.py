@@ -35,3 +35,8 @@ class RankOps(NamedTuple):
             is_broadcast=calls.broadcasts[call],
             whole=bool(events.number[0] == 0),
         )
+
+    def take(self, rows: Integers) -> "RankOps":
+        if len(rows) == len(self.kind):
+            return self
+        return RankOps._make([*(column[rows] for column in self[:-1]), self.whole])

@@ -91,9 +91,10 @@ def find_steps(shared: tuple[RunArrays, StepMarks | None, pl.DataFrame], lead: E
         return _run_steps(marks.source or None, marks, int(marks.slot[:1].sum()), None)
     ops, slot, sure, closing_line = RankOps.of(events), int(events.slot[0]), True, None
     if marks is None:
-        period = find_period(ops)
-        last = len(events) - 1
-        lasts = period.lasts if period else np.union1d(np.arange(0, last, _SLICE_OPS), [last])
+        telling, last = np.flatnonzero(~arrays.calls.in_layer[events.call]), len(events) - 1
+        period = find_period(ops.take(telling)) if len(telling) else None
+        lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
+        lasts = telling[period.lasts] if period else lasts
         ends_ns, steps = np.maximum.accumulate(ops.end_ns[lasts]), np.arange(len(lasts))
         columns = np.full(len(steps), slot), steps, np.full(len(steps), UNKNOWN_NS), ends_ns
         marks = StepMarks("inferred", len(steps), *columns)

@@ -53,6 +53,7 @@ class WindowedAnalysis:
     def __init__(
         self, tables: Tables, workers: Workers | None = None, window_events: int | None = None
     ) -> None:
+        tables.require_events()
         self.tables = tables
         self._workers = workers = workers or Threads()
         self._paused = any(process.pause is not Pause.NEVER for process in tables.processes)

@@ -42,7 +42,8 @@ def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
         **timeline.times._asdict(),
         **{name: getattr(phases, name) for name in _PHASES},
         **{
-            name: getattr(timeline.blocking, name) for name in ("held_from", "held_to", "exposed_s")
+            name: getattr(timeline.blocking, name)
+            for name in ("held_from", "held_to", "for_peers_s")
         },
         "seen": timeline.clocks.align(analysis.arrays.clocks, seen)[0][events.slot],
     }

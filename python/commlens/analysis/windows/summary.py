@@ -20,7 +20,7 @@ from commlens.record import layout
 
 BANDWIDTHS = ("algbw", "busbw", "raw_busbw")
 MEANS = ("duration_s", "wait_s", "queue_s", "transfer_s", *BANDWIDTHS)
-UNIONS = ("exposed_s", "active_s", "blocked_s", "in_flight_s")
+UNIONS = ("for_peers_s", "exposed_s", "active_s", "blocked_s", "in_flight_s")
 
 Values = Iterator[tuple[str, NDArray[Any]]]
 """Named columns, made one at a time."""
@@ -115,6 +115,8 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     )
     yield "steady_events", steady
     yield "steady_s", np.where(steady & known(phases.duration_s), phases.duration_s, 0)
+    yield "steady_exposed_s", np.where(steady, timeline.blocking.exposed_s, 0)
+    yield "split_wait_s", np.where(known(phases.transfer_s), phases.wait_s, 0)
     yield "failed", events.status == layout.FAILED
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")

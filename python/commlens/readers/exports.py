@@ -1,0 +1,196 @@
+"""Reads back the events that `commlens export` wrote as Parquet or JSON Lines."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from commlens.errors import InputError, nothing_usable
+from commlens.readers import foreign
+from commlens.readers.files import Tick, chunks_of, naming
+from commlens.record import layout
+from commlens.record.callers import caller_fields
+from commlens.record.fields import MAX_RANKS
+from commlens.record.stacks import Frame, Stack, library_in, stack_of
+from commlens.tables.job import Process, Tables
+from commlens.tables.schemas import CALL_SCHEMA, FIELDS, LAUNCH_SCHEMA, STEP_SCHEMA
+from commlens.tables.store import FrameStore
+
+PARQUET_MAGIC = b"PAR1"
+_MORE = {"stack": pl.List(pl.String), "host": pl.String(), "unix_ns": pl.Int64()}
+_SCHEMA = pl.Schema({name: (LAUNCH_SCHEMA | CALL_SCHEMA | _MORE)[name] for name in FIELDS})
+_NEEDED = ("rank", "number", "op", "backend", "launch_ns", "status", "timing")
+_FRAME = re.compile(r"(.*):(\d{1,9}) (.*)", re.DOTALL)
+_FREE_ROWS = 100_000  # beyond these, an event's times take a byte of a Parquet file at least
+_MOST_LINE_BYTES = 64 * 2**20
+_BATCH_ROWS = 200_000
+_SAME_CLOCK_NS = 10**6
+
+
+def read_exports(
+    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
+) -> Tables:
+    if attempt not in (None, 1):
+        raise InputError(f"there is no attempt {attempt}: an export holds one")
+    stacks: dict[int, Stack] = {}
+    parts: list[tuple[pl.DataFrame, pl.DataFrame]] = []
+    seen: dict[int, Path] = {}
+    for path in paths:
+        try:
+            with naming(path):
+                own = [_split(batch, stacks) for batch in _batches(path, tick)]
+        except InputError as error:
+            warnings.append(str(error))
+            continue
+        for rank in {rank for _, calls in own for rank in calls["rank"].unique()}:
+            if seen.setdefault(rank, path) != path:
+                raise InputError(f"{seen[rank]} and {path} both have rank {rank}; name one of them")
+        parts += own
+    if not seen:
+        raise nothing_usable(warnings or [f"{paths[0]} holds no event"])
+    launches, calls = map(pl.concat, zip(*parts, strict=True))
+    return _tables(launches, calls, stacks, warnings)
+
+
+def _batches(path: Path, tick: Tick) -> Iterator[pl.DataFrame]:
+    with path.open("rb") as file:
+        is_parquet = file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
+    try:
+        yield from map(_checked, _of_parquet(path) if is_parquet else _of_lines(path, tick))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(f"it is damaged, or not an export of commlens ({cause})") from error
+
+
+def _of_parquet(path: Path) -> Iterator[pl.DataFrame]:
+    with path.open("rb") as file:
+        events = pl.scan_parquet(file)
+        rows, names = events.select(pl.len()).collect().item(), events.collect_schema()
+        if rows > _FREE_ROWS + path.stat().st_size:
+            raise InputError(f"its {rows:,} rows are past the limit for a file of its size")
+        # An older export lacks the newer fields.
+        columns = (
+            (pl.col(name) if name in names else pl.lit(None)).cast(dtype).alias(name)
+            for name, dtype in _SCHEMA.items()
+        )
+        events = events.with_columns(columns).select(FIELDS)
+        for first in range(0, rows, _BATCH_ROWS):
+            yield events.slice(first, _BATCH_ROWS).collect()
+
+
+def _of_lines(path: Path, tick: Tick) -> Iterator[pl.DataFrame]:
+    rest = b""
+    for chunk in chunks_of(path, tick, size=2**24):
+        lines, _, rest = (rest + chunk).rpartition(b"\n")
+        if len(rest) > _MOST_LINE_BYTES:
+            raise InputError(f"a line of it is past the limit of {_MOST_LINE_BYTES // 2**20} MiB")
+        if lines.strip():
+            yield pl.read_ndjson(io.BytesIO(lines), schema=_SCHEMA)
+    if rest.strip():
+        if not rest.rstrip().endswith(b"}"):
+            raise InputError("it is truncated")
+        yield pl.read_ndjson(io.BytesIO(rest), schema=_SCHEMA)
+
+
+def _checked(events: pl.DataFrame) -> pl.DataFrame:
+    times = pl.selectors.ends_with("_ns") | pl.selectors.by_name("number", "seq", "step")
+    sound = {
+        **{f"a {name}": pl.col(name).is_not_null() for name in _NEEDED},
+        "a known status": pl.col("status").is_in(layout.STATUSES),
+        "a known timing": pl.col("timing").is_in(layout.TIMINGS),
+        "ranks in range": pl.all_horizontal(
+            pl.col("rank", "group_size", "peer", "root").is_between(0, MAX_RANKS).fill_null(True)
+        ),
+        "times and numbers in range": pl.all_horizontal(times.is_between(0, 2**62).fill_null(True)),
+    }
+    for what, holds in sound.items():
+        if not events.select(holds.all()).item():
+            raise InputError(f"an event in it is without {what}")
+    return events
+
+
+def _split(events: pl.DataFrame, stacks: dict[int, Stack]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The launches and the calls, which a `key` joins."""
+    shared = [name for name in FIELDS if name not in LAUNCH_SCHEMA and name != "unix_ns"]
+    events = events.with_columns(key=pl.struct(pl.col(shared).hash()).hash())
+    calls = events.unique("key", maintain_order=True).select("key", *shared)
+    callers = []
+    for site, texts, thread in calls.select("site", "stack", "thread").rows():
+        stack = stack_of(map(_frame, filter(None, texts))) if texts else None
+        stacks |= {stack.id: stack} if stack else {}
+        fields = caller_fields(site, stack, thread, "", None)
+        callers.append((fields["stack_id"], fields["where"]))
+    more = pl.DataFrame(callers, {"stack_id": pl.Int64, "where": pl.String}, orient="row")
+    launches = events.drop(shared).with_columns(process=events["rank"])
+    return launches, calls.drop("stack").hstack(more)
+
+
+def _frame(text: str) -> Frame:
+    found = _FRAME.fullmatch(text)
+    file, line, function = found.groups() if found else (text, "0", "")
+    return Frame(file, int(line), function, library_in(file))
+
+
+def _tables(
+    launches: pl.DataFrame, calls: pl.DataFrame, stacks: dict[int, Stack], warnings: list[str]
+) -> Tables:
+    calls = calls.unique("key", maintain_order=True)
+    calls = calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
+    launches = launches.join(calls.select("key", "call"), on="key").sort("process", "number")
+    if launches.select(pl.struct("process", "number").is_duplicated().any()).item():
+        raise InputError("the export has two events of one rank and number, as of two runs")
+    null = pl.lit(None, pl.Int64)
+    launches = launches.with_columns(
+        pl.col("future_taken").fill_null(False), source=null, forward=null
+    )
+    # An export has no marks, so a step ends with its last op.
+    last_ns = pl.coalesce("end_ns", "launch_ns").max()
+    steps = launches.drop_nulls("step").group_by("step", rank="process").agg(end_ns=last_ns)
+    processes = _processes(launches, calls, steps)
+    sizes = calls.group_by("group_id").agg(
+        pl.col("group_size").max(), pl.col("rank").unique().sort()
+    )
+    return Tables(
+        store=FrameStore(launches.select(*LAUNCH_SCHEMA), [each.rank for each in processes]),
+        calls=calls.select(*CALL_SCHEMA),
+        stacks=stacks,
+        processes=processes,
+        world_size=max(
+            processes[-1].rank + 1, int(sizes["group_size"].fill_null(0).to_numpy().max())
+        ),
+        members={
+            name: foreign.runs_of(ranks) for name, size, ranks in sizes.rows() if len(ranks) == size
+        },
+        steps=steps.with_columns(start_ns=null).select(*STEP_SCHEMA).sort("rank", "step"),
+        warnings=tuple(warnings),
+    )
+
+
+def _processes(
+    launches: pl.DataFrame, calls: pl.DataFrame, steps: pl.DataFrame
+) -> tuple[Process, ...]:
+    """Ranks share a clock if they are on one host, and it is as far from the wall clock on each."""
+    offsets = launches.group_by("process").agg(
+        offset=(pl.col("unix_ns") - pl.col("launch_ns")).max()
+    )
+    hosts = dict(calls.group_by("rank").agg(pl.col("host").first()).rows())
+    counts = dict(steps.group_by("rank").agg(pl.col("step").max() + 1).rows())
+    firsts: dict[str, tuple[int, int]] = {}
+    processes = []
+    for rank, offset_ns in offsets.sort("process").rows():
+        host, owner = hosts[rank] or "", rank
+        if host and offset_ns:
+            first, first_ns = firsts.setdefault(host, (rank, offset_ns))
+            owner = first if abs(offset_ns - first_ns) < _SAME_CLOCK_NS else rank
+        processes.append(
+            Process(
+                rank,
+                host,
+                clock=f"export {owner}",
+                unix_offset_ns=offset_ns or 0,
+                steps=counts.get(rank, 0),
+            )
+        )
+    return tuple(processes)

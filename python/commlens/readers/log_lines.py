@@ -1,0 +1,72 @@
+"""Finds the few lines of a job's log that tell of a timeout, however large the log is."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from commlens.readers.files import Tick, chunks_of
+
+_CHUNK_BYTES = 2**22
+_REACH_BYTES = 2**11  # of a line, on either side of its key
+_BEHIND_BYTES = 2**18  # in which a traceback is looked for
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+_PREFIX = re.compile(rb"\[rank(\d{1,7})\]:")
+
+
+class Line(NamedTuple):
+    key: bytes
+    before: bytes
+    rest: bytes  # from the key on
+    text: bytes  # the part of the log around it...
+    at: int  # ...and where in that the key is
+
+
+class LogScanner:
+    """`ranks` are those whose prefix, as torch writes it, has been seen anywhere."""
+
+    def __init__(self, keys: tuple[bytes, ...]) -> None:
+        self._keys = keys
+        self.ranks: set[int] = set()
+
+    def lines(self, path: Path, tick: Tick) -> Iterator[Line]:
+        """Those with one of the keys, in their order."""
+        behind = rest = b""
+        for chunk in chunks_of(path, tick, _CHUNK_BYTES):
+            text = rest + chunk
+            end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 or len(text)
+            text, rest = text[:end], text[end:]
+            yield from self._within(behind, text := _plain(text))
+            behind = (behind + text[-_BEHIND_BYTES:])[-_BEHIND_BYTES:]
+        yield from self._within(behind, _plain(rest))
+
+    def _within(self, behind: bytes, fresh: bytes) -> Iterator[Line]:
+        self.ranks.update(map(int, set(_PREFIX.findall(fresh))))
+        keys = [key for key in self._keys if key in fresh]
+        if not keys:
+            return
+        text, found = behind + fresh, []
+        for key in keys:
+            at = text.find(key, len(behind))
+            while at >= 0:
+                found.append((at, key))
+                at = text.find(key, at + len(key))
+        for at, key in sorted(found):
+            first = text.rfind(b"\n", max(at - _REACH_BYTES, 0), at) + 1 or max(
+                at - _REACH_BYTES, 0
+            )
+            last = text.find(b"\n", at, at + _REACH_BYTES)
+            yield Line(
+                key, text[first:at], text[at : at + _REACH_BYTES if last < 0 else last], text, at
+            )
+
+
+def _plain(text: bytes) -> bytes:
+    text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
+    return text.replace(b"\r", b"\n") if b"\r" in text else text
+
+
+def rank_prefix(before: bytes) -> int | None:
+    """The last one, since another rank's unfinished line may come first."""
+    found = _PREFIX.match(before, max(before.rfind(b"[rank"), 0))
+    return int(found[1]) if found else None

@@ -1,0 +1,99 @@
+"""What traces leave unknown, and what would mend that in the next profile."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from commlens.readers.foreign import UNKNOWN_OP, Draft
+from commlens.readers.trace_events import TraceEvents
+from commlens.readers.trace_file import Trace
+from commlens.wording import plural
+
+_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Of one trace."""
+
+    early: int  # kernels that were launched before the profile began
+    unreadable: int
+    look_alikes: Counter[str]
+    has_shapes: bool
+    has_kernels: bool
+    from_c10d: Sequence[Draft]  # the other ops are kernels that something else launched
+    direct: Sequence[Draft]
+    undescribed: Sequence[Draft]  # kernels without the metadata that newer traces have
+
+    @classmethod
+    def of(cls, trace: Trace, events: TraceEvents) -> "Gaps":
+        ops = list(zip(events.drafts, events.rows, strict=True))
+        shaped = any("Input Dims" in span.args for span in trace.spans)
+        return cls(
+            early=len(events.early_kernels),
+            unreadable=trace.unreadable,
+            look_alikes=trace.look_alikes,
+            has_shapes=shaped or str(trace.document.record_shapes) == "1",
+            has_kernels=bool(trace.kernels or trace.compute),
+            from_c10d=[draft for draft, op in ops if not op.is_direct],
+            direct=[draft for draft, op in ops if op.is_direct],
+            undescribed=[draft for draft, op in ops if op.kernels and not op.described],
+        )
+
+
+def describe_gaps(gaps: Sequence[Gaps], ranks: int) -> Iterator[str]:
+    yield from _left_out(gaps)
+    yield from _unknown(gaps)
+    if ranks == 1:
+        return
+    guessed = [draft for each in gaps for draft in each.undescribed if draft.origin == "trace"]
+    if count := sum(draft.seq is not None for draft in guessed):
+        yield (
+            f"{plural(count, 'kernel')} name no group, and were matched across ranks by their order"
+        )
+    if count := sum(draft.group_id is None for each in gaps for draft in each.from_c10d):
+        yield (
+            f"The traces don't say which group {plural(count, 'event')} ran on, so those can't be "
+            "matched across ranks. With commlens imported, and record_shapes=True, they do"
+        )
+    if count := sum(draft.group_id is None for each in gaps for draft in each.direct):
+        yield (
+            f"{plural(count, 'kernel')} that torch.distributed did not launch name no group, and "
+            "are not matched: that needs all ranks' traces, with the same kernels in one order"
+        )
+
+
+def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
+    if count := sum(each.early for each in gaps):
+        yield (
+            f"{plural(count, 'communication kernel')} launched before the profile began "
+            f"{'is' if count == 1 else 'are'} set apart, and not counted as ops"
+        )
+    if count := sum(each.unreadable for each in gaps):
+        yield f"{plural(count, 'row')} left out, for want of a time or a duration that is a number"
+    if look_alikes := sum((each.look_alikes for each in gaps), Counter()):
+        names = ", ".join(name[:80] for name, _ in look_alikes.most_common(_LISTED))
+        yield (
+            f"{plural(look_alikes.total(), 'kernel')} counted as compute may be communication, by "
+            f"the name: {names}{', ...' * (len(look_alikes) > _LISTED)}"
+        )
+
+
+def _unknown(gaps: Sequence[Gaps]) -> Iterator[str]:
+    sizeless, untimed = Counter[bool](), Counter[bool]()  # by whether a setting would help
+    for each in gaps:
+        sizeless[not each.has_shapes] += sum(draft.size_bytes is None for draft in each.from_c10d)
+        sizeless[False] += sum(draft.size_bytes is None for draft in each.direct)
+        untimed[not each.has_kernels] += sum(
+            draft.timing == "launch" and draft.device != "cpu" for draft in each.from_c10d
+        )
+    if count := sizeless[True]:
+        yield f"The size of {plural(count, 'event')} is unknown: profile with record_shapes=True"
+    if count := sizeless[False]:
+        yield f"The traces don't give the size of {plural(count, 'event')}"
+    if count := untimed[True]:
+        yield f"The traces have no kernel for {plural(count, 'op')}: add ProfilerActivity.CUDA"
+    drafts = (draft for each in gaps for draft in (*each.from_c10d, *each.direct))
+    if unknown := Counter(draft.variant for draft in drafts if draft.op == UNKNOWN_OP):
+        names = ", ".join(str(name)[:80] for name, _ in unknown.most_common(_LISTED))
+        yield f"Which op it is can't be told of {plural(unknown.total(), 'event')}: {names}"
