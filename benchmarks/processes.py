@@ -33,7 +33,7 @@ def _peak_kib(pid: int) -> int:
     return 0
 
 
-def measure(*command: object) -> Cost:
+def measure(*command: object, status: int = 0) -> Cost:
     with tempfile.TemporaryFile("w+") as output:
         began_s, looks, most_kib = time.perf_counter(), 0, 0
         process = subprocess.Popen(list(map(str, command)), stdout=output)
@@ -42,7 +42,7 @@ def measure(*command: object) -> Cost:
             most_kib = max(most_kib, (_peak_kib if looks % 25 else _tree_kib)(process.pid))
             time.sleep(0.01)
         seconds = time.perf_counter() - began_s
-        if process.returncode:
+        if process.returncode != status:
             raise SystemExit(f"{command} ended with {process.returncode}")
         output.seek(0)
         return Cost(seconds, most_kib / 1024, output.read())

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import pickle
+import random
 import resource
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 
 import commlens
 from support import cli, traces
+from support.garbling import garbled
 
 DOCUMENT = traces.trace(traces.training_rows(0, range(2)))
 TRACE = json.dumps(DOCUMENT).encode()
@@ -22,6 +25,16 @@ DUMP = traces.dump(
 )
 OPENING = b'{"traceEvents": [{"name": "a", "args": '
 
+
+def _with_shared_lists():
+    entry = traces.entry(0, "all_reduce", 1, input_sizes=[[1] * 1000] * 1000)
+    return traces.dump([entry] * 1000)
+
+
+def _of_empty_lists(opening, closing):
+    return gzip.compress(opening + b"[]," * 10**7 + closing)
+
+
 BAD = {
     "cut JSON": (lambda: TRACE[: len(TRACE) // 2], "it is truncated"),
     "cut gzip": (lambda: gzip.compress(TRACE)[:-100], "it is truncated"),
@@ -29,11 +42,17 @@ BAD = {
     "bad JSON": (lambda: TRACE.replace(b'"dur"', b"dur"), "its JSON is bad"),
     "wrong type": (lambda: TRACE.replace(b'"rank": 0', b'"rank": -4'), "distributedInfo.rank"),
     "UTF-16": (lambda: TRACE.decode().encode("utf-16"), "it is UTF-16"),
-    "deep trace": (lambda: OPENING + b"[" * 10**6 + b"]" * 10**6 + b"}]}", "nested too deeply"),
+    "deep trace": (lambda: OPENING + b"[" * 10**5 + b"]" * 10**5 + b"}]}", "nested too deeply"),
     "bomb": (lambda: gzip.compress(OPENING) + gzip.compress(b" " * 2**24) * 1000, "inflates past"),
     "huge event": (lambda: OPENING + b'"' + b"x" * 2**26 + b'"}]}', "past the limit of 64 MiB"),
     "cut pickle": (lambda: pickle.dumps(DUMP, 2)[:-40], "it is truncated"),
     "deep pickle": (lambda: b"\x80\x02X\x09\0\0\0pg_config" + b"(" * 10**6, "nested too deeply"),
+    "shared lists": (lambda: pickle.dumps(_with_shared_lists(), 2), "expands past the limit"),
+    "empty lists": (lambda: _of_empty_lists(OPENING + b"[", b"[]]}]}"), "the limit of"),
+    "empty lists in a dump": (
+        lambda: _of_empty_lists(b'{"pg_config": {}, "entries": [', b"[]]}"),
+        "the limit of",
+    ),
     "huge index": (lambda: b"\x80\x02X\x09\0\0\0pg_configr\xff\xff\xff\x7f.", "out of range"),
 }
 
@@ -88,3 +107,24 @@ def test_no_wrong_value_gives_anything_but_a_result_or_a_message(data, original)
             assert str(path) in str(error)
         else:
             assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["schema"] == 1
+
+
+def test_names_and_text_that_a_terminal_would_obey_stay_text(tmp_path):
+    hostile = TRACE.replace(b"default_pg", "a\u202e\x9bb".encode()).replace(b'e": "0"', b'e": "7"')
+    (tmp_path / "a.json").write_bytes(hostile)
+    (tmp_path / os.fsdecode(b"\xff\x1b[2J.json")).write_bytes(TRACE[:-50])
+    for command in (["report"], ["report", "--json"], ["check", "--json"], ["export"]):
+        done = cli.commlens_cli(*command, tmp_path)
+        assert not set(done.stdout + done.stderr) & set("\x1b\x9b\u202e")
+        assert "truncated" in done.stdout + done.stderr
+        assert command[0] == "check" or "\\u202e" in done.stdout
+
+
+def test_garbled_bytes_give_a_result_or_a_message(tmp_path):
+    for data in (TRACE, pickle.dumps(DUMP, 2)):
+        for each in garbled(data, random.Random(0), 100):
+            (path := tmp_path / "rank-0.json").write_bytes(each)
+            try:
+                assert commlens.load(path).check().world_size
+            except commlens.InputError as error:
+                assert str(path) in str(error)

@@ -85,3 +85,16 @@ def test_a_pickle_that_names_a_global_is_refused_and_not_run(tmp_path, protocol)
     with pytest.raises(commlens.InputError, match=r"dump_0 .* names posix\.mkdir"):
         commlens.load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["dump_{rank}_{pid}", "dump_{pid}_{rank}", "dump_{rank}_2026122"])
+def test_a_number_that_the_groups_rule_out_is_no_rank(tmp_path, name):
+    for rank, op in enumerate(["all_reduce", "broadcast", "all_reduce"]):
+        path = tmp_path / name.format(rank=rank, pid=4711 - rank)
+        path.write_bytes(pickle.dumps(dump([entry(0, op, 1)]), 2))
+    assert blamed(commlens.load(tmp_path)) == [("mismatch", (1,), (0, 2))]
+
+
+def test_an_op_that_is_not_known_is_kept_and_counted(tmp_path):
+    run = load(tmp_path, [dump([entry(0, "shuffle", 1, state="completed")])] * 3)
+    assert len(run.events) == 3 and "can't be told of 3 events: shuffle" in run.warnings[0]

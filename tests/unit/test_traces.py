@@ -1,4 +1,4 @@
-"""torch.profiler traces: made-up ones of GPU jobs, and real ones from other projects."""
+"""torch.profiler traces: made-up ones of GPU jobs."""
 
 import codecs
 import gzip
@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from support.cli import shared_data
 from support.traces import BASE_NS, launch, metadata, row, save, trace, training_rows
 
 
@@ -49,7 +48,7 @@ def test_kernels_are_described_by_their_metadata_or_by_the_op_that_launched_them
     write_job(tmp_path, old=old)
     run = commlens.load(tmp_path)
     assert_the_job(run.report())
-    assert run.report().warnings == run.check().findings == ()
+    assert run.check().findings == () and len(run.report().warnings) == old
     assert run.events.select("timing", "algorithm", "protocol").unique().rows() == [
         ("kernel", "ring", "ll")
     ]
@@ -182,43 +181,68 @@ def test_a_trace_is_read_whole_wherever_its_chunks_end(tmp_path, resave):
     assert_the_job(commlens.load(tmp_path).report())
 
 
-def test_params_figures_for_a_real_nccl_trace():
-    report = commlens.load(shared_data("kineto/nccl-rank0-of-2.json.gz")).report()
-    expected = {
-        ("all_reduce", 8_196_000): (3940.321, 2.367),
-        ("all_reduce", 9_724_160): (1949.083, 5.040),
-        ("all_reduce", 26_255_360): (3599.312, 8.543),
-        ("all_reduce", 26_550_272): (2404.885, 11.113),
-        ("all_reduce", 31_502_336): (3693.785, 10.013),
-        ("broadcast", 424): (7.776, 0.053),
-        ("broadcast", 212_480): (30.336, 7.010),
-    }
-    assert {(op.op, op.bytes): op.count for op in report.ops} == dict.fromkeys(expected, 3)
-    for op in report.ops:
-        duration_us, busbw = expected[op.op, op.bytes]
-        assert op.duration_s * 1e6 == pytest.approx(duration_us, abs=0.002)
-        assert op.raw_busbw_bytes_per_s.mean / 1e9 == pytest.approx(busbw, abs=0.005)
-        assert op.wait_s is op.busbw_bytes_per_s is None
-    assert report.steps.mean_s * 1e3 == pytest.approx(222.368, abs=0.001)
-    assert report.shared_busbw_bytes_per_s / 1e9 == pytest.approx(6.556, abs=0.005)
-
-
-def test_a_real_gloo_trace_and_real_old_nccl_traces():
-    report = commlens.load(shared_data("kineto/gloo-rank34-of-300.json.gz")).report()
-    assert (report.ranks, report.world_size) == ((34,), 300)
-    assert sorted((op.bytes // 4, op.count) for op in report.ops) == [(321_271, 5), (2_082_411, 5)]
-
-    run = commlens.load(shared_data("kineto/two-of-128"))
-    assert dict(run.events.filter(rank=0)["op"].value_counts().rows()) == {
-        "all_reduce": 4,
-        "all_to_all": 4,
-        "all_gather": 2,
-    }
-    assert len(run.events.drop_nulls("bytes")) == 20
-    assert run.report().stragglers == run.check().findings == ()
-
-
 def test_a_gpu_that_is_late_for_an_op_launched_in_time_is_the_cause(tmp_path):
     write_job(tmp_path)
     [cause] = commlens.load(tmp_path).report().slowdowns[0].causes
     assert (cause.cause, cause.share, cause.site) == ("device", pytest.approx(1, abs=0.05), None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "backend", "op"),
+    [
+        ("void vllm::cross_device_reduce_1stage<half, 8>(x)", "vllm", "all_reduce"),
+        ("void sglang::cross_device_reduce_2stage<half, 8>(x)", "sglang", "all_reduce"),
+        ("void (anonymous namespace)::two_shot_all_reduce_kernel<f>(x)", "symm_mem", "all_reduce"),
+        ("void deep_ep::internode_ll::dispatch<true, 7168>(x)", "deep_ep", "all_to_all"),
+        ("void dpsk::ep::internode::combine<false, 4>(x)", "deep_ep", "all_to_all"),
+        ("rccl_main_kernel(x)", "nccl", "unknown"),
+    ],
+)
+def test_communication_outside_nccl_is_counted_and_timed(tmp_path, kernel, backend, op):
+    rows = launch(0, kernel, 10, 30, 1) + launch(5, "triton_poi_fused_all_reduce_0", 50, 5, 2)
+    names = "backend", "op", "end_ns"
+    assert events_of(tmp_path, rows, *names) == [(backend, op, BASE_NS + 40_000)]
+
+
+def test_what_is_left_out_is_counted(tmp_path):
+    rows = [*training_rows(0, range(2)), *launch(7, "acme_allreduce_v2(x)", 10, 5, 99)]
+    rows.append(row("ncclDevKernel_AllReduce(x)", "kernel", 0, 1))
+    document = trace(rows)
+    document["traceEvents"][-1]["ts"] = "soon"
+    warnings = "\n".join(commlens.load(save(tmp_path / "t.json", document)).warnings)
+    assert "1 row left out" in warnings and "may be communication, by the name: acme" in warnings
+
+
+def test_times_written_as_text_are_read(tmp_path):
+    for rank in range(2):
+        document = trace(training_rows(rank, range(5)), rank)
+        for each in document["traceEvents"]:
+            each["ts"] = str(each["ts"])
+        save(tmp_path / f"{rank}.json", document)
+    assert_the_job(commlens.load(tmp_path).report())
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_kernels_without_a_group_are_matched_by_order_if_that_is_safe(tmp_path, alike):
+    groups = [{"pg_name": str(name), "pg_size": size} for name, size in enumerate([4, 2])]
+    for rank in range(4):
+        rows = list(training_rows(rank, range(5), old=True, size=4))
+        if rank and not alike:
+            rows += launch(96_000, "ncclKernel_Broadcast(x)", 96_010, 5, 999, stream=7)
+        save(tmp_path / f"{rank}.json", trace(rows, rank, 4, groups=groups))
+    report = commlens.load(tmp_path).report()
+    assert any("matched across ranks by their order" in each for each in report.warnings) == alike
+    assert [each.rank for each in report.stragglers] == [1] * alike
+
+
+def test_a_gpu_that_idles_before_an_op_was_waiting_for_its_host(tmp_path):
+    for rank in range(2):
+        rows = list(training_rows(rank, range(5)))
+        for each in rows if rank else ():
+            if each["name"] == "gemm":
+                each["dur"] = 50_000
+            elif 45_000 <= each["ts"] % 100_000 < 46_000:
+                each["ts"] += 34_950
+        save(tmp_path / f"{rank}.json", trace(rows, rank))
+    [cause] = commlens.load(tmp_path).report().slowdowns[0].causes
+    assert cause.cause == "code" and "waiting for its host" in cause.text

@@ -45,6 +45,8 @@ def parse_nccl_tests(text: str, file_name: str) -> Bench:
         for row in program.rows:
             if measurement := _measurement(op, row, program.ranks):
                 alike[op, measurement.bytes].append(measurement)
+    if not alike:
+        raise InputError("none of its results has a size and a time")
     results = []
     for runs in alike.values():
         time_s = statistics.median_low(each.time_s for each in runs)

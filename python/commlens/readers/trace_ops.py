@@ -38,7 +38,8 @@ class Rows:
         names += [str(span.args.get("Collective name")) for span in self.described]
         if self.ours:
             names.insert(0, self.ours.name.partition(" [")[0])
-        unknown = UNKNOWN_OP if self.backend else None
+        ends_batch = all(span.name.endswith(":coalesced") for span in self.backend)
+        unknown = None if ends_batch else UNKNOWN_OP
         return next(filter(None, map(op_of, names)), self.kind.op if self.kind else unknown)
 
     @property

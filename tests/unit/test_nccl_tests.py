@@ -1,0 +1,81 @@
+"""The output of nccl-tests, as a baseline."""
+
+import random
+
+import pytest
+
+import commlens
+from commlens.readers.bench_file import read_bench
+from support import traces
+from support.cli import shared_data
+from support.garbling import garbled
+
+DEVICES = "".join(f"#  Rank {r} Group 0 Pid 7 on node0 device {r} [0x1b] GPU\n" for r in range(4))
+HEADINGS = """\
+#                                          out-of-place                 in-place
+#     size    count   type  redop  root    time  algbw  busbw #wrong    time  algbw  busbw #wrong
+#      (B)  (elements)                     (us) (GB/s) (GB/s)           (us) (GB/s) (GB/s)
+"""
+ROWS = """\
+   1000000   250000  float    sum    -1   100.0  10.00  15.00      0    90.0  11.11  16.67      0
+   4000000  1000000  float    sum    -1   5000.   0.80   1.20      0   190.0  21.05  31.58      0
+# Avg bus bandwidth    : 16.1
+"""
+OUTPUT = f"# Using devices\n{DEVICES}{HEADINGS}{ROWS}"
+NCCL_LINE = "node0:71:71 [0] NCCL INFO Connected all rings\n"
+
+
+def read(directory, text):
+    (path := directory / "out.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_bench(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        OUTPUT,
+        "# Collective test starting: all_reduce_perf\n" + OUTPUT,
+        "\ufeff" + OUTPUT.replace("\n", "\r\n"),
+        "".join(f"[1,0]<stdout>:{line}\n" for line in OUTPUT.splitlines()),
+        OUTPUT.replace("-1   100.0", f"-1{NCCL_LINE}   100.0".replace("-1n", "-1 n")),
+        OUTPUT.split("# Avg")[0] + "  16000000  4000000  float    sum",
+    ],
+    ids=["unnamed", "named", "from Windows", "under mpirun", "with NCCL_DEBUG", "cut off"],
+)
+def test_the_out_of_place_figures_are_read(tmp_path, text):
+    bench = read(tmp_path, text)
+    assert (bench.backend, bench.world_size, bench.dtype) == ("nccl", 4, "float32")
+    assert [(each.op, each.bytes, each.busbw_bytes_per_s) for each in bench.results] == [
+        ("all_reduce", 10**6, 15e9),
+        ("all_reduce", 4 * 10**6, 1.2e9),
+    ]
+
+
+def test_a_report_is_set_against_it(tmp_path):
+    for rank in range(2):
+        rows = traces.training_rows(rank, range(5))
+        traces.save(tmp_path / f"job/{rank}.json", traces.trace(rows, rank))
+    (baseline := tmp_path / "out.txt").write_text(OUTPUT)
+    [op] = commlens.load(tmp_path / "job").report(baseline=baseline).ops
+    assert op.baseline_share == pytest.approx(0.4 / 1.2, rel=0.01)
+
+
+def test_a_table_that_fits_two_programs_is_refused(tmp_path):
+    gathers = OUTPUT.replace(" sum", "none").replace("15.00", " 7.50")
+    with pytest.raises(commlens.InputError, match="doesn't say which program"):
+        read(tmp_path, gathers)
+
+
+def test_five_real_programs_in_one_file():
+    bench = read_bench(shared_data("nccl-tests/80-gpus.log"))
+    assert (bench.world_size, len({each.op for each in bench.results})) == (80, 5)
+    assert bench.busbw_at("all_reduce", 2**30) == pytest.approx(344.87e9)
+
+
+def test_garbled_output_gives_sound_figures_or_a_message(tmp_path):
+    for data in garbled(OUTPUT.encode(), random.Random(0), 1000):
+        try:
+            bench = read(tmp_path, data)
+        except commlens.InputError:
+            continue
+        assert bench.results and all(0 < e.busbw_bytes_per_s < 1e40 for e in bench.results)
