@@ -68,9 +68,14 @@ target_link_options(_commlens PRIVATE LINKER:-soname,libnccl-profiler-commlens.s
 # No run path: the module is only loaded after torch, and must use the libraries that torch did.
 set_target_properties(_commlens PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
 
+add_executable(commlens-keeper csrc/keeper/main.cpp csrc/keeper/record_copy.cpp)
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  target_sources(commlens-keeper PRIVATE csrc/record/storage.cpp)
+endif()
+
 # Users wait for this build, and parsing headers is most of it. Linters need the files apart.
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(commlens_core commlens_hook _commlens PROPERTIES
+  set_target_properties(commlens_core commlens_hook _commlens commlens-keeper PROPERTIES
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set_source_files_properties(csrc/bindings.cpp csrc/python/frames.cpp PROPERTIES
     SKIP_UNITY_BUILD_INCLUSION ON)

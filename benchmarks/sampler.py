@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import commlens  # noqa: F401
-from commlens.readers.record_file import read_record
+from commlens.readers.record_file import read_image
 from commlens.record.image import without_events
 from commlens.record.samples import Samples
 from tiny_ops import at_depth
@@ -56,7 +56,7 @@ def main() -> None:
             end_s = time.monotonic() + half_s
             while time.monotonic() < end_s:
                 at_depth(40, step)
-            image = read_record(next(Path(directory).iterdir()), last=0).image
+            image = read_image(next(Path(directory).iterdir()))
             sizes.append(len(without_events(image)))
         share = (sampler_cpu_s() - cpu_s) / (time.monotonic() - began_s)
 

@@ -151,11 +151,12 @@ py::object awaiterFor(c10::StreamId id, int gpu) {
 PYBIND11_MODULE(_commlens, module) {
   module.def("install", &installForPython);
   module.def("configure", [](const std::string& directory, size_t limit_bytes,
-                             std::optional<bool> mirror, bool sampler) {
+                             const std::string& keeper, std::optional<bool> flush, bool sampler) {
     Recorder::get().configure(
         {.directory = directory,
          .limit_bytes = limit_bytes,
-         .mirror = mirror,
+         .keeper = keeper,
+         .flush = flush,
          .start_sampler = sampler ? python::startSampler : python::declineSampler});
   });
   module.def("set_enabled", [](bool enabled) { Recorder::get().setEnabled(enabled); });
@@ -206,8 +207,8 @@ PYBIND11_MODULE(_commlens, module) {
   module.def("record_memory", &recordMemory);
   module.def("make_record", [] {
     Recorder& recorder = Recorder::get();
-    return py::make_tuple(py::bytes(recorder.fileName()),
-                          py::bytes(recorder.writer().storage().path().string()));
+    const py::bytes name(recorder.fileName());
+    return py::make_tuple(name, py::bytes(recorder.updateFile().string()));
   });
 }
 

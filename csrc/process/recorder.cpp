@@ -25,7 +25,9 @@ void Recorder::forgetParent() {
   if (record::Writer* parents = writer_.exchange(nullptr)) {
     parents->abandon();
   }
-  mirror_ = nullptr;
+  if (record::Keeper* parents = keeper_.exchange(nullptr)) {
+    parents->abandon();
+  }
   heartbeat_ = nullptr;
   steps_ = 0;
 }
@@ -51,12 +53,12 @@ void Recorder::discardIfUnused() {
   if (writer == nullptr || writer->events() > 0) {
     return;
   }
-  markExit(0);
   writer_ = nullptr;
-  mirror_ = nullptr;
   delete std::exchange(heartbeat_, nullptr);
-  std::error_code ignored;
-  std::filesystem::remove(writer->storage().path(), ignored);
+  if (record::Keeper* keeper = keeper_.exchange(nullptr)) {
+    keeper->finish(/*keep_file=*/false);
+  }
+  writer->markExit(0);
   writer->abandon();
 }
 
@@ -85,8 +87,8 @@ int64_t Recorder::rank() const {
     writer.markSteps(steps(), std::nullopt);
     writer.markPause(pause_);
     writer_ = &writer;
-    if (!writer.storage().path().empty()) {
-      startThreads(writer);
+    if (writer.storage().recordFd() >= 0) {
+      startKeeper(writer);
     }
     if (settings_.start_sampler != nullptr) {
       settings_.start_sampler(writer);
@@ -96,13 +98,30 @@ int64_t Recorder::rank() const {
 }
 
 // NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): they run until the end
-void Recorder::startThreads(record::Writer& writer) {
-  heartbeat_ = new record::Heartbeat(writer);
-  if (settings_.mirror.value_or(record::Mirror::isShared(writer.storage().path()))) {
-    mirror_ = new record::Mirror(writer, [](std::error_code error) {
-      warnOnce("other hosts will see this rank's record late", error.message());
-    });
+void Recorder::startKeeper(record::Writer& writer) {
+  try {
+    keeper_ = new record::Keeper(settings_.keeper, writer.storage(),
+                                 settings_.directory / file_name_, settings_.flush);
+  } catch (const std::system_error& error) {
+    warnOnce("can't start " + settings_.keeper.string() + ", so the record is in memory",
+             error.code().message());
+    return;
   }
+  record::Keeper& keeper = *keeper_;
+  keeper.catchUp();
+  if (writer.storage().handover().done) {
+    warnOfDirectory(keeper.trouble());
+    keeper_ = nullptr;
+    keeper.finish();
+    return;
+  }
+  constexpr int kBeatsPerLook = 100;
+  heartbeat_ = new record::Heartbeat(writer, [&keeper, beats = 0]() mutable {
+    beats = (beats + 1) % kBeatsPerLook;
+    if (const auto error = beats == 0 ? keeper.trouble() : std::error_code()) {
+      warnOnce(keeper.path().string() + " is not up to date", error.message());
+    }
+  });
 }
 // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
 
@@ -115,15 +134,28 @@ std::unique_ptr<record::Writer> Recorder::makeWriter() {
   };
   if (!settings_.directory.empty()) {
     try {
-      return std::make_unique<record::Writer>(record::Storage::inFile(path, settings_.limit_bytes),
+      return std::make_unique<record::Writer>(record::Storage::shared(settings_.limit_bytes),
                                               identity.packed, on_full);
     } catch (const std::system_error& error) {
-      warnOnce("can't write to " + settings_.directory.string() + ", so the record is in memory",
-               error.code().message());
+      warnOfDirectory(error.code());
     }
   }
   return std::make_unique<record::Writer>(record::Storage::inMemory(settings_.limit_bytes),
                                           identity.packed, on_full);
+}
+
+void Recorder::warnOfDirectory(std::error_code error) const {
+  warnOnce("can't write to " + settings_.directory.string() + ", so the record is in memory",
+           error.message());
+}
+
+std::filesystem::path Recorder::updateFile() const {
+  record::Keeper* keeper = keeper_;
+  if (keeper == nullptr) {
+    return {};
+  }
+  keeper->catchUp();
+  return keeper->path();
 }
 
 const std::string& Recorder::fileName() {
@@ -142,8 +174,8 @@ void Recorder::markExit(int32_t exit_code) const {
   if (record::Writer* writer = writer_) {
     writer->markExit(exit_code);
   }
-  if (record::Mirror* mirror = mirror_) {
-    mirror->remove();
+  if (record::Keeper* keeper = keeper_) {
+    keeper->finish();
   }
 }
 

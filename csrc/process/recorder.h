@@ -10,7 +10,7 @@
 
 #include "record/heartbeat.h"
 #include "record/identity.h"
-#include "record/mirror.h"
+#include "record/keeper.h"
 #include "record/writer.h"
 
 namespace commlens {
@@ -18,7 +18,8 @@ namespace commlens {
 struct Settings {
   std::filesystem::path directory;  // empty keeps the record in memory
   size_t limit_bytes = size_t{64} << 20;
-  std::optional<bool> mirror;  // by default, on a shared file system
+  std::filesystem::path keeper;  // the program
+  std::optional<bool> flush;     // for other hosts; by default, on a shared file system
   void (*start_sampler)(record::Writer&) = nullptr;
 
   bool operator==(const Settings&) const = default;
@@ -45,6 +46,8 @@ class Recorder {
   [[nodiscard]] record::Writer* writerIfMade() const { return writer_; }
   /// What the record's file is called, or would be.
   [[nodiscard]] const std::string& fileName();
+  /// Brings the file up to date, and returns it. Empty if the record has none.
+  [[nodiscard]] std::filesystem::path updateFile() const;
 
   [[nodiscard]] uint64_t steps() const { return steps_.load(std::memory_order_relaxed); }
   void endStep();
@@ -53,14 +56,15 @@ class Recorder {
  private:
   Recorder();
   std::unique_ptr<record::Writer> makeWriter();
-  void startThreads(record::Writer& writer);
+  void startKeeper(record::Writer& writer);
+  void warnOfDirectory(std::error_code error) const;
   void discardIfUnused();
   void forgetParent();
 
   std::atomic<bool> enabled_ = true;
   std::atomic<uint64_t> steps_ = 0;
   std::atomic<record::Writer*> writer_ = nullptr;
-  std::atomic<record::Mirror*> mirror_ = nullptr;
+  std::atomic<record::Keeper*> keeper_ = nullptr;
   record::Heartbeat* heartbeat_ = nullptr;
   record::Pause pause_ = record::Pause::kNever;
   Settings settings_;

@@ -27,6 +27,9 @@ enum class Pause : uint32_t { kNever, kEarlier, kNow };
 /// Whether the process's Python stacks are sampled, or why not.
 enum class Sampling : uint32_t { kNoSampler, kOn, kWithoutWaits, kForbidden, kUnknownPython, kOff };
 
+/// Whether a keeper copies the record into this file, and how that stands.
+enum class Keeping : uint32_t { kNone, kLive, kBehind, kFinal };
+
 struct Header {
   std::array<char, 16> magic;
   uint32_t version;
@@ -38,12 +41,20 @@ struct Header {
   int64_t heartbeat_unix_ns;
   ProcessState state;
   int32_t exit_code;
-  uint64_t mirror_round;  // only in a mirror; odd while its cells are being rewritten
+  uint64_t copy_round;  // odd while a keeper is rewriting cells
   Pause pause;
   Sampling sampling;
   int64_t sampled_ns;  // when the threads were last looked at
   int64_t sample_period_ns;
-  std::array<char, 152> reserved;
+  uint64_t cursor;  // the next cell to be claimed
+  uint64_t claims;  // how many cells the cursor has passed, in all laps
+  // The next five are the keeper's, and only in the file.
+  int64_t kept_ns;
+  uint64_t inode;  // tells the file from a copy of it
+  Keeping keeping;
+  int32_t keeper_pid;
+  int64_t keep_period_ns;
+  std::array<char, 104> reserved;
   std::array<char, kHeaderBytes - 256> identity;
 };
 static_assert(sizeof(Header) == kHeaderBytes);

@@ -15,7 +15,7 @@ constexpr size_t bytesFor(uint32_t cells) {
   return kHeaderBytes + (size_t{cells} * kCellBytes);
 }
 
-// A short run leaves a small file, and a long one asks the file system once in 4,681 ops.
+// A short run leaves a small file, and a long one asks the kernel once in 4,681 ops.
 constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;
 constexpr uint32_t kMostLentCells = (16 << 20) / kCellBytes;  // their index is in memory
 constexpr size_t kLeastPreparedBytes = size_t{32} << 10;
@@ -25,6 +25,7 @@ constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
 Ring::Ring(Storage& storage, std::function<void(std::error_code)> on_full)
     : storage_(storage),
+      handover_(storage.handover()),
       on_full_(std::move(on_full)),
       header_(reinterpret_cast<Header*>(storage.data())),
       cells_(reinterpret_cast<Cell*>(storage.data() + kHeaderBytes)),
@@ -40,7 +41,7 @@ Ring::Ring(Storage& storage, std::function<void(std::error_code)> on_full)
 }
 
 uint32_t Ring::claim() {
-  for (;; ++skipped_) {
+  for (uint64_t claims = header_->claims + 1;; ++skipped_, ++claims) {
     advance();
     const uint32_t index = cursor_;
     cursor_.store(index + 1, std::memory_order_relaxed);
@@ -49,8 +50,10 @@ uint32_t Ring::claim() {
     const bool in_use = kind == Kind::kDefinition || kind == Kind::kContinuation ||
                         kind == Kind::kClaimed || cell.holds(Mark::kSamples);
     if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
-      evict(cell);
       noteChange(index);
+      evict(cell);
+      publish(header_->cursor, uint64_t{index} + 1);
+      publish(header_->claims, claims);
       return index;
     }
   }
@@ -199,24 +202,6 @@ void Ring::release(uint32_t definition, Spare* spare) {
   for (const uint32_t used : body.uses) {
     release(used, spare);
   }
-}
-
-void Ring::trackChanges() {
-  is_changed_.resize((limit_ / kBlockCells) + 1);
-  changed_.reserve(is_changed_.size());
-  for (uint32_t index = 0; index < size_; index += kBlockCells) {
-    noteChange(index);
-  }
-}
-
-std::span<const Cell> Ring::takeChange() {
-  if (changed_.empty()) {
-    return {};
-  }
-  const uint32_t first = changed_.back() * kBlockCells;
-  is_changed_[changed_.back()] = false;
-  changed_.pop_back();
-  return {cells_ + first, std::min(kBlockCells, size_ - first)};
 }
 
 }  // namespace commlens::record

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string_view>
 #include <system_error>
 #include <vector>
@@ -51,26 +50,19 @@ class Ring {
   /// thread may call it at intervals, beside the thread that calls the rest.
   void prepare();
 
-  /// From now on the ring notes which blocks of cells change. All that are in use count as changed.
-  void trackChanges();
   /// For a cell that is rewritten without being claimed.
   void noteChange(uint32_t index) {
-    if (!is_changed_.empty() && !is_changed_[index / kBlockCells]) {
-      is_changed_[index / kBlockCells] = true;
-      changed_.push_back(index / kBlockCells);
-    }
+    handover_.changedIn()[index / Handover::kBlockCells].store(
+        handover_.turn.load(std::memory_order_relaxed), std::memory_order_relaxed);
   }
-  /// One changed block, which then counts as unchanged. Empty if there is none.
-  [[nodiscard]] std::span<const Cell> takeChange();
 
  private:
-  static constexpr uint32_t kBlockCells = 256;
-
   void advance();
   bool grow();
   void evict(Cell& cell);
 
   Storage& storage_;
+  Handover& handover_;
   std::function<void(std::error_code)> on_full_;
   Header* header_;
   Cell* cells_;
@@ -82,8 +74,6 @@ class Ring {
   uint32_t laps_ = 0;
   uint32_t lent_ = 0;
   bool crowded_ = false;
-  std::vector<bool> is_changed_;  // by block; empty unless changes are tracked
-  std::vector<uint32_t> changed_;
 };
 
 }  // namespace commlens::record

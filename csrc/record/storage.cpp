@@ -2,66 +2,69 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 namespace commlens::record {
 
-std::unique_ptr<Storage> Storage::inMemory(size_t limit_bytes) {
-  std::unique_ptr<Storage> storage(new Storage(limit_bytes));
-  storage->map(MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
-  return storage;
-}
-
-std::unique_ptr<Storage> Storage::inFile(const std::filesystem::path& path, size_t limit_bytes) {
-  std::unique_ptr<Storage> storage(new Storage(limit_bytes));
-  std::filesystem::create_directories(path.parent_path());
-  const auto hidden = path.parent_path() / ("." + path.filename().string());
-  // O_EXCL, since truncating a record that is in use would be a SIGBUS in its writer.
-  storage->fd_ = open(hidden.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (storage->fd_ < 0) {
-    throw std::system_error(errno, std::generic_category());
+std::error_code allocate(int fd, size_t from, size_t to) {
+  rlimit limit{};
+  int error = getrlimit(RLIMIT_FSIZE, &limit) == 0 && to > limit.rlim_cur ? EFBIG : EINTR;
+  while (error == EINTR) {
+    error = posix_fallocate(fd, static_cast<off_t>(from), static_cast<off_t>(to - from));
   }
-  storage->path_ = path;
-  storage->hidden_path_ = hidden;
-  storage->map(MAP_SHARED);
-  return storage;
+  return {error, std::generic_category()};
 }
 
-void Storage::map(int flags) {
-  void* address = mmap(nullptr, limit_bytes_, PROT_READ | PROT_WRITE, flags, fd_, 0);
+std::unique_ptr<Storage> Storage::inMemory(size_t limit_bytes) {
+  return std::make_unique<Storage>(limit_bytes, Descriptor(), Descriptor());
+}
+
+std::unique_ptr<Storage> Storage::shared(size_t limit_bytes) {
+  Descriptor record(memfd_create("commlens", MFD_CLOEXEC));
+  Descriptor handover(memfd_create("commlens-handover", MFD_CLOEXEC));
+  if (const auto error = allocate(handover.get(), 0, Handover::bytesFor(limit_bytes))) {
+    throw std::system_error(error);
+  }
+  return std::make_unique<Storage>(limit_bytes, std::move(record), std::move(handover));
+}
+
+Storage::Storage(size_t limit_bytes, Descriptor record, Descriptor handover)
+    : limit_bytes_(limit_bytes),
+      record_fd_(std::move(record)),
+      handover_fd_(std::move(handover)),
+      record_(map(record_fd_.get(), limit_bytes)),
+      handover_(map(handover_fd_.get(), Handover::bytesFor(limit_bytes))) {}
+
+Storage::Mapping Storage::map(int fd, size_t bytes) {
+  const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
   if (address == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category());
   }
-  data_ = static_cast<std::byte*>(address);
-  madvise(address, limit_bytes_, MADV_DONTFORK);
+  madvise(address, bytes, MADV_DONTFORK);
+  return {static_cast<std::byte*>(address), {bytes}};
 }
 
-Storage::~Storage() {
-  if (data_ != nullptr) {
-    munmap(data_, limit_bytes_);
-  }
-  if (!hidden_path_.empty()) {
-    unlink(hidden_path_.c_str());
-  }
-  abandon();
+void Storage::Unmap::operator()(std::byte* data) const {
+  munmap(data, bytes);
 }
 
 std::error_code Storage::reserve(size_t bytes) {
-  if (fd_ < 0 || bytes <= reserved_bytes_) {
+  if (const int refusal = handover().refusal; refusal != 0 && bytes > handover().granted_bytes) {
+    return {refusal, std::generic_category()};
+  }
+  if (recordFd() < 0 || bytes <= reserved_bytes_) {
     return {};
   }
   const std::scoped_lock lock(reserving_);
   if (bytes > reserved_bytes_) {
-    int error = EINTR;
-    while (error == EINTR) {
-      error = posix_fallocate(fd_, static_cast<off_t>(reserved_bytes_),
-                              static_cast<off_t>(bytes - reserved_bytes_));
-    }
-    if (error != 0) {
-      return {error, std::generic_category()};
+    if (const auto error = allocate(recordFd(), reserved_bytes_, bytes)) {
+      return error;
     }
     reserved_bytes_ = bytes;
   }
@@ -73,22 +76,13 @@ void Storage::populate(size_t from, size_t to) const {
   from -= from % static_cast<size_t>(getpagesize());
   to = std::min<size_t>(to, reserved_bytes_);
   if (from < to) {
-    madvise(data_ + from, to - from, kPopulateWrite);
-  }
-}
-
-void Storage::reveal() {
-  if (!hidden_path_.empty()) {
-    std::filesystem::rename(hidden_path_, path_);
-    hidden_path_.clear();
+    madvise(data() + from, to - from, kPopulateWrite);
   }
 }
 
 void Storage::abandon() {
-  if (fd_ >= 0) {
-    close(fd_);
-    fd_ = -1;
-  }
+  record_fd_ = {};
+  handover_fd_ = {};
 }
 
 }  // namespace commlens::record

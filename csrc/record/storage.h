@@ -2,52 +2,59 @@
 
 #include <atomic>
 #include <cstddef>
-#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <system_error>
 
+#include "record/handover.h"
+#include "record/system.h"
+
 namespace commlens::record {
 
-/// The memory of one record: a mapped file, or anonymous pages. The whole limit is mapped at once,
-/// so addresses never move, but only what reserve() has granted may be touched. A forked child
-/// does not inherit the mapping. Any thread may reserve and populate.
+/// The memory of one record, and its handover. The whole limit is mapped at once, so addresses
+/// never move, but only what reserve() has granted may be touched. A forked child does not inherit
+/// the mappings. Any thread may reserve and populate.
 class Storage {
  public:
-  /// Both throw std::system_error.
+  /// All three throw std::system_error.
   static std::unique_ptr<Storage> inMemory(size_t limit_bytes);
-  /// The file is hidden from readers until reveal().
-  static std::unique_ptr<Storage> inFile(const std::filesystem::path& path, size_t limit_bytes);
+  /// In memory too, but with descriptors by which a keeper can map it.
+  static std::unique_ptr<Storage> shared(size_t limit_bytes);
+  /// Without a descriptor, each part is in anonymous pages.
+  Storage(size_t limit_bytes, Descriptor record, Descriptor handover);
 
-  Storage(const Storage&) = delete;
-  Storage& operator=(const Storage&) = delete;
-  ~Storage();
-
-  /// Makes the first `bytes` safe to write. Without this, a full disk would be a SIGBUS.
+  /// Makes the first `bytes` safe to write. It refuses what the keeper's disk is known to.
   [[nodiscard]] std::error_code reserve(size_t bytes);
   /// Takes the page faults that writing to these bytes would, as far as they are reserved.
   void populate(size_t from, size_t to) const;
-  /// Gives the file its name, once it has a header. Throws std::system_error.
-  void reveal();
-  /// In a forked child, lets go of the parent's file.
+  /// In a forked child, lets go of the parent's memory.
   void abandon();
 
-  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::byte* data() const { return record_.get(); }
+  [[nodiscard]] Handover& handover() const { return *reinterpret_cast<Handover*>(handover_.get()); }
   [[nodiscard]] size_t limitBytes() const { return limit_bytes_; }
-  /// Empty for anonymous memory.
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] int recordFd() const { return record_fd_.get(); }
+  [[nodiscard]] int handoverFd() const { return handover_fd_.get(); }
 
  private:
-  explicit Storage(size_t limit_bytes) : limit_bytes_(limit_bytes) {}
-  void map(int flags);
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* data) const;
+  };
+  using Mapping = std::unique_ptr<std::byte, Unmap>;
+  static Mapping map(int fd, size_t bytes);
 
   size_t limit_bytes_;
+  Descriptor record_fd_;
+  Descriptor handover_fd_;
+  Mapping record_;
+  Mapping handover_;
   std::atomic<size_t> reserved_bytes_ = 0;
-  std::mutex reserving_;  // where glibc emulates it, allocating writes zeros
-  std::byte* data_ = nullptr;
-  int fd_ = -1;
-  std::filesystem::path path_;
-  std::filesystem::path hidden_path_;
+  std::mutex reserving_;
 };
+
+/// Makes bytes of a file safe to write through a mapping. Past the limit on the size of files it
+/// returns an error, where the kernel would send SIGXFSZ.
+[[nodiscard]] std::error_code allocate(int fd, size_t from, size_t to);
 
 }  // namespace commlens::record

@@ -1,7 +1,6 @@
 #include "record/writer.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "record/clock.h"
@@ -25,32 +24,12 @@ uint64_t withMoment(EventBody& event, uint64_t stamp, Moment moment, std::option
   return has_moment.with(stamp, true);
 }
 
-constexpr int kBlocksPerTurn = 8;
-
-/// Under the writer's lock, which some fields are written without.
-Header copyOf(Header& header) {
-  return {.magic = header.magic,
-          .version = header.version,
-          .identity_bytes = header.identity_bytes,
-          .cells = header.cells,
-          .events = header.events,
-          .steps = header.steps,
-          .heartbeat_ns = std::atomic_ref(header.heartbeat_ns),
-          .heartbeat_unix_ns = std::atomic_ref(header.heartbeat_unix_ns),
-          .state = std::atomic_ref(header.state),
-          .exit_code = std::atomic_ref(header.exit_code),
-          .pause = std::atomic_ref(header.pause),
-          .sampling = std::atomic_ref(header.sampling),
-          .sampled_ns = header.sampled_ns,
-          .sample_period_ns = header.sample_period_ns,
-          .identity = header.identity};
-}
-
 }  // namespace
 
 Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
                std::function<void(std::error_code)> on_full)
     : storage_(std::move(storage)),
+      mutex_(storage_->handover().turn),
       ring_(*storage_, std::move(on_full)),
       calls_(ring_),
       shared_(ring_),
@@ -65,7 +44,6 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       static_cast<uint32_t>(identity.copy(header.identity.data(), header.identity.size()));
   header.exit_code = kUnknownExitCode;
   beat();
-  storage_->reveal();
 }
 
 Ticket Writer::begin(const Launch& launch) {
@@ -364,30 +342,6 @@ void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_
   samples_.add(samples, last_ns, now_ns);
   publish(ring_.header().sample_period_ns, period_ns);
   publish(ring_.header().sampled_ns, now_ns);
-}
-
-void Writer::trackChanges() {
-  const std::scoped_lock lock(mutex_);
-  ring_.trackChanges();
-}
-
-Changes Writer::takeChanges() {
-  Changes changes;
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    // A few at once, so that a job that changes a block between any two turns can't keep us here.
-    for (int taken = 0; taken < kBlocksPerTurn; ++taken) {
-      const std::span<const Cell> block = ring_.takeChange();
-      if (block.empty()) {
-        changes.header = copyOf(ring_.header());
-        return changes;
-      }
-      changes.blocks[static_cast<uint32_t>(block.data() - &ring_[0])].assign(block.begin(),
-                                                                             block.end());
-    }
-    lock.unlock();
-    std::this_thread::yield();
-  }
 }
 
 void Writer::markPause(Pause pause) {

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "record/brief_mutex.h"
 #include "record/definition_index.h"
 #include "record/definitions.h"
 #include "record/fingerprint.h"
@@ -22,6 +20,7 @@
 #include "record/stack.h"
 #include "record/storage.h"
 #include "record/totals.h"
+#include "record/turn_lock.h"
 
 namespace commlens::record {
 
@@ -80,12 +79,6 @@ struct Ticket {
   uint64_t number = 0;
 };
 
-/// What brings a copy of a record to the state that the record had at one instant.
-struct Changes {
-  Header header{};
-  std::map<uint32_t, std::vector<Cell>> blocks;  // by their first cell
-};
-
 /// Writes one record. Any thread may call it. Other processes read it without a lock, and a kill
 /// at any instruction leaves it readable.
 class Writer {
@@ -125,10 +118,6 @@ class Writer {
   /// As SampleLog::add(). `period_ns` is the mean time between two looks.
   void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
                   int64_t period_ns);
-
-  void trackChanges();
-  /// Those since the last call. It holds the lock for about 100 KB at a time.
-  [[nodiscard]] Changes takeChanges();
 
   // These take no lock, so they are safe while the process exits.
   void beat();
@@ -171,7 +160,7 @@ class Writer {
 
   std::unique_ptr<Storage> storage_;
   std::atomic<bool> abandoned_ = false;
-  BriefMutex mutex_;
+  TurnLock mutex_;
   Ring ring_;
   DefinitionIndex calls_;
   DefinitionIndex shared_;  // apart, so that a flood of new shapes doesn't evict the groups

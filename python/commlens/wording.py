@@ -1,9 +1,9 @@
 """Figures and names as people read them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-_LISTED_RUNS = 8
+_LISTED_RUNS, _LISTED_HOSTS = 8, 4
 
 
 def plural(count: int, noun: str) -> str:
@@ -71,3 +71,8 @@ def runs_text(noun: str, runs: list[range]) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
+def hosts_text(hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - _LISTED_HOSTS:,} more" if len(hosts) > _LISTED_HOSTS else ""
+    return ", ".join(hosts[:_LISTED_HOSTS]) + more

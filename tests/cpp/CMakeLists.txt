@@ -22,6 +22,8 @@ target_link_libraries(simulated_torch PRIVATE
 # clang-tidy would check a file once for each target that has it.
 if(CMAKE_EXPORT_COMPILE_COMMANDS)
   set(core_sources)
+else()
+  list(APPEND core_sources "${PROJECT_SOURCE_DIR}/csrc/keeper/record_copy.cpp")
 endif()
 
 # What needs no torch can be built whole under each sanitizer.

@@ -3,15 +3,14 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "keeper/record_copy.h"
 #include "record/heartbeat.h"
-#include "record/mirror.h"
 #include "record_view.h"
 
 namespace commlens::record {
@@ -339,7 +338,6 @@ class FileTest : public WriterTest {
  protected:
   void SetUp() override {
     std::filesystem::create_directories(directory_);
-    std::signal(SIGXFSZ, SIG_IGN);
     getrlimit(RLIMIT_FSIZE, &limit_);
   }
   void TearDown() override {
@@ -351,48 +349,18 @@ class FileTest : public WriterTest {
     setrlimit(RLIMIT_FSIZE, &limit);
   }
 
-  std::filesystem::path directory_ = testing::TempDir() + "commlens-" + std::to_string(getpid());
-  std::filesystem::path path_ = directory_ / "record";
-  rlimit limit_{};
-};
-
-TEST_F(FileTest, TheFileIsGrownAheadOfTheWriter) {
-  open(Storage::inFile(directory_ / "record", size_t{16} << 20));
-  run(kSmallCells - 100, 4);
-  EXPECT_LE(std::filesystem::file_size(directory_ / "record"), kSmall);
-
-  writer_->prepare();
-  const auto prepared_bytes = std::filesystem::file_size(directory_ / "record");
-  run(4 * kSmallCells, 4);
-  EXPECT_GT(view().header().cells, 4 * kSmallCells);
-  EXPECT_EQ(std::filesystem::file_size(directory_ / "record"), prepared_bytes);
-  expectEveryEventWhole();
-}
-
-TEST_F(FileTest, TheFileGrowsWithUseUpToItsLimit) {
-  constexpr size_t kLimit = size_t{1} << 20;
-  open(Storage::inFile(path_, kLimit));
-  EXPECT_LE(std::filesystem::file_size(path_), kSmall);
-  run(50'000, 4);
-  EXPECT_GT(std::filesystem::file_size(path_), kLimit - kCellBytes);
-  EXPECT_LE(std::filesystem::file_size(path_), kLimit);
-  EXPECT_TRUE(full_.empty());
-}
-
-TEST_F(FileTest, AFileThatCannotGrowWrapsAtTheSizeItHas) {
-  limitFilesTo(2 * kSmall);
-  open(Storage::inFile(path_, size_t{64} << 20));
-  run(10 * kSmallCells, 4);
-  EXPECT_EQ(full_.size(), 1U);
-  EXPECT_EQ(events().back().number(), (10 * kSmallCells) - 1);
-}
-
-TEST_F(FileTest, AMirrorCatchesUpWithGrowthWrapsAndLateEnds) {
-  open(Storage::inFile(path_, 8 * kSmall));
-  const Ticket late = begin(7);
-  const auto mirrored_events = [&] {
-    std::ifstream file(path_.string() + ".live", std::ios::binary);
-    file.seekg(kHeaderBytes);
+  /// As a keeper has it: mapped a second time.
+  void share(size_t limit_bytes) {
+    open(Storage::shared(limit_bytes));
+    const Storage& own = writer_->storage();
+    shared_ = std::make_unique<Storage>(limit_bytes, Descriptor(dup(own.recordFd())),
+                                        Descriptor(dup(own.handoverFd())));
+    copy_ = std::make_unique<RecordCopy>(*shared_, path_, false);
+  }
+  [[nodiscard]] std::pair<Header, std::vector<Cell>> copied() const {
+    std::ifstream file(path_, std::ios::binary);
+    Header header{};
+    file.read(reinterpret_cast<char*>(&header), sizeof(header));
     std::vector<Cell> cells;
     for (Cell cell{}; file.read(reinterpret_cast<char*>(&cell), sizeof(cell));) {
       if (cell.kind() == Kind::kEvent) {
@@ -400,36 +368,91 @@ TEST_F(FileTest, AMirrorCatchesUpWithGrowthWrapsAndLateEnds) {
       }
     }
     std::ranges::sort(cells, {}, &Cell::number);
-    return cells;
-  };
-  const auto catches_up = [&] {
-    const auto same = [](const Cell& one, const Cell& other) {
-      return one.stamp == other.stamp && one.event.moment_low == other.event.moment_low;
-    };
-    for (int tries = 0; tries < 2000; ++tries) {
-      if (std::ranges::equal(mirrored_events(), events(), same)) {
-        return true;
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    return false;
-  };
-  {
-    const Heartbeat heartbeat(*writer_);
-    const Mirror mirror(
-        *writer_, [](std::error_code error) { FAIL() << error.message(); },
-        std::chrono::milliseconds(1));
-    run(20 * kSmallCells, 4);
-    EXPECT_TRUE(catches_up());
-    finish(late, 9000);
-    EXPECT_TRUE(catches_up());
+    return {header, cells};
   }
-  EXPECT_FALSE(std::filesystem::exists(path_.string() + ".live"));
+  [[nodiscard]] bool isUpToDate() const {
+    return std::ranges::equal(copied().second, events(), [](const Cell& one, const Cell& other) {
+      return one.stamp == other.stamp && one.event.moment_low == other.event.moment_low;
+    });
+  }
+
+  std::unique_ptr<Storage> shared_;
+  std::unique_ptr<RecordCopy> copy_;
+  std::filesystem::path directory_ = testing::TempDir() + "commlens-" + std::to_string(getpid());
+  std::filesystem::path path_ = directory_ / "record";
+  rlimit limit_{};
+};
+
+TEST_F(FileTest, TheFileGrowsWithUseUpToItsLimit) {
+  constexpr size_t kLimit = size_t{1} << 20;
+  share(kLimit);
+  EXPECT_LE(std::filesystem::file_size(path_), kSmall);
+  run(50'000, 4);
+  copy_->update(Keeping::kFinal);
+  EXPECT_GT(std::filesystem::file_size(path_), kLimit - kCellBytes);
+  EXPECT_LE(std::filesystem::file_size(path_), kLimit);
+  EXPECT_TRUE(full_.empty());
+}
+
+TEST_F(FileTest, SpaceThatWasSetAsideIsGivenBackAtTheEnd) {
+  share(size_t{16} << 20);
+  copy_->reserveAhead();
+  EXPECT_GT(std::filesystem::file_size(path_), 8 * kSmall);
+  copy_->update(Keeping::kFinal);
+  EXPECT_LE(std::filesystem::file_size(path_), kSmall);
+}
+
+TEST_F(FileTest, ARecordWhoseFileCannotGrowWrapsAtTheSizeItHas) {
+  share(size_t{64} << 20);
+  limitFilesTo(2 * kSmall);
+  copy_->reserveAhead();
+  limitFilesTo(limit_.rlim_cur);
+  run(10 * kSmallCells, 4);
+  copy_->update(Keeping::kLive);
+  EXPECT_EQ(full_.size(), 1U);
+  EXPECT_EQ(view().header().cells, kSmallCells);
+  EXPECT_EQ(copied().second.back().number(), (10 * kSmallCells) - 1);
+}
+
+TEST_F(FileTest, AFileThatTheRecordHasOutgrownStaysWholeAndCatchesUpLater) {
+  share(size_t{64} << 20);
+  run(5, 4);
+  copy_->update(Keeping::kLive);
+  run(2 * kSmallCells, 4);
+  limitFilesTo(2 * kSmall);
+  EXPECT_THROW(copy_->update(Keeping::kLive), std::system_error);
+  EXPECT_EQ(copied().first.keeping, Keeping::kBehind);
+  EXPECT_EQ(copied().second.size(), 5U);
+  limitFilesTo(limit_.rlim_cur);
+  copy_->update(Keeping::kLive);
+  EXPECT_TRUE(isUpToDate());
+}
+
+TEST_F(FileTest, TheFileFollowsGrowthWrapsLateEndsAndATruncation) {
+  share(8 * kSmall);
+  const Ticket late = begin(7);
+  {
+    const std::jthread keeper([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        copy_->update(Keeping::kLive);
+      }
+    });
+    run(20 * kSmallCells, 4);
+  }
+  copy_->update(Keeping::kLive);
+  EXPECT_TRUE(isUpToDate());
+  finish(late, 9000);
+  copy_->update(Keeping::kLive);
+  EXPECT_TRUE(isUpToDate());
+  std::filesystem::resize_file(path_, 0);
+  copy_->update(Keeping::kLive);
+  EXPECT_TRUE(isUpToDate());
 }
 
 TEST_F(FileTest, AFileThatCannotBeMadeLeavesNothingBehind) {
+  open(Storage::inMemory(kSmall));
   limitFilesTo(100);
-  EXPECT_THROW(open(Storage::inFile(path_, kSmall)), std::system_error);
+  EXPECT_THROW(RecordCopy(writer_->storage(), path_, false), std::system_error);
   EXPECT_TRUE(std::filesystem::is_empty(directory_));
 }
 

@@ -381,7 +381,7 @@ def test_a_long_checkpoint_is_only_suspected_and_then_gone(start, tmp_path):
     assert job.findings() == ()
 
 
-def test_a_reader_on_another_host_reads_the_mirrors(start, tmp_path):
+def test_a_reader_on_another_host_tells_running_stopped_and_killed_apart(start, tmp_path):
     (tmp_path / "boot_id").write_text("another host")
     mount = f"mount --bind {tmp_path}/boot_id /proc/sys/kernel/random/boot_id"
     elsewhere = ["unshare", "-r", "--mount", "sh", "-c", f'{mount} && exec "$@"', "-"]
@@ -390,33 +390,19 @@ def test_a_reader_on_another_host_reads_the_mirrors(start, tmp_path):
 
     def check_from_elsewhere(directory):
         command = [sys.executable, "-m", "commlens", "check", "--json", "--stuck-after", STUCK_S]
-        result = json.loads(cli.run(*elsewhere, *command, directory, status=1).stdout)
-        return [(f["kind"], f["ranks"]) for f in result["findings"]], result["states"]
+        result = json.loads(cli.run(*elsewhere, *command, directory, status=None).stdout)
+        return sorted((f["kind"], f["ranks"]) for f in result["findings"]), result["states"]
 
     def program(rank):
         pair = dist.new_group([0, 1])
         all_reduce(group=pair) if rank == 0 else time.sleep(FOR_EVER_S)
 
     job = start(program, COMMLENS_MIRROR=1)
-    # That host has seen nothing of the records themselves, which the kernel has yet to flush.
-    (seen := tmp_path / "seen").mkdir()
-    wait_until(lambda: len(list(tmp_path.glob("rank-*.live"))) == 3)
-    for mirror in tmp_path.glob("rank-*.live"):
-        os.link(mirror, seen / mirror.name)
-        (seen / mirror.stem).write_bytes(bytes(65536))
-    wait_until(lambda: commlens.load(*seen.glob("*.live")).check(STUCK_S).findings)
-    assert check_from_elsewhere(seen) == ([("missing", [1])], {"running": [0, 1, 2]})
+    wait_until(lambda: len(list(tmp_path.glob("rank-*"))) == 3 and job.findings())
+    hang = [("missing", [1])], {"running": [0, 1, 2]}
+    wait_until(lambda: check_from_elsewhere(tmp_path) == hang)
 
     job.kill([2])
-    findings, states = check_from_elsewhere(tmp_path)
-    assert sorted(findings) == [("dead", [2]), ("missing", [1])]
-    assert states == {"running": [0, 1], "killed": [2]}
-
-
-def test_a_mirror_goes_when_its_process_exits(start, tmp_path):
-    def program(rank):
-        wait_until(lambda: list(tmp_path.glob("rank-*.live")))
-        os._exit(0)
-
-    start(program, size=1, COMMLENS_MIRROR=1).processes[0].join()
-    assert [path.suffix for path in tmp_path.iterdir()] == [".commlens"]
+    os.kill(job.processes[1].pid, signal.SIGSTOP)
+    after = [("dead", [2]), ("missing", [1])], {"running": [0], "stopped": [1], "killed": [2]}
+    wait_until(lambda: check_from_elsewhere(tmp_path) == after)

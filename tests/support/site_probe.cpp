@@ -6,6 +6,10 @@
 #include "python/libraries.h"
 #include "python/sampler.h"
 
+#ifndef KEEPER
+#define KEEPER "commlens-keeper"
+#endif
+
 using commlens::Recorder;
 
 /// Needs the GIL.
@@ -13,7 +17,7 @@ extern "C" void probe_setup(const char* directory, const char* plumbing, const c
   commlens::python::setLibraries({.plumbing = {plumbing}, .standard_library = stdlib});
   commlens::python::attachToInterpreter();
   Recorder::get().configure(
-      {.directory = directory, .start_sampler = commlens::python::startSampler});
+      {.directory = directory, .keeper = KEEPER, .start_sampler = commlens::python::startSampler});
 }
 
 /// Records an op from this thread's stack.

@@ -1,4 +1,8 @@
 // A C interface to the record writer, for Python's ctypes. -1 stands for null.
+#include <fcntl.h>
+
+#include <filesystem>
+
 #include "record/writer.h"
 
 namespace {
@@ -15,8 +19,13 @@ std::optional<int64_t> given(int64_t value) {
 extern "C" {
 
 Writer* shim_open(const char* path, size_t limit_bytes, const char* identity, size_t length) {
-  return new Writer(commlens::record::Storage::inFile(path, limit_bytes), {identity, length},
-                    [](std::error_code) {});
+  // Straight into the file, since thousands of simulated ranks can't each have a keeper.
+  namespace record = commlens::record;
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path());
+  record::Descriptor file(open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  return new Writer(
+      std::make_unique<record::Storage>(limit_bytes, std::move(file), record::Descriptor()),
+      {identity, length}, [](std::error_code) {});
 }
 
 void shim_close(Writer* writer, int32_t exit_code) {

@@ -1,11 +1,13 @@
 """`commlens run`, on scripts that know nothing of commlens."""
 
 import os
+import pty
 import shutil
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import commlens
@@ -128,16 +130,44 @@ def test_the_exit_status_and_standard_streams_are_the_commands(tmp_path):
     assert done.stderr == "commlens: can't run no-such-command: No such file or directory\n"
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_signals_are_passed_on(tmp_path, sent):
-    source = f"""if True:
-        import signal, sys, time
-        signal.signal({int(sent)}, lambda number, _: sys.exit(100 + number))
-        print("ready", flush=True)
-        time.sleep(60)
-    """
-    command = [cli.COMMLENS, "run", "-o", tmp_path, sys.executable, "-c", source]
+COUNTS_SIGNALS = """if True:
+    import os, signal, sys
+    awaited = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    print(os.getpid(), flush=True)
+    while True:
+        received = [signal.sigwait(awaited)]
+        while more := signal.sigtimedwait(awaited, 0.4):
+            received.append(more.si_signo)
+        print(*map(int, received), flush=True)
+"""
+
+
+def test_the_job_gets_each_signal_once_and_dies_with_us(tmp_path):
+    terminal, theirs = pty.openpty()
+    command = ["setsid", "--ctty", cli.COMMLENS, "run", "-o", tmp_path, sys.executable, "-c"]
+    with subprocess.Popen([*command, COUNTS_SIGNALS], stdin=theirs, stdout=subprocess.PIPE) as run:
+        try:
+            job = psutil.Process(int(run.stdout.readline()))
+
+            def to_each_process(_, number):
+                for process in [run, *job.parent().children()]:
+                    process.send_signal(number)
+
+            for send in (os.kill, os.killpg, to_each_process):
+                for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+                    send(run.pid, number)
+                    assert run.stdout.readline() == b"%d\n" % number, send
+            os.write(terminal, b"\x03")
+            assert run.stdout.readline() == b"%d\n" % signal.SIGINT
+        finally:
+            run.kill()
+        assert run.stdout.read() == b""  # nothing is left that holds it open
+
+
+def test_a_signal_that_ends_the_job_gives_its_status(tmp_path):
+    command = [cli.COMMLENS, "run", "-o", tmp_path, "sh", "-c", "echo; exec sleep 60"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"ready\n"
-        os.kill(process.pid, sent)
-        assert process.wait(60) == 100 + sent
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == -signal.SIGTERM

@@ -1,6 +1,7 @@
 """`commlens run` and `commlens top` on jobs that stick or fail, under a real launcher."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -8,11 +9,13 @@ import select
 import signal
 import struct
 import subprocess
+import sys
 import termios
 import time
 
 import pytest
 
+import commlens
 from support import cli
 from support.ranks import wait_until
 
@@ -56,7 +59,6 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
         tmp_path / "out",
         tmp_path / "log",
     )
-    out.mkdir()
     top = Terminal(cli.COMMLENS, "top", out, "--stuck-after", "1", "--interval", "0.5")
     top.expect("Waiting for the job")
     command = [cli.COMMLENS, "run", "-o", out, "--stuck-after", "2", "--", *cli.TORCHRUN]
@@ -75,6 +77,10 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
         top.expect(r"running\. A step takes .*\s+(Rank 1 holds|No straggler)")
         assert "3 ranks: 3 running." in cli.commlens_cli("top", out).stdout
 
+        (tmp_path / "hang").touch()
+        wait_until(lambda: log.read_text().count("waiting:     ranks 0, 2 for") == 2)
+        (tmp_path / "hang").unlink()
+
         (tmp_path / "die").touch()
         assert run.wait(90) == 1
         top.expect("dead: Rank 1 was killed")
@@ -84,9 +90,81 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
             process.send_signal(signal.SIGTERM)
             process.wait(60)
     stuck, failed = log.read_text().split("commlens: the command failed.")
-    assert stuck.count("commlens: the job looks stuck, and is left running.") == 1
+    assert stuck.count("commlens: the job looks stuck, and is left running.") == 2
     assert "dead: Rank 1 was killed" in failed and "ended after: ranks 0, 2, not at fault" in failed
 
 
-def test_top_needs_a_directory(tmp_path):
+def test_one_screen_of_top_needs_a_directory(tmp_path):
     assert "does not exist" in cli.commlens_cli("top", tmp_path / "none", status=2).stderr
+
+
+FORKED = """
+    import os, signal, sys, time, torch, torch.distributed as dist
+
+    def main(rank):
+        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+        other = dist.new_group([0, 1])
+        signal.signal(signal.SIGTERM, lambda *_: open(f"term-{rank}", "a").write("x"))
+        for _ in range(5):
+            dist.all_reduce(torch.ones(1))
+        open("stuck", "w").close()
+        if sys.argv[1] == "deadlock":
+            dist.barrier(group=other if rank else None)
+        while rank:
+            time.sleep(0.05)
+        dist.barrier()
+
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "stuck_after_s", "said"),
+    [("deadlock", 600, "deadlock:"), ("absence", 6, "suspected")],
+)
+def test_a_hung_job_is_ended_at_once_only_if_that_is_sure(tmp_path, fault, stuck_after_s, said):
+    script = cli.write_script(tmp_path / "$(touch hacked).py", FORKED)
+    options = [
+        "--on-hang=kill",
+        "--grace=1",
+        f"--stuck-after={stuck_after_s}",
+        "--on-finding=cat >>told",
+    ]
+    command = ["run", "-o", "out", *options, "--", sys.executable, script, fault]
+    errors = cli.commlens_cli(*command, cwd=tmp_path, status=75).stderr
+    took_s = time.time() - (tmp_path / "stuck").stat().st_mtime
+    assert took_s > 6 if fault == "absence" else took_s < 100
+    assert f"is being ended. `commlens check out` says:\n\n{said}" in errors
+    told = [json.loads(line) for line in (tmp_path / "told").read_text().splitlines()]
+    [finding] = [each for each in told if each["type"] == "finding"]
+    assert "$(touch hacked).py" in finding["site"] and not (tmp_path / "hacked").exists()
+    assert fault == "deadlock" or (tmp_path / "term-1").read_text() == "x"
+    after = commlens.load(tmp_path / "out").check()
+    assert after.states == {"killed": (0, 1)} and after.findings[0].kind == finding["kind"]
+
+
+def test_top_follows_a_restart_as_json(tmp_path):
+    source = """
+        import os, sys, time, torch, torch.distributed as dist
+        restart, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}{restart}", rank=rank, world_size=2)
+        while not os.path.exists(f"{sys.argv[1]}-seen-{restart + 1}"):
+            time.sleep(0.05)
+        dist.barrier()
+        os._exit(restart == 0 and rank == 1)
+    """
+    launch = [*cli.TORCHRUN, "--nproc-per-node=2", "--max-restarts=1"]
+    launch += [cli.write_script(tmp_path / "train.py", source), tmp_path / "meet"]
+    out, looks = tmp_path / "out", []
+    with (
+        subprocess.Popen([cli.COMMLENS, "top", out, "--json"], stdout=subprocess.PIPE) as top,
+        subprocess.Popen([cli.COMMLENS, "run", "-o", out, "--", *launch]),
+    ):
+        for look in map(json.loads, top.stdout):
+            looks.append(look)
+            if look["states"] == {"running": 2}:
+                (tmp_path / f"meet-seen-{look['attempt']}").touch()
+    assert (looks[-1]["attempt"], looks[-1]["states"], top.returncode) == (2, {"exited": 2}, 0)
+    assert [(rank["host"], rank["op"]) for rank in looks[-1]["ranks"]] == [
+        (os.uname().nodename, "barrier")
+    ] * 2

@@ -62,6 +62,23 @@ def test_hosts_may_differ_in_their_clocks_and_restart_counts(record, tmp_path):
     assert ops(tmp_path) == [(0, "only"), (1, "only")]
 
 
+def test_a_quick_restart_on_a_new_host_does_not_fill_the_gap_of_a_lost_one(writers, tmp_path):
+    began_ns = time.time_ns() - 1000 * SECOND
+    for rank, host, op, start_s, end_s in [
+        (0, "a", "first", 0, 100),
+        (1, "new", "second", 108, 200),
+        (0, "a", "second", 110, 200),
+    ]:
+        times = dict.fromkeys(["started_unix_ns", "created_unix_ns"], began_ns + start_s * SECOND)
+        writer = writers.open(tmp_path, rank=rank, world_size=2, host=host, **times)
+        writer.run(op, seq=1)
+        writer.leave(end_s * SECOND, 0, began_ns)
+    assert (ops(tmp_path, attempt=1), ops(tmp_path)) == (
+        [(0, "first")],
+        [(0, "second"), (1, "second")],
+    )
+
+
 def test_a_copy_is_not_another_attempt(record, tmp_path):
     shutil.copy(record(0, "only", world_size=1), tmp_path / "backup.commlens")
     assert (ops(tmp_path), commlens.load(tmp_path).warnings) == ([(0, "only")], ())

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from commlens.readers.record_file import read_record
+from commlens.readers.record_file import open_record, read_record
 from commlens.record.events import events_of
 from support.cli import ROOT
 
@@ -55,7 +55,7 @@ def written(writers, write, **options):
         with writers.open(Path(directory), **options) as writer:
             write(writer)
         assert writer.path.stat().st_size <= options.get("limit_bytes", 2**20)
-        return read_record(writer.path)
+        return read_record(open_record(writer.path))
 
 
 @given(st.lists(ops, max_size=20))
@@ -150,7 +150,7 @@ def test_a_reader_never_sees_half_an_event_of_a_record_that_is_wrapping(writers,
     try:
         newest = set()
         while len(newest) < 100:
-            events = events_of(read_record(writer.path))
+            events = events_of(read_record(open_record(writer.path)))
             for event in events:
                 index = event.number
                 assert (event.launch_ns, event.seq, event.bytes) == (index, index, index)
@@ -191,6 +191,8 @@ def test_format_version_2_still_opens():
     )
     assert report.slowdowns[0].ranks == (1,)
     assert report.slowdowns[0].causes[0].function == "__getitem__"
-    set_up = read_record(next((ROOT / "tests/fixtures/format-2").glob("rank-1.*"))).set_up
+    set_up = read_record(
+        open_record(next((ROOT / "tests/fixtures/format-2").glob("rank-1.*")))
+    ).set_up
     assert (set_up.last.op, len(set_up.groups)) == ("destroy_process_group", 1)
     assert len(run.ranges.filter(name="augment", rank=1)) == 12

@@ -65,6 +65,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
     assert report["steps"] == pytest.approx(
         {"count": 5, "mean_s": 0.1, "source": "marked", "estimated": False}
         | {"wait_s": 0.01, "transfer_s": 0.01, "idle_s": 0.08, "blocked_s": 0.02, "overlapped_s": 0}
+        | {"exposed_s": 0.02}
         | {"warmup": 1, "median_s": 0.1, "p90_s": 0.1, "between_s": 0}
         | {"microbatches": None, "sure": True, "slower_from": None}
     )
@@ -75,7 +76,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         | {"dtype": "float32", "bytes": 10**6, "count": 5, "events": 10}
         | {"failed": 0, "pending": 0, "upper_bound": False}
         | {"duration_s": 0.02, "max_duration_s": 0.03, "total_duration_s": 0.1}
-        | {"wait_s": 0.01, "queue_s": 0, "transfer_s": 0.01}
+        | {"wait_s": 0.01, "queue_s": 0, "transfer_s": 0.01, "exposed_s": 0.1}
     )
     assert (
         bandwidths[:2]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commlens.readers.record_file import read_record
+from commlens.readers.record_file import open_record, read_record
 from commlens.record.image import without_events
 from commlens.record.samples import Samples
 
@@ -22,7 +22,7 @@ def written(writers, write, **options):
     with tempfile.TemporaryDirectory() as directory:
         with writers.open(Path(directory), **options) as writer:
             write(writer)
-        return read_record(writer.path)
+        return read_record(open_record(writer.path))
 
 
 def runs_of(samples, thread=0):

@@ -14,7 +14,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from commlens.readers.record_file import read_record
+from commlens.readers.record_file import open_record, read_record
 from commlens.record.events import events_of
 from commlens.record.layout import Sampling
 from commlens.record.samples import Samples
@@ -40,6 +40,10 @@ def find_python(version):
 def build(tmp_path_factory):
     """Makes the probe for a Python. Only one file depends on that, so the rest is compiled once."""
 
+    keeper = tmp_path_factory.mktemp("probe") / "commlens-keeper"
+    sources = [*(cli.ROOT / "csrc/keeper").glob("*.cpp"), cli.ROOT / "csrc/record/storage.cpp"]
+    cli.run("c++", "-std=c++20", f"-I{cli.ROOT / 'csrc'}", *sources, "-o", keeper)
+
     @functools.cache
     def common(flags):
         folders = (cli.ROOT / "csrc" / name for name in ("record", "process", "python"))
@@ -50,7 +54,9 @@ def build(tmp_path_factory):
                 f'#include "{path}"\n' for path in (*sorted(sources), SUPPORT / "site_probe.cpp")
             )
         )
-        return native.compile_library(whole.with_suffix(".o"), [whole], "-c", *flags)
+        return native.compile_library(
+            whole.with_suffix(".o"), [whole], "-c", f'-DKEEPER="{keeper}"', *flags
+        )
 
     @functools.cache
     def build(python, flags=(), defines=()):
@@ -64,7 +70,7 @@ def build(tmp_path_factory):
 
 def events_and_stacks(python, library, directory, **options):
     done = cli.run(python, "-I", SUPPORT / "site_cases.py", library, directory, **options)
-    [record] = map(read_record, directory.glob("*.commlens"))
+    [record] = (read_record(open_record(path)) for path in directory.glob("*.commlens"))
     return record, json.loads(done.stdout)
 
 
@@ -87,7 +93,7 @@ def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):
 
 
 def seconds_by_frame(path):
-    samples, seconds = Samples(read_record(path).image), Counter()
+    samples, seconds = Samples(read_record(open_record(path)).image), Counter()
     for thread in samples.threads:
         lengths_s = np.diff(thread.start_ns, append=samples.until_ns) / 1e9
         for cell, length_s in zip(thread.stack.tolist(), lengths_s, strict=True):
@@ -115,7 +121,8 @@ def test_the_sampler_survives_what_a_job_does_and_sees_it(build, version, flags,
     assert done.stderr == ""
 
     paths = sorted(
-        tmp_path.glob("*.commlens"), key=lambda path: read_record(path).header.created_ns
+        tmp_path.glob("*.commlens"),
+        key=lambda path: read_record(open_record(path)).header.created_ns,
     )
     parent, child = map(seconds_by_frame, paths)
     functions = Counter()

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 MODULE_FILE = "_commlens.so"
+KEEPER_FILE = "commlens-keeper"  # beside the module
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -111,6 +112,7 @@ def compile_to(binary: Path) -> None:
                         f"compiling the hook failed; the compiler's output is in {log}. "
                         "It needs torch 2.11 or newer, and g++ 11 or newer (CXX picks one)."
                     )
+        os.replace(Path(work, KEEPER_FILE), binary.with_name(KEEPER_FILE))
         os.replace(Path(work, MODULE_FILE), binary)
     log.unlink()
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from commlens.capture import device_timing, rendezvous, settings
+from commlens.capture.build import KEEPER_FILE
 from commlens.errors import warn
 
 Arguments = Mapping[str, Any]
@@ -86,8 +87,9 @@ class GroupWatcher:
 
     def _configure(self) -> None:
         extension, directory = self._extension, os.fsencode(settings.record_directory())
+        keeper = os.fsencode(os.path.join(os.path.dirname(extension.__file__), KEEPER_FILE))
         extension.configure(
-            directory, settings.buffer_bytes(), settings.mirror(), settings.sampler()
+            directory, settings.buffer_bytes(), keeper, settings.mirror(), settings.sampler()
         )
         extension.set_profiler_rows(settings.profiler_rows())
         device_timing.configure(extension)

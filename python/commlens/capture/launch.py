@@ -1,10 +1,15 @@
 """Runs a command so that every Python process under it records."""
 
 import contextlib
+import ctypes
 import os
+import re
 import resource
 import signal
-from collections.abc import Callable, Sequence
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,7 +23,9 @@ _PASSED_ON = {
     signal.SIGUSR2,
     signal.SIGALRM,
 }
-_SI_KERNEL = 0x80
+_AWAITED = {*_PASSED_ON, signal.SIGCHLD}
+_SET_PARENT_DEATH_SIGNAL = 1
+_SENDING_S = 0.05  # for a sender that goes through the processes one by one
 
 
 def recording_environment(directory: Path, nccl_plugin: str | None) -> dict[str, str]:
@@ -32,35 +39,79 @@ def recording_environment(directory: Path, nccl_plugin: str | None) -> dict[str,
     }
 
 
-def run(
-    command: Sequence[str], directory: Path, nccl_plugin: str | None, started: Callable[[], None]
-) -> int:
-    """Returns the command's exit status, or minus the signal that ended it.
-
-    Raises `OSError` if it can't be started. The signals that are passed on stay blocked, also in
-    any thread that `started` makes.
-    """
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
+def hold_signals() -> set[int | signal.Signals]:
+    """Blocks those that are passed on, also in any later thread. Returns the earlier mask."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, there would be no status
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    # Unlike subprocess, this keeps every inherited descriptor open: MPI launchers talk over one.
-    pid = os.posix_spawnp(
-        command[0],
-        list(command),
-        recording_environment(directory, nccl_plugin),
-        setsigmask=mask,
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores for its own sake
+    return signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+
+
+def start(
+    command: Sequence[str], directory: Path, nccl_plugin: str | None, mask: Iterable[int]
+) -> "Launched":
+    """`mask` is from `hold_signals`. Raises `OSError` if it can't be started."""
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def as_if_alone() -> None:
+        prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))  # the one that we can't pass on
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    environment = recording_environment(directory, nccl_plugin)
+    # MPI launchers talk over an inherited descriptor.
+    return Launched(
+        subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=as_if_alone)
     )
-    started()
-    while True:
-        received = signal.sigwaitinfo(awaited)
-        if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
-        elif received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
-            # The terminal sends Ctrl-C to the command too, and a second one often means "abort".
-            os.kill(pid, received.si_signo)
+
+
+class Launched:
+    """A command that gets each signal once, whether that is sent to us, to it or to both.
+
+    Nothing in a signal says whether the whole process group got it, as from a terminal, or every
+    process, as from Slurm. So a witness sits beside the command with its signals blocked. What is
+    pending there has reached the command too, for which a second one often means "abort".
+    """
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        self._process, self.pid = process, process.pid
+        self._witness = _start_witness()
+
+    def wait(self) -> int:
+        """Returns the command's exit status, or minus the signal that ended it."""
+        while (status := self._process.poll()) is None:
+            if (first := signal.sigwait(_AWAITED)) != signal.SIGCHLD:
+                self._pass_on(first)
+        _dismiss(self._witness)
+        return status
+
+    def _pass_on(self, first: int) -> None:
+        time.sleep(_SENDING_S)
+        received = {first}
+        while more := signal.sigtimedwait(_PASSED_ON, 0):
+            received.add(more.si_signo)
+        witness, self._witness = self._witness, _start_witness()
+        pending = _pending_in(witness.pid) if os.getpgid(self.pid) == os.getpgrp() else 0
+        _dismiss(witness)
+        for number in sorted(received):
+            if not pending >> (number - 1) & 1:
+                os.kill(self.pid, number)
+
+
+def _start_witness() -> "subprocess.Popen[bytes]":
+    until_dismissed = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(until_dismissed, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+
+
+def _dismiss(witness: "subprocess.Popen[bytes]") -> None:
+    with witness:
+        witness.kill()
+
+
+def _pending_in(pid: int) -> int:
+    """A bit for each signal."""
+    found = re.search(rb"^ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.M)
+    return int(found[1], 16) if found else 0
 
 
 def stop_passing_on() -> None:

@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import commlens
-from commlens.commands import bench, build, check, diff, doctor, export, replay, report, run, top
+from commlens.commands import (
+    bench,
+    build,
+    check,
+    diff,
+    doctor,
+    export,
+    replay,
+    report,
+    run,
+    top,
+    watch,
+)
 from commlens.errors import InputError
 from commlens.readers import progress
 from commlens.views.text import printable
@@ -17,6 +29,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
 app.command()(check.check)
 app.command()(top.top)
+app.command()(watch.watch)
 app.command()(diff.diff)
 app.command()(export.export)
 app.command()(bench.bench)

@@ -28,8 +28,10 @@ def bench(
     min_bytes: Annotated[
         int, typer.Option("--min-bytes", "-b", parser=_size, metavar="SIZE")
     ] = 1024,
-    max_bytes: Annotated[int, typer.Option("--max-bytes", "-e", parser=_size, metavar="SIZE")] = 2
-    ** 26,
+    max_bytes: Annotated[
+        int | None,
+        typer.Option("--max-bytes", "-e", parser=_size, metavar="SIZE", help="Default: 64M."),
+    ] = None,
     factor: Annotated[int, typer.Option("--factor", "-f", min=2, help="From size to size.")] = 4,
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
     warmup: Annotated[int, typer.Option("--warmup", "-w", min=0)] = 3,
@@ -40,7 +42,9 @@ def bench(
     skew_ratio: Annotated[float, typer.Option(min=1, max=1e6, help="Of the largest shard.")] = 4,
     pairs: Annotated[
         bool | None,
-        typer.Option(help=f"Look for a slow link. Default: from 3 to {_MOST_RANKS_PAIRED} ranks."),
+        typer.Option(
+            help=f"Look for a slow host or link. Default: from 3 to {_MOST_RANKS_PAIRED} ranks."
+        ),
     ] = None,
     flops: Annotated[bool, typer.Option(help="Look for a slow device.")] = True,
     model: Annotated[
@@ -62,6 +66,7 @@ def bench(
         raise InputError(f"--ops has {unknown[0]}, which is not one of {', '.join(OPS)}")
     if dtype not in DTYPES:
         raise InputError(f"--dtype {dtype} is not one of {', '.join(DTYPES)}")
+    brief, max_bytes = bool(pairs) and max_bytes is None, max_bytes or 2**26
     if min_bytes > max_bytes:
         raise InputError("--min-bytes is above --max-bytes")
     if math.isnan(skew_ratio):
@@ -74,7 +79,16 @@ def bench(
         sizes.append(sizes[-1] * factor)
     paired = 3 <= size <= _MOST_RANKS_PAIRED if pairs is None else pairs
     options = BenchOptions(
-        chosen, sizes, dtype, warmup, repeats, skew_ratio if skew else None, paired, flops, model
+        chosen,
+        sizes,
+        dtype,
+        warmup,
+        repeats,
+        skew_ratio if skew else None,
+        paired,
+        flops,
+        model,
+        brief,
     )
     if result := run_ranks("commlens.workloads.bench", lambda _: options, place, size, backend):
         print(json.dumps(result.to_dict()) if as_json else bench_text(result))

@@ -6,6 +6,7 @@ import typer
 
 from commlens.commands.loading import keep_freed_memory
 from commlens.commands.options import AsJson, AttemptNumber, Paths, StuckAfter
+from commlens.errors import InputError
 
 
 def check(
@@ -18,18 +19,24 @@ def check(
         typer.Option(metavar="N", min=1, help="Compare only about this many events, the newest."),
     ] = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where every rank is.")] = False,
+    hosts: Annotated[
+        bool, typer.Option("--hosts", help="Print only the hosts at fault, for `sbatch --exclude`.")
+    ] = False,
 ) -> None:
     """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
     from commlens.analysis.diagnosis.check import check_job
     from commlens.readers.sources import read_tables
-    from commlens.views.diagnosis import check_text
+    from commlens.views.diagnosis import check_text, host_list
 
+    if hosts and (as_json or stacks):
+        raise InputError("--hosts prints the hosts alone, so leave out --json and --stacks")
     keep_freed_memory()
     gc.disable()  # what is read is needed to the end
     result = check_job(read_tables(paths, attempt, newest), stuck_after, stacks=stacks)
-    print(
-        json.dumps(result.to_dict(), allow_nan=False)
-        if as_json
-        else check_text(result, whole_stacks=stacks)
-    )
+    if as_json:
+        print(json.dumps(result.to_dict(), allow_nan=False))
+    elif not hosts:
+        print(check_text(result, whole_stacks=stacks))
+    elif at_fault := result.hosts_at_fault:
+        print(host_list(at_fault))
     raise typer.Exit(int(bool(result.findings)))

@@ -47,6 +47,14 @@ AttemptNumber = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StuckAfter = Annotated[float, seconds_option("When an op of a running job counts as stuck.")]
+OnFindingCommand = Annotated[
+    str | None,
+    typer.Option(
+        "--on-finding",
+        metavar="COMMAND",
+        help="Run this in a shell for each new finding or slowdown, with its JSON as the input.",
+    ),
+]
 Nproc = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, max=1024, help="Start this many ranks on this machine."),

@@ -1,4 +1,5 @@
 import contextlib
+import enum
 import shlex
 import signal
 import sys
@@ -8,12 +9,17 @@ from typing import Annotated
 
 import typer
 
-from commlens.commands.options import seconds_option
+from commlens.commands.options import OnFindingCommand, seconds_option
 from commlens.errors import InputError, warn
 from commlens.views.text import printable
 from commlens.wording import plural
 
 _LEAST_JOB_S = 1  # a command that fails sooner has not even imported torch, and has said why
+
+
+class OnHang(str, enum.Enum):
+    WARN = "warn"
+    KILL = "kill"
 
 
 def run(
@@ -37,26 +43,38 @@ def run(
     stuck_after: Annotated[
         float, seconds_option("Print the diagnosis when the job has been stuck this long.")
     ] = 120,
+    on_hang: Annotated[
+        OnHang, typer.Option(help="With kill, end a job that hangs, and exit with 75.")
+    ] = OnHang.WARN,
+    grace: Annotated[float, seconds_option("For that, the time from SIGTERM to SIGKILL.")] = 30,
+    on_finding: OnFindingCommand = None,
 ) -> None:
     """Record every Python process that a command starts."""
     from commlens.capture import launch
-    from commlens.commands.supervisor import Supervisor, why_no_record
+    from commlens.commands.supervisor import HUNG_STATUS, Orders, Supervisor, why_no_record
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
-    supervisor = Supervisor(output, stuck_after)
+    mask = launch.hold_signals()
+    orders = Orders(str(output), stuck_after, on_hang is OnHang.KILL, on_finding)
+    supervisor = Supervisor(orders, grace)
     began_s = time.monotonic()
     plugin = "proxy" if nccl_proxy else "1" if nccl_plugin else None
     try:
-        status = launch.run(command, output, plugin, supervisor.watch)
+        job = launch.start(command, output, plugin, mask)
     except OSError as error:
         raise InputError(f"can't run {command[0]}: {error.strerror}") from error
+    supervisor.watch(job.pid)
+    status = job.wait()
     with contextlib.suppress(KeyboardInterrupt, OSError):
         launch.stop_passing_on()
-        supervisor.finish(failed=status != 0)
-        if made := supervisor.new_records():
+        made, hung = supervisor.finish(failed=status != 0)
+        status = HUNG_STATUS if hung else status
+        if made:
             hint = f"commlens {'check' if status else 'report'} {shlex.quote(str(output))}"
             note = f"commlens: made {plural(len(made), 'record')}; see {hint}"
             print(printable(note), file=sys.stderr)
+        elif made is None:
+            warn(printable(f"the file system of {output} does not answer"))
         elif status == 0 or time.monotonic() - began_s > _LEAST_JOB_S:
             warn(printable(f"no operation was recorded in {output}: {why_no_record(output)}"))
     launch.exit_like(status)

@@ -1,116 +1,175 @@
-"""Diagnoses the job that `commlens run` has started. It only ever reads and prints."""
+"""Has the job that `commlens run` started looked after, and ends it only if that was asked for."""
 
 import contextlib
-import math
+import json
 import os
-import random
-import shlex
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from commlens.capture import settings
-from commlens.errors import InputError, warn
+from commlens.errors import warn
 from commlens.views.text import printable
 
-_EVENTS = 2_000_000  # that are compared, since the job needs its host's memory
-_SAMPLED = 16  # records whose headers are watched
-_LOOKS = 8  # in the time that makes an op stuck
-_LIMIT_S = 300
+HUNG_STATUS = 75  # sysexits.h's EX_TEMPFAIL: try again later
+_T = TypeVar("_T")
+_POLL_S = 1.0
+_PATIENCE_S = 2.0  # with the file system, where the job's start or our exit waits for it
+_LIMIT_S = 300  # for the last diagnosis, and the commands that hear of it
+_HUNG_MARK = ".hung-"
+
+
+@dataclass(frozen=True)
+class Orders:
+    directory: str
+    stuck_after_s: float
+    kills: bool
+    on_finding: str | None
+    earlier: list[str] = field(default_factory=list)  # the files that are not of this job
 
 
 class Supervisor:
-    """`check` runs in a process of its own, so this one stays small and quick with signals."""
+    """A launcher may have started one for each rank or host.
 
-    def __init__(self, directory: Path, stuck_after_s: float) -> None:
-        self._directory, self._stuck_after_s = directory, stuck_after_s
-        self._earlier = self._records()
-        # A launcher may have started one of us for each rank or node.
-        self._speaks = (settings.launcher_place() or (0,))[0] == 0
+    Then the first speaks for all that share its directory, and if it ends the job, it leaves a mark
+    there for the others. A host with a directory of its own speaks for itself.
+    """
+
+    def __init__(self, orders: Orders, grace_s: float) -> None:
+        self._directory, self._grace_s = Path(orders.directory), grace_s
+        self._earlier = _promptly(self._names) or set()
+        self._orders = replace(orders, earlier=sorted(self._earlier))
         self._ended = threading.Event()
         self._lock = threading.Lock()
-        self._checker: subprocess.Popen[str] | None = None
-        self._counts: dict[str, tuple[int, float]] = {}  # by record: its events, and since when
+        self._lookout: subprocess.Popen[bytes] | None = None
+        self._ender: threading.Thread | None = None
 
-    def new_records(self) -> set[str]:
-        return self._records() - self._earlier
+    def watch(self, pid: int) -> None:
+        threading.Thread(target=self._watch, args=(pid,), daemon=True).start()
 
-    def watch(self) -> None:
-        """Prints the diagnosis once, if the job sticks."""
-        if self._speaks:
-            threading.Thread(target=self._watch, daemon=True).start()
-
-    def finish(self, *, failed: bool) -> None:
+    def finish(self, *, failed: bool) -> tuple[set[str] | None, bool]:
+        """The job's records, unless the file system doesn't answer; and whether the job hung."""
         with self._lock:
             self._ended.set()
-            if self._checker:
-                self._checker.kill()
-        if failed and self._speaks and self.new_records():
-            self._say("the command failed", _findings_of(self._start_check()))
+        names = _promptly(self._new_names)
+        records = None if names is None else _records_among(names)
+        hung = self._ender is not None or (failed and self._hears_of_hang(names or set()))
+        if self._ender:
+            self._ender.join()
+        elif failed and not hung and records and self._speaks(records):
+            self._lookout = self._lookout or self._start_lookout()
+            _send(self._lookout, "failed")
+        elif self._lookout and not self._orders.on_finding:
+            self._lookout.kill()
+        if self._lookout:
+            assert self._lookout.stdin is not None
+            try:
+                self._lookout.stdin.close()
+                self._lookout.wait(_LIMIT_S if records else 0)
+            except subprocess.TimeoutExpired:
+                self._lookout.kill()
+        return records, hung
 
-    def _records(self) -> set[str]:
+    def _names(self) -> set[str]:
         try:
-            return {name for name in os.listdir(self._directory) if name.endswith(".commlens")}
+            return set(os.listdir(self._directory))
         except OSError:
             return set()
 
-    def _watch(self) -> None:
-        look_s = pause_s = min(self._stuck_after_s / _LOOKS, threading.TIMEOUT_MAX)
-        due_s = time.monotonic() + self._stuck_after_s
+    def _new_names(self) -> set[str]:
+        return self._names() - self._earlier
+
+    def _speaks(self, records: set[str]) -> bool:
+        rank, _, local_rank, _ = settings.launcher_place() or (0, 1, 0, 1)
+        if rank == 0 or local_rank > 0:
+            return rank == 0
+        here = "".join(char if char.isalnum() else "-" for char in os.uname().nodename)
+        return all(f".{here}." in name and not name.startswith("rank-0.") for name in records)
+
+    def _hears_of_hang(self, names: set[str]) -> bool:
+        return self._orders.kills and any(name.startswith(_HUNG_MARK) for name in names)
+
+    def _watch(self, pid: int) -> None:
+        due_s: float | None = time.monotonic() + self._orders.stuck_after_s
+        is_first = (settings.launcher_place() or (0,))[0] == 0
+        pause_s = min(self._orders.stuck_after_s / 4, _POLL_S)
         while not self._ended.wait(pause_s):
-            if time.monotonic() > due_s:
-                due_s = math.inf
-                if not self.new_records():
-                    warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
-            still_s, pause_s = self._longest_stillness_s(), look_s
-            if still_s < self._stuck_after_s:
-                continue
+            names = self._new_names()
+            records = _records_among(names)
+            if self._hears_of_hang(names):
+                self._end_job(pid)
+                return
+            if not records and is_first and due_s and time.monotonic() > due_s:
+                due_s = None
+                warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
+            speaks = bool(records) and self._speaks(records)
             with self._lock:
                 if self._ended.is_set():
                     return
-                checker = self._checker = self._start_check()
-            if text := _findings_of(checker):
-                self._say("the job looks stuck, and is left running", text)
+                if speaks and self._lookout is None:
+                    self._lookout = self._start_lookout()
+                    threading.Thread(
+                        target=self._listen, args=(self._lookout, pid), daemon=True
+                    ).start()
+                elif self._lookout and not speaks:  # another host's records have come
+                    self._lookout.kill()
+                    self._lookout = None
+            if records and not speaks and not self._orders.kills:
                 return
-            pause_s = min(still_s / 4, self._stuck_after_s)  # a rank may idle for hours
+            pause_s = max(pause_s, len(names) / 1000)  # each host lists them
 
-    def _longest_stillness_s(self) -> float:
-        """How long one of the sampled ranks has launched no op."""
-        from commlens.readers.record_file import open_record
-        from commlens.record.layout import MIRROR_SUFFIX
-
-        now_s, counts = time.monotonic(), self._counts
-        names = sorted(self.new_records() - counts.keys())
-        for name in random.sample(names, min(len(names), _SAMPLED - len(counts))):
-            counts[name] = -1, now_s
-        for name in list(counts):
-            mirror = self._directory / f"{name}{MIRROR_SUFFIX}"
-            with contextlib.suppress(InputError):
-                events = open_record(
-                    mirror if mirror.exists() else mirror.with_suffix("")
-                ).header.events
-                if events != counts[name][0]:
-                    counts[name] = events, now_s
-        return max((now_s - since_s for _, since_s in counts.values()), default=0)
-
-    def _start_check(self) -> "subprocess.Popen[str]":
-        options = [f"--stuck-after={self._stuck_after_s}", f"--newest={_EVENTS}"]
-        return subprocess.Popen(
-            [sys.executable, "-m", "commlens", "check", *options, "--", str(self._directory)],
-            stdin=subprocess.DEVNULL,
+    def _start_lookout(self) -> "subprocess.Popen[bytes]":
+        lookout = subprocess.Popen(
+            [sys.executable, "-m", "commlens.commands.lookout"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            errors="replace",
+            start_new_session=True,
         )
+        _send(lookout, json.dumps(asdict(self._orders)))
+        return lookout
 
-    def _say(self, occasion: str, findings: str) -> None:
-        if findings:
-            source = printable(f"commlens check {shlex.quote(str(self._directory))}")
-            with contextlib.suppress(OSError):
-                sys.stderr.write(f"commlens: {occasion}. `{source}` says:\n\n{findings}\n")
+    def _listen(self, lookout: "subprocess.Popen[bytes]", pid: int) -> None:
+        assert lookout.stdout is not None
+        if lookout.stdout.readline() == b"hung\n":
+            _promptly(self._leave_mark)
+            self._end_job(pid)
+
+    def _leave_mark(self) -> None:
+        with contextlib.suppress(OSError):
+            (self._directory / f"{_HUNG_MARK}{os.urandom(6).hex()}").touch()
+
+    def _end_job(self, pid: int) -> None:
+        from commlens.commands.ending import end_tree
+
+        with self._lock:
+            if self._ender is None and not self._ended.is_set():
+                self._ender = threading.Thread(target=end_tree, args=(pid, self._grace_s))
+                self._ender.start()
+
+
+def _records_among(names: set[str]) -> set[str]:
+    return {name for name in names if name.endswith(".commlens") and name[0] != "."}
+
+
+def _send(lookout: "subprocess.Popen[bytes]", line: str) -> None:
+    assert lookout.stdin is not None
+    with contextlib.suppress(OSError):
+        lookout.stdin.write(f"{line}\n".encode())
+
+
+def _promptly(action: Callable[[], _T]) -> _T | None:
+    """None if the file system keeps it waiting."""
+    results: list[_T] = []
+    thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_S)
+    return results[0] if results else None
 
 
 def why_no_record(directory: Path) -> str:
@@ -125,12 +184,3 @@ def why_no_record(directory: Path) -> str:
         "no process has come to init_process_group with commlens loaded. It is loaded through "
         "PYTHONPATH, which `python -I`, ssh and containers drop"
     )
-
-
-def _findings_of(checker: "subprocess.Popen[str]") -> str:
-    try:
-        text = checker.communicate(timeout=_LIMIT_S)[0]
-    except subprocess.TimeoutExpired:
-        checker.kill()
-        return ""
-    return text if checker.returncode == 1 else ""

@@ -1,15 +1,21 @@
 import contextlib
+import math
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from commlens.commands.options import StuckAfter, seconds_option
 from commlens.errors import InputError
 
-_EVENTS = 100_000  # that a screen is worked out from
+if TYPE_CHECKING:
+    from commlens.monitor.looking import Look, Monitor
+
+_SHARE_OF_A_CORE = 0.5  # since the job may be on this host
+_RESTART_S = 30  # within which a launcher that lives on may have started the job again
 
 
 def top(
@@ -17,42 +23,57 @@ def top(
     stuck_after: StuckAfter = 10,
     interval: Annotated[float, seconds_option("The time between screens.")] = 1,
     once: Annotated[bool, typer.Option("--once", help="Print one screen, and end.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
 ) -> None:
     """Watch a running job, until it ends or Ctrl-C."""
     from rich.console import Console
     from rich.text import Text
 
-    from commlens.monitor.status import status_of
+    from commlens.monitor.looking import Monitor
     from commlens.readers import progress
-    from commlens.readers.liveness import Watcher
-    from commlens.readers.sources import read_tables
-    from commlens.tables.job import Life
-    from commlens.views.live import screen_text
+    from commlens.views.live import look_json, screen_text
     from commlens.views.text import printable
 
-    console, watcher = Console(), Watcher()
+    console, monitor = Console(), Monitor(directory, stuck_after, share=_SHARE_OF_A_CORE)
     progress.enabled = False
 
-    def look() -> tuple[str, bool]:
-        """A screen, and whether the job goes on."""
-        status = status_of(read_tables([directory], None, _EVENTS, watcher), stuck_after)
+    def text_of(look: "Look") -> str:
         size = console.size if console.is_terminal else (sys.maxsize, sys.maxsize)
-        lives = {rank.life for rank in status.ranks}
-        return screen_text(status, *size), bool(lives & {Life.RUNNING, Life.STOPPED})
+        return look_json(look) if as_json else screen_text(look, *size)
 
-    if once or not console.is_terminal or not directory.is_dir():
-        print(look()[0])
-        return
-    text, running = "", True
-    with contextlib.suppress(KeyboardInterrupt), console.screen() as screen:
-        while running:
-            began_s = time.monotonic()
-            try:
-                text, running = look()
-            except InputError as error:
-                text = printable(f"Waiting for the job: {error}")
-            screen.update(Text(text))
-            # Never more than half a core, since the job may be on this host.
-            spent_s = time.monotonic() - began_s
-            time.sleep(running * max(interval - spent_s, spent_s))
-    print(text)
+    if once or not (as_json or console.is_terminal):
+        print(text_of(monitor.look(thorough=True)))
+    elif as_json:
+        with contextlib.suppress(KeyboardInterrupt):
+            for look in _looks(monitor, interval):
+                if not isinstance(look, InputError):
+                    print(text_of(look), flush=True)
+    else:
+        text = ""
+        with contextlib.suppress(KeyboardInterrupt), console.screen() as screen:
+            for look in _looks(monitor, interval):
+                if isinstance(look, InputError):
+                    text = printable(f"Waiting for the job: {look}")
+                else:
+                    text = text_of(look)
+                screen.update(Text(text))
+        print(text)
+
+
+def _looks(monitor: "Monitor", interval_s: float) -> Iterator["Look | InputError"]:
+    """Until the job has ended for good."""
+    alive_s, first = -math.inf, True
+    while True:
+        try:
+            look = monitor.look(thorough=first)
+        except InputError as error:
+            yield error
+        else:
+            first = False
+            if look.goes_on:
+                alive_s = time.monotonic()
+            elif time.monotonic() - alive_s > _RESTART_S or not monitor.follower.may_restart:
+                yield monitor.look(thorough=True)
+                return
+            yield look
+        time.sleep(monitor.pause_s(interval_s))

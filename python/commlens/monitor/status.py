@@ -17,7 +17,8 @@ RECENT_STEPS = 20
 @dataclass(frozen=True)
 class RankStatus:
     rank: int
-    life: Life
+    host: str | None
+    state: Life
     step: int | None = None
     op: str | None = None  # the oldest that it is blocked in, or else its last
     group: str | None = None
@@ -35,12 +36,20 @@ class LiveStatus:
     step_s: float | None
     verdict: Verdict  # on the last steps
     check: Check
+    blocked_share: float | None  # of the ranks' time in the last steps
+    busbw_by_op: dict[str, float]
 
 
-def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
+def status_of(
+    tables: Tables,
+    stuck_after_s: float,
+    steps_back: int = RECENT_STEPS,
+    step_now: int | None = None,
+) -> LiveStatus:
+    """`step_now` numbers steps that are inferred from only the end of a record."""
     analysis = in_one_window(tables)
     timeline = analysis.timeline()
-    lately = analysis.of_steps(None, RECENT_STEPS) if len(analysis.steps.durations) else analysis
+    lately = analysis.of_steps(None, steps_back) if len(analysis.steps.durations) else analysis
     steps = lately.steps
     step_s = (
         float(steps.lengths_s[steps.steady].mean())
@@ -49,22 +58,25 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
     )
     verdict = lately.judge(timeline)
     measured = pl.col("busbw").is_not_null()
+    mean_busbw = pl.col("moved").filter(measured).sum() / (pl.col("moved") / pl.col("busbw")).sum()
     span_s = pl.col("end").max() - pl.col("begin").min()
-    is_recent = (pl.col("step") >= pl.col("step").max() - RECENT_STEPS).fill_null(True)
-    recent = (
-        event_table(analysis, timeline)
-        .filter(is_recent)
-        .group_by("process")
-        .agg(
-            step=pl.col("step").max(),
-            busbw=pl.col("moved").filter(measured).sum()
-            / (pl.col("moved") / pl.col("busbw")).sum(),
-            share=pl.when(pl.col("match").count() > 0, span_s > 0).then(
-                pl.col("for_peers_s").sum() / span_s
-            ),
-        )
+    is_recent = (pl.col("step") >= pl.col("step").max() - steps_back).fill_null(True)
+    table = event_table(analysis, timeline).with_columns(blocked_s=timeline.blocking.blocked_s)
+    table = table.filter(is_recent)
+    recent = table.group_by("process").agg(
+        step=pl.col("step").max(),
+        busbw=mean_busbw,
+        share=pl.when(pl.col("match").count() > 0, span_s > 0).then(
+            pl.col("for_peers_s").sum() / span_s
+        ),
+        blocked=pl.when(span_s > 0).then(pl.col("blocked_s").sum() / span_s),
     )
-    figures = {process: rest for process, *rest in recent.fill_nan(None).rows()}
+    by_op = table.group_by("op").agg(busbw=mean_busbw).fill_nan(None).drop_nulls().sort("op")
+    if tables.dropped and not analysis.steps.has_marks:
+        shifted = pl.col("step") - pl.col("step").max() + pl.lit(step_now, pl.Int64)
+        recent = recent.with_columns(step=shifted)
+    recent = recent.fill_nan(None)
+    figures = {process: rest for process, *rest in recent.drop("blocked").rows()}
 
     names = ["process", "op", "group", "where", "status", "async_op", "future_taken"]
     events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
@@ -93,11 +105,23 @@ def status_of(tables: Tables, stuck_after_s: float) -> LiveStatus:
         )
         known = process.seen_ns is not None and since_ns is not None
         age_s = max((process.seen_ns or 0) - (since_ns or 0), 0) / 1e9 if known else None
-        step = process.steps or (None if tables.dropped else step)  # inferred ones count from here
         ranks.append(
             RankStatus(
-                process.rank, process.life, step, op, group, where, inside, age_s, busbw, share
+                process.rank,
+                process.host or None,
+                process.life,
+                process.steps or step,
+                op,
+                group,
+                where,
+                inside,
+                age_s,
+                busbw,
+                share,
             )
         )
     check = check_job(tables, stuck_after_s)
-    return LiveStatus(tables.world_size, tuple(ranks), step_s, verdict, check)
+    blocked = recent.select(pl.col("blocked").mean()).item()
+    return LiveStatus(
+        tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows())
+    )

@@ -7,6 +7,7 @@ put with the job that they were meant for.
 """
 
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -91,6 +92,9 @@ def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
         if not attempts or not attempts[-1].admits(file.header):
             attempts.append(Attempt())
         attempts[-1].add(file)
+    for attempts in jobs.values():
+        for index in range(len(attempts) - 1):
+            attempts[index] = _pass_on_latecomers(attempts[index], attempts[index + 1])
     found = sorted(itertools.chain(*jobs.values()), key=lambda attempt: attempt.created_unix_ns)
     for stray in found[::-1]:
         others = (each for each in found[::-1] if each is not stray and each.is_sought_by(stray))
@@ -98,6 +102,35 @@ def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
             job.take_in(stray)
             found = [each for each in found if each is not stray]
     return found
+
+
+def _pass_on_latecomers(earlier: Attempt, later: Attempt) -> Attempt:
+    """Moves ranks that only filled a gap in the earlier one, and returns what is left of it.
+
+    When a host is lost with its records, the first ranks of a quick restart fit into their place.
+    """
+    sure = [file.header for rank, file in earlier.files.items() if rank in later.files]
+    theirs = [file.header for file in later.files.values()]
+    if later.is_whole or not sure:
+        return earlier
+    spans_ns, kept = (_typical_span_ns(sure), _typical_span_ns(theirs)), Attempt()
+    for file in earlier.files.values():
+        to_earlier, to_later = (_distance_ns(file.header, span_ns) for span_ns in spans_ns)
+        (later if to_later < to_earlier and later.admits(file.header) else kept).add(file)
+    return kept
+
+
+def _typical_span_ns(headers: Sequence[Header]) -> tuple[int, int]:
+    return (
+        statistics.median_low(each.created_unix_ns for each in headers),
+        statistics.median_low(each.heartbeat_unix_ns for each in headers),
+    )
+
+
+def _distance_ns(header: Header, span_ns: tuple[int, int]) -> int:
+    """A host's clock may be off, which shifts both ends alike, so the lengths count for more."""
+    begin_ns, end_ns = header.created_unix_ns - span_ns[0], header.heartbeat_unix_ns - span_ns[1]
+    return abs(begin_ns) + abs(end_ns) + 2 * abs(end_ns - begin_ns)
 
 
 def choose_attempt(began_unix_ns: Sequence[int], attempt: int | None, warnings: list[str]) -> int:

@@ -1,21 +1,21 @@
 """Finds out whether the process behind a record is still there, without its help."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 from commlens.errors import InputError
-from commlens.readers.record_file import RecordFile, open_record
+from commlens.readers.record_file import RecordFile, is_local, open_record
 from commlens.record.header import Header
-from commlens.record.layout import State
+from commlens.record.layout import Keeping, State
 from commlens.tables.job import Life
 
-PATIENCE_S = 6  # three of a mirror's periods
+PATIENCE_S = 6  # three of a keeper's periods on a shared file system
 LONG_GONE_NS = 600 * 10**9  # more than the wall clocks of two hosts are taken to differ by
 _POLL_S = 0.05
+_STOPPED_NS = 2 * 10**9  # without a heartbeat, while its keeper goes on
 _START_SLACK_NS = 10**9
 
 
@@ -35,43 +35,39 @@ class Watcher:
         lives: dict[str, Life] = {}
         unsure = list(files)
         while True:
-            lives |= {file.header.id: life for file in unsure if (life := self._judge(file.header))}
+            lives |= {file.header.id: life for file in unsure if (life := self.judge(file))}
             unsure = [file for file in unsure if file.header.id not in lives]
             if not unsure:
                 return lives
             time.sleep(_POLL_S)
-            unsure = [_reopened(file) for file in unsure]
+            unsure = [reopened(file) for file in unsure]
 
-    def _judge(self, header: Header) -> Life | None:
+    def judge(self, file: RecordFile) -> Life | None:
+        """None until it has watched for long enough."""
+        header = file.header
         if header.state != State.RUNNING:
             return Life.EXITED if header.state == State.EXITED else Life.SAVED
-        if is_local(header):
-            return _ask_kernel(header)
-        now_s = time.monotonic()
-        beat_ns, since_s = self._beats.setdefault(header.id, (header.heartbeat_ns, now_s))
-        if header.heartbeat_ns != beat_ns:
-            self._beats[header.id] = header.heartbeat_ns, now_s
-            self._beating.add(header.id)
-            return Life.RUNNING
-        if now_s - since_s > PATIENCE_S:
+        if header.keeping is Keeping.FINAL:
             return Life.KILLED
+        if is_local(header):
+            return Life.SAVED if file.is_copy else _ask_kernel(header)
+        if header.keeping is Keeping.BEHIND:
+            return Life.SAVED
+        # Some file systems give each host other inodes, so a file that changes is no copy.
+        still = Life.SAVED if file.is_copy else Life.KILLED
+        stopped = header.kept_ns - header.heartbeat_ns > _STOPPED_NS
+        moving = Life.STOPPED if stopped else Life.RUNNING
+        now_s, latest_ns = time.monotonic(), max(header.heartbeat_ns, header.kept_ns)
+        beat_ns, since_s = self._beats.setdefault(header.id, (latest_ns, now_s))
+        if latest_ns != beat_ns:
+            self._beats[header.id] = latest_ns, now_s
+            self._beating.add(header.id)
+            return moving
+        if now_s - since_s > PATIENCE_S:
+            return still
         if header.id in self._beating:
-            return Life.RUNNING
-        return Life.KILLED if time.time_ns() - header.heartbeat_unix_ns > LONG_GONE_NS else None
-
-
-def is_local(header: Header) -> bool:
-    return (header.boot_id, header.pid_namespace) == _own_kernel()
-
-
-@functools.cache
-def _own_kernel() -> tuple[str, int] | None:
-    with contextlib.suppress(OSError):
-        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        # Other users' processes can be hidden, and then their absence shows nothing.
-        os.stat("/proc/1/stat")
-        return boot_id, os.stat("/proc/self/ns/pid").st_ino
-    return None
+            return moving
+        return still if time.time_ns() - header.unix_offset_ns - latest_ns > LONG_GONE_NS else None
 
 
 def _ask_kernel(header: Header) -> Life:
@@ -87,7 +83,7 @@ def _ask_kernel(header: Header) -> Life:
     return Life.STOPPED if fields[0] in (b"T", b"t") else Life.RUNNING
 
 
-def _reopened(file: RecordFile) -> RecordFile:
+def reopened(file: RecordFile) -> RecordFile:
     """Opened anew, since that is when a network file system looks for changes."""
     with contextlib.suppress(InputError):
         return open_record(file.path)

@@ -51,7 +51,7 @@ def parse_nccl_tests(text: str, file_name: str) -> Bench:
     for runs in alike.values():
         time_s = statistics.median_low(each.time_s for each in runs)
         results.append(next(each for each in runs if each.time_s == time_s))
-    dtype = programs[0].rows[0]["type"]
+    dtype = programs[0].rows[0].get("type", "float")
     return Bench(SCHEMA, "nccl", sizes[0], _DTYPES.get(dtype, dtype), tuple(results))
 
 

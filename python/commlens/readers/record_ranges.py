@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.readers.record_file import read_record
+from commlens.readers.record_file import Newest, open_record, read_record
 from commlens.record.column import Integers
 from commlens.tables.schemas import RANGE_SCHEMA
 
@@ -32,5 +32,5 @@ def ranges_frame(rank: int, ranges: NDArray[Any], names: dict[int, str | None]) 
 
 
 def read_ranges(path: Path) -> pl.DataFrame:
-    record = read_record(path, last=0)
+    record = read_record(open_record(path), Newest(0))
     return ranges_frame(record.header.rank, record.ranges, record.range_names)

@@ -1,7 +1,9 @@
 """From record files to the tables of one attempt."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +13,15 @@ import polars as pl
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import Attempt, choose_attempt, may_be_mixed, split_attempts
 from commlens.readers.files import Tick, naming
-from commlens.readers.liveness import Watcher, is_local
-from commlens.readers.record_file import RecordFile, open_record, read_image, read_record
+from commlens.readers.liveness import PATIENCE_S, Watcher
+from commlens.readers.record_file import (
+    Newest,
+    RecordFile,
+    is_local,
+    open_record,
+    read_image,
+    read_record,
+)
 from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
 from commlens.readers.record_store import OnDiskRecord, RecordStore
 from commlens.record import layout
@@ -21,7 +30,7 @@ from commlens.record.decoding import Record
 from commlens.record.header import Header
 from commlens.record.image import without_events
 from commlens.record.launches import Piece
-from commlens.record.layout import Image
+from commlens.record.layout import Image, Keeping
 from commlens.record.notes import Progress
 from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process, Tables
@@ -71,7 +80,6 @@ def read_records(
     warnings: list[str],
     attempt: int | None,
     budget: int | None,
-    watcher: Watcher,
     tick: Tick,
     workers: Workers | None,
 ) -> Tables:
@@ -79,13 +87,30 @@ def read_records(
 
     With `workers`, they read the files, and the events of a process that has ended stay there.
     """
-    chosen = _choose_attempt(_open_all(paths, warnings), attempt, warnings)
+    chosen = _choose_attempt(open_records(paths, warnings), attempt, warnings)
+    lives = Watcher().observe([*chosen.files.values(), *chosen.twins])
+    newest = None if budget is None else share_of(budget, len(chosen.files))
+    return read_attempt(chosen, lives, newest, warnings, tick, workers)
+
+
+def share_of(events: int, ranks: int) -> Newest:
+    return Newest(max(events // ranks, _LEAST_KEPT))
+
+
+def read_attempt(
+    chosen: Attempt,
+    lives: Mapping[str, Life],
+    newest: Newest | None,
+    warnings: list[str],
+    tick: Tick = lambda _: None,
+    workers: Workers | None = None,
+) -> Tables:
+    """`lives` are by the records' ids."""
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
-    lives = watcher.observe([*files, *chosen.twins])
-    last = None if budget is None else max(budget // len(files), _LEAST_KEPT)
     batches = list(_batches(files, lives))
-    options = last, workers is not None
+    options = newest, workers is not None
     small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
+    small = small or bool(newest and newest.tail_only)
     workers = workers or Threads()
     if small and isinstance(workers, Threads):
         results: Iterator[list[_Scanned | str]] = (_scan_all(options, each) for each in batches)
@@ -106,7 +131,7 @@ def read_records(
     if not records:
         raise nothing_usable(warnings)
     twins = _scan_all(
-        (0, False), [(each, each.path, lives[each.header.id]) for each in chosen.twins]
+        (Newest(0), False), [(each, each.path, lives[each.header.id]) for each in chosen.twins]
     )
     return _tables(records, [each.process for each in twins if not isinstance(each, str)], warnings)
 
@@ -114,7 +139,7 @@ def read_records(
 _Batch = list[tuple[RecordFile, Path, Life]]  # with the path that holds in any directory
 
 
-def _batches(files: Sequence[RecordFile], lives: dict[str, Life]) -> Iterator[_Batch]:
+def _batches(files: Sequence[RecordFile], lives: Mapping[str, Life]) -> Iterator[_Batch]:
     batch: _Batch = []
     size_bytes, here = 0, Path.cwd()
     for file in files:
@@ -125,7 +150,7 @@ def _batches(files: Sequence[RecordFile], lives: dict[str, Life]) -> Iterator[_B
             batch, size_bytes = [], 0
 
 
-def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned | str]:
+def _scan_all(options: tuple[Newest | None, bool], batch: _Batch) -> list[_Scanned | str]:
     """A text says why a file can't be used."""
     results: list[_Scanned | str] = []
     for file, path, life in batch:
@@ -136,12 +161,13 @@ def _scan_all(options: tuple[int | None, bool], batch: _Batch) -> list[_Scanned 
     return results
 
 
-def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool) -> _Scanned:
-    source, record = _read_latest(RecordFile(path, file.header), life, last)
+def _scan(file: RecordFile, path: Path, life: Life, last: Newest | None, lazy: bool) -> _Scanned:
+    source, record = _read_latest(dataclasses.replace(file, path=path), life, last)
     events: Piece | OnDiskRecord = record.piece
     rank = record.header.rank
     ranges = functools.partial(ranges_frame, rank, record.ranges, record.range_names)
-    final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
+    from_memory = record.header.keeping is Keeping.NONE and file.header.keeping is not Keeping.NONE
+    final = not (file.is_mirror or from_memory) and life in (Life.EXITED, Life.KILLED, Life.SAVED)
     if lazy and final and len(record) >= _LEAST_LEFT_ON_DISK:
         with naming(path):
             events = OnDiskRecord(
@@ -174,7 +200,7 @@ def _scan(file: RecordFile, path: Path, life: Life, last: int | None, lazy: bool
     )
 
 
-def _open_all(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]:
+def open_records(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]:
     """A mirror stands in for another host's record, which may be stale or still blank."""
     files, mirrored = [], set()
     for path in sorted(paths, key=lambda path: path.suffix != layout.MIRROR_SUFFIX):
@@ -204,16 +230,16 @@ def _choose_attempt(files: list[RecordFile], attempt: int | None, warnings: list
     return chosen
 
 
-def _read_latest(file: RecordFile, life: Life, last: int | None) -> tuple[Path, Record]:
+def _read_latest(file: RecordFile, life: Life, last: Newest | None) -> tuple[Path, Record]:
     """The kernel flushes a dead process's record, which then knows more than its mirror."""
     original = file.path.with_suffix("")
     if file.is_mirror and (life is not Life.RUNNING or not file.path.exists()):
         try:
-            if open_record(original).header.heartbeat_ns >= file.header.heartbeat_ns:
-                return original, read_record(original, last)
+            if (newer := open_record(original)).header.heartbeat_ns >= file.header.heartbeat_ns:
+                return original, read_record(newer, last)
         except InputError:
             pass  # its host went down with it
-    return file.path, read_record(file.path, last)
+    return file.path, read_record(file, last)
 
 
 def _tables(records: Sequence[_Scanned], twins: Sequence[Process], warnings: list[str]) -> Tables:
@@ -259,6 +285,10 @@ def _tables(records: Sequence[_Scanned], twins: Sequence[Process], warnings: lis
 
 def _process(record: Record, life: Life) -> Process:
     header = record.header
+    lags = header.keeping in (Keeping.LIVE, Keeping.BEHIND)
+    local = is_local(header)
+    if lags and local and life is Life.RUNNING and _is_stale(header):
+        life = Life.SAVED
     return Process(
         rank=header.rank,
         host=header.host,
@@ -275,4 +305,10 @@ def _process(record: Record, life: Life) -> Process:
         world_size=header.world_size,
         rendezvous=header.rendezvous,
         set_up=record.set_up,
+        lag_s=header.keep_period_ns / 1e9 * lags,
+        is_silent=lags and not local and life is Life.KILLED,
     )
+
+
+def _is_stale(header: Header) -> bool:
+    return time.time_ns() - header.heartbeat_unix_ns > PATIENCE_S * 1e9

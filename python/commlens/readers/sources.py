@@ -10,7 +10,6 @@ from pathlib import Path
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.files import Tick, chunks_of, naming, refuse_utf16
-from commlens.readers.liveness import Watcher
 from commlens.readers.progress import showing_progress
 from commlens.record import layout
 from commlens.tables.job import Tables
@@ -40,7 +39,6 @@ def read_tables(
     paths: Iterable[str | os.PathLike[str]],
     attempt: int | None = None,
     budget: int | None = None,
-    watcher: Watcher | None = None,
     workers: Workers | None = None,
 ) -> Tables:
     """With a `budget` of events, records give only their newest.
@@ -52,9 +50,7 @@ def read_tables(
         if kind is Format.RECORD:
             from commlens.readers.records import read_records
 
-            tables = read_records(
-                files, warnings, attempt, budget, watcher or Watcher(), tick, workers
-            )
+            tables = read_records(files, warnings, attempt, budget, tick, workers)
         else:
             tables = _reader_of(kind)(files, warnings, attempt, tick)
     # A file's name need not be UTF-8.

@@ -1,7 +1,9 @@
 """Sorts out the cells of an image."""
 
 import contextlib
+import dataclasses
 import functools
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, parse_header
-from commlens.record.image import cells_of
+from commlens.record.image import cells_of, take_tail
 from commlens.record.launches import Legend, Piece, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
@@ -54,7 +56,28 @@ class Record:
 def decode(image: Image, last: int | None = None) -> Record:
     """With `last`, only that many of the newest events are read, and all unfinished ones."""
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-    cells = cells_of(image)
+    return _decode(header, image, cells_of(image), last)
+
+
+def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
+    """Only the newest events as of `header`, and the steps and ranges among them.
+
+    Their definitions are read from the live record, where they stay for as long as the events do.
+    The result has no samples, totals or set-up.
+    """
+    live, tail = take_tail(memory, header, last)
+    stamps = tail[:, 0]
+    kinds = layout.KIND.of(stamps)
+    timed = (kinds == Kind.MARK.value) & (layout.MARK.of(stamps) <= Mark.RANGE.value)
+    # What the cursor stepped over is of an earlier lap.
+    recent = (kinds != Kind.MARK.value) & (layout.NUMBER.of(stamps) >= header.events - len(tail))
+    record = _decode(header, live, tail[timed | (recent & (kinds != Kind.CLAIMED.value))], None)
+    return dataclasses.replace(record, image=live[: layout.HEADER_BYTES].copy())
+
+
+def _decode(header: Header, image: Image, cells: layout.Cells, last: int | None) -> Record:
+    """`cells` are all of the image's, or some."""
+    count = len(cells_of(image))
     stamps = cells[:, 0].copy()
     kinds = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask)
 
@@ -70,9 +93,9 @@ def decode(image: Image, last: int | None = None) -> Record:
     fields = found.view(layout.EVENT)[:, 0]
 
     definitions = Definitions(image, header.rank, header.events)
-    calls = _resolve(fields["call"], len(cells), definitions.call)
+    calls = _resolve(fields["call"], count, definitions.call)
     failed = layout.STATUS.of(fields["stamp"]) == layout.FAILED
-    errors = _resolve(fields["outcome"][failed], len(cells), definitions.text)
+    errors = _resolve(fields["outcome"][failed], count, definitions.text)
     legend = Legend(header.rank, header.steps > 0, np.array(list(calls), np.int64), errors)
     events = sound_events(found, legend.call_cells)
     kernels = oldest_first(cells, np.flatnonzero(is_kernel))
@@ -93,7 +116,7 @@ def decode(image: Image, last: int | None = None) -> Record:
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,
-        range_names=_resolve(ranges["name"], len(cells), definitions.text),
+        range_names=_resolve(ranges["name"], count, definitions.text),
         progress=read_progress(kernels.view(layout.KERNEL)[:, 0], all_of(Kind.LINK, layout.LINK)),
         totals=_totals(all_of(Kind.CLAIMED, layout.TOTAL), definitions, header.events),
         damaged=len(found) - len(events),
@@ -104,10 +127,14 @@ def _resolve(references: NDArray[Any], cells: int, read: Callable[[int], _T]) ->
     """Reads each distinct definition once, and leaves out the damaged."""
     if not len(references):
         return {}
-    used = np.zeros(cells + 1, np.bool_)
-    used[np.minimum(references, cells)] = True
+    if len(references) < cells // 64:  # then sorting them is quicker than a flag for each cell
+        distinct = np.unique(references[references < cells])
+    else:
+        used = np.zeros(cells + 1, np.bool_)
+        used[np.minimum(references, cells)] = True
+        distinct = np.flatnonzero(used[:-1])
     values = {}
-    for cell in np.flatnonzero(used[:-1]).tolist():
+    for cell in distinct.tolist():
         with contextlib.suppress(DamagedError):
             values[cell] = read(cell)
     return values

@@ -11,6 +11,15 @@ from commlens.record.fields import Int64, Size, text
 
 MAX_RECORD_BYTES = 16 * 2**30
 _NAMES = layout.HEADER.names or ()
+_PLAIN = {*_NAMES} - {
+    "magic",
+    "identity_bytes",
+    "state",
+    "exit_code",
+    "pause",
+    "sampling",
+    "keeping",
+}
 
 
 class _Identity(msgspec.Struct, array_like=True):
@@ -56,11 +65,18 @@ class Header:
     heartbeat_unix_ns: int
     state: layout.State
     exit_code: int | None
-    mirror_round: int
+    copy_round: int
     pause: layout.Pause
     sampling: layout.Sampling | None  # None if its writer had no sampler
     sampled_ns: int
     sample_period_ns: int
+    cursor: int  # these two are 0 in version 1
+    claims: int
+    keeping: layout.Keeping
+    kept_ns: int
+    inode: int
+    keeper_pid: int
+    keep_period_ns: int
 
     @property
     def unix_offset_ns(self) -> int:
@@ -80,7 +96,7 @@ def parse_header(start: bytes) -> Header:
     try:
         identity = msgspec.msgpack.decode(packed, type=_Identity)
         state = layout.State(raw["state"])
-        pause = layout.Pause(raw["pause"])
+        pause, keeping = layout.Pause(raw["pause"]), layout.Keeping(raw["keeping"])
         sampling = layout.Sampling(raw["sampling"]) if raw["sampling"] else None
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise InputError(f"its header is damaged ({error})") from error
@@ -91,20 +107,15 @@ def parse_header(start: bytes) -> Header:
             name: text(value) if isinstance(value, bytes) else value
             for name, value in msgspec.structs.asdict(identity).items()
         },  # type: ignore[arg-type]
-        version=raw["version"],
-        cells=raw["cells"],
-        events=raw["events"],
-        steps=raw["steps"],
-        heartbeat_ns=raw["heartbeat_ns"],
-        heartbeat_unix_ns=raw["heartbeat_unix_ns"],
+        **{name: raw[name] for name in _PLAIN},  # type: ignore[arg-type]
         state=state,
         exit_code=raw["exit_code"] if raw["exit_code"] >= 0 else None,
-        mirror_round=raw["mirror_round"],
         pause=pause,
         sampling=sampling,
-        sampled_ns=raw["sampled_ns"],
-        sample_period_ns=raw["sample_period_ns"],
+        keeping=keeping,
     )
+    if abs(header.unix_offset_ns) >= 2**62 or header.cursor >= 2**32:
+        raise InputError("its header is damaged (a time or place is out of range)")
     if header.record_bytes > MAX_RECORD_BYTES:
         raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")
     return header

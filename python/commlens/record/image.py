@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlens.record import layout
-from commlens.record.header import check_size, parse_header
+from commlens.record.header import Header, check_size, parse_header
 from commlens.record.layout import Cells, Image, Kind, Mark, Words
 
 _OVER_NS = 10**9  # a process's threads go on a little after its exit mark
@@ -35,16 +35,41 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
     live = _up_to_last_used(live, stamps)
     stamps = stamps[: len(cells_of(live))]
     image = live.copy()
-    after = stamps_of(live).copy()
-
     image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
+    stamps_of(image)[:] = _agreed(stamps, stamps_of(live).copy(), header.events)
+    return image
+
+
+def take_tail(memory: mmap.mmap, header: Header, events: int) -> tuple[Image, Cells]:
+    """A view of the whole record, and a copy of the last cells that `header` knows of.
+
+    Those hold about so many events, and take the same time however long the record is.
+    """
+    check_size(header, len(memory))
+    live = np.frombuffer(memory, np.uint8, count=header.record_bytes)
+    cells = cells_of(live)
+    count = min(header.claims * events // max(header.events, 1) + 16, header.claims)
+    while True:
+        count = min(count, header.cells) if header.claims else header.cells
+        rows = np.arange(header.cursor - count, header.cursor) % max(header.cells, 1)
+        stamps = cells[rows, 0]
+        enough = np.count_nonzero(layout.KIND.of(stamps) == Kind.EVENT.value) >= events
+        if enough or count >= min(header.claims, header.cells):
+            break
+        count = 2 * count + 1
+    tail = cells.take(rows, axis=0)
+    tail[:, 0] = _agreed(stamps, cells[rows, 0], header.events)
+    return live, tail
+
+
+def _agreed(stamps: Words, after: Words, events: int) -> Words:
+    """Takes the stamps from before and after a copy, and the header's count from before both."""
     # An event newer than the header may use a definition that was written during the copy.
-    newer = stamps >= np.uint64(header.events << layout.NUMBER.shift)
+    newer = stamps >= np.uint64(events << layout.NUMBER.shift)
     newer &= stamps & layout.KIND.mask == Kind.EVENT.value
     if len(unsure := np.flatnonzero(newer | (stamps != after))):
         stamps[unsure] = _settled(stamps[unsure], after[unsure], newer[unsure])
-    stamps_of(image)[:] = stamps
-    return image
+    return stamps
 
 
 def _settled(stamps: Words, after: Words, newer: NDArray[np.bool_]) -> Words:

@@ -15,7 +15,8 @@ Cells: TypeAlias = NDArray[np.uint64]
 """A row of words for each, which NumPy copies much faster than it does a structure."""
 
 SUFFIX = ".commlens"
-MIRROR_SUFFIX = ".live"
+MIRROR_SUFFIX = ".live"  # of the copy that version 1 kept for other hosts
+KEEPER_FD = 3  # by which a keeper has the record's memory
 MAGIC = b"\x89COMMLENS\r\n\x1a\n"
 VERSION = 2
 HEADER_BYTES = 4096
@@ -38,11 +39,18 @@ HEADER = np.dtype(
         ("heartbeat_unix_ns", "<i8"),
         ("state", "<u4"),
         ("exit_code", "<i4"),
-        ("mirror_round", "<u8"),
+        ("copy_round", "<u8"),
         ("pause", "<u4"),
         ("sampling", "<u4"),
         ("sampled_ns", "<i8"),
         ("sample_period_ns", "<i8"),
+        ("cursor", "<u8"),
+        ("claims", "<u8"),
+        ("kept_ns", "<i8"),
+        ("inode", "<u8"),
+        ("keeping", "<u4"),
+        ("keeper_pid", "<i4"),
+        ("keep_period_ns", "<i8"),
     ]
 )
 EVENT = np.dtype(
@@ -142,6 +150,15 @@ class State(enum.IntEnum):
     RUNNING = 0
     EXITED = 1
     SAVED = 2
+
+
+class Keeping(enum.IntEnum):
+    """Whether a keeper copies the record from its process's memory into this file."""
+
+    NONE = 0
+    LIVE = 1
+    BEHIND = 2  # the disk has no room for the newest events
+    FINAL = 3  # the process has ended
 
 
 class Pause(enum.IntEnum):

@@ -52,6 +52,8 @@ def apply_notes(
     doubtful = layout.IS_DOUBTFUL.of(kernels["stamp"]) != 0
     unmarked = (columns["timing"].values[rows] == _LAUNCH) & (status != layout.FAILED)
     refined = (status == layout.OK) & (outcome == layout.OK) & _agree(kernels, rows, columns)
+    running = (status == layout.PENDING) & (outcome == layout.PENDING) & (kernels["start_ns"] != 0)
+    refined |= running & ~doubtful & columns["start_ns"].valid[rows]
     taken = np.where(unmarked, ~doubtful | (outcome == layout.FAILED), refined)
     kernels, rows, outcome = kernels[taken], rows[taken], outcome[taken]
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 SCHEMA = 1
-SLOW_SHARE = 0.7  # of the median
+SLOW_SHARE = 0.7  # of what is usual
 
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
@@ -51,6 +51,18 @@ class Pair:
     bytes: int
     bytes_per_s: float
     slow: bool
+    hosts: tuple[str, str] = ("", "")
+
+
+@dataclass(frozen=True)
+class Network:
+    """The bandwidth between hosts, each way, with all their ranks sending."""
+
+    hosts: tuple[str, ...]
+    bytes_per_s: tuple[tuple[float | None, ...], ...]  # a matrix; None for what wasn't tried
+    usual_bytes_per_s: float
+    slow_hosts: tuple[str, ...]
+    slow_links: tuple[tuple[str, str], ...]  # between hosts that are otherwise sound
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ class Bench:
     skew: tuple[Skew, ...] = ()
     pairs: tuple[Pair, ...] = ()
     devices: tuple[Device, ...] = ()
+    pair_rounds: int = 0
+    network: Network | None = None  # with pairs on several hosts
 
     @property
     def wrong(self) -> int:

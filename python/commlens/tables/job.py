@@ -43,7 +43,7 @@ class Life(str, enum.Enum):
     STOPPED = "stopped"  # by a signal or a debugger
     EXITED = "exited"
     KILLED = "killed"
-    SAVED = "saved"  # all that there is, is a copy that it made at some time
+    SAVED = "saved"  # all that there is, is a copy that was made at some time
     NO_RECORD = "no_record"
 
 
@@ -64,6 +64,8 @@ class Process:
     world_size: int | None = None  # these two as it has them
     rendezvous: str = ""
     set_up: SetUp = SetUp()
+    lag_s: float = 0  # how much of its end may be missing, if no last copy of its record was made
+    is_silent: bool = False  # it counts as killed only since its file has stopped changing
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 
     @property

@@ -4,8 +4,8 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
-from commlens.tables.bench import Bench, Measurement
-from commlens.views.text import columns_text, printable
+from commlens.tables.bench import Bench, Measurement, Network, Pair
+from commlens.views.text import columns_text, omitted_text, printable
 from commlens.wording import plural, ranks_text, rate_text, size_text, time_text
 from commlens.workloads.script import Replayed
 
@@ -25,6 +25,8 @@ _LISTED = 8
 
 def bench_text(bench: Bench) -> str:
     parts = ["\n".join(map(printable, _verdict(bench)))]
+    if bench.network:
+        parts.append(_matrix_text(bench.network))
     fits = {fit.op: fit for fit in bench.fits}
     for op, results in itertools.groupby(bench.results, lambda each: each.op):
         title = op
@@ -69,22 +71,77 @@ def _verdict(bench: Bench) -> Iterator[str]:
         f"{first.op} on {plural(bench.world_size, 'rank')} and {bench.backend} reaches a bus "
         f"bandwidth of {rate_text(first.busbw_bytes_per_s)}, at {size_text(first.bytes)}."
     )
+    if bench.network:
+        yield from _about_hosts(bench.network)
     if bench.pairs:
-        usual = rate_text(statistics.median_high(pair.bytes_per_s for pair in bench.pairs))
-        slow = sorted(
-            (pair for pair in bench.pairs if pair.slow), key=lambda pair: pair.bytes_per_s
-        )
-        for pair in slow[:_LISTED]:
-            yield (
-                f"The link between ranks {pair.ranks[0]} and {pair.ranks[1]} is slow: "
-                f"{rate_text(pair.bytes_per_s)}, and the median is {usual}."
-            )
-        if len(slow) > _LISTED:
-            yield f"{plural(len(slow), 'link')} are slow in all."
-        if not slow:
-            yield f"No link stands out among {plural(len(bench.pairs), 'pair')}, at {usual}."
+        yield from _about_pairs(bench)
     if slow_ranks := [device.rank for device in bench.devices if device.slow]:
         yield f"Computing is slow on {ranks_text(slow_ranks)}."
+
+
+def _about_hosts(network: Network) -> Iterator[str]:
+    usual, index = rate_text(network.usual_bytes_per_s), network.hosts.index
+    for host in network.slow_hosts[:_LISTED]:
+        rate = statistics.median(filter(None, network.bytes_per_s[index(host)]))
+        yield f"{host} is slow: {rate_text(rate)} with every other host, where they reach {usual}."
+    for one, other in network.slow_links[:_LISTED]:
+        rate_there = rate_text(network.bytes_per_s[index(one)][index(other)])
+        yield f"The link between {one} and {other} is slow: {rate_there}, against {usual}."
+    if max(len(network.slow_hosts), len(network.slow_links)) > _LISTED:
+        hosts, links = (
+            plural(len(network.slow_hosts), "host"),
+            plural(len(network.slow_links), "link"),
+        )
+        yield f"In all, {hosts} and {links} are slow; --json has them."
+    tried = sum(rate is not None for row in network.bytes_per_s for rate in row) // 2
+    if len(network.hosts) == 2:
+        yield f"The two hosts reach {usual}. It takes a third to tell whether one of them is slow."
+    elif not network.slow_hosts and not network.slow_links:
+        of_all = len(network.hosts) * (len(network.hosts) - 1) // 2
+        some = f"{tried:,} of " * (tried < of_all)
+        yield f"No host stands out in {some}{plural(of_all, 'pair')} of hosts, at {usual}."
+
+
+def _about_pairs(bench: Bench) -> Iterator[str]:
+    """Those that no slow host, or link between hosts, accounts for."""
+    hosts = set(bench.network.slow_hosts if bench.network else ())
+    links = set(map(frozenset, bench.network.slow_links if bench.network else ()))
+    slow = [
+        pair
+        for pair in sorted(bench.pairs, key=lambda pair: pair.bytes_per_s)
+        if pair.slow and hosts.isdisjoint(pair.hosts) and frozenset(pair.hosts) not in links
+    ]
+
+    def usual_text(like: Pair) -> str:
+        ends = len(set(like.hosts))
+        rates = (pair.bytes_per_s for pair in bench.pairs if len(set(pair.hosts)) == ends)
+        return rate_text(statistics.median_high(rates))
+
+    for pair in slow[:_LISTED]:
+        where = f" (on {' and '.join(dict.fromkeys(pair.hosts))})" if bench.network else ""
+        yield (
+            f"The link between ranks {pair.ranks[0]} and {pair.ranks[1]}{where} is slow: "
+            f"{rate_text(pair.bytes_per_s)}, and the median is {usual_text(pair)}."
+        )
+    if len(slow) > _LISTED:
+        yield f"{plural(len(slow), 'link')} are slow in all."
+    if not slow and not bench.network:
+        pairs = plural(len(bench.pairs), "pair")
+        yield f"No link stands out among {pairs}, at {usual_text(bench.pairs[0])}."
+
+
+def _matrix_text(network: Network) -> str:
+    """Where the hosts don't fit, the slow ones come first."""
+    named = {*network.slow_hosts, *itertools.chain(*network.slow_links)}
+    by_interest = sorted(range(len(network.hosts)), key=lambda at: network.hosts[at] not in named)
+    shown = sorted(by_interest[:_LISTED])
+    rows = [
+        [network.hosts[one], *(rate_text(network.bytes_per_s[one][other]) for other in shown)]
+        for one in shown
+    ]
+    table = columns_text(["", *(network.hosts[at] for at in shown)], rows, left=1)
+    hidden = len(network.hosts) - len(shown)
+    return f"Between hosts, each way\n{table}" + f"\n{omitted_text(hidden, 'host')}" * bool(hidden)
 
 
 def _cells(bench: Bench, each: Measurement) -> list[str]:

@@ -1,12 +1,13 @@
 """A check's findings for the terminal: each in a sentence, then who waits and who did what last."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from commlens.analysis.diagnosis.findings import Check, Finding, Place, Whereabouts
 from commlens.analysis.diagnosis.sentences import op_text
 from commlens.tables.job import Life, RankProcess
 from commlens.views.text import omitted_text, printable, warning_lines
-from commlens.wording import plural, ranks_text, time_text
+from commlens.wording import hosts_text, plural, ranks_text, time_text
 
 _FINDINGS, _PLACES, _STACKS, _FRAMES = 5, 6, 3, 10
 _LEAST_IDLE_S = 0.1  # a last sign of life is only as exact as the heartbeat
@@ -18,7 +19,7 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
     if not check.findings:
         parts.append(_all_clear(check))
-    elif check.findings[0].suspected and Life.RUNNING.value in check.states:
+    elif _may_pass(check.findings[0]) and Life.RUNNING.value in check.states:
         parts.append(
             "The job is still running, and a long checkpoint or evaluation looks the same."
         )
@@ -35,8 +36,18 @@ def finding_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
     return "\n".join(map(printable, _lines(finding, processes)))
 
 
+def host_list(hosts: Iterable[str]) -> str:
+    """For a command line. Slurm would read a name with a slash as a file's, and expand brackets."""
+    return ",".join(re.sub(r"^-|[^A-Za-z0-9._-]", "_", host) for host in hosts)
+
+
 def finding_line(finding: Finding) -> str:
     return f"{'suspected ' * finding.suspected}{finding.kind}: {finding.message}"
+
+
+def _may_pass(finding: Finding) -> bool:
+    waits = not any(place.status == "failed" for place in finding.waits)
+    return finding.suspected and waits and finding.kind != "dead" and finding.field != "network"
 
 
 def _all_clear(check: Check) -> str:
@@ -85,7 +96,7 @@ def _labelled(label: str, texts: Iterable[str]) -> Iterator[str]:
 
 def _process_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
     pids = [each.pid for each in processes if (each.rank,) == finding.ranks and each.pid]
-    hosts = ", ".join(finding.hosts[:_PLACES]) + ", ..." * (len(finding.hosts) > _PLACES)
+    hosts = hosts_text(finding.hosts)
     return f"{f', pid {pids[0]}' if pids else ''}{hosts and f' on {hosts}'}"
 
 

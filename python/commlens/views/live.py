@@ -1,46 +1,93 @@
-"""One screen of `commlens top`."""
+"""A live job: a screen of `commlens top`, its JSON, and what there is to announce."""
 
-from collections import Counter
+import time
 from collections.abc import Callable
 
-from commlens.analysis.model.findings import Verdict
-from commlens.monitor.status import LiveStatus, RankStatus
+import msgspec
+
+from commlens.analysis.diagnosis.findings import SCHEMA, Finding
+from commlens.analysis.model.findings import Slowdown, Verdict
+from commlens.monitor.looking import Look
+from commlens.monitor.news import Item
+from commlens.monitor.status import RankStatus
 from commlens.tables.job import Life
-from commlens.views.diagnosis import check_text
-from commlens.views.text import columns_text, printable
+from commlens.views.diagnosis import check_text, finding_text
+from commlens.views.text import columns_text, printable, printable_json
 from commlens.views.verdict import doubt_text, slowdown_lines, step_text
 from commlens.wording import plural, rate_text, share_text, time_text
 
-_HEAD = ["rank", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
+_HEAD = ["rank", "host", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
 
 
-def screen_text(status: LiveStatus, width: int, height: int) -> str:
-    states = Counter(rank.life.value for rank in status.ranks)
-    if unrecorded := status.world_size - len(status.ranks):
-        states["without a record"] = unrecorded
-    head = f"{plural(status.world_size, 'rank')}: "
-    head += ", ".join(f"{count:,} {state}" for state, count in states.items()) + "."
+def screen_text(look: Look, width: int, height: int) -> str:
+    status, check = look.status, look.check
+    assert status is not None and check is not None
+    head = f"{plural(look.world_size, 'rank')}: "
+    head += ", ".join(
+        f"{count:,} {'without a record' if life is Life.NO_RECORD else life.value}"
+        for life, count in look.states.items()
+    )
+    head += "."
     if status.step_s is not None:
         best_s = status.verdict.best_step_s if status.verdict.slowdowns else None
         head += " " + step_text(status.step_s, best_s, status.verdict.slowdowns)
-    verdict = check_text(status.check) if status.check.findings else _verdict_text(status.verdict)
+    verdict = check_text(check) if check.findings else _verdict_text(status.verdict)
+    if look.slower and not check.findings:
+        verdict = f"{printable(look.slower.change)}\n{verdict}"
     opening = f"{head}\n{verdict}\n"
 
     used = sum(max(-(-len(line) // width), 1) for line in opening.split("\n")) + 2
     room = max(height - used, 3)
     shown = list(status.ranks)
     if len(shown) > room:
-        shown = sorted(sorted(shown, key=_interest(status))[: room - 1], key=lambda rank: rank.rank)
-    table = columns_text(_HEAD, [_cells(rank) for rank in shown], left=5).split("\n")
+        shown = sorted(sorted(shown, key=by_interest(look))[: room - 1], key=lambda rank: rank.rank)
+    rows = [_HEAD, *map(_cells, shown)]
+    if len({rank.host for rank in status.ranks}) == 1:
+        rows = [[row[0], *row[2:]] for row in rows]
+    table = columns_text(rows[0], rows[1:], left=len(rows[0]) - 4).split("\n")
     if hidden := len(status.ranks) - len(shown):
         table.append(f"... and {plural(hidden, 'more rank')}, which wait more than these.")
     return "\n".join([opening, *(line[:width] for line in table)])
 
 
-def _interest(status: LiveStatus) -> Callable[[RankStatus], tuple[bool, float]]:
+def look_json(look: Look) -> str:
+    status = look.status
+    assert status is not None
+    fields = {
+        "schema": SCHEMA,
+        "unix_ns": time.time_ns(),
+        "attempt": look.attempt,
+        "world_size": look.world_size,
+        "states": {life.value: count for life, count in look.states.items()},
+        "step": look.step,
+        "step_s": look.step_s,
+        "slower": look.slower,
+        "findings": look.findings,
+        "slowdowns": status.verdict.slowdowns,
+        "doubt": status.verdict.doubt,
+        "ranks": status.ranks,
+    }
+    return printable_json(msgspec.json.encode(fields).decode())
+
+
+def item_json(item: Item) -> str:
+    kind = "finding" if isinstance(item, Finding) else "slowdown"
+    fields = {"schema": SCHEMA, "type": kind, **msgspec.to_builtins(item)}
+    return printable_json(msgspec.json.encode(fields).decode())
+
+
+def item_text(item: Item, look: Look) -> str:
+    if isinstance(item, Finding):
+        return finding_text(item, look.check.processes if look.check else ())
+    lines = slowdown_lines([item]) if isinstance(item, Slowdown) else [item.message]
+    return "\n".join(map(printable, lines))
+
+
+def by_interest(look: Look) -> Callable[[RankStatus], tuple[bool, float]]:
     """Those at fault come first, and then those that wait least, as a slow rank does."""
-    named = {rank for finding in status.check.findings for rank in finding.ranks}
-    named |= {rank for slowdown in status.verdict.slowdowns for rank in slowdown.ranks}
+    slowdowns = look.status.verdict.slowdowns if look.status else ()
+    named = {rank for finding in look.findings for rank in finding.ranks}
+    named |= {rank for slowdown in slowdowns for rank in slowdown.ranks}
     return lambda rank: (rank.rank not in named, rank.waiting_share or 0)
 
 
@@ -59,7 +106,8 @@ def _cells(rank: RankStatus) -> list[str]:
     state = "in" if rank.in_op else "after"
     return [
         str(rank.rank),
-        state if rank.life is Life.RUNNING else f"{rank.life.value} {state}",
+        rank.host or "-",
+        state if rank.state is Life.RUNNING else f"{rank.state.value} {state}",
         rank.op or "-",
         rank.group or "-",
         (rank.where or "-").partition(" (")[0],

@@ -18,10 +18,7 @@ def findings(report: Report) -> Iterator[str]:
     if report.doubt and report.ops:
         yield doubt_text(report.doubt, found_some=bool(report.slowdowns))
     if steps and (slower := steps.slower_from):
-        yield (
-            f"The job is slower from step {slower.step} on: a step takes "
-            f"{time_text(slower.after_s)}, and took {time_text(slower.before_s)} before."
-        )
+        yield slower.text
     if report.judged_steps and not (report.slowdowns or report.doubt or report.findings):
         yield "No rank holds the job up."
     if loading := report.data_loading:

@@ -1,22 +1,22 @@
 """Measures what the cluster can do."""
 
 import itertools
-import statistics
 from collections.abc import Iterator
 
 import torch
 
-from commlens.tables.bench import SCHEMA, SLOW_SHARE, Bench, Measurement, Pair, Skew
+from commlens.tables.bench import SCHEMA, Bench, Measurement, Skew
 from commlens.tables.ops import bus_factor
 from commlens.workloads.collectives import Trials
 from commlens.workloads.fitting import fit_line
 from commlens.workloads.flops import measure_devices, prepare_step
 from commlens.workloads.options import BenchOptions
-from commlens.workloads.world import World, slowest_s, unrecorded
+from commlens.workloads.pairing import network_of
+from commlens.workloads.pairs import measure_pairs
+from commlens.workloads.world import World, unrecorded
 
 _IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
-_PAIR_BYTES = 16 * 2**20
-_RETESTED_PAIRS = 64
+_BRIEF_S = 0.05  # of one op, after which a brief sweep tries no larger size
 
 
 def run(world: World, options: BenchOptions) -> Bench:
@@ -29,7 +29,12 @@ def run(world: World, options: BenchOptions) -> Bench:
     results = [list(_sweep(world, trials, op, options)) for op in options.ops]
     with unrecorded():  # so that a report on the record has the sweep alone
         skew = tuple(_compare_skewed(world, trials, options)) if options.skew_ratio else ()
-        pairs = _measure_pairs(world, trials, options) if options.pairs else ()
+        largest_bytes = (
+            max(each.bytes for each in results[0]) if options.brief else max(options.sizes_bytes)
+        )
+        pairs, rounds = (
+            measure_pairs(world, trials, options, largest_bytes) if options.pairs else ((), 0)
+        )
         devices = measure_devices(world, step, options) if step else ()
     return Bench(
         schema=SCHEMA,
@@ -41,6 +46,8 @@ def run(world: World, options: BenchOptions) -> Bench:
         skew=skew,
         pairs=pairs,
         devices=devices,
+        pair_rounds=rounds,
+        network=network_of(pairs),
     )
 
 
@@ -56,6 +63,8 @@ def _sweep(world: World, trials: Trials, op: str, options: BenchOptions) -> Iter
         time_s = world.time_slowest(trial.run, options.warmup, options.repeats)
         busbw = size_bytes / time_s * (bus_factor(op.removesuffix("_recv"), world.size) or 0)
         yield Measurement(op, size_bytes, count, time_s, size_bytes / time_s, busbw, wrong)
+        if options.brief and time_s > _BRIEF_S:
+            return
 
 
 def _compare_skewed(world: World, trials: Trials, options: BenchOptions) -> Iterator[Skew]:
@@ -70,40 +79,3 @@ def _compare_skewed(world: World, trials: Trials, options: BenchOptions) -> Iter
             wrong += trial.count_wrong(world)
             times_s.append(world.time_slowest(trial.run, options.warmup, options.repeats))
         yield Skew(op, sum(counts) * item_bytes, ratio, times_s[0], times_s[1], wrong)
-
-
-def rounds_of_pairs(size: int) -> Iterator[list[tuple[int, int]]]:
-    """Every pair once, and no rank twice in a round."""
-    for total in range(size):
-        pairs = [(rank, (total - rank) % size) for rank in range(size)]
-        if pairs := [(low, high) for low, high in pairs if low < high]:
-            yield pairs
-
-
-def _measure_pairs(world: World, trials: Trials, options: BenchOptions) -> tuple[Pair, ...]:
-    """Pairs that run at once can slow each other, so one that seems slow is tried again alone."""
-    count = max(min(max(options.sizes_bytes), _PAIR_BYTES) // _item_bytes(options), 1)
-    size_bytes = count * _item_bytes(options)
-
-    def rates_of(pairs: list[tuple[int, int]]) -> dict[tuple[int, int], float]:
-        peer = next((sum(pair) - world.rank for pair in pairs if world.rank in pair), None)
-        action = (lambda: None) if peer is None else trials.exchange(count, peer).run
-        spans = world.gather(world.time_each(action, max(options.warmup, 1), options.repeats))
-        return {(a, b): size_bytes / slowest_s([spans[a], spans[b]]) for a, b in pairs}
-
-    rates: dict[tuple[int, int], float] = {}
-    for pairs in rounds_of_pairs(world.size):
-        rates |= rates_of(pairs)
-    # Links within a host are rightly faster than those between hosts.
-    hosts = world.gather(world.host)
-    alike: dict[bool, list[float]] = {True: [], False: []}
-    for (a, b), rate in rates.items():
-        alike[hosts[a] == hosts[b]].append(rate)
-    usual = {local: statistics.median_high(each) for local, each in alike.items() if each}
-
-    def is_slow(pair: tuple[int, int]) -> bool:
-        return rates[pair] < SLOW_SHARE * usual[hosts[pair[0]] == hosts[pair[1]]]
-
-    for pair in sorted(filter(is_slow, rates), key=rates.__getitem__)[:_RETESTED_PAIRS]:
-        rates[pair] = max(rates[pair], rates_of([pair])[pair])
-    return tuple(Pair(pair, size_bytes, rates[pair], is_slow(pair)) for pair in sorted(rates))

@@ -18,6 +18,7 @@ class BenchOptions:
     pairs: bool
     flops: bool
     model: str | None
+    brief: bool = False  # the sweep stops at sizes that take long
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,18 @@ _OF_FIELD = {
     "order": "An order that follows each rank's own data. Make the calls in a fixed order.",
 }
 _CROSSED_SENDS = "Sends and recvs pair up by their order. Post them in the same order on both ends."
+_NETWORK = "A link, switch or NIC that is down. `commlens bench --pairs` tries each pair of hosts."
+_ELSEWHERE = (
+    "Their host has a directory of its own, or is down. Copy all hosts' records into one "
+    "directory, and run `commlens check` on that."
+)
 
 
 def usual_cause(job: Job, cause: Cause) -> str | None:
+    if cause.between:
+        return _NETWORK
+    if cause.kind == "missing" and job.life(cause.ranks[0]) is Life.NO_RECORD:
+        return _ELSEWHERE
     if cause.mismatch and cause.mismatch.field in _OF_FIELD:
         return _OF_FIELD[cause.mismatch.field]
     if cause.slip:

@@ -35,6 +35,7 @@ class Cause:
     slip: Slip | None = None
     cycle: list[int] = field(default_factory=list)
     link: Link | None = None
+    between: list[str] = field(default_factory=list)  # the hosts of a fault in the network
 
 
 class Causes:
@@ -151,6 +152,10 @@ class Causes:
             cause = Cause("dead", ranks, list(ranks), row, pending)
             if life is Life.KILLED and not pending_ops:
                 cause.suspected = self._only_just_first(ranks)
+            if all(job.processes[rank].is_silent for rank in ranks):
+                # Its file system may have stalled, unless another rank has lost it too.
+                waiters = (self._waits[rank] for each in pending_ops for rank in each.waiters)
+                cause.suspected = not any(each.failed for each in waiters)
             yield cause
 
     def _only_just_first(self, ranks: list[int]) -> bool:
@@ -211,7 +216,8 @@ class Causes:
                 yield slipped
                 ranks = sorted(set(ranks) - short)
             if ranks:
-                suspected = hidden or self._is_open(ranks, pending.waiters)
+                unknown = hidden or job.life(ranks[0]) in (Life.NO_RECORD, Life.SAVED)
+                suspected = unknown or self._is_open(ranks, pending.waiters)
                 kind = "stalled" if stalled else "missing"
                 yield Cause(kind, ranks, list(ranks), pending.row, pending, suspected)
 
@@ -223,10 +229,12 @@ class Causes:
 
     def _kept_them_waiting(self, rank: int, pending_ops: list[PendingOp]) -> bool:
         job = self._job
+        waiters = [waiter for pending in pending_ops for waiter in pending.waiters]
+        if self._may_have_died(rank) and any(self._waits[each].failed for each in waiters):
+            return True
         if not job.has_ended(rank):
             return self._is_long(list(pending_ops))
         end_s = job.end_s(rank)
-        waiters = [waiter for pending in pending_ops for waiter in pending.waiters]
         if not job.has_crashed(rank) and not any(
             job.end_s(other) < end_s - job.slack_s(rank, other) for other in self._first_crash
         ):
@@ -237,6 +245,12 @@ class Causes:
             if wait.long and waited_s >= min(wait.patience_s, wait.age_s or 0):
                 return True
         return False
+
+    def _may_have_died(self, rank: int) -> bool:
+        """Nothing here would show it: there is no record, or only a copy from before."""
+        job = self._job
+        is_copy = job.life(rank) is Life.SAVED and job.processes[rank].lag_s > 0
+        return is_copy or job.life(rank) is Life.NO_RECORD
 
     @cached_property
     def _first_crash(self) -> list[int]:
@@ -288,6 +302,8 @@ class Causes:
             yield Cause("failed", ranks, list(ranks), self._waits[ranks[0]].row)
         broken = [rank for rank in failed if not self._waits[rank].row.refused]
         if refused or not broken or any(not cause.suspected for cause in causes):
+            return
+        if any(c.kind == "dead" or self._may_have_died(c.ranks[0]) for c in causes if c.pending):
             return
 
         def failure_s(rank: int) -> float:

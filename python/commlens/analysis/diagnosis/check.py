@@ -11,6 +11,7 @@ from commlens.analysis.diagnosis.bypass import about_ddp
 from commlens.analysis.diagnosis.causes import Cause, Causes
 from commlens.analysis.diagnosis.crossings import find_crossings
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place, Whereabouts
+from commlens.analysis.diagnosis.hosts import about_records, across_hosts
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.logs import check_log
 from commlens.analysis.diagnosis.mismatches import find_mismatches
@@ -20,7 +21,7 @@ from commlens.analysis.diagnosis.unmatched import find_unmatched
 from commlens.analysis.diagnosis.waits import Wait, find_waits
 from commlens.errors import InputError
 from commlens.tables.job import Life, Tables
-from commlens.wording import plural, ranks_text, runs_text
+from commlens.wording import plural, ranks_text
 
 STUCK_AFTER_S = 10.0
 _MAX_FINDINGS = 100
@@ -49,6 +50,7 @@ def check_job(
         found = Causes(job, waits, mismatches, crossings)
         causes = found.find()
 
+    causes = across_hosts(job, causes)
     causes.sort(key=lambda cause: (cause.suspected, _began_s(job, cause), _ORDER.index(cause.kind)))
     warnings = [*tables.warnings, *_caveats(job, waits, found), *about_ddp(tables)]
     if len(causes) > _MAX_FINDINGS:
@@ -93,9 +95,8 @@ def _whereabouts(job: Job, ranks: Sequence[int]) -> tuple[Whereabouts, ...] | No
 
 
 def _located(job: Job, finding: Finding) -> Finding:
-    hosts = {job.processes[rank].host for rank in finding.ranks if rank in job.processes}
     return dataclasses.replace(
-        finding, hosts=tuple(sorted(hosts - {""})), stacks=_whereabouts(job, finding.ranks)
+        finding, hosts=tuple(job.hosts_of(finding.ranks)), stacks=_whereabouts(job, finding.ranks)
     )
 
 
@@ -179,7 +180,7 @@ def _finding(
         kind=cause.kind,
         ranks=tuple(cause.ranks),
         message=sentences.describe(job, cause),
-        field=cause.mismatch.field if cause.mismatch else None,
+        field=cause.mismatch.field if cause.mismatch else "network" if cause.between else None,
         waiting=tuple(sorted(waiting)),
         suspected=cause.suspected,
         **about,
@@ -238,8 +239,7 @@ def _unmatched(job: Job) -> Iterator[Finding]:
 
 def _caveats(job: Job, waits: Mapping[int, Wait], found: Causes) -> Iterator[str]:
     tables = job.tables
-    if gaps := tables.absent_ranks:
-        yield f"There is no usable record of {runs_text('rank', gaps)}"
+    yield from about_records(job)
     if tables.dropped:
         yield f"The oldest {plural(tables.dropped, 'event')} could not be compared"
     if paused := [rank for rank in sorted(job.processes) if job.is_hidden(rank)]:

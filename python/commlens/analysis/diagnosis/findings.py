@@ -100,6 +100,13 @@ class Check:
     stacks: tuple[Whereabouts, ...] | None = None  # of all ranks, if asked for or if they are idle
     advice: str | None = None  # on how to learn more
 
+    @property
+    def hosts_at_fault(self) -> list[str]:
+        """A finding that is about every host of several singles none out."""
+        hosts = {process.host for process in self.processes}
+        telling = (each for each in self.findings if len(hosts) == 1 or set(each.hosts) != hosts)
+        return sorted({host for finding in telling for host in finding.hosts})
+
     def to_dict(self) -> dict[str, Any]:
         """What `commlens check --json` prints."""
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))

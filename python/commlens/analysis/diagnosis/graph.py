@@ -199,7 +199,8 @@ class Graph:
             return started or (wait is not None and wait.row.number < row.number)
 
         blockers = pending.absent + [row.rank for row in rows if blocks(row)]
-        return blockers or [rank for rank in pending.finished if rank in self._dead]
+        cut_short = [row.rank for row in rows if not row.error and job.is_cut_short(row.rank)]
+        return blockers or [rank for rank in pending.finished if rank in self._dead] or cut_short
 
     def _held_by_messages(self, pending: PendingOp) -> list[int]:
         """With everyone in the op, some may still be held up by an earlier message, unseen."""

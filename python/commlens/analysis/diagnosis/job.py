@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -215,6 +215,18 @@ class Job:
         life = self.life(rank)
         return life is Life.KILLED or (life is Life.EXITED and bool(self.processes[rank].exit_code))
 
+    def is_cut_short(self, rank: int) -> bool:
+        """Its record is a copy that ends before another rank lost its connection."""
+        process, lost = self.processes[rank], self._last_to_break
+        if process.life is not Life.SAVED or not process.lag_s or lost is None:
+            return False
+        return self.end_s(rank) < self.time_s(lost.rank, lost.end_ns or 0) + _ALIGNED_S
+
+    @cached_property
+    def _last_to_break(self) -> Row | None:
+        broken = [row for row in self.last_rows.values() if row.error and row.end_ns]
+        return max(broken, key=lambda row: self.time_s(row.rank, row.end_ns or 0), default=None)
+
     def is_hidden(self, rank: int) -> bool:
         """It may have run ops that we can't see."""
         return rank not in self.processes or self.processes[rank].pause is Pause.NOW
@@ -245,10 +257,27 @@ class Job:
         return self.time_s(rank, self.processes[rank].seen_ns or 0)
 
     def slack_s(self, one: int, other: int) -> float:
-        clocks = {self.processes[one].clock, self.processes[other].clock}
+        ours, theirs = self.processes[one], self.processes[other]
+        lag_s, clocks = max(ours.lag_s, theirs.lag_s), {ours.clock, theirs.clock}
         if len(clocks) == 1:
-            return _ONE_CLOCK_S
-        return _ALIGNED_S if clocks <= self._offsets_s.keys() else _WALL_CLOCKS_S
+            return lag_s + _ONE_CLOCK_S
+        return lag_s + (_ALIGNED_S if clocks <= self._offsets_s.keys() else _WALL_CLOCKS_S)
+
+    def hosts_of(self, ranks: Iterable[int]) -> list[str]:
+        return sorted({self.processes[r].host for r in ranks if r in self.processes} - {""})
+
+    @cached_property
+    def ranks_by_host(self) -> dict[str, list[int]]:
+        ranks: dict[str, list[int]] = {}
+        for rank, process in sorted(self.processes.items()):
+            ranks.setdefault(process.host, []).append(rank)
+        return ranks
+
+    def whole_hosts(self, ranks: Collection[int]) -> list[str]:
+        """The hosts of these ranks, if they have no others and the job has other hosts."""
+        hosts = self.hosts_of(ranks)
+        on_them = sum(len(self.ranks_by_host[host]) for host in hosts)
+        return hosts if on_them == len(ranks) < len(self.processes) else []
 
     def _wall_s(self, process: Process, local_ns: int) -> float:
         return (local_ns + self._wall_offsets_ns[process.clock]) / 1e9

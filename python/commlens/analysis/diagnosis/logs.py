@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place
 from commlens.analysis.diagnosis.sentences import op_text, subject
@@ -105,6 +105,8 @@ def _finding(
 ) -> Finding:
     waits, at_fault = _places(timeouts), set(ranks)
     about = next(iter(sides or waits), None)
+    names = ("op", "group", "seq", "site", "user_site")
+    where: dict[str, Any] = {name: getattr(about, name, None) for name in names}
     return Finding(
         kind,
         tuple(ranks),
@@ -112,9 +114,7 @@ def _finding(
         field,
         waiting=tuple(rank for rank in _ranks(timeouts) if rank not in at_fault),
         suspected=True,
-        **{
-            name: getattr(about, name, None) for name in ("op", "group", "seq", "site", "user_site")
-        },
+        **where,
         waited_s=max((each.waited_s for each in timeouts if each.waited_s), default=None),
         sides=sides,
         waits=waits,

@@ -10,7 +10,7 @@ from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
 from commlens.tables.job import Life
-from commlens.wording import plural, ranks_text, size_text, time_text
+from commlens.wording import hosts_text, plural, ranks_text, size_text, time_text
 
 _SIDES = 4
 _NOUNS = {"op": "the op", "reduce_op": "the reduce op"}
@@ -49,6 +49,11 @@ def describe(job: Job, cause: Cause) -> str:
         "deadlock": _deadlock,
         "failed": _failed,
     }[cause.kind](job, cause)
+    if hosts := job.whole_hosts(cause.ranks) if not cause.between else None:
+        named = ranks_text(cause.ranks)
+        whole = f" (all of {hosts_text(hosts)})" if len(cause.ranks) > 1 else ""
+        if sentence.startswith(f"{named} "):
+            sentence = sentence.replace(named, named + whole, 1)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
@@ -173,6 +178,11 @@ def _dead(job: Job, cause: Cause) -> str:
     process = job.processes[cause.ranks[0]]
     if process.life is Life.EXITED:
         fate = subject(cause.ranks, f"exited with status {process.exit_code}")
+    elif process.is_silent and cause.suspected:
+        fate = subject(cause.ranks, "stopped showing signs of life")
+        if len(cause.ranks) == len(job.processes):
+            return f"{fate}, all at once: the job was ended, or its file system has stalled"
+        return f"{fate}{_when(cause)}"
     elif len(cause.ranks) == len(job.processes) > 1:
         return (
             f"{ranks_text(cause.ranks)} were killed together, as by a scheduler or a user, while "
@@ -181,12 +191,16 @@ def _dead(job: Job, cause: Cause) -> str:
     else:
         fate = subject(cause.ranks, "was killed", "were killed")
     where = f" (pid {process.pid} on {process.host})" if len(cause.ranks) == 1 else ""
-    if cause.suspected:
+    if cause.suspected and not job.tables.absent_ranks:
         where += ", just before the others"
+    return f"{fate}{where}{_when(cause)}"
+
+
+def _when(cause: Cause) -> str:
     if cause.pending is None or cause.row is None:
-        return f"{fate}{where}"
+        return ""
     absent = any(rank in cause.pending.absent for rank in cause.ranks)
-    return f"{fate}{where} {'before it came to' if absent else 'during'} {_wanted(cause.row)}"
+    return f" {'before coming to' if absent else 'during'} {_wanted(cause.row)}"
 
 
 def _wanted(row: Row) -> str:
@@ -201,11 +215,20 @@ def _missing(job: Job, cause: Cause) -> str:
     assert cause.row is not None and cause.pending is not None
     ranks, wanted = cause.ranks, _wanted(cause.row)
     life, has = job.life(ranks[0]), "has" if len(ranks) == 1 else "have"
+    lost = cause.row.status == "failed" and not cause.row.timed_out
+    if lost and life is Life.SAVED and job.is_cut_short(ranks[0]):
+        return (
+            f"{ranks_text(ranks)} may have died: the copy here ends just before "
+            f"{op_text(cause.row)} failed on other ranks"
+        )
     if life is Life.NO_RECORD:
         if ranks[0] in cause.pending.hidden:
+            rest = (
+                "failed here, as it does when a peer dies" if lost else "has all other ranks in it"
+            )
             return (
-                f"{ranks_text(ranks)} took part earlier but {has} no record here, and all other "
-                f"ranks have come to {op_text(cause.row)}"
+                f"{ranks_text(ranks)} took part earlier but {has} no record here, and "
+                f"{op_text(cause.row)} {rest}"
             )
         return f"{ranks_text(ranks)} left no record, so probably never came to {wanted}, or any op"
     if job.processes[ranks[0]].pause is Pause.NOW:
@@ -235,15 +258,32 @@ def _missing(job: Job, cause: Cause) -> str:
 def _stalled(job: Job, cause: Cause) -> str:
     assert cause.row is not None and cause.pending is not None
     ranks, pending = cause.ranks, cause.pending
+    if cause.between:
+        return _network(cause)
     op = op_text(pending.inside.get(ranks[0], cause.row))
     link = f": {link_text(cause.link)}" if cause.link else ""
     if job.life(ranks[0]) is Life.STOPPED:
         return f"{subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
+    if job.is_cut_short(ranks[0]):
+        return _missing(job, cause)
     if pending.blocked_on:
         return f"{ranks_text(ranks)} launched {op}, but the GPU is stuck in earlier work"
     if pending.finished:
         return f"{subject(ranks, 'is', 'are')} stalled in {op}, which other ranks finished{link}"
     return f"all ranks have come to {op}, but it does not end{link}"
+
+
+def _network(cause: Cause) -> str:
+    assert cause.row is not None
+    if cause.ranks:
+        return (
+            f"the network has cut {cause.between[0]} off ({ranks_text(cause.ranks)}): it is the "
+            f"one host in all {len(cause.nodes):,} ops that don't end, such as {op_text(cause.row)}"
+        )
+    return (
+        f"all ranks have come to {op_text(cause.row)}, but it does not end, which points to the "
+        f"network between {hosts_text(cause.between)}. The records can't tell which host it is"
+    )
 
 
 def _deadlock(_: Job, cause: Cause) -> str:

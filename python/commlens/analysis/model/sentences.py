@@ -9,13 +9,14 @@ from commlens.analysis.model.links import SlowLane
 from commlens.analysis.model.suspects import Suspect
 from commlens.analysis.model.transfers import Waste
 from commlens.analysis.model.uneven_work import HeavyStage
-from commlens.wording import numbers_text, plural, ranks_text, size_text, time_text
+from commlens.wording import hosts_text, numbers_text, plural, ranks_text, size_text, time_text
 
 
 class Context(NamedTuple):
     op: str  # with its purpose and its line
     judged: list[int]  # the steps; empty if the job has none
     whole_hosts: bool  # the ranks are all that their hosts have, and there are other hosts
+    hosts: int  # of the job
     partial: bool  # ranks without a record may be slow too
     size_bytes: int | None  # of the slowdown's op
 
@@ -35,8 +36,13 @@ def describe(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[st
 
 
 def _who(slowdown: Slowdown, context: Context) -> str:
-    hosts = ", ".join(slowdown.hosts[:3]) + ", ..." * (len(slowdown.hosts) > 3)
-    return ranks_text(slowdown.ranks) + f" (all of {hosts})" * context.whole_hosts
+    whole = f" (all of {hosts_text(slowdown.hosts)})" if context.whole_hosts else ""
+    return ranks_text(slowdown.ranks) + whole
+
+
+def _on_hosts(slowdown: Slowdown, context: Context) -> str:
+    is_news = context.hosts > 1 and slowdown.hosts and not context.whole_hosts
+    return f" on {hosts_text(slowdown.hosts)}" if is_news else ""
 
 
 def _when(slowdown: Slowdown, context: Context) -> str:
@@ -60,7 +66,7 @@ def _rank(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, 
         advice = "Check that host's devices, cooling and other processes, or run without it."
     return (
         f"R{_who(slowdown, context)[1:]} hold{'s' * one} the job up{_when(slowdown, context)}: "
-        f"{amount}, before {context.op}",
+        f"{amount}{_on_hosts(slowdown, context)}, before {context.op}",
         advice,
     )
 
@@ -109,8 +115,8 @@ def _pause(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str,
     if len(slowdown.steps) <= 5:
         steps = numbers_text("step", slowdown.steps)
     return (
-        f"R{_who(slowdown, context)[1:]} pause{'s' * (len(slowdown.ranks) == 1)} for {length} "
-        f"before {context.op} in {steps}",
+        f"R{_who(slowdown, context)[1:]} pause{'s' * (len(slowdown.ranks) == 1)} for {length}"
+        f"{_on_hosts(slowdown, context)} before {context.op} in {steps}",
         "If that is logging or a checkpoint, do it less often or in the background.",
     )
 
@@ -119,11 +125,12 @@ def _link(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, 
     lane: SlowLane = suspect.detail[0]
     only_lane = len(suspect.detail) == 1 and len(lane.columns) == len(slowdown.ranks)
     where = f"{'between' if only_lane else 'to and from'} {_who(slowdown, context)}"
+    where += _on_hosts(slowdown, context)
     return (
         f"{slowdown.op} of {size_text(context.size_bytes)} is slow {where} ({slowdown.group})"
         f"{_when(slowdown, context)}: its transfer takes {time_text(lane.transfer_s)}, and "
         f"{time_text(lane.like_s)} elsewhere",
-        "Check the links there; `commlens bench` measures them without the job.",
+        "Check the links there; `commlens bench --pairs` measures them without the job.",
     )
 
 
@@ -140,15 +147,15 @@ def _communication(slowdown: Slowdown, suspect: Suspect, context: Context) -> tu
             "Put their tensors into one, and make one call.",
         )
     size = f" of {size_text(context.size_bytes)}" if context.size_bytes else ""
-    advice = (
-        "Move fewer bytes, or see with `commlens bench` whether one host slows all of them down."
-    )
+    advice = "Move fewer bytes."
     if waste.mend == "hide":
         advice = (
             "Launch it earlier, or with async_op=True, and wait only where its result is needed."
         )
     if waste.unseen:
         advice = "Accumulate more batches under no_sync(), or compress gradients with a comm hook."
+    if context.hosts > 1:
+        advice += " One slow host would look the same: `commlens bench --pairs` finds it."
     return (
         f"The step waits {time_text(waste.exposed_s)} for the transfer{size} in {context.op}",
         advice,

@@ -158,6 +158,7 @@ class Model:
             op=call_text(call["op"], call["purpose"], call["module"], call["where"]),
             judged=judged,
             whole_hosts=1 < len(suspect.columns) == on_hosts < len(self._hosts),
+            hosts=len(np.unique(self._hosts)),
             partial=bool(self._tables.absent_ranks),
             size_bytes=size if (size := graph["bytes"][suspect.action]) >= 0 else None,
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.wording import time_text
 
 _LONGER = 1.25  # than three in four of the steps that follow
 _RECOMPILED_STEPS, _RECOMPILED = 4, 3  # among the first few, one far longer than all that follow
@@ -19,6 +20,13 @@ class SlowerFrom:
     step: int
     before_s: float
     after_s: float
+
+    @property
+    def text(self) -> str:
+        return (
+            f"The job is slower from step {self.step} on: a step takes "
+            f"{time_text(self.after_s)}, and took {time_text(self.before_s)} before."
+        )
 
 
 def count_warmup(lengths_s: Floats) -> int:

@@ -1,0 +1,166 @@
+"""Keeps up with the records in a directory by their headers, which is cheap at any size."""
+
+import dataclasses
+import os
+import time
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from commlens.errors import InputError
+from commlens.readers.attempts import Attempt, split_attempts
+from commlens.readers.liveness import Watcher, reopened
+from commlens.readers.record_file import Newest, RecordFile, is_local
+from commlens.readers.records import open_records, read_attempt
+from commlens.readers.sources import Format, find_files
+from commlens.record import layout
+from commlens.tables.job import Life, Tables
+
+_MOVING = ("cells", "events", "steps", "cursor", "claims", "heartbeat_ns", "heartbeat_unix_ns")
+_JITTER_S = 0.3  # by which a live record's next change may be late
+
+
+class Follower:
+    """Of the newest attempt. Arrays and lists are by process."""
+
+    def __init__(self, directory: Path, ignored: Collection[str] = ()) -> None:
+        """`ignored` are the names of records that are not the job's."""
+        self._directory, self._ignored = directory, ignored
+        self._listing: set[str] = set()
+        self._watcher = Watcher()
+        self._attempt = Attempt()
+        self._warnings: list[str] = []
+        self.files: list[RecordFile] = []  # each as it was when it was last opened in full
+        self.lives: list[Life] = []
+        self.attempt = 0  # how many have been followed
+        self._headers = np.zeros(0, layout.HEADER)
+        self._launched_s = self._beat_s = np.zeros(0)  # when each was last seen to
+        self._folders: set[Path] = set()
+        self.period_s = 0.0  # the longest that a file may be behind its process
+
+    def refresh(self, *, patient: bool = False) -> None:
+        """Raises `InputError` while there is nothing to follow.
+
+        Unless it is `patient`, a process elsewhere counts as running until more is known.
+        """
+        if (listing := self._list()) != self._listing or not self.files:
+            self._adopt()
+            self._listing = listing
+        now_s, before = time.monotonic(), self._headers
+        self._headers = headers = self._read_headers()
+        self._launched_s[headers["events"] != before["events"]] = now_s
+        beats = (headers["heartbeat_ns"] != before["heartbeat_ns"]) & (before["version"] > 0)
+        self._beat_s[beats] = now_s
+        ends = (headers["state"] != before["state"]) | (headers["keeping"] != before["keeping"])
+        alive = np.array([life is Life.RUNNING for life in self.lives])
+        quiet = now_s - self._beat_s > self.period_s + _JITTER_S
+        doubtful = np.flatnonzero(
+            ends | np.where(alive, quiet, beats | self._is_stopped())
+        ).tolist()
+        for slot in doubtful:
+            self.files[slot] = file = reopened(self.files[slot])
+            self.lives[slot] = self._watcher.judge(file) or Life.RUNNING
+        if patient:
+            known = self._watcher.observe(self.files)
+            self.lives = [known[file.header.id] for file in self.files]
+
+    @property
+    def states(self) -> dict[Life, int]:
+        counts = Counter(self.lives)
+        counts[Life.NO_RECORD] = max(self.world_size - len(self.files), 0)
+        return +counts
+
+    @property
+    def world_size(self) -> int:
+        return self.files[0].header.world_size
+
+    @property
+    def events(self) -> list[int]:
+        return list(self._headers["events"].tolist())
+
+    @property
+    def goes_on(self) -> bool:
+        return Life.RUNNING in self.lives or Life.STOPPED in self.lives
+
+    @property
+    def may_restart(self) -> bool:
+        """A rank has crashed, and its launcher isn't known to be gone."""
+        return any(
+            (life is Life.KILLED or file.header.exit_code)
+            and (not is_local(file.header) or os.path.exists(f"/proc/{file.header.parent_pid}"))
+            for file, life in zip(self.files, self.lives, strict=True)
+        )
+
+    @property
+    def still_s(self) -> float:
+        """The longest that a rank which hasn't ended has been seen to launch no op."""
+        alive = [life in (Life.RUNNING, Life.STOPPED, Life.SAVED) for life in self.lives]
+        now_s = time.monotonic()
+        return float(now_s - self._launched_s[alive].min(initial=now_s))
+
+    def read(self, newest: Newest, slots: slice = slice(None)) -> Tables:
+        """Tails end where the records stood at the last refresh, so they all cover one stretch."""
+        attempt = Attempt(
+            twins=[] if newest.tail_only else list(map(reopened, self._attempt.twins))
+        )
+        for file, now in zip(
+            self.files[slots], self._headers[list(_MOVING)][slots].tolist(), strict=True
+        ):
+            header = dataclasses.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
+            attempt.files[header.rank] = dataclasses.replace(file, header=header)
+        lives = {file.header.id: life for file, life in zip(self.files, self.lives, strict=True)}
+        lives |= {
+            each.header.id: self._watcher.judge(each) or Life.RUNNING for each in attempt.twins
+        }
+        return read_attempt(attempt, lives, newest, list(self._warnings))
+
+    def _is_stopped(self) -> list[bool]:
+        """Such a process can be killed without a change in its header."""
+        return [life is Life.STOPPED for life in self.lives]
+
+    def _list(self) -> set[str]:
+        try:
+            folders = {self._directory, *self._folders}
+            return {
+                f"{each}/{name}" for each in folders for name in os.listdir(each) if name[0] != "."
+            }
+        except OSError:
+            return set()
+
+    def _adopt(self) -> None:
+        kind, paths, warnings = find_files([self._directory])
+        paths = [path for path in paths if path.name not in self._ignored]
+        if kind is not Format.RECORD or not paths:
+            raise InputError(f"{self._directory} holds no record of a running job")
+        attempt = split_attempts(open_records(paths, warnings))[-1]
+        files = [attempt.files[rank] for rank in sorted(attempt.files)]
+        self._attempt, self._warnings = attempt, warnings
+        self._folders = {path.parent for path in paths}
+        if [each.header.id for each in files] == [each.header.id for each in self.files]:
+            return
+        if {each.header.id for each in files}.isdisjoint(each.header.id for each in self.files):
+            self.attempt += 1
+            self._watcher = Watcher()
+        self.files, self.lives = files, [Life.RUNNING] * len(files)
+        self.period_s = max(each.header.keep_period_ns for each in files) / 1e9
+        self._headers = np.zeros(len(files), layout.HEADER)
+        self._launched_s = np.full(len(files), time.monotonic())
+        self._beat_s = np.full(len(files), -np.inf)
+
+    def _read_headers(self) -> np.ndarray:
+        """Each is opened anew, since that is when a network file system looks for changes."""
+        size, starts = layout.HEADER.itemsize, []
+        for slot, file in enumerate(self.files):
+            try:
+                descriptor = os.open(file.path, os.O_RDONLY)
+                try:
+                    start = os.read(descriptor, size)
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                start = b""
+            whole = len(start) == size and start.startswith(layout.MAGIC)
+            starts.append(start if whole else self._headers[slot].tobytes())
+        return np.frombuffer(b"".join(starts), layout.HEADER)

@@ -1,0 +1,82 @@
+"""Tells what is new in a look at a job from what has been said before."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from commlens.analysis.diagnosis.findings import Finding
+from commlens.analysis.model.findings import Slowdown
+from commlens.analysis.timeline.pace import SlowerFrom
+from commlens.wording import time_text
+
+_FORGOTTEN_AFTER = 10  # verdicts in a row without it, so that one near its floor isn't said anew
+_MOST_REMEMBERED = 10_000
+
+
+@dataclass(frozen=True)
+class SlowerStep:
+    """The steps have become longer, and have stayed so."""
+
+    step: int  # the first
+    before_s: float
+    after_s: float
+    message: str
+    slowdowns: tuple[Slowdown, ...]  # that came with it
+    kind: str = "slower_step"
+
+    @property
+    def change(self) -> str:
+        return SlowerFrom(self.step, self.before_s, self.after_s).text
+
+
+Item = Finding | Slowdown | SlowerStep
+
+
+class News:
+    def __init__(self) -> None:
+        self._findings: dict[object, None] = {}
+        self._slowdowns: dict[object, int] = {}  # how many verdicts have lacked each since
+
+    def of_findings(self, findings: Sequence[Finding]) -> Iterator[Finding]:
+        """A hang is new in a new op. A mismatch that a job repeats in each step is not."""
+        for each in findings:
+            repeats = each.kind == "dead" or (each.kind == "mismatch" and not each.waited_s)
+            place = None if repeats else (each.group, each.seq)
+            key = each.kind, each.field, each.ranks, each.kind == "dead" or each.site, place
+            if key not in self._findings:
+                self._findings[key] = None
+                yield each
+        for oldest in list(self._findings)[:-_MOST_REMEMBERED]:
+            del self._findings[oldest]
+
+    def of_slowdowns(self, slowdowns: Sequence[Slowdown]) -> list[Slowdown]:
+        fresh = [each for each in slowdowns if key_of(each) not in self._slowdowns]
+        self._slowdowns = {
+            key: lacked + 1 for key, lacked in self._slowdowns.items() if lacked < _FORGOTTEN_AFTER
+        } | dict.fromkeys(map(key_of, slowdowns), 0)
+        return fresh
+
+
+def key_of(slowdown: Slowdown) -> object:
+    """A rank that has just become slow first looks as if it paused."""
+    return slowdown.kind.replace(
+        "pause", "rank"
+    ) if slowdown.ranks else slowdown.kind, slowdown.ranks
+
+
+def explain_slower(
+    slower: SlowerFrom, came: Sequence[Slowdown], blocked: tuple[float | None, float | None]
+) -> SlowerStep:
+    """`blocked` is the share of the ranks' time that went to communication, before and after."""
+    why = "The records can't tell why."
+    if came:
+        why = came[0].message
+    elif blocked[0] is not None and blocked[1] is not None:
+        before_s, after_s = blocked[0] * slower.before_s, blocked[1] * slower.after_s
+        why = (
+            "No rank stands out: all of them work longer between their ops."
+            if after_s - before_s < (slower.after_s - slower.before_s) / 2
+            else f"No rank stands out, but they wait {time_text(after_s)} a step for "
+            f"communication, and waited {time_text(before_s)}."
+        )
+    message = f"{slower.text} {why}"
+    return SlowerStep(slower.step, slower.before_s, slower.after_s, message, tuple(came))
