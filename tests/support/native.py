@@ -160,6 +160,9 @@ class Writer:
     def flood(self, first, count):
         self._shim.shim_flood(self._writer, c_int64(first), c_int64(count))
 
+    def beat(self):
+        self._shim.shim_beat(self._writer)
+
     def step(self, steps, end_ns):
         self._shim.shim_step(self._writer, c_uint64(steps), c_int64(end_ns))
 

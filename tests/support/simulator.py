@@ -7,6 +7,7 @@ over its replicas, and DDP's buckets overlap the last backward pass.
 
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -204,48 +205,75 @@ def simulate(job):
     return simulation.truth
 
 
+class _RankSteps:
+    """Writes one rank's steps. Past the last that was simulated, they begin again."""
+
+    def __init__(self, truth, stage, place):
+        self._truth, self._stage, job = truth, stage, truth.job
+        grid = np.arange(job.size).reshape(job.pp, job.dp, job.tp)
+        self.rank, self._place = int(grid[stage.number][place]), place
+        members = {"tp": grid[stage.number, place[0]], "pp": grid[:, place[0], place[1]]}
+        members |= dict.fromkeys(["dp", "ep"], grid[stage.number, :, place[1]])
+        self._members = {name: np.ascontiguousarray(ranks) for name, ranks in members.items()}
+        self._table = table = stage.table.copy()
+        for name, ranks in self._members.items():
+            table["members"][stage.groups == name] = ranks.ctypes.data
+            table["size"][stage.groups == name] = len(ranks)
+        table["rank"] = self.rank
+        table["peer"] = np.where(stage.peers >= 0, self._members["pp"][stage.peers], -1)
+        host = f"host-{self.rank // job.ranks_per_host}"
+        self.identity = {"rank": self.rank, "world_size": job.size, "host": host}
+        self.identity |= {
+            "boot_id": host if job.max_offset_s else "one clock",
+            "limit_bytes": 2**26,
+        }
+        self._repeat = None
+
+    def write(self, writer, step):
+        job, bounds = self._truth.job, self._stage.bounds
+        repeat, within = divmod(step, job.steps)
+        if repeat != self._repeat:
+            self._begin(repeat)
+        writer.run_table(self._table[bounds[within] : bounds[within + 1]])
+        if job.optimizer:
+            writer.optimizer_step(step + 1, self._ends_ns[within])
+        if job.marks_steps:
+            writer.step(step + 1, self._ends_ns[within])
+
+    def _begin(self, repeat):
+        truth, stage, table, self._repeat = self._truth, self._stage, self._table, repeat
+        later_s, own = repeat * (stage.step_ends_s[-1].max() + 1e-3), (slice(None), *self._place)
+        table["launch_ns"] = truth.local_ns(self.rank, stage.starts_s[own] + later_s)
+        table["end_ns"] = truth.local_ns(self.rank, stage.ends_s[own] + later_s)
+        table["seq"] = stage.table["seq"] + repeat * stage.per_repeat
+        table["step"] = stage.table["step"] + repeat * truth.job.steps
+        self._ends_ns = truth.local_ns(
+            self.rank, stage.step_ends_s[:, self.rank] + later_s
+        ).tolist()
+
+
+def ranks_of(truth):
+    job, step_ends_s = truth.job, np.array(truth.step_ends_s)
+    for number in range(job.pp):
+        events = [event for event in truth.events if event["stage"] == number]
+        table, counts = native.launch_table(events), Counter(event["lane"] for event in events)
+        stage = SimpleNamespace(
+            number=number,
+            table=table,
+            step_ends_s=step_ends_s,
+            starts_s=np.array([event["start"] for event in events]),
+            ends_s=np.array([event["end"] for event in events]),
+            peers=np.array([event.get("peer_stage", -1) for event in events]),
+            groups=np.array([event["group"] for event in events]),
+            per_repeat=np.array([counts[event["lane"]] for event in events]),
+            bounds=table["step"].searchsorted(np.arange(job.steps + 1)),
+        )
+        yield from (_RankSteps(truth, stage, place) for place in np.ndindex(job.dp, job.tp))
+
+
 def write(truth, writers, directory, repeats=1, **options):
     """The job's steps come `repeats` times, for a run that is too long to simulate."""
-    job = truth.job
-    period_s = truth.step_ends_s[-1].max() + 1e-3
-    step_ends_s = np.array(truth.step_ends_s)
-    grid = np.arange(job.size).reshape(job.pp, job.dp, job.tp)
-    for stage in range(job.pp):
-        events = [event for event in truth.events if event["stage"] == stage]
-        table = native.launch_table(events)
-        starts_s, ends_s = (
-            np.array([event[name] for event in events]) for name in ("start", "end")
-        )
-        peer_stages = np.array([event.get("peer_stage", -1) for event in events])
-        groups = np.array([event["group"] for event in events])
-        lanes = [event["lane"] for event in events]
-        counts = Counter(lanes)
-        seqs, per_repeat = table["seq"].copy(), np.array([counts[lane] for lane in lanes])
-        steps = table["step"].copy()
-        firsts = steps.searchsorted(np.arange(1, job.steps))
-        for (replica, shard), rank in np.ndenumerate(grid[stage]):
-            members = {"tp": grid[stage, replica], "pp": grid[:, replica, shard]}
-            members |= dict.fromkeys(["dp", "ep"], grid[stage, :, shard])
-            members = {name: np.ascontiguousarray(ranks) for name, ranks in members.items()}
-            for name, ranks in members.items():
-                table["members"][groups == name] = ranks.ctypes.data
-                table["size"][groups == name] = len(ranks)
-            table["rank"] = rank
-            table["peer"] = np.where(peer_stages >= 0, members["pp"][peer_stages], -1)
-
-            host = f"host-{rank // job.ranks_per_host}"
-            identity = {"rank": int(rank), "world_size": job.size, "host": host}
-            identity["boot_id"] = host if job.max_offset_s else "one clock"
-            with writers.open(directory, **({"limit_bytes": 2**26} | identity | options)) as writer:
-                for repeat in range(repeats):
-                    later_s, first_step = repeat * period_s, repeat * job.steps
-                    table["launch_ns"] = truth.local_ns(rank, starts_s[:, replica, shard] + later_s)
-                    table["end_ns"] = truth.local_ns(rank, ends_s[:, replica, shard] + later_s)
-                    table["seq"], table["step"] = seqs + repeat * per_repeat, steps + first_step
-                    ends_ns = truth.local_ns(rank, step_ends_s[:, rank] + later_s).tolist()
-                    for step, rows in enumerate(np.split(table, firsts)):
-                        writer.run_table(rows)
-                        if job.optimizer:
-                            writer.optimizer_step(first_step + step + 1, ends_ns[step])
-                        if job.marks_steps:
-                            writer.step(first_step + step + 1, ends_ns[step])
+    for rank in ranks_of(truth):
+        with writers.open(directory, **(rank.identity | options)) as writer:
+            for step in range(repeats * truth.job.steps):
+                rank.write(writer, step)

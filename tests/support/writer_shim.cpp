@@ -145,6 +145,10 @@ void shim_flood(Writer* writer, int64_t first, int64_t count) {
   }
 }
 
+void shim_beat(Writer* writer) {
+  writer->beat();
+}
+
 void shim_step(Writer* writer, uint64_t steps, int64_t end_ns) {
   writer->markSteps(steps, end_ns);
 }

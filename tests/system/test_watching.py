@@ -102,7 +102,8 @@ FORKED = """
     import os, signal, sys, time, torch, torch.distributed as dist
 
     def main(rank):
-        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # which torch sends when the parent has died
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
         other = dist.new_group([0, 1])
         signal.signal(signal.SIGTERM, lambda *_: open(f"term-{rank}", "a").write("x"))
         for _ in range(5):
