@@ -27,7 +27,8 @@ from commlens.tables.job import Life, Tables
 
 SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would mend
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory
-_RECENT_EVENTS, _LEAST_EVENTS, _LEAST_STEPS = 100_000, 200, 6
+_RECENT_EVENTS, _LEAST_EVENTS, _LEAST_STEPS = 60_000, 200, 5
+_LEAST_JUDGED = 3  # steps, for a slowdown to be announced
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class _Attempt:
             yield self.slower
         if not self._history or self._history[-1][0] < step:
             self._history.append((step, set(map(key_of, slowdowns)), status.blocked_share))
-        if status.verdict.judged_steps >= _LEAST_STEPS // 2:
+        if status.verdict.judged_steps >= _LEAST_JUDGED:
             yield from self.news.of_slowdowns(slowdowns)
 
     def _recent_events(self) -> int:

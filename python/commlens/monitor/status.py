@@ -47,7 +47,7 @@ def status_of(
     step_now: int | None = None,
 ) -> LiveStatus:
     """`step_now` numbers steps that are inferred from only the end of a record."""
-    analysis = in_one_window(tables)
+    check, analysis = check_job(tables, stuck_after_s), in_one_window(tables)
     timeline = analysis.timeline()
     lately = analysis.of_steps(None, steps_back) if len(analysis.steps.durations) else analysis
     steps = lately.steps
@@ -120,7 +120,6 @@ def status_of(
                 share,
             )
         )
-    check = check_job(tables, stuck_after_s)
     blocked = recent.select(pl.col("blocked").mean()).item()
     return LiveStatus(
         tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows())

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Floats, Groups, Integers, by_lane
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, by_lane
 from commlens.analysis.model.graph import Graph
 from commlens.analysis.model.sampling import Sample
 
@@ -30,39 +32,17 @@ class Replay:
     """
 
     def __init__(self, graph: Graph, sample: Sample) -> None:
-        names = ["block", "step", "slot", "launches", "waits", "launch", "operation", "needs"]
-        block, step, slot, launches, waits, launch, operation, needs = (
-            graph[name].to_numpy() for name in names
-        )
-        self._work_s, self._transfer_s, lag_s, free_since, last, behind = (
-            graph[name].to_numpy()
-            for name in ("work_s", "transfer_s", "lag_s", "free_since", "last", "behind")
-        )
+        names = ["block", "step", "slot", "launches", "waits", "free_since"]
+        block, step, slot, launches, waits, free_since = (graph[name].to_numpy() for name in names)
+        self._work_s, self._transfer_s = graph["work_s"].to_numpy(), graph["transfer_s"].to_numpy()
         count = len(graph)
-        row = np.arange(count)
-        come, gathered, ended = row, count + row + operation, 2 * count + row
-        leave = np.where(waits, 3 * count + row, row)
-        origin = np.full(count, 4 * count)
         opens = (np.diff(slot, prepend=-1) != 0) | (np.diff(block, prepend=-1) != 0)
-        before = np.where(opens, origin, np.roll(leave, 1))
-        needed = np.where(last, gathered, row + needs)
-        work, transfer, nothing = row, count + row, 2 * count + 0 * row
-        edges = [  # which rows have one; from; to; what it takes; and the time that is fixed
-            (np.ones(count, np.bool_), before, come, work, np.where(opens, free_since, 0)),
-            (launches, come, gathered, nothing, 0 * lag_s),
-            (launches, needed, ended, transfer, 0 * lag_s),
-            (behind != 0, ended + behind, ended, transfer, 0 * lag_s),
-            (waits, come, leave, nothing, lag_s),
-            (waits & launches[row + launch], ended + launch, leave, nothing, lag_s),
-        ]
-        source, target, takes, fixed_s = (
-            np.concatenate([edge[part][edge[0]] for edge in edges]) for part in range(1, 5)
-        )
+        source, target, takes, fixed_s = _edges(graph, opens)
         level = _levels(source, target, 4 * count + 1)
         # Numbered by level, a level's nodes and the edges into them are each one slice.
         reached = np.flatnonzero(level >= 0)
         reached = reached[by_lane(level[reached])]
-        number = np.full(len(level), -1)
+        number = np.full(len(level), -1, np.int32)
         number[reached] = np.arange(len(reached))
         order = np.argsort(number[target], kind="stable")[(number[target] < 0).sum() :]
         self._source, self._takes = number[source[order]], takes[order]
@@ -112,12 +92,40 @@ class Replay:
         return float(np.average(over_s - began_s, weights=self._weight))
 
 
+def _edges(graph: Graph, opens: Flags) -> list[NDArray[Any]]:
+    """From, to, which of the works and transfers each takes, and the time that is fixed."""
+    launches, waits, lag_s, free_since, last = (
+        graph[name].to_numpy() for name in ("launches", "waits", "lag_s", "free_since", "last")
+    )
+    launch, operation, needs, behind = (
+        graph[name].to_numpy().astype(np.int32)
+        for name in ("launch", "operation", "needs", "behind")
+    )
+    count = len(graph)
+    row, none_s = np.arange(count, dtype=np.int32), np.zeros(count)
+    come, gathered, ended = row, count + row + operation, 2 * count + row
+    leave = np.where(waits, 3 * count + row, row)
+    before = np.where(opens, np.int32(4 * count), np.roll(leave, 1))
+    needed = np.where(last, gathered, row + needs)
+    work, transfer, nothing = row, count + row, 2 * count + 0 * row
+    edges = [  # after which rows have one
+        (np.ones(count, np.bool_), before, come, work, np.where(opens, free_since, 0)),
+        (launches, come, gathered, nothing, none_s),
+        (launches, needed, ended, transfer, none_s),
+        (behind != 0, ended + behind, ended, transfer, none_s),
+        (waits, come, leave, nothing, lag_s),
+        (waits & launches[row + launch], ended + launch, leave, nothing, lag_s),
+    ]
+    return [np.concatenate([edge[part][edge[0]] for edge in edges]) for part in range(1, 5)]
+
+
 def _levels(source: Integers, target: Integers, nodes: int) -> Integers:
     """The most edges on a path from the last node to each; -1 for those that it doesn't reach."""
     targets = target[np.argsort(source, kind="stable")]
     leaving = np.bincount(source, minlength=nodes)
     ends, awaited = np.cumsum(leaving), np.bincount(target, minlength=nodes)
-    level, ready, claim = np.full(nodes, -1), np.array([nodes - 1]), np.zeros(nodes, np.int64)
+    level, claim = np.full(nodes, -1, np.int32), np.zeros(nodes, np.int32)
+    ready = np.array([nodes - 1])
     for depth in itertools.count():
         if not len(ready):
             break
