@@ -62,7 +62,7 @@ def load(
         raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
     workers = Threads() if scheduler is None else Cluster(scheduler)
     tables = read_tables([path, *more], attempt, workers=workers if lazy or scheduler else None)
-    return Run(tables, workers, window)
+    return Run(tables, workers, window, [os.fspath(each) for each in (path, *more)])
 
 
 _loader.start()

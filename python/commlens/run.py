@@ -1,6 +1,7 @@
 """What `commlens.load` returns."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,9 +11,7 @@ from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
 from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.report.building import Report, check_key, report_of
 from commlens.analysis.report.diff import Diff, compare
-from commlens.analysis.report.overview import build_overview, worst_step_of
 from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
-from commlens.analysis.windows.event_table import event_table
 from commlens.readers.bench_file import read_bench
 from commlens.readers.progress import showing_progress
 from commlens.tables.job import Tables
@@ -23,8 +22,13 @@ class Run:
     """The records of one attempt of a job."""
 
     def __init__(
-        self, tables: Tables, workers: Workers | None = None, window: int | None = None
+        self,
+        tables: Tables,
+        workers: Workers | None = None,
+        window: int | None = None,
+        paths: Sequence[str] = ("PATH",),
     ) -> None:
+        self._paths = paths
         self._tables, self._workers, self._window = tables, workers, window
         self._outcomes: dict[range | None, Outcome] = {}
 
@@ -85,23 +89,21 @@ class Run:
         last: int | None = None,
     ) -> tuple[Report, str]:
         """The report, and the same as one HTML file that needs no network."""
-        from commlens.views.html import page_html
+        from commlens.analysis.overview.building import build_overview
+        from commlens.views.html.page import page_html
 
         report = self.report(by, baseline, steps=steps, last=last)
-        analysis, outcome = self._analysed(steps, last)
-        durations = analysis.steps.durations
-        worst = worst_step_of(report, durations)
-        windows = [index for index, own in enumerate(outcome.steps) if worst in own] or [0]
-        events = event_table(analysis, analysis.timeline(windows[len(windows) // 2]))
-        overview = build_overview(report, outcome.verdict.excess, durations, events)
-        return report, page_html(report, overview)
+        with showing_progress("Drawing the page"):
+            overview = build_overview(*self._analysed(steps, last), report)
+            return report, page_html(report, overview, self._paths)
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False) -> Check:
         """Hangs, mismatches and dead ranks, as they were when the run was loaded.
 
         With `stacks`, it also says where every rank is.
         """
-        return check_job(self._tables, stuck_after_s, stacks=stacks)
+        with showing_progress("Comparing the ranks"):
+            return check_job(self._tables, stuck_after_s, stacks=stacks)
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)

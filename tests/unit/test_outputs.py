@@ -1,8 +1,7 @@
-"""Exports and the page. What users named stays text in all of them."""
+"""Exports. What users named stays text in all of them."""
 
 import csv
 import json
-import shutil
 from collections import defaultdict
 
 import polars as pl
@@ -11,9 +10,9 @@ import pytest
 import commlens
 from commlens.tables.schemas import FIELDS
 from support.cli import commlens_cli
+from support.nasty import NASTY, write_nasty
 from support.simulator import Job, Slow, simulate, write
 
-NASTY = ["</script><script>window.ran=1</script>", "=1+1", "\x1b[2J\x07", '<a href="x">"a,\nb"</a>']
 SLOW_RANK = 1
 
 
@@ -27,15 +26,7 @@ def records(writers, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def nasty(writers, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("nasty")
-    for rank in range(2):
-        with writers.open(directory, rank=rank, world_size=2) as writer:
-            for seq in range(1, 6):
-                for index, name in enumerate(NASTY):
-                    times = {"launch_ns": (seq * 400 + index * 100 + 50 * rank) * 10**6}
-                    times["duration_ns"] = (60 - 50 * rank) * 10**6
-                    writer.run(group=name, site=name, seq=seq, reduce_op=NASTY[rank], **times)
-    return directory
+    return write_nasty(writers, tmp_path_factory.mktemp("nasty"))
 
 
 def export(path, form, tmp_path):
@@ -118,79 +109,3 @@ def test_no_output_overwrites_the_input(tmp_path):
     for command in (["export", tmp_path, "-o", trace], ["report", tmp_path, "--html", trace]):
         assert "won't be overwritten" in commlens_cli(*command, status=2).stderr
     assert "No communication was recorded" in commlens_cli("report", tmp_path).stdout
-
-
-@pytest.fixture(scope="module")
-def open_page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        troubles = []
-
-        def open_page(records, path):
-            commlens_cli("report", records, "--html", path)
-            assert path.stat().st_size < 15e6
-            page = browser.new_page(offline=True)
-            page.on("pageerror", troubles.append)
-            page.on("console", lambda note: note.type == "error" and troubles.append(note.text))
-            page.on(
-                "request", lambda sent: sent.url.startswith("http") and troubles.append(sent.url)
-            )
-            page.goto(path.as_uri())
-            page.wait_for_selector("#timeline .point")
-            assert troubles == []
-            return page
-
-        yield open_page
-
-
-def test_the_page_draws_zooms_and_sorts(open_page, records, tmp_path):
-    page = open_page(records, tmp_path / "page.html")
-    assert page.inner_text("h1").startswith("A step takes")
-    assert f"Rank {SLOW_RANK} holds the job up in steps 3-6" in page.inner_text("header")
-    assert page.locator(".chart .main-svg").count() >= 5 == page.locator(".chart").count()
-    blame = page.evaluate("document.getElementById('blame').data[0]")
-    assert [
-        step for step, ms in zip(blame["x"], blame["z"][SLOW_RANK], strict=True) if ms > 20
-    ] == [3, 4, 5, 6]
-
-    def span_ms():
-        low, high = page.evaluate("document.getElementById('timeline').layout.xaxis.range")
-        return high - low
-
-    whole_ms, area = span_ms(), page.locator("#timeline .nsewdrag")
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    page.mouse.move(box["x"] + 100, box["y"] + 20)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 300, box["y"] + 20, steps=5)
-    page.mouse.up()
-    page.wait_for_timeout(500)
-    assert span_ms() < whole_ms / 2
-
-    table = page.locator("table").last
-    orders = []
-    for _ in range(2):
-        table.get_by_role("button", name="duration").click()
-        cells = table.locator("tbody td:nth-child(8)").all()
-        orders.append([float(cell.get_attribute("data-figure")) for cell in cells])
-    assert orders[0] == sorted(orders[1], reverse=True) == orders[1][::-1] != orders[1]
-
-
-def test_the_page_at_1024_ranks(open_page, writers, tmp_path):
-    job = Job(pp=4, dp=32, tp=8, layers=1, steps=6, slow=(Slow(613, 0.1, spread=True),))
-    write(simulate(job), writers, tmp_path)
-    page = open_page(tmp_path, tmp_path / "page.html")
-    assert "rank 613" in page.locator("#blame .annotation-text").all_text_contents()
-    assert "613" in page.locator("#timeline .ytick").all_text_contents()
-
-
-def test_names_stay_text_in_the_page(open_page, nasty, tmp_path):
-    page = open_page(nasty, tmp_path / "page.html")
-    assert page.evaluate("window.ran") is None and page.locator("a[href='x']").count() == 0
-    assert NASTY[0] in page.locator("td").all_text_contents()
-    assert f"all_reduce, {NASTY[0]}" in page.locator("#bandwidth .legendtext").all_text_contents()

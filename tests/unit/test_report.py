@@ -90,10 +90,11 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
     ]
     assert commlens_cli("report", tmp_path).stdout.splitlines() == [
         "A step takes 100 ms, and could take about 80 ms.",
-        "Rank 1 holds the job up: 20 ms of each 100 ms step, before all_reduce at train.py:1 "
-        "(5 of 5 steps).",
-        "Without rank 1's delay a step would take about 80 ms.",
-        "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms.",
+        "Rank 1 holds the job up: 20 ms more work a step, before all_reduce at train.py:1, which "
+        "costs 20 ms a step.",
+        "  Compare its input, its device and the code that only it runs with the others'.",
+        "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms "
+        "(median 100 ms, after 1 of warm-up).",
         "Per rank and step: 10 ms waiting, 10 ms in transfer, 80 ms with nothing in flight.",
         "The caller was blocked for 20 ms, and no communication overlapped its work.",
         "",

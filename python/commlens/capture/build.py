@@ -6,6 +6,7 @@ setup.py loads this file by itself, so it imports nothing else of commlens.
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import sysconfig
 import tempfile
 import time
 from pathlib import Path
+from typing import TextIO
 
 MODULE_FILE = "_commlens.so"
 KEEPER_FILE = "commlens-keeper"  # beside the module
@@ -103,11 +105,10 @@ def compile_to(binary: Path) -> None:
     log = binary.with_name("build.log")
     with tempfile.TemporaryDirectory(prefix="building-", dir=binary.parent) as work:
         configure = [tools["cmake"], "-S", str(source_root()), "-B", work, *cmake_options()]
+        began_s = time.monotonic()
         with log.open("w") as output:
             for command in (configure, [tools["cmake"], "--build", work]):
-                if subprocess.run(
-                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, check=False
-                ).returncode:
+                if _run_with_progress(command, output, began_s):
                     raise BuildError(
                         f"compiling the hook failed; the compiler's output is in {log}. "
                         "It needs torch 2.11 or newer, and g++ 11 or newer (CXX picks one)."
@@ -115,6 +116,21 @@ def compile_to(binary: Path) -> None:
         os.replace(Path(work, KEEPER_FILE), binary.with_name(KEEPER_FILE))
         os.replace(Path(work, MODULE_FILE), binary)
     log.unlink()
+
+
+def _run_with_progress(command: list[str], log: TextIO, began_s: float) -> int:
+    """On a terminal it shows Ninja's count of finished files, and the time so far."""
+    shows = sys.stderr is not None and sys.stderr.isatty()
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+        while shows and process.poll() is None:
+            counts = re.findall(rb"^\[(\d+)/(\d+)\] [BL]", Path(log.name).read_bytes(), re.M)
+            done = "{} of {} steps, ".format(*map(int, counts[-1])) if counts else ""
+            line = f"commlens: compiling: {done}{time.monotonic() - began_s:.0f} s"
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+            time.sleep(0.25)
+    if shows:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    return process.returncode
 
 
 def cmake_options() -> list[str]:

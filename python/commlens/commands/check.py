@@ -25,6 +25,7 @@ def check(
 ) -> None:
     """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
     from commlens.analysis.diagnosis.check import check_job
+    from commlens.readers.progress import showing_progress
     from commlens.readers.sources import read_tables
     from commlens.views.diagnosis import check_text, host_list
 
@@ -32,7 +33,9 @@ def check(
         raise InputError("--hosts prints the hosts alone, so leave out --json and --stacks")
     keep_freed_memory()
     gc.disable()  # what is read is needed to the end
-    result = check_job(read_tables(paths, attempt, newest), stuck_after, stacks=stacks)
+    tables = read_tables(paths, attempt, newest)
+    with showing_progress("Comparing the ranks"):
+        result = check_job(tables, stuck_after, stacks=stacks)
     if as_json:
         print(json.dumps(result.to_dict(), allow_nan=False))
     elif not hosts:

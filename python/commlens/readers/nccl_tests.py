@@ -62,6 +62,8 @@ def _programs(text: str) -> list[_Program]:
     for number, line in enumerate(lines, start=1):
         if found := HEAD.search(line):
             columns = line[found.start() + 1 :].replace("cputime", "time").split()
+            if "busbw" not in columns:
+                raise InputError(f"its headings at line {number} are garbled")
             known = len(ranks) or (programs[-1].ranks if programs else 0)
             programs.append(_Program(name, known, columns[: columns.index("busbw") + 2], number))
             name, ranks, is_open = None, set(), True

@@ -2,33 +2,48 @@
 
 import contextlib
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator
 
 from commlens.readers.files import Tick
 
-_QUIET_S = 1.5
+_QUIET_S = 1.0
 
 enabled = False
 """Only commands set it, so that a program that calls `commlens.load` prints nothing."""
 
 
 @contextlib.contextmanager
-def showing_progress(label: str, total: Callable[[], int]) -> Iterator[Tick]:
-    due_s = time.monotonic() + _QUIET_S
-    done, bar = 0, None
+def showing_progress(label: str, total: Callable[[], int] | None = None) -> Iterator[Tick]:
+    """Without a `total` it shows only that the work goes on, and for how long."""
+    global enabled
+    if not enabled or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
 
-    def tick(more: int) -> None:
-        nonlocal done, bar
-        done += more
-        if bar is None and enabled and time.monotonic() > due_s and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import Progress
+    bar = Progress(
+        *Progress.get_default_columns()[:3],
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(label, total=None)
 
-            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-            bar.add_task(label, total=total())
-        if bar is not None:
-            bar.update(bar.task_ids[0], completed=done)
+    def show() -> None:
+        bar.update(task, total=total() if total else None)
+        bar.start()
 
-    with contextlib.ExitStack() as stack:
-        yield tick
+    timer = threading.Timer(_QUIET_S, show)
+    timer.start()
+    enabled = False  # work within this work has no bar of its own
+    try:
+        yield lambda more: bar.advance(task, more)
+    finally:
+        enabled = True
+        timer.cancel()
+        timer.join()
+        if bar.live.is_started:
+            bar.stop()

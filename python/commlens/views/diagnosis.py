@@ -75,7 +75,7 @@ def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
         label = "is now:" if finding.state in (Life.RUNNING, Life.STOPPED) else "last seen:"
         yield from _labelled(label, _stack_lines(finding.stacks, whole=False))
     if finding.kind not in ("mismatch", "deadlock"):
-        yield from _listed("did last:", [_last_text(place) for place in finding.last])
+        yield from _listed("did last:", [last_text(place) for place in finding.last])
     yield from _listed("waiting:", [_wait_text(place) for place in finding.waits])
     if finding.ended_after:
         yield f"  ended after: {ranks_text(finding.ended_after)}, not at fault"
@@ -117,7 +117,7 @@ def _wait_text(place: Place) -> str:
     return f"{ranks_text(place.ranks)}{age} in {op_text(place)}{failed}"
 
 
-def _last_text(place: Place) -> str:
+def last_text(place: Place) -> str:
     verb = {"ok": "finished", "pending": "launched", "failed": "failed in"}[place.status]
     step = "" if place.step is None else f", in step {place.step}"
     idle = (place.age_s or 0) >= _LEAST_IDLE_S

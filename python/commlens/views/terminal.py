@@ -45,7 +45,7 @@ _REASONS = {
     "failed": "failed",
     "pending": "unfinished",
     "untimed": "with only a launch",
-    "unnumbered": "whose numbers don't line up",
+    "unnumbered": "that can't be matched across ranks",
     "peers_missing": "whose peers are missing or unusable",
     "mismatched": "whose ranks ran different ops",
     "clock_unknown": "across clocks that can't be aligned",
@@ -128,16 +128,17 @@ def _clock_lines(report: Report) -> Iterator[str]:
     if errors_s := [clock.error_s for clock in report.clocks if clock.error_s]:
         apart_s = max(abs(clock.offset_s or 0) for clock in report.clocks)
         error = time_text(max(errors_s))
-        yield f"Clocks up to {time_text(apart_s)} apart were aligned to within {error}."
+        apart = f", up to {time_text(apart_s)} apart," if apart_s > max(errors_s) else ""
+        yield f"The ranks' clocks{apart} were aligned to within {error}."
 
 
 def _ops_text(report: Report) -> str:
     shown, rest = report.folded_ops[:SCREEN_ROWS], report.folded_ops[SCREEN_ROWS:]
     head, cells = _OP_HEAD, [_op_cells(row) for row in shown]
-    overlaps = any(_exposed_share(row) not in ("-", "100%") for row in shown)
+    overlaps = any(exposed_text(row) not in ("-", "100%") for row in shown)
     if overlaps:
         head = [*head, "exposed"]
-        cells = [[*each, _exposed_share(row)] for each, row in zip(cells, shown, strict=True)]
+        cells = [[*each, exposed_text(row)] for each, row in zip(cells, shown, strict=True)]
     if report.has_baseline:
         head = [*head, "of baseline"]
         cells = [
@@ -158,7 +159,7 @@ def _ops_text(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _exposed_share(row: OpRow) -> str:
+def exposed_text(row: OpRow) -> str:
     known = row.exposed_s is not None and row.total_duration_s and not row.upper_bound
     return share_text((row.exposed_s or 0) / (row.total_duration_s or 1) if known else None)
 
@@ -191,11 +192,11 @@ def _op_cells(row: OpRow) -> list[str]:
         f"{row.count:,}",
         timed_text(row.duration_s, upper_bound=row.upper_bound),
         *map(time_text, (row.wait_s, row.queue_s, row.transfer_s)),
-        _busbw_text(row),
+        busbw_text(row),
     ]
 
 
-def _busbw_text(row: OpRow) -> str:
+def busbw_text(row: OpRow) -> str:
     if row.busbw_bytes_per_s is None and row.raw_busbw_bytes_per_s:
         return f">={rate_text(row.raw_busbw_bytes_per_s.p50)}"
     return rate_text(row.busbw_bytes_per_s.p50 if row.busbw_bytes_per_s else None)

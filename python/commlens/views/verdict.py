@@ -11,10 +11,21 @@ _LISTED = 3
 
 def findings(report: Report) -> Iterator[str]:
     """A line of advice is indented."""
-    steps = report.steps
-    if report.slowdowns and steps and steps.mean_s:
-        yield step_text(steps.mean_s, report.best_step_s, report.slowdowns)
+    if first := opening(report):
+        yield first
     yield from slowdown_lines(report.slowdowns)
+    yield from remarks(report)
+
+
+def opening(report: Report) -> str | None:
+    if report.slowdowns and report.steps and report.steps.mean_s:
+        return step_text(report.steps.mean_s, report.best_step_s, report.slowdowns)
+    return None
+
+
+def remarks(report: Report) -> Iterator[str]:
+    """All but the slowdowns."""
+    steps = report.steps
     if report.doubt and report.ops:
         yield doubt_text(report.doubt, found_some=bool(report.slowdowns))
     if steps and (slower := steps.slower_from):

@@ -14,6 +14,8 @@ from typing import Any
 
 from commlens.capture import settings
 from commlens.errors import InputError
+from commlens.readers import progress
+from commlens.readers.progress import showing_progress
 from commlens.workloads.options import Place
 
 
@@ -34,7 +36,9 @@ def run_ranks(
 ) -> Any:
     """Calls the `run(world, argument)` of a module. Returns rank 0's result, and None elsewhere."""
     if place is not None:
-        return _run_rank(workload, argument_of(place.rank), place, backend)
+        progress.enabled &= place.rank == 0
+        with showing_progress(f"Running on {size:,} ranks"):
+            return _run_rank(workload, argument_of(place.rank), place, backend)
     if backend == "mpi":
         raise InputError("the mpi backend needs mpirun, and not --nproc")
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once
@@ -56,7 +60,8 @@ def run_ranks(
             stack.callback(process.join)
             stack.push(lambda failure, *_, process=process: process.kill() if failure else None)
             pipes.append(ours)
-        return _collect(pipes)
+        with showing_progress(f"Running on {size:,} ranks"):
+            return _collect(pipes)
 
 
 def _collect(pipes: list[Any]) -> Any:

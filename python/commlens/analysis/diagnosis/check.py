@@ -170,6 +170,11 @@ def _finding(
         wait = waits[rank]
         return graph.pending_op_of[rank].inside.get(rank, wait.row), wait.age_s
 
+    def with_blockers(place: Place) -> Place:
+        pending_ops = {graph.pending_op_of[rank] for rank in place.ranks}
+        blockers = {rank for pending in pending_ops for rank in pending.blocked_on}
+        return dataclasses.replace(place, waits_for=tuple(sorted(blockers)))
+
     about = _about_op(job, cause.row)
     if cause.slip and not job.has_step_marks:
         about["step"] = cause.slip.step
@@ -192,7 +197,7 @@ def _finding(
             for place in _places(job, ((each, None) for each in rows))
         ),
         cycle=tuple(cause.cycle),
-        waits=_places(job, map(waited_in, shown)),
+        waits=tuple(map(with_blockers, _places(job, map(waited_in, shown)))),
         last=_last_places(job, cause.ranks),
         link=cause.link,
         advice=usual_cause(job, cause),

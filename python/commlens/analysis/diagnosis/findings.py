@@ -31,6 +31,7 @@ class Place:
     thread: str | None = None
     region: str | None = None
     where: str | None = None  # the line, as the text has it
+    waits_for: tuple[int, ...] | None = None  # of a wait, where that is known
 
 
 @dataclass(frozen=True)

@@ -98,11 +98,15 @@ class SlowGroup:
 
 @dataclass(frozen=True)
 class ExcessWork:
-    """By step and rank, the work beyond that of like ranks."""
+    """By step and rank, the work beyond that of like ranks; and by rank, what is like it."""
 
     steps: Integers
     ranks: Integers
     seconds: Floats
+    mean_work_s: Floats
+    mean_step_s: float
+    role: Integers
+    stage: Integers
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Replay:
         level = _levels(source, target, 4 * count + 1)
         # Numbered by level, a level's nodes and the edges into them are each one slice.
         reached = np.flatnonzero(level >= 0)
-        reached = reached[by_lane(level[reached])]
+        reached = reached[by_lane(level[reached].astype(np.int64))]
         number = np.full(len(level), -1, np.int32)
         number[reached] = np.arange(len(reached))
         order = np.argsort(number[target], kind="stable")[(number[target] < 0).sum() :]
@@ -119,7 +119,7 @@ def _edges(graph: Graph, opens: Flags) -> list[NDArray[Any]]:
     return [np.concatenate([edge[part][edge[0]] for edge in edges]) for part in range(1, 5)]
 
 
-def _levels(source: Integers, target: Integers, nodes: int) -> Integers:
+def _levels(source: Integers, target: Integers, nodes: int) -> NDArray[np.int32]:
     """The most edges on a path from the last node to each; -1 for those that it doesn't reach."""
     targets = target[np.argsort(source, kind="stable")]
     leaving = np.bincount(source, minlength=nodes)

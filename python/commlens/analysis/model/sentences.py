@@ -9,7 +9,17 @@ from commlens.analysis.model.links import SlowLane
 from commlens.analysis.model.suspects import Suspect
 from commlens.analysis.model.transfers import Waste
 from commlens.analysis.model.uneven_work import HeavyStage
-from commlens.wording import hosts_text, numbers_text, plural, ranks_text, size_text, time_text
+from commlens.wording import (
+    hosts_text,
+    numbers_text,
+    plural,
+    ranks_text,
+    runs_text,
+    size_text,
+    time_text,
+)
+
+_STEADY_SHARE, _WHOLE_SHARE, _LISTED_STEPS = 0.75, 0.9, 5
 
 
 class Context(NamedTuple):
@@ -29,7 +39,9 @@ def describe(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[st
     cost = cost if hidden else time_text(slowdown.cost_s)
     bound = "up to " if context.partial or slowdown.kind == "communication" else ""
     unit = "a step" if context.judged else "in all"
-    if context.judged and len(slowdown.steps) < len(context.judged):
+    if len(context.judged) == 1:
+        unit = "of that step"
+    elif context.judged and len(slowdown.steps) < len(context.judged):
         unit = "a step on average"
     ending = " once the rest is mended" if hidden else ""
     return f"{what}, which costs {bound}{cost} {unit}{ending}.", advice
@@ -47,11 +59,19 @@ def _on_hosts(slowdown: Slowdown, context: Context) -> str:
 
 def _when(slowdown: Slowdown, context: Context) -> str:
     steps, judged = list(slowdown.steps), context.judged
-    if len(steps) == len(judged):
+    if len(steps) == len(judged) != 1 or not steps:
         return ""
-    if steps == judged[-len(steps) :]:
+    # A steady delay now and then falls under its floor.
+    span = [step for step in judged if steps[0] <= step <= steps[-1]]
+    if len(steps) < _STEADY_SHARE * len(span):
+        if len(steps) <= _LISTED_STEPS:
+            return f" in {numbers_text('step', steps)}"
+        return f" in {len(steps):,} of {len(judged):,} steps"
+    if len(span) >= _WHOLE_SHARE * len(judged) and len(steps) > 1:
+        return " in most steps"
+    if steps[-1] == judged[-1] and len(steps) > 1:
         return f" from step {steps[0]} on"
-    return f" in {numbers_text('step', steps)}"
+    return f" in {runs_text('step', [range(steps[0], steps[-1] + 1)])}"
 
 
 def _rank(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, str]:
@@ -59,7 +79,7 @@ def _rank(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str, 
     one, excess_s = len(slowdown.ranks) == 1, suspect.excess_s[suspect.excess_s != 0]
     amount = f"{time_text(excess_s.sum() / len(slowdown.ranks))} more work in all"
     if context.judged:
-        amount = f"{time_text(excess_s.mean())} more work a step"
+        amount = f"{time_text(excess_s.mean())} more work{' a step' * (len(slowdown.steps) > 1)}"
     its, it_runs = ("its", "it runs") if one else ("their", "they run")
     advice = f"Compare {its} input, {its} device and the code that only {it_runs} with the others'."
     if context.whole_hosts:
@@ -112,7 +132,7 @@ def _pause(slowdown: Slowdown, suspect: Suspect, context: Context) -> tuple[str,
             "If they are garbage collections, call gc.disable(), and gc.collect() on all ranks in "
             "the same step.",
         )
-    if len(slowdown.steps) <= 5:
+    if len(slowdown.steps) <= _LISTED_STEPS:
         steps = numbers_text("step", slowdown.steps)
     return (
         f"R{_who(slowdown, context)[1:]} pause{'s' * (len(slowdown.ranks) == 1)} for {length}"

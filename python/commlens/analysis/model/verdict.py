@@ -101,7 +101,15 @@ class Model:
             balanced_step_s=whole_s * (1 - gains.balanced) if predicts else None,
             best_step_s=whole_s * (1 - gains.best) if predicts else None,
             doubt=self._doubt(partial=partial),
-            excess=ExcessWork(table.steps, self._ranks, np.maximum(work.excess_s, named_s))
+            excess=ExcessWork(
+                table.steps,
+                self._ranks,
+                np.maximum(work.excess_s, named_s),
+                table.work_s.mean(axis=0),
+                float(table.step_s.mean()),
+                roles.role,
+                roles.stage,
+            )
             if steps.found
             else None,
         )

@@ -1,26 +1,27 @@
-for (const [name, chart] of Object.entries(JSON.parse(document.getElementById("charts").textContent))) {
-  if (chart) {
-    const layout = {
-      height: 280,
-      margin: { l: 50, r: 10, t: 30, b: 40 },
-      font: { family: "system-ui, sans-serif" },
-      showlegend: false,
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-      hovermode: "closest",
-      ...chart.layout,
-    };
-    Plotly.newPlot(name, chart.data, layout, { responsive: true, displaylogo: false });
+// The arrows of who waits for whom, and the sorting of tables.
+function drawWaits() {
+  for (const list of document.querySelectorAll(".waits")) {
+    list.querySelector("svg")?.remove();
+    const boxes = [...list.children];
+    const arrows = boxes.flatMap((box, from) =>
+      box.dataset.waitsFor.split(" ").filter(Boolean).map((to) => {
+        const [start, end] = [box, boxes[to]].map((each, at) => each.offsetTop + each.offsetHeight * (at ? 0.35 : 0.7));
+        const reach = Math.max(26 - 12 * Math.abs(to - from) - 18 * (to < from), -14);
+        const d = `M56 ${start} C${reach} ${start} ${reach} ${end} 55 ${end} m-8 -5 l8 5 l-8 5`;
+        return svg("path", { d });
+      }),
+    );
+    list.append(svg("svg", { width: 56, height: list.offsetHeight, "aria-hidden": true }, arrows));
   }
 }
 
-for (const table of document.querySelectorAll("table")) {
+function makeSortable(table) {
   const body = table.tBodies[0];
   const heads = [...table.tHead.rows[0].cells];
   heads.forEach((head, column) => {
     const cells = [...body.rows].map((row) => row.cells[column]);
     const figures = cells.some((cell) => "figure" in cell.dataset);
     for (const cell of [head, ...cells]) cell.classList.toggle("figures", figures);
-
     head.addEventListener("click", () => {
       const descending = head.ariaSort ? head.ariaSort === "ascending" : figures;
       for (const other of heads) other.ariaSort = null;

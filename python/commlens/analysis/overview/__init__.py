@@ -1,0 +1,1 @@
+"""What a page shows beyond the report: each rank, and single steps."""
