@@ -20,7 +20,7 @@ sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
 SLOW = Job(
     pp=2, dp=4, microbatches=2, steps=30, ranks_per_host=2, max_offset_s=100,
-    slow=(Slow(5, 0.05, range(10, 26)),), pauses=(Slow(0, 0.08, (3,)),),
+    slow=(Slow(5, 0.05, range(10, 26), spread=True),), pauses=(Slow(0, 0.08, (3,)),),
 )  # fmt: skip
 
 
@@ -82,7 +82,7 @@ def test_a_slow_job_opens_on_its_verdict_and_a_step_that_shows_it(open_page, slo
     assert 10 <= int(page.input_value("#step-number")) <= 25
     assert re.search(r"length: [\d.]+ ms of rank 5's work", page.inner_text("#step .about"))
     assert page.locator("#step path.path").get_attribute("d")
-    assert "host host-2" in page.inner_text("#rank") and "median of like" in page.inner_text(
+    assert "Host: host-2" in page.inner_text("#rank") and "median of all" in page.inner_text(
         "#rank"
     )
     for table in page.locator(".scroll").all():
@@ -183,9 +183,9 @@ def test_a_real_hung_job(open_page, hook_built, tmp_path):
     assert "Rank 2 never came to all_reduce" in page.inner_text("h1")
     assert "No rank holds" not in page.inner_text("body")
     assert "decode" in page.inner_text(".finding pre")
-    boxes = [re.sub(r"\s+", " ", box) for box in page.locator(".waits li").all_inner_texts()]
-    assert re.match("rank 1 in all_reduce .* waiting for rank 2", boxes[0])
-    assert re.match("ranks 0, 3 in all_reduce .* waiting for rank 1; rank 2", boxes[1])
+    boxes = sorted(" ".join(box.split()) for box in page.locator(".waits li").all_inner_texts())
+    assert re.match("rank 1: in all_reduce .* waiting for rank 2", boxes[0])
+    assert re.match("ranks 0, 3: in all_reduce .* waiting for rank 1; rank 2", boxes[2])
     assert page.locator(".waits path").count() == 3
     assert page.input_value("#step-number") == "6" and page.locator("#step path.open").count()
 
@@ -208,7 +208,7 @@ def test_unaligned_clocks_get_axes_of_their_own_and_bounds_stay_bounds(
             for index in range(12):
                 fields = {"group": f"own {index}", "members": [rank], "timing": "observed"}
                 writer.run("broadcast", seq=1, async_op=True, launch_ns=10**6 * index, **fields)
-            writer.run("all_to_all", seq=1, seq_aligned=False, launch_ns=10**8)
+            writer.run("all_to_all", seq=1, launch_ns=10**8, error="lost")
     page = open_page(tmp_path)
     assert "its clock can't be aligned" in page.locator("#step .plot svg").nth(1).text_content()
     assert "<=1 us" in page.locator("table.sorts td").all_text_contents()

@@ -27,7 +27,7 @@ function drawBandwidth({ series, leftOut }, alone = null) {
     return mark;
   }));
   plot.replaceChildren(svg("svg", { width, height: height + 44, role: "img", "aria-label": "The table of operations has these figures." },
-    ticksOf(0, most, 4).values.flatMap((rate) => [
+    ticksOf(0, most, 6).values.flatMap((rate) => [
       svg("line", { class: "rule", x1: left, x2: xOf(high), y1: yOf(rate), y2: yOf(rate) }),
       label(left - 6, yOf(rate) + 4, rateText(rate), "end"),
     ]),

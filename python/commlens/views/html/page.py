@@ -13,6 +13,7 @@ from commlens.analysis.diagnosis.sentences import op_text
 from commlens.analysis.overview.building import Overview
 from commlens.analysis.report.building import Report
 from commlens.analysis.report.caveats import ABOUT_FINDINGS
+from commlens.tables.job import Life
 from commlens.views import verdict
 from commlens.views.diagnosis import last_text
 from commlens.views.html.payload import packed, run_payload, step_payloads
@@ -119,8 +120,5 @@ def _idle_ranks(finding: Finding, ranks: set[int]) -> Iterator[tuple[set[int], s
             ranks = ranks - ours
             yield ours, f"ran {op_text(side)}"
     if ranks:
-        state = finding.state.value if finding.state else "in different states"
-        yield (
-            ranks,
-            {"no_record": "no record", "saved": "only a copy of the record"}.get(state, state),
-        )
+        unseen = {Life.NO_RECORD: "no record", Life.KILLED: "waiting for nobody, until killed"}
+        yield ranks, unseen.get(finding.state or Life.RUNNING, "waiting for nobody")

@@ -26,7 +26,7 @@ function drawRank(run, choice) {
     $("#rank .about").replaceChildren(html("p", { class: "warning" }, "There is no record of this rank, so nothing is known of it."));
     return;
   }
-  const facts = [rank.host && `host ${rank.host}`, rank.pid !== null && `pid ${rank.pid}`, rank.device && `device ${rank.device}`, run.staged && rank.stage !== null && `pipeline stage ${rank.stage}`];
+  const facts = [rank.host && `Host: ${rank.host}.`, rank.pid !== null && `Process id: ${rank.pid}.`, rank.device && `Device: ${rank.device}.`, run.staged && rank.stage !== null && `Pipeline stage: ${rank.stage}.`];
   const groups = (run.groups.get(rank.rank) ?? []).map((each) => `${each.group} (${each.members ?? `${each.group_size ?? "?"} ranks`})`);
   const ops = run.ops.get(rank.rank) ?? [];
   const times = ["duration", "wait", "transfer"].flatMap((name) => {
@@ -44,7 +44,7 @@ function drawRank(run, choice) {
     ...times,
   ];
   $("#rank .about").replaceChildren(
-    html("p", {}, `It ${STATES[rank.state]}. ${facts.some(Boolean) ? `It has ${facts.filter(Boolean).join(", ")}.` : ""}`),
+    html("p", {}, [...facts, `It ${STATES[rank.state]}.`].filter(Boolean).join(" ")),
     html("p", {}, groups.length ? `Its groups: ${groups.join("; ")}.` : ""),
     ...timeBars(run, rank),
     html("h3", {}, !ops.length ? "It ran no op." : ops.length < ops[0].rows ? `The ${ops.length} costliest of its ${ops[0].rows} ops` : "Its ops"),
