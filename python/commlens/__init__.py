@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from commlens.run import Run
 
 __version__ = "0.1.0"
-_LEAST_WINDOW = 1000
 __all__ = [
     "InputError",
     "Tool",
@@ -54,15 +53,9 @@ def load(
     is how many events are analysed at a time.
     """
     # Only now, so that a training process never loads Polars.
-    from commlens.readers.sources import read_tables
-    from commlens.run import Run
-    from commlens.workers import Cluster, Threads
+    from commlens.run import open_run
 
-    if window is not None and window < _LEAST_WINDOW:
-        raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
-    workers = Threads() if scheduler is None else Cluster(scheduler)
-    tables = read_tables([path, *more], attempt, workers=workers if lazy or scheduler else None)
-    return Run(tables, workers, window, [os.fspath(each) for each in (path, *more)])
+    return open_run([path, *more], attempt, scheduler, window, lazy=lazy)
 
 
 _loader.start()

@@ -12,10 +12,15 @@ from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.report.building import Report, check_key, report_of
 from commlens.analysis.report.diff import Diff, compare
 from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
+from commlens.analysis.windows.digest import for_diagnosis
+from commlens.errors import InputError
 from commlens.readers.bench_file import read_bench
 from commlens.readers.progress import showing_progress
+from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
-from commlens.workers import Workers
+from commlens.workers import Cluster, Threads, Workers
+
+_LEAST_WINDOW = 1000
 
 
 class Run:
@@ -103,7 +108,27 @@ class Run:
         With `stacks`, it also says where every rank is.
         """
         with showing_progress("Comparing the ranks"):
-            return check_job(self._tables, stuck_after_s, stacks=stacks)
+            return check_job(
+                for_diagnosis(self._tables, self._workers), stuck_after_s, stacks=stacks
+            )
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)
+
+
+def open_run(
+    paths: Sequence[str | os.PathLike[str]],
+    attempt: int | None,
+    scheduler: str | None,
+    window: int | None,
+    *,
+    lazy: bool,
+    newest: int | None = None,
+    may_spawn: bool = False,
+) -> Run:
+    """As `commlens.load`. With `newest`, only about that many events are read."""
+    if window is not None and window < _LEAST_WINDOW:
+        raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
+    workers = Threads(may_spawn) if scheduler is None else Cluster(scheduler)
+    tables = read_tables(paths, attempt, newest, workers if lazy or scheduler else None)
+    return Run(tables, workers, window, [os.fspath(path) for path in paths])

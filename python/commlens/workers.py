@@ -1,8 +1,9 @@
 """Runs the parts of a large job of reading or analysis, on this machine or on a Dask cluster."""
 
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from commlens.errors import InputError
 
 _MAX_THREADS = 8  # each holds a window
 _PATIENCE_S = 10
+_SPAWN_MS = 3000  # of work, from which starting processes pays
 
 _Shared = TypeVar("_Shared")
 _Item = TypeVar("_Item")
@@ -25,7 +27,32 @@ class Workers(Protocol):
         """In the order of the items, of which only a few are taken at a time."""
 
 
+class InTurn:
+    def map(
+        self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        return (function(shared, item) for item in items)
+
+
+class Processes:
+    def map(
+        self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        count = min(pl.thread_pool_size(), _MAX_THREADS)
+        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+            yield from _in_order((pool.submit(function, shared, item) for item in items), 2 * count)
+
+
+@dataclass(frozen=True)
 class Threads:
+    # Only in our own commands: a new process imports the program's main module again.
+    may_spawn: bool = False
+
+    def for_python(self, work_ms: float) -> Workers:
+        """For work that holds the GIL. `work_ms` is a guess at its length."""
+        spawns = self.may_spawn and work_ms > _SPAWN_MS and pl.thread_pool_size() > 1
+        return Processes() if spawns else InTurn()
+
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:

@@ -222,16 +222,20 @@ def in_runs(flags: Flags, length: int) -> Flags:
     return found
 
 
-def covered_until(lane: Integers, start: Floats, end: Floats, asked: Floats) -> Floats:
-    """How much the intervals of each row's lane cover before its `asked` time, plus a constant."""
-    fresh = fresh_part(lane, start, end)
+def covered(
+    lane: Integers, end: Floats, fresh: Floats, asked_lane: Integers, low: Floats, high: Floats
+) -> Floats:
+    """How much of each asked stretch the intervals of its lane cover. `fresh` is `fresh_part`'s."""
     rows = np.flatnonzero(fresh > 0)
     if not len(rows):
-        return np.zeros(len(lane))
+        return np.zeros(len(low))
     rows = rows[in_order(lane[rows], end[rows])]
-    following = paired(lane[rows], end[rows]).searchsorted(paired(lane, np.nan_to_num(asked)))
-    row = rows[following.clip(max=len(rows) - 1)]
-    begun = np.where(
-        (following < len(rows)) & (lane[row] == lane), asked - end[row] + fresh[row], 0
-    )
-    return np.asarray(np.append(0, np.cumsum(fresh[rows]))[following] + begun.clip(0))
+    ends, sums = paired(lane[rows], end[rows]), np.append(0, np.cumsum(fresh[rows]))
+
+    def until(time: Floats) -> Floats:
+        following = ends.searchsorted(paired(asked_lane, time))
+        row = rows[following.clip(max=len(rows) - 1)]
+        is_ours = (following < len(rows)) & (lane[row] == asked_lane)
+        return np.asarray(sums[following] + ((time - end[row] + fresh[row]) * is_ours).clip(0))
+
+    return (until(high) - until(low)).clip(0)

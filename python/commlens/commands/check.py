@@ -1,11 +1,10 @@
-import gc
 import json
 from typing import Annotated
 
 import typer
 
-from commlens.commands.loading import keep_freed_memory
-from commlens.commands.options import AsJson, AttemptNumber, Paths, StuckAfter
+from commlens.commands.loading import load
+from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, StuckAfter
 from commlens.errors import InputError
 
 
@@ -22,20 +21,15 @@ def check(
     hosts: Annotated[
         bool, typer.Option("--hosts", help="Print only the hosts at fault, for `sbatch --exclude`.")
     ] = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
-    from commlens.analysis.diagnosis.check import check_job
-    from commlens.readers.progress import showing_progress
-    from commlens.readers.sources import read_tables
     from commlens.views.diagnosis import check_text, host_list
 
     if hosts and (as_json or stacks):
         raise InputError("--hosts prints the hosts alone, so leave out --json and --stacks")
-    keep_freed_memory()
-    gc.disable()  # what is read is needed to the end
-    tables = read_tables(paths, attempt, newest)
-    with showing_progress("Comparing the ranks"):
-        result = check_job(tables, stuck_after, stacks=stacks)
+    run = load(*paths, attempt=attempt, scheduler=scheduler, newest=newest)
+    result = run.check(stuck_after, stacks=stacks)
     if as_json:
         print(json.dumps(result.to_dict(), allow_nan=False))
     elif not hosts:

@@ -1,3 +1,4 @@
+import contextlib
 import enum
 import sys
 from pathlib import Path
@@ -27,26 +28,27 @@ def export(
     attempt: AttemptNumber = None,
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
-    from commlens.analysis.timeline.clocks import describe_clocks
-    from commlens.analysis.windows.event_table import event_table, in_one_window
+    from commlens.analysis.windows.event_table import EventTables
     from commlens.commands.output import writing
+    from commlens.readers.progress import showing_progress
     from commlens.readers.sources import read_tables
     from commlens.views import exports
     from commlens.views.perfetto import write_perfetto
+    from commlens.workers import Threads
 
     if file_format is Format.PARQUET and output == Path("-") and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal: name a file with -o")
-    tables = read_tables(paths, attempt)
+    tables = read_tables(paths, attempt, workers=Threads(may_spawn=True))
     tables.require_events()
     for warning in tables.warnings:
         warn(printable(warning))
     if tables.dropped:
         warn(f"the records no longer hold their oldest {tables.dropped:,} events")
-    with writing(output, paths) as file:
+    on_screen = output == Path("-") and sys.stdout.isatty()
+    progress = contextlib.nullcontext() if on_screen else showing_progress("Writing")
+    with writing(output, paths) as file, progress:
         if file_format is Format.PERFETTO:
-            analysis = in_one_window(tables)
-            timeline = analysis.timeline()
-            clocks = describe_clocks(analysis.arrays, timeline.clocks.readings())
-            write_perfetto(event_table(analysis, timeline), clocks, file)
+            windows = EventTables(tables)
+            write_perfetto(windows, windows.clocks, file)
         else:
             getattr(exports, f"write_{file_format.value}")(tables, file)

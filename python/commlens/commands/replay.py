@@ -28,13 +28,14 @@ def replay(
     """Issue a run's communication again, without its model or data."""
     from commlens.readers.sources import read_tables
     from commlens.views.bench import replay_text
+    from commlens.workers import Threads
     from commlens.workloads.launch import launcher_place, run_ranks
     from commlens.workloads.memory import require_host_memory
     from commlens.workloads.plan import make_plan
 
     if profile and profile[-1] >= replays:
         raise InputError(f"--profile has replay {profile[-1]}, but the last is {replays - 1}")
-    place, tables = launcher_place(nproc), read_tables(paths, attempt)
+    place, tables = launcher_place(nproc), read_tables(paths, attempt, workers=Threads())
     try:
         plan = make_plan(tables, backend, steps, reuse=reuse_tensors)
         if (size := place.size if place else nproc or tables.world_size) != tables.world_size:

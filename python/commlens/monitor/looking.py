@@ -17,6 +17,7 @@ from pathlib import Path
 from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Check, Finding
 from commlens.analysis.timeline.pace import SlowerFrom
+from commlens.analysis.windows.digest import for_diagnosis
 from commlens.monitor.follower import Follower
 from commlens.monitor.news import Item, News, SlowerStep, explain_slower, key_of
 from commlens.monitor.pace import Pace
@@ -167,7 +168,7 @@ class _Attempt:
         settled = now == self._checked and not is_still and not self._has_waits
         if urgent or (self._checking.is_due and not settled):
             with self._checking.doing(least_pause_s=min(still_s, stuck_after_s) / 8):
-                tables = follower.read(share_of(_CHECKED_EVENTS, len(lives)))
+                tables = for_diagnosis(follower.read(share_of(_CHECKED_EVENTS, len(lives))))
                 self._diagnosis, self._checked = self._check(tables), now
 
     @property

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from commlens.errors import InputError
 from commlens.readers.files import naming
 from commlens.record import layout
-from commlens.record.decoding import Record, decode, decode_tail
+from commlens.record.decoding import Record, decode, decode_index, decode_tail
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import take_image, without_events
 from commlens.record.layout import Image, Keeping
@@ -94,6 +94,16 @@ def read_record(file: RecordFile, newest: Newest | None = None) -> Record:
             break
         time.sleep(_PAUSE_S * (rounds % 2))
     return record
+
+
+def read_index(file: RecordFile) -> Record | None:
+    """Of a record whose process has ended. None while its keeper may still be writing it."""
+    if memory := _open_memory(file):
+        memory.close()
+        return None
+    with naming(file.path), file.path.open("rb") as opened:
+        check_size(file.header, os.fstat(opened.fileno()).st_size)
+        return decode_index(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def read_image(path: Path) -> Image:

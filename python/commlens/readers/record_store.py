@@ -90,7 +90,7 @@ def _read(order: _Order) -> Piece:
 
 def _read_cells(order: _Order) -> Cells:
     with naming(order.path), order.path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size != order.size_bytes:
+        if os.fstat(file.fileno()).st_size < order.size_bytes:
             raise InputError("it changed while it was being read")
         cells = np.zeros((sum(count for _, count in order.spans), layout.CELL_WORDS), np.uint64)
         done = 0

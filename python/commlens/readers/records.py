@@ -12,7 +12,7 @@ import polars as pl
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import Attempt, choose_attempt, may_be_mixed, split_attempts
-from commlens.readers.files import Tick, naming
+from commlens.readers.files import Tick
 from commlens.readers.liveness import PATIENCE_S, Watcher
 from commlens.readers.record_file import (
     Newest,
@@ -20,6 +20,7 @@ from commlens.readers.record_file import (
     is_local,
     open_record,
     read_image,
+    read_index,
     read_record,
 )
 from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
@@ -108,14 +109,13 @@ def read_attempt(
     """`lives` are by the records' ids."""
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
     batches = list(_batches(files, lives))
-    options = newest, workers is not None
+    options = newest, workers is not None and newest is None
     small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
     small = small or bool(newest and newest.tail_only)
     workers = workers or Threads()
     if small and isinstance(workers, Threads):
-        results: Iterator[list[_Scanned | str]] = (_scan_all(options, each) for each in batches)
-    else:
-        results = workers.map(_scan_all, options, batches)
+        workers = workers.for_python(work_ms=len(files) * (newest is None))
+    results = workers.map(_scan_all, options, batches)
 
     records = []
     for batch, scanned in zip(batches, results, strict=True):
@@ -162,17 +162,17 @@ def _scan_all(options: tuple[Newest | None, bool], batch: _Batch) -> list[_Scann
 
 
 def _scan(file: RecordFile, path: Path, life: Life, last: Newest | None, lazy: bool) -> _Scanned:
-    source, record = _read_latest(dataclasses.replace(file, path=path), life, last)
+    file = dataclasses.replace(file, path=path)
+    final = not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
+    index = (
+        read_index(file) if lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK else None
+    )
+    source, record = (path, index) if index is not None else _read_latest(file, life, last)
     events: Piece | OnDiskRecord = record.piece
     rank = record.header.rank
     ranges = functools.partial(ranges_frame, rank, record.ranges, record.range_names)
-    from_memory = record.header.keeping is Keeping.NONE and file.header.keeping is not Keeping.NONE
-    final = not (file.is_mirror or from_memory) and life in (Life.EXITED, Life.KILLED, Life.SAVED)
-    if lazy and final and len(record) >= _LEAST_LEFT_ON_DISK:
-        with naming(path):
-            events = OnDiskRecord(
-                path, path.stat().st_size, record.find_zones(), record.piece.legend
-            )
+    if record.zones is not None:
+        events = OnDiskRecord(path, record.header.record_bytes, record.zones, record.piece.legend)
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
     process = _process(record, life)
     image: Callable[[], Image] = functools.partial(read_image, source)

@@ -43,7 +43,7 @@ def read_tables(
 ) -> Tables:
     """With a `budget` of events, records give only their newest.
 
-    With `workers`, they read the records, whose events stay in the files if they can.
+    With `workers`, they read the records and traces, and events stay in the records if they can.
     """
     kind, files, warnings = find_files(paths)
     with showing_progress("Reading", lambda: _bytes_of(files)) as tick:
@@ -51,6 +51,10 @@ def read_tables(
             from commlens.readers.records import read_records
 
             tables = read_records(files, warnings, attempt, budget, tick, workers)
+        elif kind is Format.TRACE:
+            from commlens.readers.traces import read_traces
+
+            tables = read_traces(files, warnings, attempt, tick, workers)
         else:
             tables = _reader_of(kind)(files, warnings, attempt, tick)
     # A file's name need not be UTF-8.
@@ -59,10 +63,9 @@ def read_tables(
 
 
 def _reader_of(kind: Format) -> Callable[[Sequence[Path], list[str], int | None, Tick], Tables]:
-    from commlens.readers import dumps, exports, logs, traces
+    from commlens.readers import dumps, exports, logs
 
     return {
-        Format.TRACE: traces.read_traces,
         Format.DUMP: dumps.read_dumps,
         Format.EXPORT: exports.read_exports,
         Format.LOG: logs.read_logs,

@@ -27,6 +27,7 @@ from commlens.tables.job import Process, Tables
 from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 from commlens.wording import ranks_text
+from commlens.workers import InTurn, Threads, Workers
 
 
 @dataclass
@@ -48,19 +49,46 @@ class _Cycle:
 
 
 _Run = dict[int, list[_Cycle]]  # by rank
+_BYTES_PER_MS, _INFLATION = 100_000, 15  # about how fast a trace is parsed, and how well it gzips
+
+
+def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
+    """A text says why the file can't be used."""
+    alone, tick = options
+    try:
+        trace = read_trace(path, tick or (lambda _: None))
+        with naming(path):
+            return _cycle_of(trace, alone=alone)
+    except InputError as error:
+        return str(error)
 
 
 def read_traces(
-    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
+    paths: Sequence[Path],
+    warnings: list[str],
+    attempt: int | None,
+    tick: Tick,
+    workers: Workers | None,
 ) -> Tables:
-    cycles = []
-    for path in paths:
-        try:
-            trace = read_trace(path, tick)
-            with naming(path):
-                cycles.append(_cycle_of(trace, alone=len(paths) == 1))
-        except InputError as error:
-            warnings.append(str(error))
+    sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
+    workers = workers or Threads()
+    if isinstance(workers, Threads):
+        text_bytes = sum(
+            size * (_INFLATION if path.suffix == ".gz" else 1)
+            for path, size in zip(paths, sizes, strict=True)
+        )
+        workers = workers.for_python(text_bytes / _BYTES_PER_MS * (len(paths) > 1))
+    here = isinstance(workers, InTurn)
+    cycles, shared = [], (len(paths) == 1, tick if here else None)
+    results = workers.map(
+        _read_cycle, shared, (path if here else path.absolute() for path in paths)
+    )
+    for path, size, result in zip(paths, sizes, results, strict=True):
+        tick(0 if here else size)
+        if isinstance(result, str):
+            warnings.append(result.replace(str(path.absolute()), str(path), 1))
+        else:
+            cycles.append(result)
     if not cycles:
         raise nothing_usable(warnings)
     runs = _split_runs(cycles)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
-from commlens.record.header import Header, parse_header
+from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import cells_of, take_tail
-from commlens.record.launches import Legend, Piece, oldest_first, sound_events
+from commlens.record.launches import Legend, Piece, calls_of, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
 from commlens.record.set_up import SetUp, summarise_set_up
@@ -24,6 +23,7 @@ from commlens.record.stacks import Stack
 from commlens.record.zones import Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
+_HEAD_WORDS, _PART_ZONES = 3, 256
 _T = TypeVar("_T")
 
 
@@ -31,7 +31,6 @@ _T = TypeVar("_T")
 class Record:
     header: Header
     piece: Piece  # all its events
-    find_zones: Callable[[], Zones]
     calls: list[dict[str, Any]]
     groups: list[Group]
     stacks: dict[int, Stack]  # by the `stack_id` of a call
@@ -44,6 +43,7 @@ class Record:
     progress: list[Progress]
     totals: list[dict[str, Any]]  # per op, backend and group; none unless they cover every event
     damaged: int  # events that could not be read
+    zones: Zones | None = None  # in an index, where its events are in the file
 
     def __len__(self) -> int:
         return len(self.piece.events)
@@ -56,7 +56,35 @@ class Record:
 def decode(image: Image, last: int | None = None) -> Record:
     """With `last`, only that many of the newest events are read, and all unfinished ones."""
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-    return _decode(header, image, cells_of(image), last)
+    cells = cells_of(image)
+    return _decode(header, image, cells, _events_among(cells, header, last))
+
+
+def decode_index(memory: mmap.mmap) -> Record:
+    """Of a record that no longer changes. Its events have only their stamp, launch and call.
+
+    It is read in parts, whose pages are given back, so the file is never in memory as a whole.
+    """
+    header = parse_header(bytes(memory[: layout.HEADER_BYTES]))
+    check_size(header, len(memory))
+    image = np.frombuffer(memory, np.uint8, count=header.record_bytes)
+    cells, heads, others, zones = cells_of(image), [], [], []
+    length = Zones.length_for(len(cells))
+    for first in range(0, max(len(cells), 1), _PART_ZONES * length):
+        part = cells[first : first + _PART_ZONES * length]
+        stamps = part[:, 0].copy()
+        kinds = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask)
+        is_event = kinds == Kind.EVENT.value
+        heads.append(part[is_event, :_HEAD_WORDS])
+        others.append(part[kinds >= Kind.MARK.value])
+        zones.append(Zones.of(stamps, is_event | (kinds == Kind.KERNEL.value), length))
+        memory.madvise(mmap.MADV_DONTNEED)
+    events = np.concatenate(heads)
+    del heads
+    if (events[1:, 0] < events[:-1, 0]).any():
+        events = oldest_first(events, np.arange(len(events)))
+    record = _decode(header, image, np.concatenate(others), events)
+    return dataclasses.replace(record, zones=Zones.joined(zones))
 
 
 def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
@@ -71,31 +99,33 @@ def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
     timed = (kinds == Kind.MARK.value) & (layout.MARK.of(stamps) <= Mark.RANGE.value)
     # What the cursor stepped over is of an earlier lap.
     recent = (kinds != Kind.MARK.value) & (layout.NUMBER.of(stamps) >= header.events - len(tail))
-    record = _decode(header, live, tail[timed | (recent & (kinds != Kind.CLAIMED.value))], None)
+    tail = tail[timed | (recent & (kinds != Kind.CLAIMED.value))]
+    record = _decode(header, live, tail, _events_among(tail, header, None))
     return dataclasses.replace(record, image=live[: layout.HEADER_BYTES].copy())
 
 
-def _decode(header: Header, image: Image, cells: layout.Cells, last: int | None) -> Record:
-    """`cells` are all of the image's, or some."""
-    count = len(cells_of(image))
+def _events_among(cells: layout.Cells, header: Header, last: int | None) -> layout.Cells:
     stamps = cells[:, 0].copy()
-    kinds = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask)
+    wanted = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask) == Kind.EVENT.value
+    if last is not None and last < header.events:
+        recent = layout.NUMBER.of(stamps) >= header.events - last
+        wanted &= recent | (layout.STATUS.of(stamps) != layout.OK)
+    return oldest_first(cells, np.flatnonzero(wanted))
+
+
+def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cells) -> Record:
+    """`found` are the events, and `cells` hold at least the marks, notes and totals."""
+    count = len(cells_of(image))
+    kinds = cells[:, 0].astype(np.uint8) & np.uint8(layout.KIND.mask)
+    is_kernel = kinds == Kind.KERNEL.value
 
     def all_of(kind: Kind, fields: np.dtype[Any]) -> NDArray[Any]:
         return cells.take(np.flatnonzero(kinds == kind.value), axis=0).view(fields)[:, 0]
 
-    wanted, is_kernel = kinds == Kind.EVENT.value, kinds == Kind.KERNEL.value
-    find_zones = functools.partial(Zones.of, stamps, wanted | is_kernel)
-    if last is not None and last < header.events:
-        recent = layout.NUMBER.of(stamps) >= header.events - last
-        wanted &= recent | (layout.STATUS.of(stamps) != layout.OK)
-    found = oldest_first(cells, np.flatnonzero(wanted))
-    fields = found.view(layout.EVENT)[:, 0]
-
     definitions = Definitions(image, header.rank, header.events)
-    calls = _resolve(fields["call"], count, definitions.call)
-    failed = layout.STATUS.of(fields["stamp"]) == layout.FAILED
-    errors = _resolve(fields["outcome"][failed], count, definitions.text)
+    calls = _resolve(calls_of(found), count, definitions.call)
+    failed = found[:, 0].astype(np.uint8) >> layout.STATUS.shift & 3 == layout.FAILED
+    errors = _resolve(found[failed, 2] >> np.uint64(32), count, definitions.text)
     legend = Legend(header.rank, header.steps > 0, np.array(list(calls), np.int64), errors)
     events = sound_events(found, legend.call_cells)
     kernels = oldest_first(cells, np.flatnonzero(is_kernel))
@@ -107,7 +137,6 @@ def _decode(header: Header, image: Image, cells: layout.Cells, last: int | None)
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
-        find_zones=find_zones,
         calls=list(calls.values()),
         groups=groups,
         stacks=definitions.stacks,

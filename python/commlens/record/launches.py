@@ -50,12 +50,14 @@ class Piece(NamedTuple):
     legend: Legend
 
 
+def calls_of(events: Cells) -> NDArray[np.uint32]:
+    """It needs only their first three words."""
+    return events[:, 2].astype(np.uint32)
+
+
 def sound_events(events: Cells, call_cells: Integers) -> Cells:
     """Those with a known call, status and timing."""
-    fields = events.view(layout.EVENT)[:, 0]
-    stamps, calls = events[:, 0].astype(np.uint8), fields["call"].astype(np.int64)
-    sound = np.append(call_cells, -1).take(call_cells.searchsorted(calls)) == calls
-    sound &= _SOUND_FLAGS.take(stamps)
+    sound = np.isin(calls_of(events), call_cells) & _SOUND_FLAGS[events[:, 0].astype(np.uint8)]
     return events if sound.all() else events[sound]
 
 

@@ -1,5 +1,6 @@
 """Says where in a file the events of some numbers are, so that they can be read alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,17 @@ class Zones(NamedTuple):
     lows: Integers
     highs: Integers
 
+    @staticmethod
+    def length_for(cells: int) -> int:
+        return min(max(cells // 64, _LEAST_CELLS), _MOST_CELLS)
+
     @classmethod
-    def of(cls, stamps: layout.Words, counted: NDArray[np.bool_]) -> "Zones":
-        length = min(max(len(stamps) // 64, _LEAST_CELLS), _MOST_CELLS)
+    def joined(cls, parts: Sequence["Zones"]) -> "Zones":
+        lengths, lows, highs = zip(*parts, strict=True)
+        return cls(lengths[0], np.concatenate(lows), np.concatenate(highs))
+
+    @classmethod
+    def of(cls, stamps: layout.Words, counted: NDArray[np.bool_], length: int) -> "Zones":
         firsts = np.arange(0, len(stamps), length)
         lows = np.minimum.reduceat(np.where(counted, stamps, ~np.uint64(0)), firsts)
         highs = np.maximum.reduceat(stamps * counted, firsts)

@@ -1,15 +1,18 @@
 """The tables that every reader gives and every analysis takes."""
 
+import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from commlens.errors import InputError
+from commlens.record.column import Integers
 from commlens.record.layout import Image, Pause, Sampling
 from commlens.record.samples import Samples
 from commlens.record.set_up import SetUp
@@ -27,7 +30,7 @@ from commlens.tables.schemas import (
     TOTAL_SCHEMA,
     frame_of,
 )
-from commlens.tables.store import Store
+from commlens.tables.store import NO_BOUND, FrameStore, Marks, Store, frame_of_launches
 
 _YEAR_2001_NS = 10**18
 
@@ -109,6 +112,7 @@ class Tables:
     compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
     totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
+    left_out: int = 0  # events that a digest has compared, and that the store lacks
     log: Log | None = None  # all that there is of a job that left only its log
 
     @cached_property
@@ -166,6 +170,26 @@ class Tables:
     @property
     def dropped(self) -> int:
         return sum(process.dropped for process in self.processes)
+
+    def in_batches(self, size: int) -> Iterator["Tables"]:
+        """Each has about so many of the events, which come by process and then oldest first."""
+        marks, ranks = self.store.marks, [process.rank for process in self.processes]
+        lows, highs, room = np.zeros(len(marks), np.int64), np.zeros(len(marks), np.int64), size
+        for slot, own in enumerate(marks):
+            stride, at = Marks.stride(own.events), 0
+            while at < len(own.numbers):
+                end = min(at + max(room // stride, 1), len(own.numbers))
+                lows[slot] = own.numbers[at]
+                highs[slot] = own.numbers[end] if end < len(own.numbers) else NO_BOUND
+                room, at = room - (end - at) * stride, end
+                if room < stride:
+                    yield self._with_events(lows, highs, ranks)
+                    lows[:], highs[:], room = 0, 0, size
+        yield self._with_events(lows, highs, ranks)
+
+    def _with_events(self, lows: Integers, highs: Integers, ranks: list[int]) -> "Tables":
+        launches = frame_of_launches(self.store.excerpt(lows, highs)())
+        return dataclasses.replace(self, store=FrameStore(launches, ranks))
 
     def with_hosts(self, launches: pl.LazyFrame) -> pl.LazyFrame:
         """Adds `host` and `unix_ns`. A trace may count its time from any instant."""

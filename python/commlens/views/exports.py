@@ -1,15 +1,17 @@
 """Events as JSON Lines, CSV or Parquet."""
 
+import itertools
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from commlens.tables.job import Tables
 from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable, printable_json
 
-_BATCH_VALUES = 2_000_000
+_READ_EVENTS, _BATCH_VALUES = 100_000, 500_000
 _FORMULA = ("=", "+", "-", "@")
 
 
@@ -27,11 +29,10 @@ def write_csv(tables: Tables, file: BinaryIO) -> None:
 
 
 def write_parquet(tables: Tables, file: BinaryIO) -> None:
-    calls = tables.calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
-    calls = calls.join(tables.stack_frames, on="stack_id", how="left")
-    events = tables.launches.lazy().join(calls.lazy(), on="call", how="left", maintain_order="left")
-    events = tables.with_hosts(events)
-    events.with_columns(peer=pl.coalesce("peer", "source")).select(FIELDS).sink_parquet(file)
+    batches = _batches(tables)
+    first = next(batches)
+    source = register_io_source(lambda *_: itertools.chain([first], batches), schema=first.schema)
+    source.sink_parquet(file, row_group_size=max(len(first), 1))
 
 
 def _batches(tables: Tables) -> Iterator[pl.DataFrame]:
@@ -42,8 +43,9 @@ def _batches(tables: Tables) -> Iterator[pl.DataFrame]:
     # A frame's text is as long as several numbers.
     widest += 8 * max((len(stack.frames) for stack in tables.stacks.values()), default=0)
     batch = max(_BATCH_VALUES // (widest + 32), 1)
-    for first in range(0, len(tables.launches), batch):
-        yield tables.events(rows=slice(first, first + batch))
+    for some in tables.in_batches(_READ_EVENTS):
+        for first in range(0, max(len(some.launches), 1), batch):
+            yield some.events(rows=slice(first, first + batch))
 
 
 def _csv_cells(column: pl.Series) -> pl.Expr:

@@ -1,7 +1,7 @@
 """All ranks on one clock, in the JSON trace format that Perfetto and chrome://tracing open."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -11,7 +11,9 @@ from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.ops import DIRECTION
 from commlens.views.text import printable_json
 
-_BATCH_ROWS = 100_000
+_BATCH_ROWS = 10_000
+_THREAD = ["process", "track", "lane"]
+_FIRST_TID = 2**24  # above any pid
 _ARROWS = 8  # from one late rank, to those that waited longest
 _ARROW_WAIT_NS = 100_000
 _ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "status", "timing"]
@@ -19,26 +21,54 @@ _ARGS += ["user_site", "purpose", "module"]
 _ARGS += ["wait_s", "queue_s", "transfer_s"]
 
 
-def write_perfetto(events: pl.DataFrame, clocks: Iterable[Clock], file: BinaryIO) -> None:
-    """Takes an `event_table`."""
-    events = _placed(events)
+def write_perfetto(
+    windows: Iterable[pl.DataFrame], clocks: Callable[[], Iterable[Clock]], file: BinaryIO
+) -> None:
+    """Takes `event_table`s of a run's windows, in order. `clocks` is called after the last."""
     file.write(b'{"writtenBy":"commlens","displayTimeUnit":"ns","traceEvents":[')
     separator = b"\n"
-    for frame in (*_names(events, clocks), *_slices(events), *_arrows(events)):
+    for frame in _rows(windows, clocks):
         for rows in frame.iter_slices(_BATCH_ROWS):
-            file.write(
-                separator
-                + printable_json(rows.write_ndjson()).rstrip().replace("\n", ",\n").encode()
-            )
+            text = printable_json(rows.write_ndjson()).rstrip().replace("\n", ",\n")
+            file.write(separator + text.encode())
             separator = b",\n"
     file.write(b"\n]}\n")
 
 
-def _placed(events: pl.DataFrame) -> pl.DataFrame:
+def _rows(
+    windows: Iterable[pl.DataFrame], clocks: Callable[[], Iterable[Clock]]
+) -> Iterator[pl.DataFrame]:
+    tracks = pl.DataFrame(
+        schema=dict.fromkeys(_THREAD, pl.Int64) | {"track": pl.String, "tid": pl.Int64}
+    )
+    origin_s, earlier, first_id = None, None, 0
+    for window in windows:
+        if (own := window.filter("own")).is_empty():
+            continue
+        origin_s = own.select(pl.min("begin")).item() if origin_s is None else origin_s
+        placed = _placed(own, origin_s, earlier)
+        fresh = placed.select(_THREAD).unique(maintain_order=True).join(tracks, _THREAD, "anti")
+        # Perfetto takes pid 0 for the idle process, and a tid to be the same thread in any process.
+        tid = pl.int_range(pl.len(), dtype=pl.Int64) + len(tracks) + _FIRST_TID
+        tracks = pl.concat([tracks, fresh.with_columns(tid=tid)])
+        placed = placed.join(tracks, _THREAD, maintain_order="left")
+        placed = placed.with_columns(pid=pl.col("process") + 1)
+        yield from _slices(placed)
+
+        # An arrow is drawn with the later of its ends, which may be one window after the other.
+        placed = placed.select(*_THREAD, "number", "pid", "tid", "from_ns", "to_ns", "met_ns")
+        both = [placed.with_columns(new=True), *([] if earlier is None else [earlier])]
+        ends = window.select("process", "number", "index", "match", "op", "late")
+        yield from _arrows(ends.join(pl.concat(both), ["process", "number"]), first_id)
+        earlier, first_id = placed.with_columns(new=False), first_id + 2 * len(window)
+    yield from _names(tracks.with_columns(pid=pl.col("process") + 1), clocks())
+
+
+def _placed(events: pl.DataFrame, origin_s: float, earlier: pl.DataFrame | None) -> pl.DataFrame:
     """In whole nanoseconds, so that parts nest. An op that never ended lasts as its rank did."""
 
     def ns(seconds: pl.Expr) -> pl.Expr:
-        return ((seconds - pl.col("begin").min()) * 1e9).round().cast(pl.Int64, strict=False)
+        return ((seconds - origin_s) * 1e9).round().cast(pl.Int64, strict=False)
 
     last = pl.max_horizontal("begin", "end", "seen").max()
     pending = pl.when(pl.col("status") == "pending").then(pl.coalesce("seen", last))
@@ -53,29 +83,38 @@ def _placed(events: pl.DataFrame) -> pl.DataFrame:
     queued_ns = (pl.col("queue_s") * 1e9).round().cast(pl.Int64, strict=False)
     events = events.with_columns(met_ns=met_ns, moving_ns=(met_ns + queued_ns).clip(None, "to_ns"))
     events = events.sort("process", "track", "from_ns")
-    lanes = pl.Series("lane", _lanes(events))
-    thread = pl.struct("process", "track", "lane").rank("dense") + pl.col("process").max() + 1
-    # Perfetto takes pid 0 for the idle process, and a tid to be the same thread in any process.
-    return events.with_columns(lanes).with_columns(pid=pl.col("process") + 1, tid=thread)
+    spans = events.select("process", "track", "from_ns", "to_ns", lane=pl.lit(-1, pl.Int64))
+    if earlier is not None:
+        lasts = earlier.group_by(_THREAD).agg(pl.max("from_ns", "to_ns")).select(spans.columns)
+        spans = pl.concat([lasts, spans]).sort("process", "track", maintain_order=True)
+    return events.with_columns(lane=_lanes(spans)[spans["lane"].to_numpy() < 0])
 
 
-def _lanes(events: pl.DataFrame) -> np.ndarray:
-    """Slices of one track must nest, so ops in flight together get tracks side by side."""
+def _lanes(spans: pl.DataFrame) -> np.ndarray:
+    """Slices of one track must nest, so ops in flight together get tracks side by side.
+
+    Those that have a `lane` already are an earlier window's.
+    """
     reach_ns = pl.col("to_ns").cum_max().shift().over("process", "track")
-    bursts = events.select(
+    continues = (pl.col("from_ns") < reach_ns) | (
+        pl.col("lane").shift().over("process", "track") >= 0
+    )
+    bursts = spans.select(
         "from_ns",
         "to_ns",
+        "lane",
         row=pl.int_range(pl.len()),
-        burst=(pl.col("from_ns") >= reach_ns).fill_null(True).cum_sum(),
+        burst=(~continues).fill_null(True).cum_sum(),
     )
-    lanes = np.zeros(len(events), np.int64)
+    lanes, current, count = np.zeros(len(spans), np.int64), None, 0
     busy: list[tuple[int, int]] = []
-    current = None
-    for from_ns, to_ns, row, burst in bursts.filter(pl.len().over("burst") > 1).iter_rows():
+    for from_ns, to_ns, lane, row, burst in bursts.filter(pl.len().over("burst") > 1).iter_rows():
         if burst != current:
-            current, busy = burst, []
-        lanes[row] = heapq.heappop(busy)[1] if busy and busy[0][0] <= from_ns else len(busy)
-        heapq.heappush(busy, (to_ns, int(lanes[row])))
+            current, busy, count = burst, [], 0
+        if lane < 0:
+            lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= from_ns else count
+        lanes[row], count = lane, max(count, lane + 1)
+        heapq.heappush(busy, (to_ns, lane))
     return lanes
 
 
@@ -113,8 +152,7 @@ def _slices(events: pl.DataFrame) -> Iterator[pl.DataFrame]:
         )
 
 
-def _arrows(events: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    ends = events.select("index", "match", "op", "pid", "tid", "from_ns", "to_ns", "met_ns", "late")
+def _arrows(ends: pl.DataFrame, first_id: int) -> Iterator[pl.DataFrame]:
     waited_ns = pl.col("met_ns") - pl.col("from_ns")
     waiters = ends.filter(waited_ns >= _ARROW_WAIT_NS, pl.col("op") != "recv")
     waiters = waiters.filter(waited_ns.rank("ordinal", descending=True).over("late") <= _ARROWS)
@@ -124,8 +162,12 @@ def _arrows(events: pl.DataFrame) -> Iterator[pl.DataFrame]:
         # Just inside the slices, to which an arrow is bound by its times.
         leaves_ns = pl.min_horizontal(pl.col("from_ns_source") + 1, "to_ns_source")
         lands_ns = pl.min_horizontal(pl.max_horizontal("met_ns", leaves_ns) + 1, "to_ns")
-        pairs = pairs.filter(lands_ns >= leaves_ns)
-        common = {"id": pl.col("index") * 2 + number + 1, "name": pl.lit(name), "cat": pl.lit(name)}
+        pairs = pairs.filter(lands_ns >= leaves_ns, pl.col("new") | pl.col("new_source"))
+        common = {
+            "id": first_id + pl.col("index") * 2 + number + 1,
+            "name": pl.lit(name),
+            "cat": pl.lit(name),
+        }
         yield pairs.select(
             **common, ph=pl.lit("s"), pid="pid_source", tid="tid_source", ts=leaves_ns / 1e3
         )

@@ -3,18 +3,20 @@
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import polars as pl
 
 from commlens.analysis.diagnosis.check import check_job
-from commlens.analysis.windows.event_table import event_table, in_one_window
+from commlens.analysis.windows.digest import WHOLE_EVENTS, for_diagnosis
+from commlens.analysis.windows.event_table import EventTables, event_table, in_one_window
 from commlens.errors import InputError
 from commlens.tables.groups import DEFAULT, WORLD
-from commlens.tables.job import Tables
+from commlens.tables.job import Life, Tables
 from commlens.tables.ops import IS_MESSAGE, OPS
+from commlens.tables.store import FrameStore, frame_of_launches
 from commlens.wording import plural, ranks_text, runs_text
 from commlens.workloads.calls import call_of
 from commlens.workloads.script import Action, Call, Lap, Replayed, Script
@@ -60,10 +62,21 @@ class Plan:
 def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse: bool) -> Plan:
     if gaps := tables.absent_ranks:
         raise InputError(f"there is no usable record of {runs_text('rank', gaps)}")
-    if sum(marks.events for marks in tables.store.marks) > MAX_EVENTS:
-        raise InputError(f"it has more than the limit of {MAX_EVENTS:,} events")
-    analysis = in_one_window(tables)
-    events, warnings = event_table(analysis, analysis.timeline()), list(tables.warnings)
+    warnings, count = list(tables.warnings), sum(marks.events for marks in tables.store.marks)
+    if steps is None or count <= WHOLE_EVENTS:
+        _refuse_size(count)
+        analysis = in_one_window(tables)
+        events = event_table(analysis, analysis.timeline())
+    else:
+        analysis = EventTables(tables).analysis
+        _refuse_size(count * min(len(steps), analysis.steps.count) // max(analysis.steps.count, 1))
+        timeline = analysis.only_steps(steps)
+        events = event_table(analysis, timeline)
+        if timeline.events.ok.all():  # then the rest of the run has no bearing on them
+            launches = frame_of_launches(timeline.events.launches)
+            running = tuple(replace(each, life=Life.SAVED) for each in tables.processes)
+            store = FrameStore(launches, analysis.arrays.ranks.tolist())
+            tables = replace(tables, store=store, processes=running)
     if steps is not None:
         events = events.filter(pl.col("step").is_between(steps.start, steps.stop - 1))
     _refuse_faults(tables, events)
@@ -98,10 +111,15 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
     )
 
 
+def _refuse_size(events: int) -> None:
+    if events > MAX_EVENTS:
+        raise InputError(f"it has more than the limit of {MAX_EVENTS:,} events; choose --steps")
+
+
 def _refuse_faults(tables: Tables, events: pl.DataFrame) -> None:
     blocked = pl.col("blocked_start").is_not_null() | ~IS_MESSAGE
     unfinished = events.filter(pl.col("status") != "ok", blocked)
-    for finding in check_job(tables).findings:
+    for finding in check_job(for_diagnosis(tables)).findings:
         about = events.filter(
             pl.col("group") == pl.lit(finding.group), pl.col("seq") >= (finding.seq or 0)
         )

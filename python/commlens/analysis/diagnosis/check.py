@@ -80,7 +80,7 @@ def check_job(
         findings=tuple(_located(job, finding) for finding in findings),
         world_size=tables.world_size,
         states={state: tuple(ranks) for state, ranks in states.items()},
-        events=len(job.events),
+        events=len(job.events) + tables.left_out,
         stuck_after_s=stuck_after_s,
         warnings=tuple(warnings),
         processes=tables.rank_processes(),

@@ -80,6 +80,20 @@ def is_timeout(error: str | None) -> bool:
     return any(word in (error or "").lower() for word in ("timed out", "timeout"))
 
 
+def keys_of_calls(tables: Tables) -> pl.DataFrame:
+    """By call, a `key` that is the same for it on any rank. `sized` has its size in it too."""
+    by_stack = {key: stack.call_key for key, stack in tables.stacks.items()}
+    stack = pl.col("stack_id").replace_strict(by_stack, default=None, return_dtype=pl.Int64)
+    site = pl.when(stack.is_null()).then("site")
+    key = pl.struct("op", "root", "purpose", "module", stack=stack, line=site).hash()
+    return tables.calls.select(
+        key=key.reinterpret(signed=True),
+        sized=pl.struct("bytes", "dtype", key=key).hash().reinterpret(signed=True),
+        located=stack.is_not_null() | site.is_not_null(),
+        is_bucket=pl.col("purpose").eq_missing("ddp_bucket"),
+    )
+
+
 class Job:
     """`events` has a few columns of every event, and `rows` gives more of some."""
 
@@ -190,17 +204,7 @@ class Job:
 
     @cached_property
     def call_keys(self) -> pl.DataFrame:
-        """By call, a `key` that is the same for it on any rank. `sized` has its size in it too."""
-        by_stack = {key: stack.call_key for key, stack in self.tables.stacks.items()}
-        stack = pl.col("stack_id").replace_strict(by_stack, default=None, return_dtype=pl.Int64)
-        site = pl.when(stack.is_null()).then("site")
-        key = pl.struct("op", "root", "purpose", "module", stack=stack, line=site).hash()
-        return self.tables.calls.select(
-            key=key.reinterpret(signed=True),
-            sized=pl.struct("bytes", "dtype", key=key).hash().reinterpret(signed=True),
-            located=stack.is_not_null() | site.is_not_null(),
-            is_bucket=pl.col("purpose").eq_missing("ddp_bucket"),
-        )
+        return keys_of_calls(self.tables)
 
     def stack_of(self, row: Row) -> Stack | None:
         return self.tables.stacks.get(row.stack_id or 0)

@@ -95,7 +95,8 @@ def _mismatch(job: Job, cause: Cause) -> str:
         else subject(cause.ranks, "differs in", "differ in")
     )
     noun = _NOUNS.get(mismatch.field, f"the {mismatch.field}")
-    again = f" ({mismatch.count:,} ops differ so)" if mismatch.count > 1 else ""
+    least = "at least " * bool(job.tables.left_out)
+    again = f" ({least}{mismatch.count:,} ops differ so)" if mismatch.count > 1 else ""
     return f"{who} {noun} of {where}: {sides}{again}"
 
 

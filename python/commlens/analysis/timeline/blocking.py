@@ -10,7 +10,7 @@ from commlens.analysis.arrays import (
     Floats,
     Integers,
     coalesce,
-    covered_until,
+    covered,
     fresh_part,
     known,
     last_until,
@@ -65,10 +65,12 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
         exposed_s = np.where(hidden.valid, alone_s, blocked_s)
     elif (held_from < times.start).any() or events.future_taken.any():
         # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
-        before_s, until_s = (
-            covered_until(slot, held_from, held_to, time) for time in (landed - in_flight_s, landed)
+        rows = np.flatnonzero(
+            (in_flight_s > 0) & ~((held_from <= times.start) & (held_to >= landed))
         )
-        exposed_s = np.where(in_flight_s > 0, until_s - before_s, 0).clip(0)
+        asked = slot[rows], landed[rows] - in_flight_s[rows], landed[rows]
+        exposed_s = in_flight_s.copy()
+        exposed_s[rows] = covered(slot, held_to, blocked_s, *asked)
     return Blocking(
         held_from=held_from,
         held_to=held_to,

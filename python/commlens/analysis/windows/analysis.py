@@ -1,7 +1,8 @@
 """A run, made ready to be analysed window by window."""
 
+import bisect
 import copy
-import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,14 +25,12 @@ from commlens.analysis.timeline.calls import RunArrays, arrays_of
 from commlens.analysis.timeline.marks import find_marks
 from commlens.analysis.timeline.steps import RunSteps, find_steps
 from commlens.analysis.windows.cutting import Windows
-from commlens.analysis.windows.digest import Signs, digest_of, signs_of, thinned
+from commlens.analysis.windows.digest import Digest, Digests, Signs, digest_of, signs_of
 from commlens.analysis.windows.summary import Summary, merge, summarise
 from commlens.record.layout import Pause
 from commlens.tables.job import Tables
-from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
+from commlens.tables.store import NO_BOUND
 from commlens.workers import Threads, Workers
-
-_DIAGNOSED_EVENTS = 1_000_000
 
 
 class Outcome(NamedTuple):
@@ -93,9 +92,9 @@ class WindowedAnalysis:
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables
-        signs = None if len(self.windows) == 1 else signs_of(tables, self.parts)
+        signs = None if len(self.windows) == 1 else signs_of(tables, self.parts, self.arrays)
         shared = _Shared(self.arrays, self.steps, self._paused, signs)
-        digests, steps, graphs = [], [], []
+        digests, steps, graphs = Digests(tables, self.arrays, self._workers), [], []
 
         def summaries() -> Iterator[Summary]:
             for summary, digest, graph in self._workers.map(_analyse, shared, self.windows):
@@ -103,9 +102,7 @@ class WindowedAnalysis:
                 steps.append(summary.sums["steps"].keys["step"])
                 graphs.extend(graph)
                 if digest is not None:
-                    digests.append(digest)
-                    if sum(map(len, digests)) > 2 * len(digests[0]) + 50_000:
-                        digests[:] = [thinned(pl.concat(digests))]
+                    digests.add(digest)
                 yield summary
 
         summary = merge(summaries())
@@ -122,30 +119,40 @@ class WindowedAnalysis:
                 for span, each in zip(np.unique(sample.span), bounds, strict=True)
             )
             graphs += self._workers.map(_graph_of_span, (shared, table.slots), spans)
-        if digests:
-            tables = self._with_only(thinned(pl.concat(digests)).drop("pinned"))
+            tables = digests.excerpt(with_newest=False)
         findings = check_job(tables).findings
-        if findings and digests:
-            # A digest shows that something is wrong, but a slip only shows in the ops before it.
-            findings = check_job(self._with_only(tables.launches, self._newest())).findings
+        if findings and len(self.windows) > 1:
+            findings = check_job(digests.excerpt(with_newest=True)).findings
         # On a thread as the windows were, it gets the memory that they have freed.
         [verdict] = Threads().map(self._verdict, table, [graphs])
         return Outcome(summary, verdict, tables, steps, findings)
 
-    def _with_only(self, *frames: pl.DataFrame) -> Tables:
-        launches = pl.concat(frames).unique(["process", "number"]).sort("process", "number")
-        return dataclasses.replace(
-            self.tables, store=FrameStore(launches, self.arrays.ranks.tolist())
+    def only_steps(self, steps: range) -> Timeline:
+        """It reads only the windows that have those steps, which are found by bisection."""
+        if len(self.windows) == 1:
+            return self.timeline()
+        lows = np.full(len(self.arrays.ranks), NO_BOUND)
+        highs, timeline_of = np.zeros_like(lows), functools.lru_cache(1)(self.timeline)
+
+        def last_step(window: int) -> int:
+            timeline = timeline_of(window)
+            return int(timeline.step[timeline.own].max(initial=-1))
+
+        first = bisect.bisect_left(range(len(self.windows)), steps.start, key=last_step)
+        for timeline in map(timeline_of, range(first, len(self.windows))):
+            # With the step before, from which the first one's gaps are measured.
+            wanted = (timeline.step >= steps.start - 1) & (timeline.step < steps.stop)
+            np.minimum.at(lows, timeline.events.slot[wanted], timeline.events.number[wanted])
+            np.maximum.at(highs, timeline.events.slot[wanted], timeline.events.number[wanted] + 1)
+            if timeline.step[timeline.own].min(initial=steps.stop) >= steps.stop:
+                break
+        timeline_of.cache_clear()
+        return build_timeline(
+            self.arrays, self.steps, self.windows.between(np.minimum(lows, highs), highs)
         )
 
-    def _newest(self) -> pl.DataFrame:
-        marks = self.tables.store.marks
-        lasts = np.array([each.numbers[-1:].sum() for each in marks])
-        lows = (lasts - _DIAGNOSED_EVENTS // len(marks)).clip(0)
-        return frame_of_launches(self.tables.store.excerpt(lows, lows * 0 + NO_BOUND)())
 
-
-def _analyse(shared: _Shared, window: Window) -> tuple[Summary, pl.DataFrame | None, list[Graph]]:
+def _analyse(shared: _Shared, window: Window) -> tuple[Summary, Digest | None, list[Graph]]:
     """A window that is the whole run has its graph, and any other its digest."""
     timeline = build_timeline(shared.arrays, shared.steps, window)
     actions = actions_of(timeline, shared.steps)
@@ -156,7 +163,10 @@ def _analyse(shared: _Shared, window: Window) -> tuple[Summary, pl.DataFrame | N
         graphs = _graphs_of_run(timeline, actions, table)
     del actions
     summary = summarise(timeline, stats, shared.steps, exact=window.is_whole)
-    return summary, None if shared.signs is None else digest_of(timeline, shared.signs), graphs
+    digest = shared.signs and digest_of(
+        timeline.events, timeline.matches, timeline.own, shared.signs
+    )
+    return summary, digest, graphs
 
 
 def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[Graph]:

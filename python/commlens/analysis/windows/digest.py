@@ -1,69 +1,238 @@
-"""Picks the few events of a window by which a diagnosis can tell whether anything went wrong."""
+"""Boils a long run down to the few events that a diagnosis needs, one window at a time.
 
+Those are the newest events, the last of each call, those that didn't end well, and the ones around
+any operation on which ranks differ.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Groups, Integers
+from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.analysis.diagnosis.job import keys_of_calls
 from commlens.analysis.diagnosis.mismatches import balances_of, call_signs
-from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.timeline.all_to_all import parts_of
+from commlens.analysis.timeline.calls import RunArrays, arrays_of
+from commlens.analysis.timeline.events import Events
+from commlens.analysis.timeline.lanes import with_source
+from commlens.analysis.timeline.matching import Matches, match_events
 from commlens.tables.job import Tables
-from commlens.tables.store import frame_of_launches
+from commlens.tables.store import NO_BOUND, Excerpt, FrameStore, frame_of_launches
+from commlens.workers import Threads, Workers
 
-_SUSPECTS = 20  # operations in a window, each unlike the others
+WHOLE_EVENTS = 400_000  # a run with no more is diagnosed as it is
+_SLICE_EVENTS, _NEWEST_EVENTS, _CONTEXT_EVENTS = 100_000, 150_000, 100_000
+_LEAST_OF_RANK, _MOST_CONTEXT_OPS = 48, 400
+_SUSPECTS, _SUSPECTS_OF_LANE = 100, 8
+_OPERATION = ["lane", "seq"]
+_RANGES = [(f"low_{name}", f"high_{name}") for name in ("sign", "key")]
 
 
 class Signs(NamedTuple):
     """By call."""
 
     sign: Integers  # equal on all ranks of a sound operation
+    key: Integers  # equal where it is made from the same place
     balance: Integers  # of an all-to-all, on whose ranks they add up to 0
+    members: Integers  # of its operations, as far as they have a record
 
 
-def signs_of(tables: Tables, parts: pl.DataFrame) -> Signs:
-    balances = balances_of(parts)
+class Digest(NamedTuple):
+    """Of one window."""
+
+    events: pl.DataFrame  # the last of each call; and, `pinned`, others that are telling
+    operations: pl.DataFrame  # on which its ranks differ, or whose other ranks are elsewhere
+
+
+def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> Signs:
+    balances, calls = balances_of(parts), arrays.calls
     balance = np.zeros(len(tables.calls), np.int64)
     balance[balances["call"].to_numpy()] = balances["balance"].to_numpy()
-    return Signs(call_signs(tables).to_numpy().view(np.int64), balance)
-
-
-def digest_of(timeline: Timeline, signs: Signs) -> pl.DataFrame:
-    """The last event of each call; and, `pinned`, those that are suspect."""
-    events, own = timeline.events, np.flatnonzero(timeline.own)
-    lasts = Groups.of(events.use.ids[own]).max(own)
-
-    unfinished = own[~events.ok[own]]
-    unfinished = unfinished[Groups.of(events.use.ids[unfinished], events.status[unfinished]).firsts]
-    # What counts as a long wait depends on the longest that ended well.
-    blocked_s = timeline.times.end - timeline.times.blocked_start
-    usual = own[(events.ok & (events.columns["seq"].values > 1) & (blocked_s >= 0))[own]]
-    longest = usual[Groups.of(events.slot[usual]).argmax(blocked_s[usual])]
-
-    pinned = np.concatenate([unfinished, longest, _suspects(timeline, signs)])
-    picked = np.zeros(len(events), np.int8)
-    picked[lasts], picked[pinned] = 1, 2
-    rows = np.flatnonzero(picked)
-    return frame_of_launches(events.launches.take(rows)).with_columns(pinned=picked[rows] == 2)
-
-
-def thinned(digests: pl.DataFrame) -> pl.DataFrame:
-    """Takes those of consecutive windows."""
-    last = pl.col("number") == pl.col("number").max().over("process", "call", "source")
-    digests = digests.with_columns(pl.col("pinned").any().over("process", "number"))
-    return digests.filter(pl.col("pinned") | last).unique(
-        ["process", "number"], maintain_order=True
+    lanes = pl.DataFrame({"lane": calls.lane, "rank": calls.rank})
+    seen = lanes.select(pl.col("rank").n_unique().over("lane")).to_series().to_numpy()
+    has_peer = (calls.peer < 0) | np.isin(calls.peer, arrays.ranks)
+    return Signs(
+        call_signs(tables).to_numpy().view(np.int64),
+        keys_of_calls(tables)["key"].to_numpy() * ~calls.is_message,
+        balance,
+        np.where(calls.is_message, 1 + has_peer, seen),
     )
 
 
-def _suspects(timeline: Timeline, signs: Signs) -> Integers:
-    events, operations = timeline.events, timeline.matches.operations
-    sign = signs.sign[events.call]
-    differing = operations.sum(sign != sign[operations.firsts][operations.ids]) > 0
+def digest_of(events: Events, matches: Matches, is_own: Flags, signs: Signs) -> Digest:
+    own, columns = np.flatnonzero(is_own), events.columns
+    lasts = Groups.of(events.use.ids[own]).max(own)
+    unfinished = own[~events.ok[own]]
+    unfinished = unfinished[Groups.of(events.use.ids[unfinished], events.status[unfinished]).firsts]
+    # What counts as a long wait depends on the longest that ended well.
+    end, blocked = columns["end_ns"], columns["blocked_start_ns"]
+    usual = own[(events.ok & (columns["seq"].values > 1) & end.valid & blocked.valid)[own]]
+    blocked_ns = (end.values[usual] - blocked.values[usual]).astype(np.float64)
+    longest = usual[Groups.of(events.slot[usual]).argmax(blocked_ns)]
+
+    picked = np.zeros(len(events), np.int8)
+    picked[lasts], picked[unfinished], picked[longest] = 1, 2, 2
+    rows = np.flatnonzero(picked)
+    frame = frame_of_launches(events.launches.take(rows)).with_columns(pinned=picked[rows] == 2)
+    return Digest(frame, _open_operations(events, matches, is_own & matches.numbered, signs))
+
+
+def _lanes_of(events: Events, rows: Integers) -> Integers:
+    call = events.call[rows]
+    lane, source = events.calls.lane[call], events.columns["source"].take(rows)
+    return np.where(
+        source.valid & (events.calls.peer[call] < 0), with_source(lane, source.values), lane
+    )
+
+
+def _open_operations(
+    events: Events, matches: Matches, counted: Flags, signs: Signs
+) -> pl.DataFrame:
+    operations, call = matches.operations, events.call
+    first = call[operations.firsts]
+    is_open = operations.sum(counted) != signs.members[first]
+    for values in (signs.sign, signs.key):
+        is_open |= operations.sum(values[call] != values[first][operations.ids]) > 0
     if signs.balance.any():
-        whole = operations.sizes == events.calls.parties[events.call[operations.firsts]]
-        differing |= whole & (operations.sum(signs.balance[events.call]) != 0)
-    if not len(suspects := np.flatnonzero(differing)):
-        return suspects
-    kinds = Groups.of(operations.min(sign)[suspects], operations.max(sign)[suspects])
-    return np.flatnonzero(np.isin(operations.ids, suspects[np.sort(kinds.firsts)[:_SUSPECTS]]))
+        is_open |= operations.sum(signs.balance[call]) != 0
+    rows = np.flatnonzero(counted & is_open[operations.ids])
+    call = call[rows]
+    each = {
+        "lane": _lanes_of(events, rows),
+        "seq": events.columns["seq"].values[rows],
+        "count": np.ones(len(rows), np.int64),
+        "members": signs.members[call],
+        "parties": events.calls.parties[call],
+        "balance": signs.balance[call],
+        **dict.fromkeys(_RANGES[0], signs.sign[call]),
+        **dict.fromkeys(_RANGES[1], signs.key[call]),
+    }
+    return _summed(pl.DataFrame(each))
+
+
+def _summed(operations: pl.DataFrame) -> pl.DataFrame:
+    return operations.group_by(_OPERATION).agg(
+        pl.col("count").sum(),
+        pl.col("members", "parties").max(),
+        pl.col("balance").sum(),
+        *(each for low, high in _RANGES for each in (pl.min(low), pl.max(high))),
+    )
+
+
+class Digests:
+    """Adds up those of a run's windows, in their order."""
+
+    def __init__(self, tables: Tables, arrays: RunArrays, workers: Workers) -> None:
+        self._tables, self._arrays, self._workers = tables, arrays, workers
+        self._events: list[pl.DataFrame] = []
+        self._open: list[pl.DataFrame] = []
+        self._suspects: list[pl.DataFrame] = []
+
+    def add(self, digest: Digest) -> None:
+        self._events.append(digest.events)
+        self._open.append(digest.operations)
+        # Only once they have doubled, so that a long run takes no more than linear time.
+        if sum(map(len, self._events)) > 2 * len(self._events[0]) + 50_000:
+            self._events = [self._thinned()]
+        if sum(map(len, self._open)) > 2 * len(self._open[0]) + 50_000:
+            self._settle(final=False)
+
+    def excerpt(self, *, with_newest: bool) -> Tables:
+        """Without the newest events it shows whether something is wrong, but not always what."""
+        frames = [self._thinned().drop("pinned"), *self._around_suspects]
+        if with_newest:
+            marks = self._tables.store.marks
+            lasts = np.array([each.numbers[-1:].sum() for each in marks])
+            lows = (lasts - max(_NEWEST_EVENTS // len(marks), _LEAST_OF_RANK)).clip(0)
+            frames.append(
+                frame_of_launches(self._tables.store.excerpt(lows, lows * 0 + NO_BOUND)())
+            )
+        launches = pl.concat(frames).unique(["process", "number"]).sort("process", "number")
+        left_out = sum(each.events for each in self._tables.store.marks) - len(launches)
+        store = FrameStore(launches, self._arrays.ranks.tolist())
+        return dataclasses.replace(self._tables, store=store, left_out=left_out)
+
+    def _thinned(self) -> pl.DataFrame:
+        last = pl.col("number") == pl.col("number").max().over("process", "call", "source")
+        return pl.concat(self._events).filter(pl.col("pinned") | last)
+
+    def _settle(self, *, final: bool) -> None:
+        """Of the operations whose ranks have all been seen, it keeps the first of each kind."""
+        operations = _summed(pl.concat(self._open))
+        is_whole = pl.col("count") >= pl.col("members")
+        unbalanced = (pl.col("balance") != 0) & (pl.col("count") == pl.col("parties"))
+        misfits = (pl.col("low_sign") != pl.col("high_sign")) | unbalanced
+        differs = misfits | (pl.col("low_key") != pl.col("high_key"))
+        self._open = [operations.filter(~is_whole)]
+        found = [operations.filter(differs & (is_whole | final)).with_columns(misfits=misfits)]
+        if final:
+            # The first of a lane's last ops that some rank never launched.
+            run = pl.col("seq") - pl.int_range(pl.len())
+            unanswered = self._open[0].sort("seq").filter((run == run.max()).over("lane"))
+            found.append(unanswered.unique("lane", keep="first").with_columns(misfits=False))
+        kind = ["lane", "misfits", *_RANGES[0], *_RANGES[1]]
+        suspects = pl.concat([*self._suspects, *found]).sort("seq", "lane")
+        suspects = suspects.unique(kind, keep="first", maintain_order=True)
+        place = pl.int_range(pl.len())
+        suspects = suspects.filter(place.over("lane", "misfits") < _SUSPECTS_OF_LANE)
+        self._suspects = [suspects.filter(place.over("misfits") < _SUSPECTS)]
+
+    @functools.cached_property
+    def _around_suspects(self) -> list[pl.DataFrame]:
+        """An op that was left out shows only in those before it, so the run is read again."""
+        self._settle(final=True)
+        if (suspects := self._suspects[0]).is_empty():
+            return []
+        reach = int(np.clip(_CONTEXT_EVENTS // int(suspects["members"].sum()), 2, _MOST_CONTEXT_OPS))
+        shared = self._arrays, suspects.select(_OPERATION).rows(), reach
+        return list(self._workers.map(_near_suspects, shared, _slices(self._tables)))
+
+
+def _near_suspects(
+    shared: tuple[RunArrays, list[tuple[int, int]], int], excerpt: Excerpt
+) -> pl.DataFrame:
+    arrays, suspects, reach = shared
+    events = Events(excerpt(), arrays)
+    lanes = _lanes_of(events, np.arange(len(events)))
+    rows = np.flatnonzero(np.isin(lanes, [lane for lane, _ in suspects]))
+    lanes, seqs, near = (
+        lanes[rows],
+        events.columns["seq"].values[rows],
+        np.zeros(len(rows), np.bool_),
+    )
+    for lane, seq in suspects:
+        near |= (lanes == lane) & (seqs >= seq - reach) & (seqs <= seq + reach // 4 + 1)
+    return frame_of_launches(events.launches.take(rows[near]))
+
+
+def _slices(tables: Tables) -> Iterator[Excerpt]:
+    """Each has the same share of every process's events, so most ops are whole in one of them."""
+    marks = tables.store.marks
+    size = max(_SLICE_EVENTS, _LEAST_OF_RANK * len(marks))
+    count = -(-sum(each.events for each in marks) // size)
+    firsts = np.array([each.numbers[:1].sum() for each in marks])
+    spans = np.array([each.numbers[-1:].sum() for each in marks]) - firsts
+    for index in range(count):
+        lows, highs = (firsts + spans * each // count for each in (index, index + 1))
+        yield tables.store.excerpt(lows, highs if index < count - 1 else highs * 0 + NO_BOUND)
+
+
+def _digest_slice(shared: tuple[RunArrays, Signs], excerpt: Excerpt) -> Digest:
+    events = Events(excerpt(), shared[0])
+    return digest_of(events, match_events(events), np.ones(len(events), np.bool_), shared[1])
+
+
+def for_diagnosis(tables: Tables, workers: Workers | None = None) -> Tables:
+    """The tables themselves if they are small, and otherwise all that `check_job` needs of them."""
+    if tables.log or sum(each.events for each in tables.store.marks) <= WHOLE_EVENTS:
+        return tables
+    parts, workers = parts_of(tables), workers or Threads()
+    arrays = arrays_of(tables, parts)
+    digests, shared = Digests(tables, arrays, workers), (arrays, signs_of(tables, parts, arrays))
+    for digest in workers.map(_digest_slice, shared, _slices(tables)):
+        digests.add(digest)
+    return digests.excerpt(with_newest=True)

@@ -1,11 +1,13 @@
 """A timeline as a table with names in it, for those that show or repeat single events."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
 from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.timeline.clocks import Clock, Reading, describe_clocks
 from commlens.analysis.windows.analysis import WindowedAnalysis
 from commlens.record.column import Column
 from commlens.tables.job import Tables
@@ -16,6 +18,7 @@ _FIELDS = [
     *["group_size", "seq", "peer", "root", "status", "timing", "async_op", "site", "region"],
     *["user_site", "purpose", "module", "where"],
 ]
+_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 32_000, 16  # with names, an event takes 2 KB
 _PHASES = ("moved", "arrival", "duration_s", "wait_s", "queue_s", "transfer_s", "busbw")
 
 
@@ -52,4 +55,23 @@ def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
         .events(_FIELDS)
         .hstack(pl.DataFrame(integers).select(pl.when(pl.all() >= 0).then(pl.all())))
         .hstack(pl.DataFrame(floats, nan_to_null=True))
+        .with_columns(own=timeline.own)
     )
+
+
+class EventTables:
+    """A run's, window by window. The rows that aren't `own` are in another window too."""
+
+    def __init__(self, tables: Tables) -> None:
+        size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(tables.processes))
+        self.analysis = WindowedAnalysis(tables, window_events=size)
+        self._readings: list[Reading] = []
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        for timeline in map(self.analysis.timeline, range(len(self.analysis.windows))):
+            self._readings += timeline.clocks.readings()
+            yield event_table(self.analysis, timeline)
+
+    def clocks(self) -> tuple[Clock, ...]:
+        """Of the windows that have been read."""
+        return describe_clocks(self.analysis.arrays, self._readings)
