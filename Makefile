@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
 BENCHMARKS ?= overhead steady_state training_step record_size sampler real_jobs slow_jobs \
-	slowdowns causes faults hangs diagnosis watching logs large_runs workloads
+	slowdowns causes faults hangs diagnosis watching logs large_runs cluster workloads
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
@@ -91,7 +91,7 @@ gpu-kit:
 	$(PYTHON) -m pip install --quiet --target $(GPU_KIT)/site --only-binary :all: \
 		--python-version $(GPU_KIT_PYTHON) $(GPU_KIT_PACKAGES)
 
-benchmark: hook
+benchmark: hook $(VENV)/.frameworks
 	failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }

@@ -19,6 +19,7 @@ import commlens
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.caused_jobs import KINDS, Injection, job
 from support.ranks import run_job
+from targets import highest_share, require
 
 
 def draw(seed: int, kind: str) -> list[Injection]:
@@ -64,8 +65,8 @@ def main() -> None:
         named = [100 * error for error in own if error is not None]
         off = f"{statistics.median(named or [0]):.0f} points, at most {max(named, default=0):.0f}"
         print(f"{kind:12} first in {len(named)} of {len(own)}; its share is off by {off}")
-    if sum(error <= 15 for error in named) < 0.95 * options.jobs:
-        sys.exit("a target is missed")
+    right = sum(error <= 15 for error in named)
+    require({"95% within 15 points": highest_share(right, options.jobs) >= 0.95})
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""How long `commlens report` takes on simulated runs of cluster scale, and in how much memory.
+"""The time and memory of each command, on simulated runs of cluster scale.
 
-Each has a slow rank, and a clock for every 8 ranks. The peer is a bare Polars query on the same
-events, already in memory, that only matches ops and takes quantiles of the wait. Fails unless the
-slow rank is named and the limits below hold. It writes up to 6 GB under $TMPDIR.
+Each has a slow rank, and a clock for every 8 ranks. `report`'s peer is a bare Polars query on the
+same events, already in memory, that only matches ops and takes quantiles of the wait. It writes
+7 GB under $TMPDIR.
 """
 
 import argparse
 import json
+import os
 import resource
 import sys
 import tempfile
@@ -26,11 +27,28 @@ COMMON = {"slow": (Slow(SLOW_RANK, 0.15),), "max_offset_s": 100, "max_drift": 2e
 LONG = Job(pp=2, dp=8, tp=4, experts=True, microbatches=4, layers=8, steps=113, **COMMON)
 RUNS = {  # the job, and how often its steps are repeated
     "small": (Job(**COMMON), 1),
+    "2M": (LONG, 2),
     "10M": (LONG, 10),
+    "20M": (LONG, 20),
     "100M": (LONG, 100),
     "wide": (Job(pp=8, dp=256, tp=8, steps=20, **COMMON), 1),
 }
-MOST_MIB = 1536
+COMMLENS = sys.executable, "-m", "commlens"
+BOUNDED_MIB = 500
+REPORT_LIMITS = {
+    "small": (1, 200),
+    "10M": (10, 700),
+    "100M": (120, 1536),
+    "wide": (15, 1380),
+}  # s, MiB
+PLAN_OF_ONE_STEP = """
+import sys
+from commlens.readers.sources import read_tables
+from commlens.workers import Threads
+from commlens.workloads.plan import make_plan
+from targets import require
+make_plan(read_tables(sys.argv[1:], workers=Threads()), None, range(1, 2), reuse=True)
+"""
 
 
 def bare_query_s(directory: Path) -> float:
@@ -41,23 +59,43 @@ def bare_query_s(directory: Path) -> float:
     return time.perf_counter() - began_s
 
 
-def try_run(name: str, writers: Writers, directory: Path) -> tuple[Cost, bool]:
-    job, repeats = RUNS[name]
-    if not directory.exists():
-        write(simulate(job), writers, directory, repeats, limit_bytes=2**30)
-    command = sys.executable, "-m", "commlens", "report", "--json", directory
-    cost = min(
-        (measure(*command) for _ in range(1 if repeats > 10 else 3)), key=lambda c: c.seconds
-    )
-    report = json.loads(cost.output)
+def shown(what: str, cost: Cost) -> Cost:
+    print(f"{what:32}{cost.seconds:7.1f} s{cost.mib:7,.0f} MiB", flush=True)
+    return cost
+
+
+def try_report(name: str, directory: Path) -> dict[str, bool]:
+    costs = [
+        measure(*COMMLENS, "report", "--json", directory) for _ in range(1 if name == "100M" else 3)
+    ]
+    best = shown(f"{name}: report", min(costs, key=lambda each: each.seconds))
+    report, (most_s, most_mib) = json.loads(best.output), REPORT_LIMITS[name]
     named = [straggler["rank"] for straggler in report["stragglers"]]
-    print(
-        f"{report['world_size']:6,} ranks {report['events']:12,} events {cost.seconds:6.1f} s "
-        f"{cost.mib:5.0f} MiB; names {named}; unused {report['unused']}"
-    )
+    met = {
+        f"{name}: the slow rank": named == [SLOW_RANK] and not report["unused"],
+        f"{name}: report in {most_s} s": best.seconds <= most_s,
+        f"{name}: report in {most_mib} MiB": min(each.mib for each in costs) <= most_mib,
+    }
     if name == "10M":
-        print(f"{cost.seconds / bare_query_s(directory):.1f} x the bare query")
-    return cost, named == [SLOW_RANK] and not report["unused"]
+        bare_s = sorted(bare_query_s(directory) for _ in range(3))
+        print(f"{best.seconds / bare_s[0]:.1f} times the bare query")
+        met["4 times the bare query"] = best.seconds <= 4 * bare_s[-1]
+    return met
+
+
+def try_bounded(name: str, directory: Path) -> dict[str, bool]:
+    commands = {"check": (*COMMLENS, "check")} if name in ("2M", "20M", "100M") else {}
+    if name == "2M":
+        commands["replay's plan for one step"] = sys.executable, "-c", PLAN_OF_ONE_STEP
+    for form in ("jsonl", "parquet", "perfetto") * (name == "20M"):
+        commands[f"export as {form}"] = (*COMMLENS, "export", "--format", form, "-o", os.devnull)
+    costs = {
+        what: shown(f"{name}: {what}", measure(*each, directory)) for what, each in commands.items()
+    }
+    return {
+        f"{name}: {what} in {BOUNDED_MIB} MiB": each.mib < BOUNDED_MIB
+        for what, each in costs.items()
+    }
 
 
 def main() -> None:
@@ -67,17 +105,16 @@ def main() -> None:
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
-    costs, met = {}, True
+    met = {}
     with tempfile.TemporaryDirectory() as scratch:
         writers = Writers(Path(scratch), "-O2")
         for name in options.only:
-            costs[name], right = try_run(name, writers, (options.keep or Path(scratch)) / name)
-            met &= right and (name == "wide" or costs[name].mib <= MOST_MIB)
-    limits_s = {"small": 1.0, "10M": 10.0}
-    if "10M" in costs:
-        limits_s["100M"] = 12 * costs["10M"].seconds
-    if not met or any(costs[name].seconds > limits_s[name] for name in costs.keys() & limits_s):
-        sys.exit("a target is missed")
+            job, repeats = RUNS[name]
+            if not (directory := (options.keep or Path(scratch)) / name).exists():
+                write(simulate(job), writers, directory, repeats, limit_bytes=2**30)
+            met |= try_report(name, directory) if name in REPORT_LIMITS else {}
+            met |= try_bounded(name, directory)
+    require(met)
 
 
 if __name__ == "__main__":

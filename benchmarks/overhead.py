@@ -1,14 +1,13 @@
 """What each recorder adds to one tiny op on Gloo.
 
-For a plain all-reduce, fails unless commlens adds at most 0.6 of what Flight Recorder does and a
-third of what torch.profiler does. Its sampler is on.
+For a plain all-reduce, fails unless commlens adds at most a third of what Flight Recorder does, and
+of what torch.profiler does. Its sampler is on.
 """
 
 import argparse
 import contextlib
 import functools
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from paired import Difference, Round, measure, timed, typical_us
+from targets import require
 from tiny_ops import OPS, at_depth, tiny_op
 
 BASE, OURS, RIVAL, PROFILER = "no recorder", "commlens", "Flight Recorder", "torch.profiler"
@@ -51,6 +51,7 @@ def write_back(directory: str) -> None:
 
 def set_up(arm: str, directory: str, options: argparse.Namespace) -> Round:
     os.environ["COMMLENS_DIR"] = directory
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or it prints two lines for each profile
     if arm != RIVAL:
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # it is on by default
     if arm.startswith(OURS):
@@ -107,8 +108,14 @@ def main() -> None:
         ratios = [added[OURS].median_us / added[name].median_us for name in (RIVAL, PROFILER)]
         disabled = added[DISABLED].median_us / base_us
         print(f"{ratios[0]:.2f} x {RIVAL}, {ratios[1]:.2f} x {PROFILER}; disabled {disabled:.1%}")
-        if ratios[0] > 0.6 or ratios[1] > 1 / 3:
-            sys.exit("a target is missed")
+        least_us = added[OURS].median_us - added[OURS].error_us
+        require(
+            {
+                f"a third of what {name} adds": least_us
+                <= (added[name].median_us + added[name].error_us) / 3
+                for name in (RIVAL, PROFILER)
+            }
+        )
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def run(delay_s: float) -> Report:
         return commlens.load(directory).report()
 
 
-def main() -> None:
+def run() -> dict[str, bool]:
     slowed, balanced = run(DELAY_S), run(0)
     [straggler] = slowed.stragglers
     print(
@@ -73,8 +73,7 @@ def main() -> None:
             stated = f"stated {clock.error_s * 1e6:.0f} us"
             print(f"{name}, clock of rank {clock.rank}: off by {off_s * 1e6:.0f} us, {stated}")
             met &= off_s <= clock.error_s < 1e-3
-    if not met:
-        sys.exit("a target is missed")
+    return {"the delay and the step within 10%, and clocks within their stated error": met}
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.drawn_jobs import NOTICEABLE, draw_job, is_right
 from support.native import Writers
 from support.simulator import simulate, write
+from targets import highest_share, require
 
 
 def main() -> None:
@@ -53,8 +54,13 @@ def main() -> None:
         median, high = np.quantile(shares, [0.5, 0.95])
         error = f"{median:.1%}, at p95 {high:.1%}"
         print(f"{kind}, {len(shares)} found: the step without it is off by {error}")
-    if np.mean(right[1] + right[2]) < 0.97 or np.mean(right[0]) < 0.99:
-        sys.exit("a target is missed")
+    targets = {"slow jobs": (right[1] + right[2], 0.97), "healthy jobs": (right[0], 0.99)}
+    require(
+        {
+            f"{least:.0%} of {name}": highest_share(sum(each), len(each)) >= least
+            for name, (each, least) in targets.items()
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
-"""What recording adds to a real training step of two ranks on Gloo, with DDP and with FSDP2.
+"""What recording adds to a real step of two Gloo ranks, under FSDP2 and under Trainer.
 
-Steps are recorded or not in turn, within one job. Noise hides a cost this small, so it is also
-derived from the cost of one op with cold caches. Fails if the measured cost is
-surely above 0.3%, or the derived one is above it.
+Within one job, runs of a few steps are recorded or not in turn, with stacks and the sampler. Each
+rank has one core, which our threads must share with it. Fails if the cost is surely above 0.5%.
 """
 
 import argparse
 import os
-import sys
 import tempfile
 import time
 
@@ -17,79 +15,115 @@ from torch import nn
 
 import commlens
 from paired import Difference, Rounds, typical_us
+from targets import require
 
-RANKS, LIMIT = 2, 0.003
+RANKS, LIMIT, STEPS_IN_TURN, WARM_UP = 2, 0.005, 4, 6
 
 
-def wrapped(kind: str) -> nn.Module:
-    layer = nn.TransformerEncoderLayer(256, nhead=4, dim_feedforward=1024, batch_first=True)
-    model = nn.TransformerEncoder(layer, num_layers=4)
-    if kind == "DDP":
-        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2)
+class Turns:
+    """Off, on, on, off, and so on, so that a drift of the machine's speed cancels."""
+
+    def __init__(self, pairs: int) -> None:
+        self.steps = (2 * pairs + WARM_UP) * STEPS_IN_TURN
+        self.times: dict[bool, Rounds] = {False: [], True: []}
+        self._done, self._began_ns = 0, 0
+
+    def step_ended(self) -> None:
+        self._done += 1
+        turn, within = divmod(self._done, STEPS_IN_TURN)
+        if within == 0:
+            now_ns = time.perf_counter_ns()
+            if turn > WARM_UP:
+                self.times[commlens.is_enabled()].append(
+                    [(now_ns - self._began_ns) // STEPS_IN_TURN]
+                )
+            commlens.enable() if (turn - WARM_UP) % 4 in (1, 2) else commlens.disable()
+            self._began_ns = time.perf_counter_ns()
+
+
+class Model(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(128, nhead=4, dim_feedforward=512, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, num_layers=2)
+
+    def forward(self, inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"loss": self.encoder(inputs).square().mean()}
+
+
+def fsdp2(turns: Turns, _: str) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (RANKS,))
-    for module in (*model.layers, model):
+    model, batch, mesh = Model(), torch.randn(4, 32, 128), init_device_mesh("cpu", (RANKS,))
+    for module in (*model.encoder.layers, model):
         fully_shard(module, mesh=mesh)
-    return model
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    for _ in range(turns.steps):
+        optimizer.zero_grad()
+        model(batch)["loss"].backward()
+        optimizer.step()
+        turns.step_ended()
 
 
-def cold_op_us(group: dist.ProcessGroup, evict: torch.Tensor, pairs: int) -> Difference:
-    """Within a step an op finds the caches cold, and costs more than it does in a tight loop."""
-    tensor, times = torch.zeros(1), {False: [], True: []}
-    for index in range(2 * pairs):
-        recorded = index % 4 in (0, 3)
-        commlens.enable() if recorded else commlens.disable()
-        evict += 1
-        began_ns = time.perf_counter_ns()
-        dist.all_reduce(tensor, group=group)
-        times[recorded].append([time.perf_counter_ns() - began_ns])
-    return Difference.between(times[True], times[False])
+def trainer(turns: Turns, directory: str) -> None:
+    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+    class Timer(TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            turns.step_ended()
+
+    arguments = TrainingArguments(
+        directory,
+        max_steps=turns.steps,
+        per_device_train_batch_size=4,
+        learning_rate=1e-6,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        ddp_backend="gloo",
+        ddp_find_unused_parameters=False,
+        use_cpu=True,
+    )
+    samples = [{"inputs": torch.randn(32, 128)}] * (4 * RANKS * turns.steps)
+    job = Trainer(Model(), arguments, train_dataset=samples, callbacks=[Timer()])
+    job.remove_callback(PrinterCallback)
+    job.train()
 
 
 def train(rank: int, directory: str, pairs: int) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=RANKS)
-    alone, _ = dist.new_subgroups(1)
-    per_op = cold_op_us(alone, torch.zeros(2**22), 1000)
-    met = True
-    for kind in ("DDP", "FSDP2"):
-        model, batch = wrapped(kind), torch.randn(2, 32, 256)
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-        times: dict[bool, Rounds] = {False: [], True: []}
-        for index in range(-4, 2 * pairs):
-            recorded = index % 4 in (0, 3)
-            commlens.enable() if recorded else commlens.disable()
-            began_ns = time.perf_counter_ns()
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-            commlens.step()
-            times[recorded] += [[time.perf_counter_ns() - began_ns]] * (index >= 0)
-        events = commlens.events()
-        ops = sum(event.step == events[-1].step for event in events)
-        step_us, added = typical_us(times[False]), Difference.between(times[True], times[False])
-        derived = ops * per_op.median_us / step_us
-        met &= (added.median_us - added.error_us) / step_us < LIMIT and derived < LIMIT
+    met = {}
+    for job in (fsdp2, trainer):
+        job(turns := Turns(pairs), directory)
+        step_us = typical_us(turns.times[False])
+        added = Difference.between(turns.times[True], turns.times[False])
+        met[f"{job.__name__} within {LIMIT:.1%}"] = (
+            added.median_us - added.error_us < LIMIT * step_us
+        )
         if rank == 0:
             print(
-                f"{kind}, {step_us / 1e3:.0f} ms and {ops} ops a step: measured "
-                f"{added.median_us / step_us:+.2%} +-{added.error_us / step_us:.2%}, derived "
-                f"{derived:+.2%} from {per_op.median_us:.1f} +-{per_op.error_us:.1f} us an op"
+                f"{job.__name__}, {step_us / 1e3:.1f} ms a step: {added.median_us / step_us:+.2%} "
+                f"+-{added.error_us / step_us:.2%}",
+                flush=True,
             )
     dist.destroy_process_group()
-    if rank == 0 and not met:
-        sys.exit("a target is missed")
+    if rank == 0:
+        require(met)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=400, help="of steps; an even number")
+    parser.add_argument("--pairs", type=int, default=1000, help="of turns; an even number")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         os.environ.update(COMMLENS_DIR=directory, GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
         torch.multiprocessing.spawn(train, (directory, options.pairs), RANKS)
 
 

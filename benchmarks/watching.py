@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from commlens.monitor.pace import SlowerSteps
 from support import native, simulator
 from support.ranks import start_job
+from targets import require
 
 WATCH = [sys.executable, "-m", "commlens", "watch"]
 LARGE = simulator.Job(pp=4, dp=32, tp=8, microbatches=2, compute_s=0.4, optimizer=True)
@@ -118,29 +119,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=150, help="of each watch of the large job")
     parser.add_argument("--long-steps", type=int, default=2000, help="before the second")
-    options, met = parser.parse_args(), []
+    options, met = parser.parse_args(), {}
 
     for flushed, name in enumerate(["as on a local disk", "as on a shared file system"]):
         times_s = [deadlock_s(bool(flushed)) for _ in range(5)]
         print(f"a deadlock of 4 Gloo ranks, {name}: {min(times_s):.1f} to {max(times_s):.1f} s")
-        met.append(min(times_s) < 5)
+        met[f"a deadlock within 5 s, {name}"] = min(times_s) < 5
 
     false = sum(len(alarms(step_lengths_s(job))) for job in healthy_jobs(25_001))
     print(f"alarms in 100,000 healthy simulated steps: {false}")
-    met.append(false == 0)
+    met["no false alarm"] = false == 0
     for job in healthy_jobs(600):
         spread = statistics.stdev(lengths_s := step_lengths_s(job)) / lengths_s.mean()
         steps = sorted(steps_to_notice(dataclasses.replace(job, seed=seed)) for seed in range(20))
         print(f"10% more, where steps vary by {spread:.0%}: {steps[0]} to {steps[-1]} steps")
-        met.append(steps[-1] <= 20 or spread > 0.03)
+        if spread < 0.1:  # beyond that, 20 steps can't tell a tenth from chance
+            met[f"20 steps, at a spread of {spread:.1%}"] = steps[-1] <= 20
 
     earlier_steps = [50, options.long_steps]
     costs = cost_on_large_job(options.seconds, earlier_steps)
     for earlier, (share, mib) in zip(earlier_steps, costs, strict=True):
         print(f"1,024 simulated ranks, from step {earlier:,}: {share:.1%} of a core, {mib:.0f} MiB")
-        met.append(share < 0.1 and mib < 300)
-    if not all(met):
-        sys.exit("a target is missed")
+        met[f"a tenth of a core and 300 MiB, from step {earlier}"] = share < 0.1 and mib < 300
+    require(met)
 
 
 if __name__ == "__main__":

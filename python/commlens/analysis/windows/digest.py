@@ -187,7 +187,9 @@ class Digests:
         self._settle(final=True)
         if (suspects := self._suspects[0]).is_empty():
             return []
-        reach = int(np.clip(_CONTEXT_EVENTS // int(suspects["members"].sum()), 2, _MOST_CONTEXT_OPS))
+        reach = int(
+            np.clip(_CONTEXT_EVENTS // int(suspects["members"].sum()), 2, _MOST_CONTEXT_OPS)
+        )
         shared = self._arrays, suspects.select(_OPERATION).rows(), reach
         return list(self._workers.map(_near_suspects, shared, _slices(self._tables)))
 
