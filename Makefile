@@ -1,4 +1,4 @@
-# Every target does its own set-up, in .venv and build/. docs/development.md describes them.
+# Every target does its own set-up, in .venv and build/. docs/internals/development.md describes them.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
@@ -43,7 +43,7 @@ test-cpp: native-tests
 
 test-python: native-tests
 	$(BIN)/pytest -m 'not slow' tests/unit --numprocesses $(JOBS) --maxprocesses 4
-	$(BIN)/pytest -m 'not slow' --ignore tests/unit --ignore tests/frameworks --ignore tests/gpu
+	$(BIN)/pytest -m 'not slow and not frameworks' --ignore tests/unit --ignore tests/frameworks --ignore tests/gpu
 
 # Only what depends on the build of torch.
 test-torch: hook $(GOOGLETEST)
@@ -56,7 +56,7 @@ test-slow: hook
 	$(BIN)/pytest -m slow
 
 test-frameworks: hook $(VENV)/.frameworks
-	$(BIN)/pytest tests/frameworks
+	$(BIN)/pytest -m frameworks tests/frameworks tests/system/test_docs.py
 
 test-mpi:
 	tests/backends/in-debian $(BUILD)/debian \

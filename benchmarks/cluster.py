@@ -60,7 +60,8 @@ def on_cluster(directory: Path, workers: int, scratch: Path) -> None:
     print(
         f"{workers} workers: {wall_s:.1f} s. {tasks} tasks of {work_s / tasks:.2f} s and "
         f"{sent / tasks / 2**20:.2f} MiB each; the command takes {own_s:.1f} s of CPU, and the "
-        f"scheduler {scheduler_s:.1f} s.\n  At 10^9 events: {scale * work_s:,.0f} s of work to share, "
+        f"scheduler {scheduler_s:.1f} s.\n"
+        f"  At 10^9 events: {scale * work_s:,.0f} s of work to share, "
         f"{scale * own_s:.0f} s in the command, {scale * scheduler_s:.0f} s in the scheduler, and "
         f"{scale * sent / 2**30:.1f} GiB sent."
     )

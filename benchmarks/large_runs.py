@@ -21,6 +21,7 @@ from commlens.readers.sources import read_tables
 from processes import Cost, measure
 from support.native import Writers
 from support.simulator import Job, Slow, simulate, write
+from targets import require
 
 SLOW_RANK = 3
 COMMON = {"slow": (Slow(SLOW_RANK, 0.15),), "max_offset_s": 100, "max_drift": 2e-5}
@@ -46,7 +47,6 @@ import sys
 from commlens.readers.sources import read_tables
 from commlens.workers import Threads
 from commlens.workloads.plan import make_plan
-from targets import require
 make_plan(read_tables(sys.argv[1:], workers=Threads()), None, range(1, 2), reuse=True)
 """
 

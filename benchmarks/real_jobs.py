@@ -11,6 +11,7 @@ import tempfile
 import time
 
 import commlens
+from targets import require_in_some_run
 from commlens.analysis.report.building import Report
 
 OFFSETS_S = (0, 3, 7200)
@@ -52,7 +53,7 @@ def run(delay_s: float) -> Report:
         return commlens.load(directory).report()
 
 
-def run() -> dict[str, bool]:
+def compare() -> dict[str, bool]:
     slowed, balanced = run(DELAY_S), run(0)
     [straggler] = slowed.stragglers
     print(
@@ -80,4 +81,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         train(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]))
     else:
-        main()
+        require_in_some_run(compare)

@@ -13,13 +13,13 @@ from processes import measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import traces
+from targets import require_in_some_run
 
 # Its nearest to our report: where time goes, how much is overlapped, and who is late.
 THEIRS = """
 import logging, sys, warnings
 logging.disable(); warnings.simplefilter("ignore")
 from hta.trace_analysis import TraceAnalysis
-from targets import require_in_some_run
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 print(analysis.get_temporal_breakdown(visualize=False))
 print(analysis.get_comm_comp_overlap(visualize=False))

@@ -1,4 +1,4 @@
-// The bytes of a record file. docs/record-format.md describes the same layout for readers, and
+// The bytes of a record file. docs/internals/record-format.md describes the same layout for readers, and
 // python/commlens/record/layout.py mirrors it.
 #pragma once
 

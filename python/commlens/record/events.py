@@ -11,7 +11,7 @@ Shapes = list[list[int]]
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One op on one rank. docs/events.md says what each field means."""
+    """One op on one rank. docs/reference/events.md says what each field means."""
 
     rank: int
     op: str

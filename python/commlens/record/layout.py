@@ -1,4 +1,4 @@
-"""The bytes of a record, as csrc/record/layout.h has them. See docs/record-format.md."""
+"""The bytes of a record, as csrc/record/layout.h has them. See docs/internals/record-format.md."""
 
 import enum
 from typing import NamedTuple, TypeAlias

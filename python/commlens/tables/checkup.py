@@ -1,4 +1,4 @@
-"""What `commlens doctor` found. docs/commands.md says what each field means."""
+"""What `commlens doctor` found. docs/reference/commands.md says what each field means."""
 
 import dataclasses
 from dataclasses import dataclass, field

@@ -1,1 +1,1 @@
-"""Why a job hung or went wrong. docs/hangs.md gives the rules."""
+"""Why a job hung or went wrong. docs/reference/check.md gives the rules."""

@@ -1,4 +1,4 @@
-"""What `check` returns. docs/hangs.md says what each field means."""
+"""What `check` returns. docs/reference/check.md says what each field means."""
 
 from dataclasses import dataclass
 from typing import Any

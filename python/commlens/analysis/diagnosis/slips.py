@@ -1,7 +1,7 @@
 """Finds the slip behind a mismatch or a hang: a call that some ranks made more often than others.
 
 Ops are matched by number, so one that is left out pairs all later ones wrongly, and the first that
-visibly differs is only a symptom. docs/hangs.md says which side is then at fault.
+visibly differs is only a symptom. docs/reference/check.md says which side is then at fault.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the model says of a job. docs/report.md describes each field."""
+"""What the model says of a job. docs/reference/report.md describes each field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

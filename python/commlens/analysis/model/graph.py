@@ -12,7 +12,7 @@ _TOGETHER_S = 1e-4
 NEVER_NS = 2**63 - 1
 
 Graph = pl.DataFrame
-"""A row per action, by span, process and time. docs/report.md has a worked example.
+"""A row per action, by span, process and time. docs/reference/report.md has a worked example.
 
 A column that refers to another row holds the distance to it, so graphs can be concatenated.
 

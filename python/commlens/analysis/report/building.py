@@ -38,7 +38,7 @@ _CALL_FIELDS += ["user_site", "purpose", "module"]
 
 @dataclass(frozen=True)
 class Report:
-    """docs/report.md says what each field means."""
+    """docs/reference/report.md says what each field means."""
 
     schema: int
     world_size: int
