@@ -11,8 +11,8 @@ import tempfile
 import time
 
 import commlens
-from targets import require_in_some_run
 from commlens.analysis.report.building import Report
+from targets import require_in_some_run
 
 OFFSETS_S = (0, 3, 7200)
 SLOW_RANK, DELAY_S, WORK_S, STEPS = 1, 0.05, 0.05, 40

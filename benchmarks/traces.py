@@ -23,7 +23,10 @@ from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1])
 print(analysis.get_temporal_breakdown(visualize=False))
 print(analysis.get_comm_comp_overlap(visualize=False))
-print(analysis.get_potential_stragglers(visualize=False))
+try:
+    print(analysis.get_potential_stragglers(visualize=False))
+except ValueError as error:  # it knows only older NCCL's kernel names
+    print("stragglers:", error)
 """
 
 
@@ -51,6 +54,7 @@ def run() -> dict[str, bool]:
         theirs = measure(options.python, "-c", THEIRS, directory)
 
     print(f"stragglers: {[each['rank'] for each in json.loads(ours.output)['stragglers']]}")
+    print(f"hidden_share: {json.loads(ours.output)['hidden_share']}\n{theirs.output}")
     for name, cost in (("commlens", ours), ("HolisticTraceAnalysis", theirs)):
         print(f"{name:24}{cost.seconds:7.1f} s{cost.mib:8,.0f} MiB")
     speed, memory = theirs.seconds / ours.seconds, ours.mib / theirs.mib

@@ -8,6 +8,7 @@ import argparse
 import os
 import tempfile
 import time
+from multiprocessing.queues import SimpleQueue
 
 import torch
 import torch.distributed as dist
@@ -92,7 +93,7 @@ def trainer(turns: Turns, directory: str) -> None:
     job.train()
 
 
-def train(rank: int, directory: str, pairs: int) -> None:
+def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
@@ -114,7 +115,7 @@ def train(rank: int, directory: str, pairs: int) -> None:
             )
     dist.destroy_process_group()
     if rank == 0:
-        require(met)
+        results.put(met)
 
 
 def main() -> None:
@@ -124,7 +125,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         os.environ.update(COMMLENS_DIR=directory, GLOO_SOCKET_IFNAME="lo")
         os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-        torch.multiprocessing.spawn(train, (directory, options.pairs), RANKS)
+        results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+        torch.multiprocessing.spawn(train, (directory, options.pairs, results), RANKS)
+    require(results.get())
 
 
 if __name__ == "__main__":

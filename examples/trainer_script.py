@@ -22,4 +22,5 @@ def tokenise(texts: list[str]) -> dict[str, torch.Tensor]:
 model = GPT2LMHeadModel(GPT2Config(vocab_size=100, n_embd=32, n_layer=1, n_head=2))
 trainer = Trainer(model, arguments, data_collator=tokenise, train_dataset=["text"] * 480)
 trainer.train()
+trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()

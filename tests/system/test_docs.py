@@ -10,7 +10,7 @@ from support import cli
 
 PAGES = [cli.ROOT / "README.md", *sorted((cli.ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
-FIGURE = re.compile(r"(?<!rank )(?<!Rank )(?<![:\w])\d[\d.,]*( (us|ms|s|[kMG]B/s)\b)?")
+FIGURE = re.compile(r"(?<!rank )(?<!Rank )(?<![:\w])\d[\d.,]*(\s+(us|ms|s|[kMG]B/s)\b)?")
 ENVIRONMENT = {
     "PATH": f"{Path(cli.COMMLENS).parent}:{os.environ['PATH']}",
     "PET_LOCAL_ADDR": "127.0.0.1",
@@ -36,7 +36,8 @@ def test_every_link_leads_somewhere():
 
 def without_figures(text):
     """Times differ from run to run, and a page may wrap its lines."""
-    return " ".join(FIGURE.sub("#", text).replace(os.uname().nodename, "node0").split())
+    text = re.sub(rf"\b{re.escape(os.uname().nodename)}\b", "node0", " ".join(text.split()))
+    return FIGURE.sub("#", text)
 
 
 def with_commands():
@@ -53,7 +54,9 @@ def test_the_commands_print_what_the_page_shows(hook_built, tmp_path, page):
     (tmp_path / "examples").symlink_to(cli.ROOT / "examples")
     text = "".join(BLOCK.findall(page.read_text())).replace("\\\n", "")
     for command, _, shown in (each.partition("\n") for each in re.split(r"(?m)^\$ ", text)[1:]):
-        done = cli.run("bash", "-c", f"{{ {command}; }} 2>&1", cwd=tmp_path, env=ENVIRONMENT, status=None)
+        done = cli.run(
+            "bash", "-c", f"{{ {command}; }} 2>&1", cwd=tmp_path, env=ENVIRONMENT, status=None
+        )
         assert done.returncode == 0 or (shown and done.returncode in (1, 75)), done.stdout
         for part in re.split(r"(?m)^ *\.\.\.$", shown):
             assert without_figures(part) in without_figures(done.stdout), done.stdout

@@ -34,11 +34,12 @@ def export(
     from commlens.readers.sources import read_tables
     from commlens.views import exports
     from commlens.views.perfetto import write_perfetto
-    from commlens.workers import Threads
+    from commlens.workers import InTurn
 
     if file_format is Format.PARQUET and output == Path("-") and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal: name a file with -o")
-    tables = read_tables(paths, attempt, workers=Threads(may_spawn=True))
+    # On this thread, the memory that reading frees is there for the writing.
+    tables = read_tables(paths, attempt, workers=InTurn())
     tables.require_events()
     for warning in tables.warnings:
         warn(printable(warning))

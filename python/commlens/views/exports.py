@@ -12,6 +12,7 @@ from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable, printable_json
 
 _READ_EVENTS, _BATCH_VALUES = 100_000, 500_000
+_BATCHES_IN_GROUP = 4
 _FORMULA = ("=", "+", "-", "@")
 
 
@@ -32,7 +33,9 @@ def write_parquet(tables: Tables, file: BinaryIO) -> None:
     batches = _batches(tables)
     first = next(batches)
     source = register_io_source(lambda *_: itertools.chain([first], batches), schema=first.schema)
-    source.sink_parquet(file, row_group_size=max(len(first), 1))
+    # The description of every row group stays in memory until the end.
+    rows = _BATCHES_IN_GROUP * max(len(first), 1)
+    source.sink_parquet(file, row_group_size=rows, statistics=False)
 
 
 def _batches(tables: Tables) -> Iterator[pl.DataFrame]:

@@ -14,7 +14,8 @@ from commlens.analysis.model.step_stats import WorkTable
 from commlens.analysis.model.stretches import LOWER_MEDIAN, MEDIAN, Stretches, over
 from commlens.analysis.model.suspects import SPREAD, Suspect
 
-# The least share of a step that mending each kind must gain. docs/reference/report.md gives the reasons.
+# The least share of a step that mending each kind must gain.
+# docs/reference/report.md gives the reasons.
 _RANK_GAIN, _STAGE_GAIN, _IMBALANCE_GAIN = 0.02, 0.04, 0.06
 _PAUSE_GAIN, _RARE_PAUSE_GAIN = 0.04, 0.1
 _LONG_PAUSE, _SHORT_PAUSE = 0.25, 0.1  # of a step; a short one must also double its stretch

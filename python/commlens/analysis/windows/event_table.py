@@ -12,13 +12,14 @@ from commlens.analysis.windows.analysis import WindowedAnalysis
 from commlens.record.column import Column
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
+from commlens.workers import InTurn
 
 _FIELDS = [
     *["process", "number", "call", "rank", "op", "backend", "dtype", "bytes", "group_id", "group"],
     *["group_size", "seq", "peer", "root", "status", "timing", "async_op", "site", "region"],
     *["user_site", "purpose", "module", "where"],
 ]
-_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 32_000, 16  # with names, an event takes 2 KB
+_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 24_000, 16  # with names, an event takes 2 KB
 _PHASES = ("moved", "arrival", "duration_s", "wait_s", "queue_s", "transfer_s", "busbw")
 
 
@@ -64,7 +65,7 @@ class EventTables:
 
     def __init__(self, tables: Tables) -> None:
         size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(tables.processes))
-        self.analysis = WindowedAnalysis(tables, window_events=size)
+        self.analysis = WindowedAnalysis(tables, InTurn(), size)
         self._readings: list[Reading] = []
 
     def __iter__(self) -> Iterator[pl.DataFrame]:

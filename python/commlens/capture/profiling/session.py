@@ -25,7 +25,7 @@ _turn = threading.Lock()  # held by the one session that runs
 
 
 class profile:
-    """Profiles a `with` block or a decorated function. docs/reference/profiling.md has the arguments."""
+    """Profiles a `with` block or a decorated function. See docs/reference/profiling.md."""
 
     def __init__(
         self,

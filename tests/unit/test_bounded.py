@@ -1,0 +1,99 @@
+"""What is done to a long run in parts gives what it would as a whole."""
+
+import io
+import json
+from collections import Counter
+
+import polars as pl
+import pytest
+
+import commlens
+from commlens.analysis.windows import digest, event_table
+from commlens.readers.sources import read_tables
+from commlens.views import exports
+from commlens.views.perfetto import write_perfetto
+from commlens.workers import Processes, Threads
+from commlens.workloads import plan
+from support.drawn_faults import KINDS, check_drawn
+from support.simulator import Job, simulate, write
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    for name, events in {"WHOLE": 0, "_SLICE": 100, "_NEWEST": 100}.items():
+        monkeypatch.setattr(digest, f"{name}_EVENTS", events)
+    monkeypatch.setattr(digest, "_LEAST_OF_RANK", 8)
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_a_digest_has_the_same_findings(writers, request, kind):
+    def found():
+        findings = check_drawn(writers, kind, seed=5)[0]
+        return [(each.kind, each.field, each.ranks, each.seq, each.waiting) for each in findings]
+
+    whole = found()
+    request.getfixturevalue("small_parts")
+    assert found() == whole and bool(whole) == bool(kind)
+
+
+def test_a_mismatch_is_found_however_far_apart_its_ends_are(writers, tmp_path, small_parts):
+    for rank, place in enumerate([10, 2500]):
+        with writers.open(tmp_path, rank=rank, world_size=2) as writer:
+            for seq in range(1, 3000):
+                writer.run(seq=seq, launch_ns=10_000 * seq)
+                if seq == place:
+                    fields = {"peer": 1 - rank, "dtype": ["float32", "int32"][rank], "seq": 1}
+                    writer.run(["send", "recv"][rank], launch_ns=10_000 * seq + 2000, **fields)
+    check = commlens.load(tmp_path, lazy=True).check()
+    assert ([each.field for each in check.findings], check.events) == (["dtype"], 6000)
+
+
+@pytest.fixture(scope="module")
+def records(writers, tmp_path_factory):
+    job = Job(pp=2, dp=2, tp=2, microbatches=2, steps=40, ranks_per_host=4, max_offset_s=50)
+    write(simulate(job), writers, directory := tmp_path_factory.mktemp("records"))
+    return directory
+
+
+def test_tables_are_exported_in_batches(records, monkeypatch):
+    monkeypatch.setattr(exports, "_READ_EVENTS", 250)
+    exports.write_parquet(read_tables([records], workers=Threads()), file := io.BytesIO())
+    assert pl.read_parquet(file.getvalue()).equals(commlens.load(records).events)
+
+
+def test_worker_processes_read_the_same(records):
+    assert (
+        read_tables([records], workers=Processes()).events().equals(commlens.load(records).events)
+    )
+
+
+def test_a_timeline_in_windows_has_every_slice_and_arrow_once(records, monkeypatch):
+    def timeline():
+        windows = event_table.EventTables(read_tables([records], workers=Threads()))
+        write_perfetto(windows, windows.clocks, file := io.BytesIO())
+        return json.loads(file.getvalue())["traceEvents"], len(windows.analysis.windows)
+
+    whole, _ = timeline()
+    monkeypatch.setattr(event_table, "_WINDOW_EVENTS", 700)
+    parts, windows = timeline()
+    counts = [Counter(row.get("cat") for row in rows) for rows in (whole, parts)]
+    assert windows > 5 and all(counts[0][name] == counts[1][name] for name in ("op", "message"))
+    assert counts[1]["late rank"] == pytest.approx(counts[0]["late rank"], rel=0.05)
+    ops = [pl.DataFrame([row for row in rows if row.get("cat") == "op"]) for rows in (whole, parts)]
+    assert (ops[0]["ts"].sort() - ops[1]["ts"].sort()).abs().max() < 2000
+    gap_us = pl.col("ts") - (pl.col("ts") + pl.col("dur")).shift().over("tid")
+    assert ops[1].sort("ts").select(gap_us.min()).item() > -0.01
+    assert max(Counter(row["id"] for row in parts if "id" in row).values()) == 2
+
+
+def test_a_replay_of_some_steps_is_planned_from_their_windows(records, monkeypatch):
+    def planned():
+        made = plan.make_plan(
+            read_tables([records], workers=Threads()), None, range(20, 23), reuse=True
+        )
+        return made.operations, made.steps, [len(script.actions) for script in made.scripts]
+
+    whole = planned()
+    monkeypatch.setattr(plan, "WHOLE_EVENTS", 0)
+    monkeypatch.setattr(event_table, "_WINDOW_EVENTS", 700)
+    assert planned() == whole and whole[1] == 3
