@@ -33,7 +33,7 @@ def main() -> None:
         orders.stuck_after_s,
         share=_SHARE_OF_A_CORE,
         analyses=orders.on_finding is not None,
-        ignored=set(orders.earlier),
+        earlier=set(orders.earlier),
     )
     interval_s = min(orders.stuck_after_s / _LOOKS, 0.5)
     with OnFinding(orders.on_finding) as command:

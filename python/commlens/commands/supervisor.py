@@ -117,8 +117,8 @@ class Supervisor:
                         target=self._listen, args=(self._lookout, pid), daemon=True
                     ).start()
                 elif self._lookout and not speaks:  # another host's records have come
-                    self._lookout.kill()
-                    self._lookout = None
+                    lookout, self._lookout = self._lookout, None
+                    lookout.kill()
             if records and not speaks and not self._orders.kills:
                 return
             pause_s = max(pause_s, len(names) / 1000)  # each host lists them
@@ -139,6 +139,8 @@ class Supervisor:
         if lookout.stdout.readline() == b"hung\n":
             _promptly(self._leave_mark)
             self._end_job(pid)
+        elif lookout is self._lookout and not self._ended.is_set():
+            warn("the job is no longer watched for hangs, since the process for that has ended")
 
     def _leave_mark(self) -> None:
         with contextlib.suppress(OSError):

@@ -75,5 +75,6 @@ def _looks(monitor: "Monitor", interval_s: float) -> Iterator["Look | InputError
             elif time.monotonic() - alive_s > _RESTART_S or not monitor.follower.may_restart:
                 yield monitor.look(thorough=True)
                 return
-            yield look
+            if look.status:
+                yield look
         time.sleep(monitor.pause_s(interval_s))

@@ -25,9 +25,9 @@ _JITTER_S = 0.3  # by which a live record's next change may be late
 class Follower:
     """Of the newest attempt. Arrays and lists are by process."""
 
-    def __init__(self, directory: Path, ignored: Collection[str] = ()) -> None:
-        """`ignored` are the names of records that are not the job's."""
-        self._directory, self._ignored = directory, ignored
+    def __init__(self, directory: Path, earlier: Collection[str] = ()) -> None:
+        """`earlier` names the files that were there before the job was started."""
+        self._directory, self._earlier = directory, earlier
         self._listing: set[str] = set()
         self._watcher = Watcher()
         self._attempt = Attempt()
@@ -131,10 +131,16 @@ class Follower:
 
     def _adopt(self) -> None:
         kind, paths, warnings = find_files([self._directory])
-        paths = [path for path in paths if path.name not in self._ignored]
-        if kind is not Format.RECORD or not paths:
+        attempts = split_attempts(open_records(paths, warnings)) if kind is Format.RECORD else []
+        # Another host's ranks may have begun before this host's were started.
+        attempts = [
+            each
+            for each in attempts
+            if any(file.path.name not in self._earlier for file in each.files.values())
+        ]
+        if not attempts:
             raise InputError(f"{self._directory} holds no record of a running job")
-        attempt = split_attempts(open_records(paths, warnings))[-1]
+        attempt = attempts[-1]
         files = [attempt.files[rank] for rank in sorted(attempt.files)]
         self._attempt, self._warnings = attempt, warnings
         self._folders = {path.parent for path in paths}

@@ -18,6 +18,7 @@ from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Check, Finding
 from commlens.analysis.timeline.pace import SlowerFrom
 from commlens.analysis.windows.digest import for_diagnosis
+from commlens.errors import InputError, warn
 from commlens.monitor.follower import Follower
 from commlens.monitor.news import Item, News, SlowerStep, explain_slower, key_of
 from commlens.monitor.pace import Pace
@@ -83,13 +84,14 @@ class Monitor:
         *,
         share: float,
         analyses: bool = True,
-        ignored: Collection[str] = (),
+        earlier: Collection[str] = (),
     ) -> None:
-        """Without `analyses` it only looks for hangs and deaths. `ignored` is as for `Follower`."""
-        self.follower = Follower(directory, ignored)
+        """Without `analyses` it only looks for hangs and deaths. `earlier` is as for `Follower`."""
+        self.follower = Follower(directory, earlier)
         self._stuck_after_s, self._share, self._analyses = stuck_after_s, share, analyses
         self._refreshing = _Chore(share / 3)
         self._attempt: _Attempt | None = None
+        self._has_warned = False
 
     def pause_s(self, interval_s: float) -> float:
         """Until the next look."""
@@ -104,7 +106,15 @@ class Monitor:
             self._attempt = _Attempt(follower, self._stuck_after_s, self._share)
         attempt = self._attempt
         attempt.diagnose(forced=thorough)
-        news = list(attempt.analyse(forced=thorough)) if self._analyses else []
+        news: list[Item] = []
+        try:
+            news += attempt.analyse(forced=thorough) if self._analyses else ()
+        except Exception as error:  # a hang must still be seen
+            if thorough:
+                raise
+            if not self._has_warned and not isinstance(error, InputError):
+                self._has_warned = True
+                warn(f"the job's last steps could not be analysed: {error!a}")
         check, recent_s = attempt.check, attempt.pace.lengths.recent_s(RECENT_STEPS)
         findings = check.findings if check else ()
         return Look(

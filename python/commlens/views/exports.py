@@ -12,7 +12,7 @@ from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable, printable_json
 
 _READ_EVENTS, _BATCH_VALUES = 100_000, 500_000
-_BATCHES_IN_GROUP = 4
+_BATCHES_IN_GROUP = 12
 _FORMULA = ("=", "+", "-", "@")
 
 
