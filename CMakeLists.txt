@@ -60,16 +60,14 @@ target_link_libraries(commlens_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 add_library(commlens_hook OBJECT ${hook_sources})
 target_link_libraries(commlens_hook PUBLIC torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
 
-# Nothing in it is on an op's path. It is linked last, so that of an inline function that others
-# have too, their optimised copy is the one that is kept.
-add_library(commlens_bindings OBJECT csrc/bindings.cpp)
-target_compile_options(commlens_bindings PRIVATE -O0)
-target_include_directories(commlens_bindings SYSTEM PRIVATE "${COMMLENS_PYTHON_INCLUDE}")
-target_link_libraries(commlens_bindings PRIVATE torch_headers)
+add_library(commlens_python OBJECT ${python_sources})
+target_include_directories(commlens_python SYSTEM PUBLIC "${COMMLENS_PYTHON_INCLUDE}")
 
-add_library(_commlens MODULE ${python_sources})
-target_include_directories(_commlens SYSTEM PRIVATE "${COMMLENS_PYTHON_INCLUDE}")
-target_link_libraries(_commlens PRIVATE commlens_hook commlens_core commlens_bindings)
+# Nothing in the bindings is on an op's path. They are linked last, so that of an inline function
+# that others have too, the optimised copy is the one that is kept.
+add_library(_commlens MODULE csrc/bindings.cpp)
+target_compile_options(_commlens PRIVATE -O0)
+target_link_libraries(_commlens PRIVATE commlens_hook commlens_core commlens_python)
 # The name that NCCL looks for when NCCL_PROFILER_PLUGIN is "commlens".
 target_link_options(_commlens PRIVATE LINKER:-soname,libnccl-profiler-commlens.so LINKER:-z,nodelete)
 # No run path: the module is only loaded after torch, and must use the libraries that torch did.
@@ -82,7 +80,7 @@ endif()
 
 # Users wait for this build, and parsing headers is most of it. Linters need the files apart.
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  set_target_properties(commlens_core commlens_hook _commlens commlens-keeper PROPERTIES
+  set_target_properties(commlens_core commlens_hook commlens_python commlens-keeper PROPERTIES
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set_source_files_properties(csrc/python/frames.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
