@@ -22,12 +22,13 @@ GPU_KIT := $(abspath $(BUILD))/gpu-kit
 export BUILD
 export GLOO_SOCKET_IFNAME ?= lo
 
+QUICK_TESTS = tests/unit tests/backends tests/distributed
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
 	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
-.PHONY: demo test test-cpp test-python test-slow test-frameworks test-mpi test-gpu test-backend
+.PHONY: demo test test-cpp test-python test-system test-slow test-frameworks test-mpi test-gpu test-backend
 .PHONY: test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
@@ -42,8 +43,12 @@ test-cpp: native-tests
 	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300
 
 test-python: native-tests
-	$(BIN)/pytest -m 'not slow' tests/unit --numprocesses $(JOBS) --maxprocesses 4
-	$(BIN)/pytest -m 'not slow and not frameworks' --ignore tests/unit --ignore tests/frameworks --ignore tests/gpu
+	$(BIN)/pytest -m 'not slow and not alone' $(QUICK_TESTS) --numprocesses $(JOBS) --maxprocesses 4 \
+		--dist loadfile
+	$(BIN)/pytest -m 'not slow and alone' tests/distributed
+
+test-system: hook
+	$(BIN)/pytest -m 'not slow and not frameworks' tests/system
 
 # Only what depends on the build of torch.
 test-torch: hook $(GOOGLETEST)

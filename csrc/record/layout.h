@@ -1,5 +1,5 @@
-// The bytes of a record file. docs/internals/record-format.md describes the same layout for readers, and
-// python/commlens/record/layout.py mirrors it.
+// The bytes of a record file. docs/internals/record-format.md describes the same layout for
+// readers, and python/commlens/record/layout.py mirrors it.
 #pragma once
 
 #include <array>

@@ -15,6 +15,8 @@ import commlens
 from commlens.views.terminal import report_text
 from support import cli
 
+pytestmark = pytest.mark.alone
+
 STEPS = 8
 DELAY_S = 0.15
 WORK_S = 0.2

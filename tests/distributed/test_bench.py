@@ -19,6 +19,8 @@ from commlens.workloads.options import OPS, BenchOptions
 from commlens.workloads.world import slowest_s
 from support import cli
 
+pytestmark = pytest.mark.alone
+
 QUICK = ["-b", "3K", "-e", "48K", "--warmup", 1, "--repeats", 3]
 MODEL = """
     import os, time, torch, torch.distributed as dist

@@ -15,6 +15,8 @@ from support import caused_jobs, slow_jobs
 from support.caused_jobs import KINDS, Injection
 from support.cli import source_of
 
+pytestmark = pytest.mark.alone
+
 
 def job(*injections, steps=12, **options):
     return partial(caused_jobs.job, injections=injections, steps=steps, **options)

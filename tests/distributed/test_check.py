@@ -19,6 +19,8 @@ from support.cli import source_of
 from support.hung_jobs import FOR_EVER_S, STUCK_S
 from support.ranks import wait_until
 
+pytestmark = pytest.mark.alone
+
 
 def all_reduce(size=4, dtype=torch.float32, **options):
     return dist.all_reduce(torch.ones(size, dtype=dtype), **options)

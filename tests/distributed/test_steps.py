@@ -18,6 +18,8 @@ from commlens.views.terminal import report_text
 from support.cli import commlens_cli
 from support.slow_jobs import Layers, train
 
+pytestmark = pytest.mark.alone
+
 STEPS = 12
 
 

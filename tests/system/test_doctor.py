@@ -26,7 +26,7 @@ def test_it_fails_where_nothing_gets_recorded(hook_built, tmp_path):
         """,
     )
     done = cli.commlens_cli("doctor", env={"PYTHONPATH": tmp_path}, status=1)
-    assert "checks failed" in done.stdout.splitlines()[0]
+    assert " failed. " in done.stdout.splitlines()[0]
     assert "these were timed: none" in done.stdout or "did not finish" in done.stdout
 
 

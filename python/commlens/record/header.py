@@ -10,6 +10,7 @@ from commlens.record import layout
 from commlens.record.fields import Int64, Size, text
 
 MAX_RECORD_BYTES = 16 * 2**30
+_READING_NS = 20_000_000  # for which a thread may be held up between reading the two clocks
 _NAMES = layout.HEADER.names or ()
 _PLAIN = {*_NAMES} - {
     "magic",
@@ -80,8 +81,10 @@ class Header:
 
     @property
     def unix_offset_ns(self) -> int:
-        """From the events' clock to the host's wall clock."""
-        return self.heartbeat_unix_ns - self.heartbeat_ns
+        """From the events' clock to the host's wall clock. It stays the same unless that is set."""
+        first_ns = self.created_unix_ns - self.created_ns
+        latest_ns = self.heartbeat_unix_ns - self.heartbeat_ns
+        return first_ns if abs(latest_ns - first_ns) < _READING_NS else latest_ns
 
     @property
     def record_bytes(self) -> int:
