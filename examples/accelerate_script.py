@@ -25,6 +25,7 @@ def main() -> None:
         optimizer.zero_grad()
         mean_loss = accelerator.gather(loss.detach()).mean()
     accelerator.print(f"loss: {mean_loss:.3f}")
+    accelerator.wait_for_everyone()  # or Gloo may still be freeing a tensor as Python exits
     accelerator.end_training()
 
 

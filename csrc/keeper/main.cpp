@@ -20,7 +20,7 @@ constexpr int kTickMs = 50;
 
 /// Whoever reads the job's output, or waits for its sockets to close, must not wait for us.
 void letGoOfTheJob() {
-  const int nowhere = open("/dev/null", O_WRONLY);
+  const int nowhere = checked(open("/dev/null", O_WRONLY));
   dup2(nowhere, STDOUT_FILENO);
   dup2(nowhere, STDERR_FILENO);
   std::vector<int> inherited;

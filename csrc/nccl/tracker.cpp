@@ -143,7 +143,8 @@ void Tracker::finishTask(uint64_t id, const Comm& comm) {
   tasks_.erase(id);
   for (std::deque<uint64_t>& order = task_order_[&comm]; !order.empty() && order.front() <= id;
        order.pop_front()) {
-    if (const Queued* earlier = tasks_.find(order.front()); earlier && earlier->run != finished) {
+    if (const Queued* earlier = tasks_.find(order.front());
+        earlier != nullptr && earlier->run != finished) {
       earlier->run->passOver();
     }
   }

@@ -20,8 +20,9 @@ inline void becomeBackgroundThread(const char* name) {
 
 /// A background thread that calls `action` at once, and then after each `period`.
 template <typename Action>
-std::jthread repeatInBackground(const char* name, std::chrono::milliseconds period, Action action) {
-  return std::jthread([=](const std::stop_token& stop) {
+std::jthread repeatInBackground(const char* name, std::chrono::milliseconds period,
+                                const Action& action) {
+  return std::jthread([name, period, action](const std::stop_token& stop) {
     becomeBackgroundThread(name);
     std::mutex mutex;
     std::condition_variable_any stopped;

@@ -14,4 +14,5 @@ for batch in loader:
         optimizer.step()
         optimizer.zero_grad()
     accelerator.reduce(loss.detach(), "mean")
+accelerator.wait_for_everyone()  # or Gloo may still be freeing a tensor as Python exits
 accelerator.end_training()

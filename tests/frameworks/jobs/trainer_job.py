@@ -31,5 +31,5 @@ trainer.train()
 if MISTAKE == "evaluate":
     if trainer.is_world_process_zero():
         trainer.evaluate()  # evaluate
-    trainer.accelerator.wait_for_everyone()
+trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()
