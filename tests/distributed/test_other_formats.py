@@ -10,6 +10,8 @@ from torch.profiler import profile, schedule, tensorboard_trace_handler
 import commlens
 from support.ranks import wait_until
 
+pytestmark = pytest.mark.alone
+
 STEPS, DELAY_S = 6, 0.1
 
 
