@@ -12,7 +12,7 @@ from support import cli
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-    import shutil, sys, torch, torch.distributed as dist
+    import sys, torch, torch.distributed as dist
     unguarded_stop = torch.autograd.profiler._disable_profiler
     import commlens
     from support import profiler_races, ranks
@@ -26,9 +26,7 @@ SCRIPT = """
 
     for race in profiler_races.RACES:
         run(race, race.__name__)
-    if rank == 0:
-        shutil.copy(f"{directory}/all.xml", f"{directory}/guarded.xml")
-    # Shows that valgrind can see the fault that the guard is there for.
+    # As a stop from C++ is.
     torch.autograd.profiler._disable_profiler = unguarded_stop
     run(profiler_races.restarted, "unguarded")
 """
@@ -54,5 +52,6 @@ def test_no_invalid_access_of_ours(hook_built, tmp_path):
         finally:
             peer.kill()
 
-    assert our_errors(tmp_path / "guarded.xml") == []
-    assert "InvalidWrite" in dict(our_errors(tmp_path / "all.xml"))
+    assert our_errors(tmp_path / "all.xml") == []
+    # Stock Gloo's own fault shows that the races took place, and that valgrind sees them.
+    assert "<kind>InvalidWrite" in (tmp_path / "all.xml").read_text()
