@@ -21,6 +21,8 @@ from commlens.analysis.timeline.events import Events
 from commlens.analysis.timeline.phases import Phases, Times
 from commlens.record import layout
 
+_LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05  # a time slice, in an op that is far longer
+
 SEEN_BLOCKING = ~pl.col("async_op") | pl.col("blocked_start_ns").is_not_null()
 """The caller of an unfinished op is held up in it. Null if a file doesn't say."""
 
@@ -95,6 +97,13 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     slot, own_step, end = events.slot[rows], step[rows], times.end[rows]
     if not len(rows):
         return rows, end, end
+    # A trace's row ends on Gloo's thread, which may first have let the caller launch its next op.
+    following = (rows + 1).clip(max=len(events) - 1)
+    next_s, call = times.ready[following], events.call[rows]
+    slack_s = np.minimum(_LATE_ROW_S, _LATE_ROW_SHARE * (end - times.start[rows]))
+    is_late = (events.calls.traced & events.calls.on_host)[call] & (events.slot[following] == slot)
+    is_late &= (next_s <= end) & (next_s > end - slack_s)
+    end = np.where(is_late, np.nextafter(next_s, -np.inf), end)
     apart = times.start[rows] > latest_earlier(slot, end)
     new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(slot, prepend=-1) != 0)
     new_step |= np.diff(events.columns["forward"].values[rows], prepend=-1) != 0
