@@ -28,7 +28,8 @@ evaluated = Samples(12, training=False)
 trainer = Trainer(Model(), arguments, train_dataset=training_samples(), eval_dataset=evaluated)
 trainer.add_callback(Uploader())
 trainer.train()
-if MISTAKE == "evaluate" and trainer.is_world_process_zero():
-    trainer.evaluate()  # evaluate
-trainer.accelerator.wait_for_everyone()
+if MISTAKE == "evaluate":
+    if trainer.is_world_process_zero():
+        trainer.evaluate()  # evaluate
+    trainer.accelerator.wait_for_everyone()
 trainer.accelerator.end_training()
