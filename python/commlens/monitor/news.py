@@ -58,9 +58,8 @@ class News:
 
 def key_of(slowdown: Slowdown) -> object:
     """A rank that has just become slow first looks as if it paused."""
-    return slowdown.kind.replace(
-        "pause", "rank"
-    ) if slowdown.ranks else slowdown.kind, slowdown.ranks
+    kind = "rank" if slowdown.kind == "pause" and slowdown.ranks else slowdown.kind
+    return kind, slowdown.ranks
 
 
 def explain_slower(

@@ -18,7 +18,6 @@ from commlens.record.image import take_image, without_events
 from commlens.record.layout import Image, Keeping
 
 _TRIES, _PAUSE_S = 10, 0.1
-_BEING_KEPT = (Keeping.LIVE, Keeping.BEHIND)
 
 
 class Newest(NamedTuple):
@@ -43,7 +42,7 @@ class RecordFile:
     @property
     def is_copy(self) -> bool:
         """Taken while the process lived, and written by nobody since."""
-        return self.header.keeping in _BEING_KEPT and self.header.inode != self.inode
+        return self.header.is_being_kept and self.header.inode != self.inode
 
 
 def has_magic(path: Path) -> bool:
@@ -115,7 +114,7 @@ def read_image(path: Path) -> Image:
 
 def _open_memory(file: RecordFile) -> BinaryIO | None:
     header = file.header
-    if header.keeping not in _BEING_KEPT or file.is_copy or not is_local(header):
+    if not header.is_being_kept or file.is_copy or not is_local(header):
         return None
     link = Path(f"/proc/{header.keeper_pid}/fd/{layout.KEEPER_FD}")
     # The keeper may be gone, or another user's, and its pid may be another process's by now.

@@ -31,7 +31,7 @@ from commlens.record.decoding import Record
 from commlens.record.header import Header
 from commlens.record.image import without_events
 from commlens.record.launches import Piece
-from commlens.record.layout import Image, Keeping
+from commlens.record.layout import Image
 from commlens.record.notes import Progress
 from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process, Tables
@@ -285,7 +285,7 @@ def _tables(records: Sequence[_Scanned], twins: Sequence[Process], warnings: lis
 
 def _process(record: Record, life: Life) -> Process:
     header = record.header
-    lags = header.keeping in (Keeping.LIVE, Keeping.BEHIND)
+    lags = header.is_being_kept
     local = is_local(header)
     if lags and local and life is Life.RUNNING and _is_stale(header):
         life = Life.SAVED

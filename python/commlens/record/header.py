@@ -87,6 +87,11 @@ class Header:
         return first_ns if abs(latest_ns - first_ns) < _READING_NS else latest_ns
 
     @property
+    def is_being_kept(self) -> bool:
+        """A keeper wrote it, and had yet to make its last copy."""
+        return self.keeping in (layout.Keeping.LIVE, layout.Keeping.BEHIND)
+
+    @property
     def record_bytes(self) -> int:
         return layout.HEADER_BYTES + self.cells * layout.CELL_BYTES
 

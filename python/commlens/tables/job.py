@@ -72,6 +72,11 @@ class Process:
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 
     @property
+    def is_live_copy(self) -> bool:
+        """Its record ends while it ran, so it may have died since."""
+        return self.life is Life.SAVED and self.lag_s > 0
+
+    @property
     def is_sampled(self) -> bool:
         return self.sampling in (Sampling.ON, Sampling.WITHOUT_WAITS)
 

@@ -249,8 +249,7 @@ class Causes:
     def _may_have_died(self, rank: int) -> bool:
         """Nothing here would show it: there is no record, or only a copy from before."""
         job = self._job
-        is_copy = job.life(rank) is Life.SAVED and job.processes[rank].lag_s > 0
-        return is_copy or job.life(rank) is Life.NO_RECORD
+        return job.life(rank) is Life.NO_RECORD or job.processes[rank].is_live_copy
 
     @cached_property
     def _first_crash(self) -> list[int]:

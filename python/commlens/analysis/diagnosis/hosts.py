@@ -37,8 +37,8 @@ def _with_network(job: Job, causes: list[Cause]) -> list[Cause]:
         id(cause): hosts
         for cause in stalled
         if all(isinstance(node, PendingOp) and not node.blocked_on for node in cause.nodes)
-        and all(len(each) > 1 for each in _hosts_by_op(job, cause))
         and (hosts := _hosts_by_op(job, cause))
+        and all(len(each) > 1 for each in hosts)
         and len(job.hosts_of(cause.ranks)) > 1  # else the other hosts have finished it
     }
     if not spans:
@@ -90,7 +90,7 @@ def about_records(job: Job) -> Iterator[str]:
     if gaps := job.tables.absent_ranks:
         yield f"There is no usable record of {runs_text('rank', gaps)}"
     processes = sorted(job.processes.items())
-    if copied := [rank for rank, each in processes if each.life is Life.SAVED and each.lag_s]:
+    if copied := [rank for rank, each in processes if each.is_live_copy]:
         yield (
             f"The records of {ranks_text(copied)} are copies of running ones, or have stopped "
             "being written, so this is as of when they end"

@@ -222,7 +222,7 @@ class Job:
     def is_cut_short(self, rank: int) -> bool:
         """Its record is a copy that ends before another rank lost its connection."""
         process, lost = self.processes[rank], self._last_to_break
-        if process.life is not Life.SAVED or not process.lag_s or lost is None:
+        if not process.is_live_copy or lost is None:
             return False
         return self.end_s(rank) < self.time_s(lost.rank, lost.end_ns or 0) + _ALIGNED_S
 
