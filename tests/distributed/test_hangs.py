@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,6 +79,22 @@ def test_ranks_may_come_to_one_op_in_ways_of_their_own(record):
         dist.destroy_process_group()
 
     assert commlens.load(record(job, 3)).check().findings == ()
+
+
+@pytest.mark.parametrize("pause_s", [0, 0.02])
+def test_crossed_calls_are_found_wherever_the_steps_seem_to_end(record, pause_s):
+    def job(rank):
+        metrics = [
+            lambda: average(1.0),
+            lambda: average(2.0),
+        ]
+        for step in range(8):
+            for metric in metrics[:: -1 if (rank, step) == (1, 3) else 1]:
+                metric()
+                time.sleep(pause_s)
+            dist.barrier()
+
+    assert verdict_of(commlens.load(record(job, 3)).check()) == [("mismatch", "order", (1,))]
 
 
 def test_an_init_that_failed_and_was_tried_again_leaves_one_record(run_job, tmp_path):

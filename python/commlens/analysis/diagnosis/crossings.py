@@ -99,9 +99,8 @@ def _rows(job: Job, sequence: Sequence, at: int, count: int) -> list[Row]:
 def _are_swapped(job: Job, pair: list[Sequence], at: int) -> bool:
     """Within one step, and not as two branches of an `if` are, which ranks take as they please."""
     ours, theirs = (each.calls for each in pair)
-    if not (length := alignment.swapped_length(ours, theirs, at)):
-        return False
-    if len({job.step_of(row) for row in _rows(job, pair[1], at, length)}) > 1:
+    length = alignment.swapped_length(ours, theirs, at)
+    if not length or not _in_one_step(job, pair[1], at, length):
         return False
     shared, done = min(len(ours), len(theirs)), 0
     involved = np.isin(ours[:shared], ours[at : at + length]) & (ours[:shared] != theirs[:shared])
@@ -111,6 +110,17 @@ def _are_swapped(job: Job, pair: list[Sequence], at: int) -> bool:
             if done - place != length:
                 return False
     return True
+
+
+def _in_one_step(job: Job, sequence: Sequence, at: int, length: int) -> bool:
+    """Inferred steps hang on the job's timing, so the calls speak first.
+
+    Had these been in two steps, the second step would go on with a call that is among them.
+    """
+    calls, following = np.split(sequence.calls[at : at + length + 1], [length])
+    if not job.has_step_marks and len(following) and following[0] not in calls:
+        return True
+    return len({job.step_of(row) for row in _rows(job, sequence, at, length)}) == 1
 
 
 def _share_a_helper(job: Job, pair: list[Sequence], at: int) -> bool:
