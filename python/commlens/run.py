@@ -124,11 +124,11 @@ def open_run(
     *,
     lazy: bool,
     newest: int | None = None,
-    may_spawn: bool = False,
+    in_own_command: bool = False,
 ) -> Run:
     """As `commlens.load`. With `newest`, only about that many events are read."""
     if window is not None and window < _LEAST_WINDOW:
         raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
-    workers = Threads(may_spawn) if scheduler is None else Cluster(scheduler)
+    workers = Threads(in_own_command) if scheduler is None else Cluster(scheduler)
     tables = read_tables(paths, attempt, newest, workers if lazy or scheduler else None)
     return Run(tables, workers, window, [os.fspath(path) for path in paths])

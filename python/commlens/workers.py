@@ -1,6 +1,8 @@
 """Runs the parts of a large job of reading or analysis, on this machine or on a Dask cluster."""
 
+import ctypes
 import multiprocessing
+import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -11,7 +13,8 @@ import polars as pl
 
 from commlens.errors import InputError
 
-_MAX_THREADS = 8  # each holds a window
+_MAX_THREADS = 8
+_HELD_EVENTS = 2_000_000  # by all threads together, which is about a GiB
 _PATIENCE_S = 10
 _SPAWN_MS = 3000  # of work, from which starting processes pays
 
@@ -45,18 +48,28 @@ class Processes:
 
 @dataclass(frozen=True)
 class Threads:
-    # Only in our own commands: a new process imports the program's main module again.
-    may_spawn: bool = False
+    # Only then may we tune the allocator, or spawn processes, which import the main module again.
+    in_own_command: bool = False
+    most: int = _MAX_THREADS
+
+    def for_windows(self, events: int) -> Workers:
+        """For work on so many events at a time."""
+        most = min(_HELD_EVENTS // max(events, 1), self.most)
+        if most <= 1:
+            return InTurn()
+        if self.in_own_command:
+            _keep_threads_memory()
+        return Threads(self.in_own_command, most)
 
     def for_python(self, work_ms: float) -> Workers:
         """For work that holds the GIL. `work_ms` is a guess at its length."""
-        spawns = self.may_spawn and work_ms > _SPAWN_MS and pl.thread_pool_size() > 1
+        spawns = self.in_own_command and work_ms > _SPAWN_MS and pl.thread_pool_size() > 1
         return Processes() if spawns else InTurn()
 
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
-        count = min(pl.thread_pool_size(), _MAX_THREADS)
+        count = min(pl.thread_pool_size(), self.most)
         with ThreadPoolExecutor(count) as pool:
             yield from _in_order((pool.submit(function, shared, item) for item in items), count + 1)
 
@@ -99,6 +112,18 @@ class _Sealed:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def _keep_threads_memory() -> None:
+    """glibc gives a thread's heap back to the kernel after each window, and faults it in anew.
+
+    On the 10 million events of benchmarks/large_runs.py, keeping it halves the time in the kernel
+    and takes `report` from 10.8 to 9.4 s, for 85 MiB. With one window at a time it gains nothing.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting in (trim_threshold, 2**27), (top_pad, 2**26), (mmap_threshold, 2**23):
+            ctypes.CDLL(None).mallopt(*setting)
 
 
 def _opened(sealed: _Sealed) -> Any:

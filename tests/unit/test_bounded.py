@@ -1,7 +1,9 @@
 """What is done to a long run in parts gives what it would as a whole."""
 
+import gc
 import io
 import json
+import weakref
 from collections import Counter
 
 import polars as pl
@@ -84,6 +86,18 @@ def test_a_timeline_in_windows_has_every_slice_and_arrow_once(records, monkeypat
     gap_us = pl.col("ts") - (pl.col("ts") + pl.col("dur")).shift().over("tid")
     assert ops[1].sort("ts").select(gap_us.min()).item() > -0.01
     assert max(Counter(row["id"] for row in parts if "id" in row).values()) == 2
+
+
+def test_an_exported_part_is_freed_without_the_garbage_collector(records):
+    some = next(read_tables([records], workers=Threads()).in_batches(100))
+    alive = weakref.ref(some)
+    gc.disable()
+    try:
+        assert len(some.events()) > 0
+        del some
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_replay_of_some_steps_is_planned_from_their_windows(records, monkeypatch):

@@ -55,6 +55,12 @@ class Groups:
             return np.bincount(self.ids[values], minlength=self.count).astype(np.float64)
         return np.bincount(self.ids, values, self.count).astype(np.float64, copy=False)
 
+    def one_of(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A value of each group."""
+        results = np.zeros(self.count, values.dtype)
+        results[self.ids] = values
+        return results
+
     def max(self, values: NDArray[Any]) -> NDArray[Any]:
         """The values may not be NaN."""
         return self._reduce(np.maximum, values)
@@ -70,8 +76,7 @@ class Groups:
         return found
 
     def _reduce(self, function: np.ufunc, values: NDArray[Any]) -> NDArray[Any]:
-        results = np.zeros(self.count, values.dtype)
-        results[self.ids] = values
+        results = self.one_of(values)
         function.at(results, self.ids, values)
         return results
 
@@ -172,7 +177,8 @@ def latest_earlier(lane: Integers, ends: Floats) -> Floats:
             ends = np.concatenate(list(map(np.fmax.accumulate, np.split(ends, bounds))))
         else:
             ends = np.maximum.accumulate(paired(lane, ends)).imag
-    reach = np.roll(ends, 1)
+    reach = np.empty(len(ends))
+    reach[1:] = ends[:-1]
     reach[:1] = reach[1:][opens] = -np.inf
     return reach
 
@@ -194,8 +200,9 @@ def fresh_part(lane: Integers, start: Floats, end: Floats) -> Floats:
         lane, start, end = lane[rows], start[rows], end[rows]
     order = in_order(lane, start)
     start, end = start[order], end[order]
-    fresh = end - np.maximum(start, latest_earlier(lane[order], end))
-    lengths[rows[order]] = np.maximum(fresh, 0)
+    fresh = latest_earlier(lane[order], end)
+    np.subtract(end, np.maximum(start, fresh, out=fresh), out=fresh)
+    lengths[rows[order]] = np.maximum(fresh, 0, out=fresh)
     return lengths
 
 

@@ -51,7 +51,8 @@ def save(directory: str | os.PathLike[str]) -> Path | None:
         if path.exists() and os.path.exists(live_path) and path.samefile(live_path):
             return path  # it is already there, and goes on growing
         try:
-            unfinished.write_bytes(mark_saved(take_image(loader.extension.record_memory())).data)
+            _, image = take_image(loader.extension.record_memory())
+            unfinished.write_bytes(mark_saved(image).data)
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -66,4 +67,4 @@ def _read() -> Record | None:
     from commlens.record.image import take_image
 
     memory = None if loader.extension is None else loader.extension.record_memory()
-    return None if memory is None else decode(take_image(memory))
+    return None if memory is None else decode(*take_image(memory))

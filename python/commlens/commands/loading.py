@@ -18,4 +18,6 @@ def load(
 ) -> Run:
     from commlens.run import open_run
 
-    return open_run(paths, attempt, scheduler, window, lazy=True, newest=newest, may_spawn=True)
+    return open_run(
+        paths, attempt, scheduler, window, lazy=True, newest=newest, in_own_command=True
+    )

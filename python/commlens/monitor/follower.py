@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from commlens.errors import InputError
@@ -108,7 +109,7 @@ class Follower:
         for file, now in zip(
             self.files[slots], self._headers[list(_MOVING)][slots].tolist(), strict=True
         ):
-            header = dataclasses.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
+            header = msgspec.structs.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
             attempt.files[header.rank] = dataclasses.replace(file, header=header)
         lives = {file.header.id: life for file, life in zip(self.files, self.lives, strict=True)}
         lives |= {

@@ -105,8 +105,9 @@ def read_index(file: RecordFile) -> Record | None:
         return decode_index(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def read_image(path: Path) -> Image:
+def read_image(name: str | Path) -> Image:
     """Without its events. A mirror goes when its process exits."""
+    path = Path(name)
     gone = path.suffix == layout.MIRROR_SUFFIX and not path.exists()
     file = open_record(path.with_suffix("") if gone else path)
     return without_events(read_record(file, Newest(0)).image)
@@ -135,7 +136,7 @@ def _read_from(file: BinaryIO, header: Header, newest: Newest | None) -> Record:
         try:
             if newest and newest.tail_only:
                 return decode_tail(memory, header, newest.events)
-            return decode(take_image(memory), newest and newest.events)
+            return decode(*take_image(memory), newest and newest.events)
         except InputError:
             if memory.size() <= len(memory):  # else it grew just after we mapped it
                 raise

@@ -1,5 +1,6 @@
 """The events of record files: in memory, or left in the files until they are asked for."""
 
+import bisect
 import functools
 import os
 from collections.abc import Sequence
@@ -66,10 +67,13 @@ def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _Order:
         return record
 
     # A stamp's highest bits are its number.
-    bounds = np.array([min(n << layout.NUMBER.shift, 2**64 - 1) for n in (low, high)], np.uint64)
+    first, end = low << layout.NUMBER.shift, high << layout.NUMBER.shift
 
     def between(cells: Cells) -> Cells:
-        return cells[slice(*cells[:, 0].searchsorted(bounds).tolist())] if len(cells) else cells
+        if not len(cells):
+            return cells
+        stamps = cells[:, 0].data  # NumPy's own search would first copy them all
+        return cells[bisect.bisect_left(stamps, first) : bisect.bisect_left(stamps, end)]
 
     return Piece(between(record.events), between(record.kernels), record.legend)
 

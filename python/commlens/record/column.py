@@ -17,6 +17,11 @@ class Column(NamedTuple):
         return cls(values.astype(np.int64, copy=False), np.broadcast_to(True, len(values)))
 
     @classmethod
+    def of_codes(cls, values: NDArray[Any]) -> "Column":
+        """For what is only compared or looked up, and so can stay in a byte."""
+        return cls(values, np.broadcast_to(True, len(values)))
+
+    @classmethod
     def null(cls, length: int, *, writable: bool = True) -> "Column":
         if not writable:
             return cls(np.broadcast_to(np.int64(0), length), np.broadcast_to(False, length))

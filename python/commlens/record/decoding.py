@@ -15,7 +15,7 @@ from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import cells_of, take_tail
-from commlens.record.launches import Legend, Piece, calls_of, oldest_first, sound_events
+from commlens.record.launches import FLAGS, Legend, Piece, calls_of, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, Mark
 from commlens.record.notes import Progress, read_progress
 from commlens.record.set_up import SetUp, summarise_set_up
@@ -24,6 +24,10 @@ from commlens.record.zones import Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
 _HEAD_WORDS, _PART_ZONES = 3, 256
+_FEW = 500
+_NO_ROWS = np.zeros(0, np.int64)
+_IS_TOTAL = int(layout.IS_TOTAL.mask)
+_HAS_FAILED = layout.STATUS.of(FLAGS) == layout.FAILED
 _T = TypeVar("_T")
 
 
@@ -53,9 +57,8 @@ class Record:
         return max(self.header.events - len(self) - self.damaged, 0)
 
 
-def decode(image: Image, last: int | None = None) -> Record:
+def decode(header: Header, image: Image, last: int | None = None) -> Record:
     """With `last`, only that many of the newest events are read, and all unfinished ones."""
-    header = parse_header(image[: layout.HEADER_BYTES].tobytes())
     cells = cells_of(image)
     return _decode(header, image, cells, _events_among(cells, header, last))
 
@@ -117,23 +120,27 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
     """`found` are the events, and `cells` hold at least the marks, notes and totals."""
     count = len(cells_of(image))
     kinds = cells[:, 0].astype(np.uint8) & np.uint8(layout.KIND.mask)
-    is_kernel = kinds == Kind.KERNEL.value
+    present = np.bincount(kinds, minlength=len(Kind)).tolist()
 
-    def all_of(kind: Kind, fields: np.dtype[Any]) -> NDArray[Any]:
-        return cells.take(np.flatnonzero(kinds == kind.value), axis=0).view(fields)[:, 0]
+    def all_of(kind: Kind) -> layout.Cells:
+        rows = (kinds == kind.value).nonzero()[0] if present[kind] else _NO_ROWS
+        return oldest_first(cells, rows)
 
     definitions = Definitions(image, header.rank, header.events)
-    calls = _resolve(calls_of(found), count, definitions.call)
-    failed = found[:, 0].astype(np.uint8) >> layout.STATUS.shift & 3 == layout.FAILED
-    errors = _resolve(found[failed, 2] >> np.uint64(32), count, definitions.text)
+    calls, errors = _resolve(_distinct(calls_of(found), count), definitions.call), {}
+    if (failed := _HAS_FAILED.take(found[:, 0].astype(np.uint8))).any():
+        errors = _resolve(_distinct(found[failed, 2] >> np.uint64(32), count), definitions.text)
     legend = Legend(header.rank, header.steps > 0, np.array(list(calls), np.int64), errors)
     events = sound_events(found, legend.call_cells)
-    kernels = oldest_first(cells, np.flatnonzero(is_kernel))
     groups = list(definitions.groups.values())
-    marks = oldest_first(cells, np.flatnonzero(kinds == Kind.MARK.value))
+    kernels, links, marks = all_of(Kind.KERNEL), all_of(Kind.LINK), all_of(Kind.MARK)
     holds = layout.MARK.of(marks[:, 0])
-    steps, step_ends_ns = _step_ends(marks[holds == Mark.STEPS].view(layout.STEPS)[:, 0])
-    ranges = marks[holds == Mark.RANGE].view(layout.RANGE)[:, 0]
+
+    def marks_of(mark: Mark, fields: np.dtype[Any]) -> NDArray[Any]:
+        return marks.compress(holds == mark.value, axis=0).view(fields)[:, 0]
+
+    steps, step_ends_ns = _step_ends(marks_of(Mark.STEPS, layout.STEPS))
+    ranges = marks_of(Mark.RANGE, layout.RANGE)
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
@@ -141,29 +148,30 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         groups=groups,
         stacks=definitions.stacks,
         image=image,
-        set_up=summarise_set_up(marks[holds == Mark.SET_UP].view(layout.SET_UP)[:, 0], definitions),
+        set_up=summarise_set_up(marks_of(Mark.SET_UP, layout.SET_UP), definitions),
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,
-        range_names=_resolve(ranges["name"], count, definitions.text),
-        progress=read_progress(kernels.view(layout.KERNEL)[:, 0], all_of(Kind.LINK, layout.LINK)),
-        totals=_totals(all_of(Kind.CLAIMED, layout.TOTAL), definitions, header.events),
+        range_names=_resolve(_distinct(ranges["name"], count), definitions.text),
+        progress=read_progress(kernels, links),
+        totals=_totals(all_of(Kind.CLAIMED).view(layout.TOTAL)[:, 0], definitions, header.events),
         damaged=len(found) - len(events),
     )
 
 
-def _resolve(references: NDArray[Any], cells: int, read: Callable[[int], _T]) -> dict[int, _T]:
-    """Reads each distinct definition once, and leaves out the damaged."""
-    if not len(references):
-        return {}
-    if len(references) < cells // 64:  # then sorting them is quicker than a flag for each cell
-        distinct = np.unique(references[references < cells])
-    else:
-        used = np.zeros(cells + 1, np.bool_)
-        used[np.minimum(references, cells)] = True
-        distinct = np.flatnonzero(used[:-1])
+def _distinct(references: NDArray[Any], cells: int) -> list[int]:
+    """In order, and without those that lead out of the record."""
+    if len(references) < max(cells // 64, _FEW):  # then a set is quicker than a flag for each cell
+        return sorted(cell for cell in set(references.tolist()) if cell < cells)
+    used = np.zeros(cells + 1, np.bool_)
+    used[np.minimum(references, cells)] = True
+    return list(np.flatnonzero(used[:-1]).tolist())
+
+
+def _resolve(cells: list[int], read: Callable[[int], _T]) -> dict[int, _T]:
+    """It leaves out the definitions that are damaged."""
     values = {}
-    for cell in distinct.tolist():
+    for cell in cells:
         with contextlib.suppress(DamagedError):
             values[cell] = read(cell)
     return values
@@ -182,7 +190,7 @@ def _step_ends(cells: NDArray[Any]) -> tuple[Integers, Integers]:
 def _totals(cells: NDArray[Any], definitions: Definitions, events: int) -> list[dict[str, Any]]:
     totals = []
     for stamp, key, _, *counts in cells.tolist():
-        if stamp & int(layout.IS_TOTAL.mask) and min(counts) >= 0 and counts[0] < 2**48:
+        if stamp & _IS_TOTAL and min(counts) >= 0 and counts[0] < 2**48:
             with contextlib.suppress(DamagedError):
                 totals.append(definitions.total(key) | dict(zip(_COUNTERS, counts, strict=True)))
     return totals if sum(total["events"] for total in totals) >= events else []

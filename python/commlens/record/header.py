@@ -1,6 +1,6 @@
 """Who wrote a record, and whether it can be read at all."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,15 +12,6 @@ from commlens.record.fields import Int64, Size, text
 MAX_RECORD_BYTES = 16 * 2**30
 _READING_NS = 20_000_000  # for which a thread may be held up between reading the two clocks
 _NAMES = layout.HEADER.names or ()
-_PLAIN = {*_NAMES} - {
-    "magic",
-    "identity_bytes",
-    "state",
-    "exit_code",
-    "pause",
-    "sampling",
-    "keeping",
-}
 
 
 class _Identity(msgspec.Struct, array_like=True):
@@ -41,8 +32,12 @@ class _Identity(msgspec.Struct, array_like=True):
     pid_namespace: Int64 = 0
 
 
-@dataclass(frozen=True)
-class Header:
+_IDENTITY = msgspec.msgpack.Decoder(_Identity)
+
+
+class Header(msgspec.Struct, frozen=True, gc=False):
+    """The fields of `_Identity` in their order, and then those of `layout.HEADER`."""
+
     id: str
     rank: int
     world_size: int
@@ -73,9 +68,9 @@ class Header:
     sample_period_ns: int
     cursor: int  # these two are 0 in version 1
     claims: int
-    keeping: layout.Keeping
     kept_ns: int
     inode: int
+    keeping: layout.Keeping
     keeper_pid: int
     keep_period_ns: int
 
@@ -99,29 +94,25 @@ class Header:
 def parse_header(start: bytes) -> Header:
     """Takes a file's first bytes. The `InputError` leaves it to the caller to name the file."""
     _check_format(start)
-    raw = dict(zip(_NAMES, np.frombuffer(start, layout.HEADER, count=1).item(), strict=True))
-    packed = start[layout.IDENTITY_AT : layout.HEADER_BYTES][: raw["identity_bytes"]]
+    fixed = np.frombuffer(start, layout.HEADER, count=1).item()
+    raw: dict[str, Any] = dict(zip(_NAMES, fixed, strict=True))
+    del raw["magic"]
+    packed = start[layout.IDENTITY_AT : layout.HEADER_BYTES][: raw.pop("identity_bytes")]
     try:
-        identity = msgspec.msgpack.decode(packed, type=_Identity)
-        state = layout.State(raw["state"])
-        pause, keeping = layout.Pause(raw["pause"]), layout.Keeping(raw["keeping"])
-        sampling = layout.Sampling(raw["sampling"]) if raw["sampling"] else None
+        identity = _IDENTITY.decode(packed)
+        raw["state"] = layout.State(raw["state"])
+        raw["pause"], raw["keeping"] = layout.Pause(raw["pause"]), layout.Keeping(raw["keeping"])
+        raw["sampling"] = layout.Sampling(raw["sampling"]) if raw["sampling"] else None
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise InputError(f"its header is damaged ({error})") from error
     if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
         raise InputError("its header is damaged (a count is out of range)")
-    header = Header(
-        **{
-            name: text(value) if isinstance(value, bytes) else value
-            for name, value in msgspec.structs.asdict(identity).items()
-        },  # type: ignore[arg-type]
-        **{name: raw[name] for name in _PLAIN},  # type: ignore[arg-type]
-        state=state,
-        exit_code=raw["exit_code"] if raw["exit_code"] >= 0 else None,
-        pause=pause,
-        sampling=sampling,
-        keeping=keeping,
-    )
+    raw["exit_code"] = raw["exit_code"] if raw["exit_code"] >= 0 else None
+    values: list[Any] = [
+        text(each) if isinstance(each, bytes) else each
+        for each in msgspec.structs.astuple(identity)
+    ]
+    header = Header(*values, **raw)
     if abs(header.unix_offset_ns) >= 2**62 or header.cursor >= 2**32:
         raise InputError("its header is damaged (a time or place is out of range)")
     if header.record_bytes > MAX_RECORD_BYTES:

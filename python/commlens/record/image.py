@@ -13,7 +13,7 @@ from commlens.record.layout import Cells, Image, Kind, Mark, Words
 _OVER_NS = 10**9  # a process's threads go on a little after its exit mark
 
 
-def take_image(memory: memoryview | mmap.mmap) -> Image:
+def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
     """A copy in which every event is whole, and has its definitions; or a view, if it is over.
 
     The writer announces bytes in a cell's stamp only after it has written them, and changes the
@@ -29,7 +29,7 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
         header.state != layout.State.RUNNING
         and time.time_ns() - header.heartbeat_unix_ns > _OVER_NS
     ):
-        return live
+        return header, live
 
     stamps = stamps_of(live).copy()
     live = _up_to_last_used(live, stamps)
@@ -37,7 +37,7 @@ def take_image(memory: memoryview | mmap.mmap) -> Image:
     image = live.copy()
     image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
     stamps_of(image)[:] = _agreed(stamps, stamps_of(live).copy(), header.events)
-    return image
+    return header, image
 
 
 def take_tail(memory: mmap.mmap, header: Header, events: int) -> tuple[Image, Cells]:

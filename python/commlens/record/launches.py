@@ -12,9 +12,10 @@ from commlens.record.layout import Cells
 from commlens.record.notes import apply_notes
 
 TEXT_COLUMNS = ("error", "algorithm", "protocol")
-_FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
-_SOUND_FLAGS = (layout.STATUS.of(_FLAGS) < len(layout.STATUSES)) & (
-    layout.TIMING.of(_FLAGS) < len(layout.TIMINGS)
+_OFFSETS = {name: place[1] for name, place in (layout.EVENT.fields or {}).items()}
+FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
+_SOUND_FLAGS = (layout.STATUS.of(FLAGS) < len(layout.STATUSES)) & (
+    layout.TIMING.of(FLAGS) < len(layout.TIMINGS)
 )
 
 
@@ -57,44 +58,47 @@ def calls_of(events: Cells) -> NDArray[np.uint32]:
 
 def sound_events(events: Cells, call_cells: Integers) -> Cells:
     """Those with a known call, status and timing."""
-    sound = np.isin(calls_of(events), call_cells) & _SOUND_FLAGS[events[:, 0].astype(np.uint8)]
+    if not len(call_cells):
+        return events[:0]
+    calls = calls_of(events)
+    sound = call_cells.take(call_cells.searchsorted(calls), mode="clip") == calls
+    sound &= _SOUND_FLAGS.take(events[:, 0].astype(np.uint8))
     return events if sound.all() else events[sound]
 
 
 def oldest_first(cells: Cells, rows: Integers) -> Cells:
-    numbers = layout.NUMBER.of(cells[:, 0][rows])
-    if (numbers[1:] < numbers[:-1]).any():
-        rows = rows[np.argsort(numbers, kind="stable")]
+    if len(rows) > 1:
+        numbers = layout.NUMBER.of(cells[:, 0][rows])
+        if (numbers[1:] < numbers[:-1]).any():
+            rows = rows[np.argsort(numbers, kind="stable")]
     return cells.take(rows, axis=0)
 
 
 def unpack(pieces: Sequence[Piece]) -> Launches:
     lengths = [len(piece.events) for piece in pieces]
     legends = [piece.legend for piece in pieces]
-    events = np.concatenate([piece.events for piece in pieces]).view(layout.EVENT)[:, 0]
-    columns = _columns(events)
+    words, count = _words(pieces, lengths), sum(lengths)
+    columns = _columns(words)
     columns["process"] = Column.full(np.repeat([each.process for each in legends], lengths))
     has_steps = np.repeat([each.has_steps for each in legends], lengths)
-    columns["step"] = Column(events["step"].astype(np.int64), has_steps)
-    columns["call"] = calls = Column.full(events["call"])
+    columns["step"] = Column(_field(words, "step").astype(np.int64), has_steps)
+    columns["call"] = calls = Column.full(_field(words, "call"))
     noted = any(len(piece.kernels) or piece.legend.errors for piece in pieces)
     columns |= {
-        name: Column.null(len(events), writable=noted)
-        for name in (*TEXT_COLUMNS, "channels", "ready_ns")
+        name: Column.null(count, writable=noted) for name in (*TEXT_COLUMNS, "channels", "ready_ns")
     }
-
-    columns["hidden_ns"] = Column.null(len(events), writable=False)
+    columns["hidden_ns"] = Column.null(count, writable=False)
 
     texts: list[str | None] = []
     kernels, kernel_rows, end = [], [], 0
     for (_, notes, legend), length in zip(pieces, lengths, strict=True):
         first, end = end, end + length
-        calls.values[first:end] = legend.call_cells.searchsorted(calls.values[first:end])
-        calls.values[first:end] += legend.first_call
+        own = calls.values[first:end]
+        np.add(legend.call_cells.searchsorted(own), legend.first_call, out=own)
         if legend.errors:
             # An error's text is written after its event, so a live copy can lack it.
             rows = first + np.flatnonzero(columns["status"].values[first:end] == layout.FAILED)
-            cells, which = np.unique(events["outcome"][rows], return_inverse=True)
+            cells, which = np.unique(_field(words, "outcome")[rows], return_inverse=True)
             columns["error"].put(rows, len(texts) + which)
             texts += [legend.errors.get(cell) for cell in cells.tolist()]
         if len(notes) and length:
@@ -109,21 +113,39 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
     return Launches(columns, texts)
 
 
-def _columns(events: NDArray[Any]) -> dict[str, Column]:
-    stamps, launch_ns = events["stamp"].copy(), events["launch_ns"].copy()
-    flags = stamps.astype(np.uint16)
+def _words(pieces: Sequence[Piece], lengths: Sequence[int]) -> layout.Words:
+    """A row for each word of a cell. A piece is turned while it is in the processor's cache."""
+    words = np.empty((layout.CELL_WORDS, sum(lengths)), np.uint64)
+    return np.concatenate([piece.events.T for piece in pieces], axis=1, out=words)
+
+
+def _field(words: layout.Words, name: str, index: int = 0) -> NDArray[Any]:
+    """Of `layout.EVENT`, as a view. `index` picks from a field that is an array."""
+    kind = layout.EVENT[name].base
+    word, within = divmod(_OFFSETS[name] + index * kind.itemsize, 8)
+    return np.asarray(words[word].view(kind)[within // kind.itemsize :: 8 // kind.itemsize])
+
+
+def _columns(words: layout.Words) -> dict[str, Column]:
+    def integers(name: str, index: int = 0) -> Integers:
+        return _field(words, name, index).astype(np.int64)
 
     def has(flag: layout.Bits) -> NDArray[np.bool_]:
         return np.asarray(flags & np.uint16(flag.mask) != 0)
 
+    def codes(bits: layout.Bits) -> Column:
+        return Column.of_codes(((flags & np.uint16(bits.mask)) >> bits.shift).astype(np.int8))
+
+    stamps, launch_ns = _field(words, "stamp"), integers("launch_ns")
+    flags = stamps.astype(np.uint16)
     columns = {
         "number": Column.full(layout.NUMBER.of(stamps)),
-        "status": Column.full(layout.STATUS.of(stamps)),
-        "timing": Column.full(layout.TIMING.of(stamps)),
+        "status": codes(layout.STATUS),
+        "timing": codes(layout.TIMING),
         "launch_ns": Column.full(launch_ns),
-        "future_taken": Column.full(has(layout.FUTURE_TAKEN)),
-        "seq": Column(events["seq"].astype(np.int64), has(layout.HAS_SEQ)),
-        "source": Column(events["outcome"].astype(np.int64), has(layout.HAS_SOURCE)),
+        "future_taken": codes(layout.FUTURE_TAKEN),
+        "seq": Column(integers("seq"), has(layout.HAS_SEQ)),
+        "source": Column(integers("outcome"), has(layout.HAS_SOURCE)),
     }
     outcome = columns["source"]
     is_count = (outcome.values != layout.NO_CELL) & ~outcome.valid
@@ -131,8 +153,8 @@ def _columns(events: NDArray[Any]) -> dict[str, Column]:
         outcome.values, is_count & (columns["status"].values != layout.FAILED)
     )
     for index, name in enumerate(layout.MOMENTS):
-        offset = events["moment_low"][:, index].astype(np.int64)
-        if (high := events["moment_high"][:, index]).any():
+        offset = integers("moment_low", index)
+        if (high := _field(words, "moment_high", index)).any():
             offset |= high.astype(np.int64) << 32
             coarse = offset >= layout.MICROSECONDS_FLAG
             offset[coarse] = (offset[coarse] - layout.MICROSECONDS_FLAG) * 1000

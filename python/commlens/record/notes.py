@@ -85,8 +85,11 @@ def _agree(kernels: NDArray[Any], rows: Integers, columns: dict[str, Column]) ->
     return np.asarray(fits & (trusted | same) & (kernels["end_ns"] != 0))
 
 
-def read_progress(kernels: NDArray[Any], links: NDArray[Any]) -> list[Progress]:
+def read_progress(kernel_cells: layout.Cells, link_cells: layout.Cells) -> list[Progress]:
     """There are only as many as the process has connections."""
+    if not len(kernel_cells) and not len(link_cells):
+        return []
+    kernels, links = kernel_cells.view(layout.KERNEL)[:, 0], link_cells.view(layout.LINK)[:, 0]
     running = (kernels["running_channels"] != 0) & (layout.IS_DOUBTFUL.of(kernels["stamp"]) == 0)
     rows = [
         Progress(number, channel, status)

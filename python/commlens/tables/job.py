@@ -178,7 +178,7 @@ class Tables:
 
     def in_batches(self, size: int) -> Iterator["Tables"]:
         """Each has about so many of the events, which come by process and then oldest first."""
-        marks, ranks = self.store.marks, [process.rank for process in self.processes]
+        marks = self.store.marks
         lows, highs, room = np.zeros(len(marks), np.int64), np.zeros(len(marks), np.int64), size
         for slot, own in enumerate(marks):
             stride, at = Marks.stride(own.events), 0
@@ -188,13 +188,22 @@ class Tables:
                 highs[slot] = own.numbers[end] if end < len(own.numbers) else NO_BOUND
                 room, at = room - (end - at) * stride, end
                 if room < stride:
-                    yield self._with_events(lows, highs, ranks)
+                    yield self._between(lows, highs)
                     lows[:], highs[:], room = 0, 0, size
-        yield self._with_events(lows, highs, ranks)
+        yield self._between(lows, highs)
 
-    def _with_events(self, lows: Integers, highs: Integers, ranks: list[int]) -> "Tables":
-        launches = frame_of_launches(self.store.excerpt(lows, highs)())
-        return dataclasses.replace(self, store=FrameStore(launches, ranks))
+    def _between(self, lows: Integers, highs: Integers) -> "Tables":
+        return self.with_events(frame_of_launches(self.store.excerpt(lows, highs)()))
+
+    def with_events(self, launches: pl.DataFrame, *, left_out: int = 0) -> "Tables":
+        """The same job, with only these rows of `launches`."""
+        store = FrameStore(launches, [process.rank for process in self.processes])
+        return dataclasses.replace(self, store=store, left_out=left_out)
+
+    @property
+    def event_count(self) -> int:
+        """Of those in the store, which need not be read for this."""
+        return sum(each.events for each in self.store.marks)
 
     def with_hosts(self, launches: pl.LazyFrame) -> pl.LazyFrame:
         """Adds `host` and `unix_ns`. A trace may count its time from any instant."""
@@ -211,18 +220,15 @@ class Tables:
     ) -> pl.DataFrame:
         """The event table, or some of its columns and rows."""
         launches = self.launches[rows]
+        return pl.DataFrame([self._column(launches, name) for name in names])
 
-        def column(name: str) -> pl.Series:
-            if name in launches.columns:
-                return launches[name]
-            if name in ("host", "unix_ns"):
-                return self.with_hosts(launches.lazy().select("process", "launch_ns")).collect()[
-                    name
-                ]
-            if name == "stack":
-                ids = column("stack_id").to_frame()
-                return ids.join(self.stack_frames, "stack_id", "left", maintain_order="left")[name]
-            shared = self.calls[name].gather(launches["call"])
-            return shared.fill_null(launches["source"]) if name == "peer" else shared
-
-        return pl.DataFrame([column(name) for name in names])
+    def _column(self, launches: pl.DataFrame, name: str) -> pl.Series:
+        if name in launches.columns:
+            return launches[name]
+        if name in ("host", "unix_ns"):
+            return self.with_hosts(launches.lazy().select("process", "launch_ns")).collect()[name]
+        if name == "stack":
+            ids = self._column(launches, "stack_id").to_frame()
+            return ids.join(self.stack_frames, "stack_id", "left", maintain_order="left")[name]
+        shared = self.calls[name].gather(launches["call"])
+        return shared.fill_null(launches["source"]) if name == "peer" else shared

@@ -11,8 +11,8 @@ from commlens.tables.job import Tables
 from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable, printable_json
 
-_READ_EVENTS, _BATCH_VALUES = 100_000, 500_000
-_BATCHES_IN_GROUP = 12
+_READ_EVENTS, _BATCH_VALUES = 40_000, 125_000
+_BATCHES_IN_GROUP = 24
 _FORMULA = ("=", "+", "-", "@")
 
 

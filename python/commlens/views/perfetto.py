@@ -1,6 +1,7 @@
 """All ranks on one clock, in the JSON trace format that Perfetto and chrome://tracing open."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.ops import DIRECTION
 from commlens.views.text import printable_json
 
-_BATCH_ROWS = 10_000
+_BATCH_ROWS = 2500
 _THREAD = ["process", "track", "lane"]
 _FIRST_TID = 2**24  # above any pid
 _ARROWS = 8  # from one late rank, to those that waited longest
@@ -38,30 +39,46 @@ def write_perfetto(
 def _rows(
     windows: Iterable[pl.DataFrame], clocks: Callable[[], Iterable[Clock]]
 ) -> Iterator[pl.DataFrame]:
-    tracks = pl.DataFrame(
-        schema=dict.fromkeys(_THREAD, pl.Int64) | {"track": pl.String, "tid": pl.Int64}
-    )
-    origin_s, earlier, first_id = None, None, 0
-    for window in windows:
+    drawing = _Drawing()
+    # No variable holds a window while the next one is made.
+    yield from itertools.chain.from_iterable(map(drawing.add, windows))
+    yield from _names(drawing.tracks.with_columns(pid=pl.col("process") + 1), clocks())
+
+
+class _Drawing:
+    """What one window's rows need to know of the earlier ones."""
+
+    def __init__(self) -> None:
+        schema = dict.fromkeys(_THREAD, pl.Int64) | {"track": pl.String, "tid": pl.Int64}
+        self.tracks = pl.DataFrame(schema=schema)
+        self._origin_s: float | None = None
+        self._earlier: pl.DataFrame | None = None
+        self._first_id = 0
+
+    def add(self, window: pl.DataFrame) -> Iterator[pl.DataFrame]:
         if (own := window.filter("own")).is_empty():
-            continue
-        origin_s = own.select(pl.min("begin")).item() if origin_s is None else origin_s
-        placed = _placed(own, origin_s, earlier)
-        fresh = placed.select(_THREAD).unique(maintain_order=True).join(tracks, _THREAD, "anti")
-        # Perfetto takes pid 0 for the idle process, and a tid to be the same thread in any process.
-        tid = pl.int_range(pl.len(), dtype=pl.Int64) + len(tracks) + _FIRST_TID
-        tracks = pl.concat([tracks, fresh.with_columns(tid=tid)])
-        placed = placed.join(tracks, _THREAD, maintain_order="left")
-        placed = placed.with_columns(pid=pl.col("process") + 1)
+            return
+        if self._origin_s is None:
+            self._origin_s = own.select(pl.min("begin")).item()
+        placed = self._on_tracks(_placed(own, self._origin_s or 0, self._earlier))
         yield from _slices(placed)
 
         # An arrow is drawn with the later of its ends, which may be one window after the other.
         placed = placed.select(*_THREAD, "number", "pid", "tid", "from_ns", "to_ns", "met_ns")
-        both = [placed.with_columns(new=True), *([] if earlier is None else [earlier])]
+        both = [placed.with_columns(new=True), *([] if self._earlier is None else [self._earlier])]
         ends = window.select("process", "number", "index", "match", "op", "late")
-        yield from _arrows(ends.join(pl.concat(both), ["process", "number"]), first_id)
-        earlier, first_id = placed.with_columns(new=False), first_id + 2 * len(window)
-    yield from _names(tracks.with_columns(pid=pl.col("process") + 1), clocks())
+        yield from _arrows(ends.join(pl.concat(both), ["process", "number"]), self._first_id)
+        self._earlier = placed.with_columns(new=False)
+        self._first_id += 2 * len(window)
+
+    def _on_tracks(self, placed: pl.DataFrame) -> pl.DataFrame:
+        """Perfetto takes pid 0 for the idle process, and a tid for one thread in any process."""
+        used = placed.select(_THREAD).unique(maintain_order=True)
+        if len(fresh := used.join(self.tracks, _THREAD, "anti")):
+            tid = pl.int_range(pl.len(), dtype=pl.Int64) + len(self.tracks) + _FIRST_TID
+            self.tracks = pl.concat([self.tracks, fresh.with_columns(tid=tid)])
+        placed = placed.join(self.tracks, _THREAD, maintain_order="left")
+        return placed.with_columns(pid=pl.col("process") + 1)
 
 
 def _placed(events: pl.DataFrame, origin_s: float, earlier: pl.DataFrame | None) -> pl.DataFrame:

@@ -16,7 +16,7 @@ from commlens.errors import InputError
 from commlens.tables.groups import DEFAULT, WORLD
 from commlens.tables.job import Life, Tables
 from commlens.tables.ops import IS_MESSAGE, OPS
-from commlens.tables.store import FrameStore, frame_of_launches
+from commlens.tables.store import frame_of_launches
 from commlens.wording import plural, ranks_text, runs_text
 from commlens.workloads.calls import call_of
 from commlens.workloads.script import Action, Call, Lap, Replayed, Script
@@ -62,7 +62,7 @@ class Plan:
 def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse: bool) -> Plan:
     if gaps := tables.absent_ranks:
         raise InputError(f"there is no usable record of {runs_text('rank', gaps)}")
-    warnings, count = list(tables.warnings), sum(marks.events for marks in tables.store.marks)
+    warnings, count = list(tables.warnings), tables.event_count
     if steps is None or count <= WHOLE_EVENTS:
         _refuse_size(count)
         analysis = in_one_window(tables)
@@ -75,8 +75,7 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
         if timeline.events.ok.all():  # then the rest of the run has no bearing on them
             launches = frame_of_launches(timeline.events.launches)
             running = tuple(replace(each, life=Life.SAVED) for each in tables.processes)
-            store = FrameStore(launches, analysis.arrays.ranks.tolist())
-            tables = replace(tables, store=store, processes=running)
+            tables = replace(tables.with_events(launches), processes=running)
     if steps is not None:
         events = events.filter(pl.col("step").is_between(steps.start, steps.stop - 1))
     _refuse_faults(tables, events)

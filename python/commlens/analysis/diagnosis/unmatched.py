@@ -36,12 +36,19 @@ def find_unmatched(job: Job) -> Iterator[Unmatched]:
 
 
 def _collectives(job: Job, final: set[int]) -> Iterator[Unmatched]:
-    lanes = job.counts.filter(~pl.col("message")).drop_nulls("count").group_by("lane")
-    counts = {
-        lane: dict(zip(*pair, strict=True)) for lane, *pair in lanes.agg("rank", "count").rows()
-    }
     examples = job.events.filter("aligned", ~pl.col("message")).unique("lane")
-    for example in job.rows(examples):
+    sizes = examples.select("lane", size=job.tables.calls["group_size"].gather(examples["call"]))
+    lanes = (
+        job.counts.filter(~pl.col("message"))
+        .drop_nulls("count")
+        .group_by("lane")
+        .agg("rank", "count", ranks=pl.len(), even=pl.min("count") == pl.max("count"))
+        .join(sizes, "lane")
+        .filter(~pl.col("even") | pl.col("ranks").ne_missing(pl.col("size")))
+        .select("lane", "rank", "count")
+    )
+    counts = {lane: dict(zip(*pair, strict=True)) for lane, *pair in lanes.rows()}
+    for example in job.rows(examples.join(lanes, "lane", "semi")):
         by_rank = counts.get(example.lane, {})
         members = [rank for rank in job.members(example) if rank in final]
         least = min((by_rank.get(rank, 0) for rank in members), default=None)

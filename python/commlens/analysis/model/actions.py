@@ -54,6 +54,7 @@ def actions_of(timeline: Timeline, steps: RunSteps) -> Actions:
     launches = order < len(slot)
     waits = np.concatenate([at_once, np.ones(len(later), np.bool_), np.zeros(len(lasts), np.bool_)])
     rows, waits = rows[order], waits[order]
+    del order, at, begin, held_from, held_to, following  # this is the peak of a window's memory
     slot, step = slot[rows], step[np.cumsum(launches) - 1]
 
     unmarked = np.isnan(until)

@@ -142,9 +142,10 @@ def _by_ends(orders: pl.DataFrame, middle: Offsets) -> Iterator[tuple[int, float
     is_anchor = anchor == np.arange(len(anchor))
     ends = ends.with_columns(time=ends_s - is_anchor[clocks] * middle.at(clocks, ends_s))
     aligned = align_times(ends, np.flatnonzero(is_anchor).tolist())
-    for (clock,), fits in aligned.sort("at").group_by("clock"):
-        spread_s = max(3 * float(np.median(fits["spread"].to_numpy())), _TIGHT_S)
-        offsets_s = np.interp(knots_s, fits["at"].to_numpy(), fits["offset"].to_numpy())
+    spread = (3 * pl.col("spread").median()).clip(_TIGHT_S)
+    fits = aligned.sort("at").group_by("clock").agg(spread, "at", "offset")
+    for clock, spread_s, at_s, found_s in fits.iter_rows():
+        offsets_s = np.interp(knots_s, at_s, found_s)
         yield clock, middle.likely_errors_s[anchor[clock]] + spread_s, offsets_s
 
 

@@ -30,7 +30,7 @@ from commlens.analysis.windows.summary import Summary, merge, summarise
 from commlens.record.layout import Pause
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND
-from commlens.workers import Threads, Workers
+from commlens.workers import InTurn, Threads, Workers
 
 
 class Outcome(NamedTuple):
@@ -69,6 +69,8 @@ class WindowedAnalysis:
         if self.steps.source == "inferred":
             steps *= 1 + tables.processes[lead].dropped / counts[lead]
         self.windows = Windows(tables, self.arrays, steps, workers, window_events)
+        if isinstance(workers, Threads):
+            self._workers = workers.for_windows(self.windows.events_in_each)
 
     def of_steps(self, steps: range | None, last: int | None) -> "WindowedAnalysis":
         """The same, of only some steps."""
@@ -123,8 +125,9 @@ class WindowedAnalysis:
         findings = check_job(tables).findings
         if findings and len(self.windows) > 1:
             findings = check_job(digests.excerpt(with_newest=True)).findings
-        # On a thread as the windows were, it gets the memory that they have freed.
-        [verdict] = Threads().map(self._verdict, table, [graphs])
+        # On a thread if the windows were, it gets the memory that they have freed.
+        local = self._workers if isinstance(self._workers, InTurn) else Threads()
+        [verdict] = local.map(self._verdict, table, [graphs])
         return Outcome(summary, verdict, tables, steps, findings)
 
     def only_steps(self, steps: range) -> Timeline:

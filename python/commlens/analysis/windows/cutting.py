@@ -37,6 +37,7 @@ class Windows:
             size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(counts))
             size = WHOLE_EVENTS if counts.sum() <= WHOLE_EVENTS else size
         self._count = max(-(-int(counts.sum()) // size), 1)
+        self.events_in_each = int(counts.sum()) // self._count  # with its margins
         if self._count == 1:
             return
 
@@ -52,6 +53,7 @@ class Windows:
         self._margins = (
             np.ceil(np.maximum(margin, _LEAST_MARGIN) / self._strides).astype(np.int64) + 1
         )
+        self.events_in_each += 2 * int((self._margins * self._strides).sum())
 
         self._fits = self._fit_clocks()
         times_s = self._aligned_marks_s(self._fits)

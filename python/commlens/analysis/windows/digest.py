@@ -4,7 +4,6 @@ Those are the newest events, the last of each call, those that didn't end well, 
 any operation on which ranks differ.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from commlens.analysis.timeline.events import Events
 from commlens.analysis.timeline.lanes import with_source
 from commlens.analysis.timeline.matching import Matches, match_events
 from commlens.tables.job import Tables
-from commlens.tables.store import NO_BOUND, Excerpt, FrameStore, frame_of_launches
+from commlens.tables.store import NO_BOUND, Excerpt, frame_of_launches
 from commlens.workers import Threads, Workers
 
 WHOLE_EVENTS = 400_000  # a run with no more is diagnosed as it is
@@ -152,9 +151,7 @@ class Digests:
                 frame_of_launches(self._tables.store.excerpt(lows, lows * 0 + NO_BOUND)())
             )
         launches = pl.concat(frames).unique(["process", "number"]).sort("process", "number")
-        left_out = sum(each.events for each in self._tables.store.marks) - len(launches)
-        store = FrameStore(launches, self._arrays.ranks.tolist())
-        return dataclasses.replace(self._tables, store=store, left_out=left_out)
+        return self._tables.with_events(launches, left_out=self._tables.event_count - len(launches))
 
     def _thinned(self) -> pl.DataFrame:
         last = pl.col("number") == pl.col("number").max().over("process", "call", "source")
@@ -215,7 +212,7 @@ def _slices(tables: Tables) -> Iterator[Excerpt]:
     """Each has the same share of every process's events, so most ops are whole in one of them."""
     marks = tables.store.marks
     size = max(_SLICE_EVENTS, _LEAST_OF_RANK * len(marks))
-    count = -(-sum(each.events for each in marks) // size)
+    count = -(-tables.event_count // size)
     firsts = np.array([each.numbers[:1].sum() for each in marks])
     spans = np.array([each.numbers[-1:].sum() for each in marks]) - firsts
     for index in range(count):
@@ -230,7 +227,7 @@ def _digest_slice(shared: tuple[RunArrays, Signs], excerpt: Excerpt) -> Digest:
 
 def for_diagnosis(tables: Tables, workers: Workers | None = None) -> Tables:
     """The tables themselves if they are small, and otherwise all that `check_job` needs of them."""
-    if tables.log or sum(each.events for each in tables.store.marks) <= WHOLE_EVENTS:
+    if tables.log or tables.event_count <= WHOLE_EVENTS:
         return tables
     parts, workers = parts_of(tables), workers or Threads()
     arrays = arrays_of(tables, parts)

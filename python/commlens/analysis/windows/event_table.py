@@ -1,6 +1,5 @@
 """A timeline as a table with names in it, for those that show or repeat single events."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from commlens.analysis.timeline.clocks import Clock, Reading, describe_clocks
 from commlens.analysis.windows.analysis import WindowedAnalysis
 from commlens.record.column import Column
 from commlens.tables.job import Tables
-from commlens.tables.store import NO_BOUND, FrameStore, frame_of_launches
+from commlens.tables.store import NO_BOUND, frame_of_launches
 from commlens.workers import InTurn
 
 _FIELDS = [
@@ -31,7 +30,6 @@ def in_one_window(tables: Tables) -> WindowedAnalysis:
 def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
     """`index` is the row, which `late` refers to. Times without `_ns` are seconds on one clock."""
     events, matches, phases = timeline.events, timeline.matches, timeline.phases
-    store = FrameStore(frame_of_launches(events.launches), analysis.arrays.ranks.tolist())
     seen_ns = pl.Series([process.seen_ns for process in analysis.tables.processes], dtype=pl.Int64)
     seen = Column(seen_ns.fill_null(0).to_numpy(), seen_ns.is_not_null().to_numpy())
     integers = {
@@ -52,7 +50,7 @@ def event_table(analysis: WindowedAnalysis, timeline: Timeline) -> pl.DataFrame:
         "seen": timeline.clocks.align(analysis.arrays.clocks, seen)[0][events.slot],
     }
     return (
-        dataclasses.replace(analysis.tables, store=store)
+        analysis.tables.with_events(frame_of_launches(events.launches))
         .events(_FIELDS)
         .hstack(pl.DataFrame(integers).select(pl.when(pl.all() >= 0).then(pl.all())))
         .hstack(pl.DataFrame(floats, nan_to_null=True))
@@ -69,9 +67,12 @@ class EventTables:
         self._readings: list[Reading] = []
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
-        for timeline in map(self.analysis.timeline, range(len(self.analysis.windows))):
-            self._readings += timeline.clocks.readings()
-            yield event_table(self.analysis, timeline)
+        return map(self._table, range(len(self.analysis.windows)))
+
+    def _table(self, window: int) -> pl.DataFrame:
+        timeline = self.analysis.timeline(window)
+        self._readings += timeline.clocks.readings()
+        return event_table(self.analysis, timeline)
 
     def clocks(self) -> tuple[Clock, ...]:
         """Of the windows that have been read."""

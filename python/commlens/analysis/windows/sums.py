@@ -60,11 +60,13 @@ class Pile:
 def sketch(keys: dict[str, Integers], key_row: Integers, values: Floats, *, exact: bool) -> Sums:
     """How often each value occurs, under the keys in its `key_row`. None may be negative."""
     rows = np.flatnonzero(values >= 0)
-    key_row, bits, weights = key_row[rows], np.abs(values[rows]).view(np.int64), np.ones(len(rows))
-    if not exact:
-        distinct = Groups.of(*keys.values())
-        groups = Groups.of(distinct.ids[key_row], bits >> _DROPPED_BITS)
-        key_row, bits = key_row[groups.firsts], bits[groups.firsts] >> _DROPPED_BITS
+    key_row, bits = key_row[rows], np.abs(values[rows]).view(np.int64)
+    if exact:
+        weights = np.ones(len(rows))
+    else:
+        bits >>= _DROPPED_BITS
+        groups = Groups.of(Groups.of(*keys.values()).ids[key_row], bits)
+        key_row, bits = groups.one_of(key_row), groups.one_of(bits)
         bits = np.where(bits > 0, (2 * bits + 1) << (_DROPPED_BITS - 1), 0)
         weights = groups.sizes.astype(np.float64)
     columns = {name: key[key_row] for name, key in keys.items()}

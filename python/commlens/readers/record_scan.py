@@ -1,0 +1,172 @@
+"""Reads a batch of record files, and keeps what the tables need. It may run in another process."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from commlens.errors import InputError
+from commlens.readers.liveness import PATIENCE_S
+from commlens.readers.record_file import (
+    Newest,
+    RecordFile,
+    is_local,
+    open_record,
+    read_image,
+    read_index,
+    read_record,
+)
+from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
+from commlens.readers.record_store import OnDiskRecord
+from commlens.record import layout
+from commlens.record.column import Integers
+from commlens.record.decoding import Record
+from commlens.record.header import Header
+from commlens.record.image import without_events
+from commlens.record.launches import Piece
+from commlens.record.layout import Image
+from commlens.record.stacks import Stack
+from commlens.tables.job import Life, Process
+from commlens.tables.schemas import lines_of
+from commlens.tables.store import Marks
+from commlens.wording import plural
+
+_LEAST_LEFT_ON_DISK = 300  # events; fewer are not worth opening the file again for
+
+Batch = Sequence[tuple[RecordFile, Life]]
+
+
+class Options(NamedTuple):
+    directory: Path  # that relative paths start from, since a worker has another
+    newest: Newest | None
+    lazy: bool  # the events of a process that has ended stay in its file
+
+
+class ScannedRecord(NamedTuple):
+    process: Process
+    events: Piece | OnDiskRecord
+    marks: Marks
+    read_ranges: Callable[[], pl.DataFrame]
+    read_image: Callable[[], Image]
+    late_import: bool
+    generation: int  # of its newest world
+    is_counted: bool  # its totals cover all its events
+
+
+@dataclass
+class Scan:
+    """The rows are those of all its records, in their order."""
+
+    records: list[ScannedRecord] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    calls: bytearray = field(default_factory=bytearray)  # these two as JSON Lines
+    totals: bytearray = field(default_factory=bytearray)
+    steps: list[Integers] = field(default_factory=list)  # rank, step and end_ns
+    optimizer_steps: list[Integers] = field(default_factory=list)
+    progress: list[tuple[Any, ...]] = field(default_factory=list)
+    members: dict[str, tuple[range, ...]] = field(default_factory=dict)
+    stacks: dict[int, Stack] = field(default_factory=dict)
+
+
+def scan_batch(options: Options, batch: Batch) -> Scan:
+    scan = Scan()
+    for file, life in batch:
+        path = file.path if file.path.is_absolute() else options.directory / file.path
+        try:
+            record, scanned = _read(dataclasses.replace(file, path=path), life, options)
+        except InputError as error:
+            scan.warnings.append(str(error).replace(str(path), str(file.path), 1))
+            continue
+        if record.damaged:
+            left_out = plural(record.damaged, "event")
+            scan.warnings.append(f"{file.path} is damaged: {left_out} left out")
+        rank = record.header.rank
+        scan.records.append(scanned)
+        scan.calls += lines_of(record.calls)
+        scan.totals += lines_of(record.totals)
+        scan.steps.append(np.array([record.steps * 0 + rank, record.steps, record.step_ends_ns]).T)
+        scan.optimizer_steps.append(optimizer_rounds(rank, record.ranges))
+        scan.progress += [(rank, *row) for row in record.progress]
+        scan.members |= {each.id: each.member_runs for each in record.groups if each.member_runs}
+        scan.stacks |= record.stacks
+    if scan.records:  # one array is quicker to send than hundreds
+        scan.steps = [np.concatenate(scan.steps)]
+        scan.optimizer_steps = [np.concatenate(scan.optimizer_steps)]
+    return scan
+
+
+def _read(file: RecordFile, life: Life, options: Options) -> tuple[Record, ScannedRecord]:
+    path, final = file.path, not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
+    may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
+    index = read_index(file) if may_stay else None
+    source, record = _read_latest(file, life, options.newest) if index is None else (path, index)
+    events: Piece | OnDiskRecord = record.piece
+    header, process = record.header, _process(record, life)
+    ranges = functools.partial(ranges_frame, header.rank, record.ranges, record.range_names)
+    if record.zones is not None:
+        events = OnDiskRecord(path, header.record_bytes, record.zones, record.piece.legend)
+        ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
+    image: Callable[[], Image] = functools.partial(read_image, str(source))
+    is_in_memory = options.newest is None and isinstance(events, Piece)
+    if is_in_memory and (process.is_sampled or record.set_up.last):
+        image = without_events(record.image).view
+    marked = record.piece.events[:: Marks.stride(len(record))]
+    return record, ScannedRecord(
+        process=process,
+        events=events,
+        marks=Marks(len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)),
+        read_ranges=ranges,
+        read_image=image,
+        late_import=header.late_import,
+        generation=max((group.generation for group in record.groups), default=0),
+        is_counted=bool(record.totals) or not header.events,
+    )
+
+
+def _read_latest(file: RecordFile, life: Life, last: Newest | None) -> tuple[Path, Record]:
+    """The kernel flushes a dead process's record, which then knows more than its mirror."""
+    original = file.path.with_suffix("")
+    if file.is_mirror and (life is not Life.RUNNING or not file.path.exists()):
+        try:
+            if (newer := open_record(original)).header.heartbeat_ns >= file.header.heartbeat_ns:
+                return original, read_record(newer, last)
+        except InputError:
+            pass  # its host went down with it
+    return file.path, read_record(file, last)
+
+
+def _process(record: Record, life: Life) -> Process:
+    header = record.header
+    lags = header.is_being_kept
+    local = is_local(header)
+    if lags and local and life is Life.RUNNING and _is_stale(header):
+        life = Life.SAVED
+    return Process(
+        rank=header.rank,
+        host=header.host,
+        clock=f"{header.boot_id or header.host} {header.time_namespace_offset_ns}",
+        life=Life.EXITED if header.state == layout.State.EXITED else life,
+        pid=header.pid,
+        exit_code=header.exit_code,
+        seen_ns=header.heartbeat_ns,
+        unix_offset_ns=header.unix_offset_ns,
+        steps=header.steps,
+        dropped=record.dropped,
+        pause=header.pause,
+        sampling=header.sampling,
+        world_size=header.world_size,
+        rendezvous=header.rendezvous,
+        set_up=record.set_up,
+        lag_s=header.keep_period_ns / 1e9 * lags,
+        is_silent=lags and not local and life is Life.KILLED,
+    )
+
+
+def _is_stale(header: Header) -> bool:
+    return time.time_ns() - header.heartbeat_unix_ns > PATIENCE_S * 1e9
