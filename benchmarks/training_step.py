@@ -1,7 +1,9 @@
 """What recording adds to a real step of two Gloo ranks, under FSDP2 and under Trainer.
 
-Within one job, runs of a few steps are recorded or not in turn, with stacks and the sampler. Each
-rank has one core, which our threads must share with it. Fails if the cost is surely above 0.5%.
+Within one job, steps are recorded or not in turn, with stacks and the sampler. Each rank has one
+core, which our threads must share with it. Fails if the cost is surely above 0.5%.
+
+The heartbeat and the keeper go on in both kinds of step, so their share of a core is given apart.
 """
 
 import argparse
@@ -9,37 +11,36 @@ import os
 import tempfile
 import time
 from multiprocessing.queues import SimpleQueue
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import commlens
+from commlens.readers.record_file import open_record
 from paired import Difference, Rounds, typical_us
 from targets import require
 
-RANKS, LIMIT, STEPS_IN_TURN, WARM_UP = 2, 0.005, 4, 6
+RANKS, LIMIT, WARM_UP = 2, 0.005, 200
+EAGER_S = 120  # after which the sampler has the pace that it keeps in a long run
 
 
 class Turns:
     """Off, on, on, off, and so on, so that a drift of the machine's speed cancels."""
 
     def __init__(self, pairs: int) -> None:
-        self.steps = (2 * pairs + WARM_UP) * STEPS_IN_TURN
+        self.steps = 2 * pairs + WARM_UP
         self.times: dict[bool, Rounds] = {False: [], True: []}
         self._done, self._began_ns = 0, 0
 
     def step_ended(self) -> None:
         self._done += 1
-        turn, within = divmod(self._done, STEPS_IN_TURN)
-        if within == 0:
-            now_ns = time.perf_counter_ns()
-            if turn > WARM_UP:
-                self.times[commlens.is_enabled()].append(
-                    [(now_ns - self._began_ns) // STEPS_IN_TURN]
-                )
-            commlens.enable() if (turn - WARM_UP) % 4 in (1, 2) else commlens.disable()
-            self._began_ns = time.perf_counter_ns()
+        if self._done > WARM_UP:
+            self.times[commlens.is_enabled()].append([time.perf_counter_ns() - self._began_ns])
+        recorded = self._done < WARM_UP or (self._done - WARM_UP) % 4 in (1, 2)
+        commlens.enable() if recorded else commlens.disable()
+        self._began_ns = time.perf_counter_ns()
 
 
 class Model(nn.Module):
@@ -93,15 +94,36 @@ def trainer(turns: Turns, directory: str) -> None:
     job.train()
 
 
+def background_cpu_s(directory: str, rank: int) -> dict[str, float]:
+    """Of this rank's own threads and process, so far."""
+    [record] = Path(directory).glob(f"rank-{rank}.*")
+    tasks = [
+        *Path("/proc/self/task").iterdir(),
+        Path(f"/proc/{open_record(record).header.keeper_pid}"),
+    ]
+    names = {"commlens-sample": "sampler", "commlens": "heartbeat", "commlens-keeper": "keeper"}
+    return {
+        names[name]: int((task / "schedstat").read_text().split()[0]) / 1e9
+        for task in tasks
+        if (name := (task / "comm").read_text().strip()) in names
+    }
+
+
 def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=RANKS)
+    time.sleep(EAGER_S)
     met = {}
     for job in (fsdp2, trainer):
+        began_s, before_s = time.monotonic(), background_cpu_s(directory, rank)
         job(turns := Turns(pairs), directory)
+        shares = (
+            f"{name} {(cpu_s - before_s[name]) / (time.monotonic() - began_s):.2%}"
+            for name, cpu_s in background_cpu_s(directory, rank).items()
+        )
         step_us = typical_us(turns.times[False])
         added = Difference.between(turns.times[True], turns.times[False])
         met[f"{job.__name__} within {LIMIT:.1%}"] = (
@@ -110,7 +132,7 @@ def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
         if rank == 0:
             print(
                 f"{job.__name__}, {step_us / 1e3:.1f} ms a step: {added.median_us / step_us:+.2%} "
-                f"+-{added.error_us / step_us:.2%}",
+                f"+-{added.error_us / step_us:.2%}; of a core: {', '.join(shares)}",
                 flush=True,
             )
     dist.destroy_process_group()
@@ -120,7 +142,7 @@ def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=1000, help="of turns; an even number")
+    parser.add_argument("--pairs", type=int, default=4000, help="of steps; an even number")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         os.environ.update(COMMLENS_DIR=directory, GLOO_SOCKET_IFNAME="lo")

@@ -15,6 +15,7 @@
 #include "process/recorder.h"
 #include "process/thread_times.h"
 #include "process/threads.h"
+#include "python/sampler_pace.h"
 #include "python/stack_reader.h"
 #include "record/background.h"
 #include "record/clock.h"
@@ -22,10 +23,6 @@
 namespace commlens::python {
 namespace {
 
-constexpr int64_t kPeriodNs = 10'000'000;
-// Of a core. Where a look costs more than that allows, as with many busy threads, looks get rarer.
-constexpr double kMostCpuShare = 0.009;
-constexpr double kLooksAveraged = 64;
 constexpr int kLooksPerListing = 10;  // for the threads that C++ starts, which declare nothing
 constexpr int kNamings = 3;
 
@@ -40,17 +37,22 @@ class Sampler {
     std::minstd_rand random(gettid());
     std::uniform_real_distribution spread(0.5, 1.5);
     int64_t cpu_ns = record::readClockNs(CLOCK_THREAD_CPUTIME_ID);
-    double cost_ns = 0;
+    const int64_t began_ns = looked_ns_;
+    SamplerPace pace;
+    bool enabled = false;
     uint64_t declared = 0;
     for (int64_t looks = 0; !writer_.hasExited(); ++looks) {
-      const double period_ns = std::max<double>(kPeriodNs, cost_ns / kMostCpuShare);
+      const double period_ns = pace.periodNs(looked_ns_ - began_ns);
       if (const uint64_t before = std::exchange(declared, threadsDeclared());
           declared != before || looks % kLooksPerListing == 0) {
         list();
       }
-      look(static_cast<int64_t>(period_ns));
+      const bool was_enabled = std::exchange(enabled, Recorder::get().enabled());
+      look(enabled, static_cast<int64_t>(period_ns));
       const int64_t before_ns = std::exchange(cpu_ns, record::readClockNs(CLOCK_THREAD_CPUTIME_ID));
-      cost_ns += (static_cast<double>(cpu_ns - before_ns) - cost_ns) / kLooksAveraged;
+      if (enabled && was_enabled) {
+        pace.noteLook(cpu_ns - before_ns, waitedNs());
+      }
       std::this_thread::sleep_for(
           std::chrono::duration<double, std::nano>(period_ns * spread(random)));
     }
@@ -80,9 +82,8 @@ class Sampler {
     }
   }
 
-  void look(int64_t period_ns) {
+  void look(bool enabled, int64_t period_ns) {
     const int64_t now_ns = record::nowNs();
-    const bool enabled = Recorder::get().enabled();
     samples_.clear();
     for (auto& [id, watched] : watched_) {
       record::Sample sample{.thread = id};
@@ -102,6 +103,15 @@ class Sampler {
     std::erase_if(watched_, [](const auto& each) { return each.second.state == nullptr; });
   }
 
+  /// For a CPU, by all threads between the last two looks.
+  [[nodiscard]] int64_t waitedNs() const {
+    int64_t wait_ns = 0;
+    for (const record::Sample& sample : samples_) {
+      wait_ns += sample.wait_ns;
+    }
+    return wait_ns;
+  }
+
   void read(Watched& watched, int64_t cpu_ns, record::Sample& sample) {
     if (!reader_.peekAgain({.state = watched.state, .id = sample.thread}, watched.seen)) {
       return;
@@ -113,7 +123,8 @@ class Sampler {
     }
     const std::optional<int64_t> wait_ns = watched.times.waitNs();
     // A new thread has had all its time since the last look, in about half of that interval.
-    sample.cpu_ns = watched.cpu_ns ? cpu_ns - *watched.cpu_ns : std::min(2 * cpu_ns, kPeriodNs);
+    sample.cpu_ns =
+        watched.cpu_ns ? cpu_ns - *watched.cpu_ns : std::min(2 * cpu_ns, SamplerPace::kPeriodNs);
     sample.wait_ns = wait_ns && watched.wait_ns ? *wait_ns - *watched.wait_ns : 0;
     watched.cpu_ns = cpu_ns;
     watched.wait_ns = wait_ns;

@@ -29,7 +29,8 @@ endif()
 # What needs no torch can be built whole under each sanitizer.
 function(add_core_test name sanitizers)
   add_executable(${name}
-    writer_test.cpp timer_test.cpp plugin_test.cpp ../simulation/nccl.cpp ${core_sources})
+    writer_test.cpp timer_test.cpp plugin_test.cpp sampler_pace_test.cpp ../simulation/nccl.cpp
+    ${core_sources})
   target_compile_options(${name} PRIVATE
     -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
     $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-subobject-linkage>) # the fence is for other processes
