@@ -20,16 +20,19 @@ BIN := $(abspath $(VENV))/bin
 GOOGLETEST ?= $(abspath $(BUILD))/googletest
 GPU_KIT := $(abspath $(BUILD))/gpu-kit
 export BUILD
+# pip is told not to compile all of torch, so Python must be free to cache what is imported.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL = $(BIN)/pip install --quiet --no-compile
 export GLOO_SOCKET_IFNAME ?= lo
 
-QUICK_TESTS = tests/unit tests/backends tests/distributed
+SIDE_BY_SIDE = -m 'not slow and not timed' --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
 	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
-.PHONY: demo test test-cpp test-python test-system test-slow test-frameworks test-mpi test-gpu test-backend
-.PHONY: test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
+.PHONY: demo test test-cpp test-python test-timed test-system test-slow test-frameworks test-mpi test-gpu
+.PHONY: test-backend test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
 	rm -rf $(BUILD)/demo
@@ -40,12 +43,14 @@ demo: hook
 test: test-cpp test-python
 
 test-cpp: native-tests
-	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300
+	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300 \
+		--parallel $(JOBS)
 
 test-python: native-tests
-	$(BIN)/pytest -m 'not slow and not alone' $(QUICK_TESTS) --numprocesses $(JOBS) --maxprocesses 4 \
-		--dist loadfile
-	$(BIN)/pytest -m 'not slow and alone' tests/distributed
+	$(BIN)/pytest $(SIDE_BY_SIDE) tests/unit tests/backends tests/distributed
+
+test-timed: hook
+	$(BIN)/pytest -m 'not slow and timed' tests/distributed
 
 test-system: hook
 	$(BIN)/pytest -m 'not slow and not frameworks' tests/system
@@ -55,7 +60,8 @@ test-torch: hook $(GOOGLETEST)
 	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
 	$(BIN)/cmake --build $(BUILD)/cpp --target backend_test simulated_torch
 	$(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_gloo --output-on-failure --timeout 300
-	$(BIN)/pytest -m 'not slow' tests/backends tests/distributed
+	$(BIN)/pytest $(SIDE_BY_SIDE) tests/backends tests/distributed
+	$(BIN)/pytest -m 'not slow and timed' tests/distributed
 
 test-slow: hook
 	$(BIN)/pytest -m slow
@@ -124,15 +130,15 @@ native-tests: hook $(GOOGLETEST)
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[test]'
+	$(PIP_INSTALL) '$(TORCH)' -e '.[test]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.installed
-	$(BIN)/pip install --quiet -e '.[lint]'
+	$(PIP_INSTALL) -e '.[lint]'
 	touch $@
 
 $(VENV)/.frameworks: $(VENV)/.installed
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[test-frameworks]'
+	$(PIP_INSTALL) '$(TORCH)' -e '.[test-frameworks]'
 	touch $@
 
 $(GOOGLETEST):

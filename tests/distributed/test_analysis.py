@@ -15,7 +15,7 @@ import commlens
 from commlens.views.terminal import report_text
 from support import cli
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 STEPS = 8
 DELAY_S = 0.15

@@ -19,7 +19,7 @@ from commlens.workloads.options import OPS, BenchOptions
 from commlens.workloads.world import slowest_s
 from support import cli
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 QUICK = ["-b", "3K", "-e", "48K", "--warmup", 1, "--repeats", 3]
 MODEL = """

@@ -15,7 +15,7 @@ from support import caused_jobs, slow_jobs
 from support.caused_jobs import KINDS, Injection
 from support.cli import source_of
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 
 def job(*injections, steps=12, **options):

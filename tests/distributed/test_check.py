@@ -19,7 +19,7 @@ from support.cli import source_of
 from support.hung_jobs import FOR_EVER_S, STUCK_S
 from support.ranks import wait_until
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 
 def all_reduce(size=4, dtype=torch.float32, **options):

@@ -10,7 +10,7 @@ from torch.profiler import profile, schedule, tensorboard_trace_handler
 import commlens
 from support.ranks import wait_until
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 STEPS, DELAY_S = 6, 0.1
 

@@ -13,7 +13,7 @@ from support import cli
 from support.every_op import run_every_op
 from support.training import train_ddp, train_fsdp, train_pipeline
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 SAME = ["rank", "op", "group", "group_size", "bytes", "peer", "root", "tag", "dtype", "step"]
 

@@ -18,7 +18,7 @@ from commlens.views.terminal import report_text
 from support.cli import commlens_cli
 from support.slow_jobs import Layers, train
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.timed
 
 STEPS = 12
 

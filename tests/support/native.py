@@ -23,6 +23,12 @@ def compile_library(output, sources, *flags):
     return output
 
 
+def as_one_source(path, sources):
+    """Parsing the headers is most of a compilation."""
+    path.write_text("".join(f'#include "{each}"\n' for each in sources))
+    return path
+
+
 def on_this_host(*, alive):
     """The identity of a record whose process the kernel knows, or doesn't."""
     return {
@@ -65,9 +71,9 @@ class Writers:
     def __init__(self, directory, *flags):
         names = ["definitions", "ring", "sample_log", "stack", "storage", "totals", "writer"]
         sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
-        self.path = compile_library(
-            directory / "shim.so", [*sources, ROOT / "tests/support/writer_shim.cpp"], *flags
-        )
+        sources.append(ROOT / "tests/support/writer_shim.cpp")
+        whole = as_one_source(directory / "shim.cpp", sources)
+        self.path = compile_library(directory / "shim.so", [whole], *flags)
 
     def open(self, directory, **options):
         return Writer(self.path, directory, **options)

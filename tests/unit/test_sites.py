@@ -48,11 +48,9 @@ def build(tmp_path_factory):
     def common(flags):
         folders = (cli.ROOT / "csrc" / name for name in ("record", "process", "python"))
         sources = {path for folder in folders for path in folder.glob("*.cpp")} - {FRAMES}
-        whole = tmp_path_factory.mktemp("probe") / "whole.cpp"
-        whole.write_text(
-            "".join(
-                f'#include "{path}"\n' for path in (*sorted(sources), SUPPORT / "site_probe.cpp")
-            )
+        whole = native.as_one_source(
+            tmp_path_factory.mktemp("probe") / "whole.cpp",
+            [*sorted(sources), SUPPORT / "site_probe.cpp"],
         )
         return native.compile_library(
             whole.with_suffix(".o"), [whole], "-c", f'-DKEEPER="{keeper}"', *flags
