@@ -1,6 +1,7 @@
 """The monitor on simulated records, and the pairing of hosts."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 import commlens
 from commlens.monitor.looking import Monitor
 from commlens.monitor.pace import SlowerSteps
+from commlens.monitor.status import status_of
 from commlens.readers.record_file import Newest, open_record, read_record
+from commlens.readers.sources import read_tables
 from commlens.record.events import events_of
 from commlens.tables.bench import Pair
 from commlens.views.metrics import Metrics
@@ -53,6 +56,21 @@ def test_a_tail_has_the_newest_events_however_often_the_record_wrapped(
     file = open_record(writer.path)
     whole, tail = (events_of(read_record(file, each)) for each in (None, Newest(wanted, True)))
     assert min(wanted, len(whole)) <= len(tail) and whole[len(whole) - len(tail) :] == tail
+
+
+@pytest.mark.parametrize(
+    ("alive", "seen_ms", "place"),
+    [(True, 130, (True, 0.03)), (True, 170, (False, 0.02)), (False, 130, (False, 0))],
+)
+def test_a_running_rank_is_shown_where_it_was_when_last_seen(
+    writers, tmp_path, alive, seen_ms, place
+):
+    writer = writers.open(tmp_path, **on_this_host(alive=alive))
+    for seq, launch_ms in enumerate((0, 100), 1):
+        writer.run(seq=seq, launch_ns=launch_ms * 10**6, duration_ns=50 * 10**6)
+    writer.leave(seen_ms * 10**6, unix_offset_ns=time.time_ns())
+    [rank] = status_of(read_tables([tmp_path]), 10).ranks
+    assert (rank.in_op, rank.age_s) == place
 
 
 def test_the_series_are_few_and_name_the_slow_host(writers, tmp_path):

@@ -1,6 +1,7 @@
 """A job at this moment: where each rank is, and how the last steps went."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
@@ -78,26 +79,7 @@ def status_of(
     recent = recent.fill_nan(None)
     figures = {process: rest for process, *rest in recent.drop("blocked").rows()}
 
-    names = ["process", "op", "group", "where", "status", "async_op", "future_taken"]
-    events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
-    in_op = ((pl.col("status") == "pending") & MAY_BLOCK).fill_null(False)
-    current = pl.concat(
-        [
-            events.filter(in_op).unique("process", keep="first"),
-            events.unique("process", keep="last"),
-        ]
-    )
-    current = current.unique("process", keep="first").select(
-        "process",
-        "op",
-        "group",
-        "where",
-        in_op.alias("in_op"),
-        pl.coalesce("end_ns", "blocked_start_ns", "launch_ns"),
-    )
-    places = {process: rest for process, *rest in current.rows()}
-
-    ranks = []
+    places, ranks = _places(tables), []
     for process in tables.processes:
         step, busbw, share = figures.get(process.rank, (None, None, None))
         op, group, where, inside, since_ns = places.get(
@@ -124,3 +106,28 @@ def status_of(
     return LiveStatus(
         tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows())
     )
+
+
+def _places(tables: Tables) -> dict[int, list[Any]]:
+    """By process: the op, its group and line, whether the rank is in it, and since when.
+
+    A running rank's events are read a moment after it was last seen, and may have ended by then.
+    """
+    names = ["process", "op", "group", "where", "status", "async_op", "future_taken"]
+    events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
+    running = {each.rank: each.seen_ns for each in tables.processes if each.life is Life.RUNNING}
+    seen_ns = pl.col("process").replace_strict(running, default=None, return_dtype=pl.Int64)
+    began_ns = pl.coalesce("blocked_start_ns", "launch_ns")
+    was_open = (began_ns <= seen_ns) & (seen_ns < pl.col("end_ns"))
+    in_op = (((pl.col("status") == "pending") | was_open) & MAY_BLOCK).fill_null(False)
+    events = events.with_columns(in_op=in_op)
+    current = pl.concat(
+        [
+            events.filter("in_op").unique("process", keep="first"),
+            events.unique("process", keep="last"),
+        ]
+    )
+    since_ns = pl.when("in_op").then(began_ns).otherwise(pl.coalesce("end_ns", began_ns))
+    current = current.unique("process", keep="first")
+    rows = current.select("process", "op", "group", "where", "in_op", since_ns).rows()
+    return {process: rest for process, *rest in rows}
