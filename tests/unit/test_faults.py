@@ -133,3 +133,20 @@ def test_a_report_in_windows_finds_the_slip_too(writers, tmp_path):
     report = commlens.load(tmp_path, window=1000).report()
     assert report.windows > 3
     assert [(each.field, each.ranks) for each in report.findings] == [("count", (5,))]
+
+
+@pytest.mark.parametrize(("seen_ms", "blamed"), [(125, ("missing", (2,))), (105, ("dead", (0,)))])
+def test_a_rank_that_was_alive_after_a_connection_broke_did_not_break_it_by_dying(
+    writers, tmp_path, seen_ms, blamed
+):
+    ms = 10**6
+    killed, cut_off = (writers.open(tmp_path, rank=rank, world_size=3) for rank in (0, 1))
+    for writer in (killed, cut_off):
+        writer.run(seq=1)
+    killed.begin(seq=2, launch_ns=100 * ms)
+    cut_off.run(seq=2, launch_ns=100 * ms, duration_ns=10 * ms, error="Connection closed by peer")
+    killed.leave(seen_ms * ms)
+    cut_off.leave(118 * ms, exit_code=1)
+    assert [(each.kind, each.ranks) for each in commlens.load(tmp_path).check().findings] == [
+        blamed
+    ]

@@ -10,6 +10,7 @@ from commlens.tables.job import Life
 
 _TEARDOWN_S = 2.0  # how far apart ranks that raised the same exception may exit
 _SWEEP_S = 1.0  # how long a launcher takes to end all its ranks
+_NEVER_NS = 2**63
 
 
 def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) -> set[int]:
@@ -31,11 +32,21 @@ def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) 
             return -2
         return (job.end_s(rank) - job.end_s(earlier)) / job.slack_s(rank, earlier)
 
+    failures_ns: dict[str, int] = {}  # the first on each clock
+    for rank in cut_off:
+        clock, end_ns = job.processes[rank].clock, waits[rank].row.end_ns or _NEVER_NS
+        failures_ns[clock] = min(end_ns, failures_ns.get(clock, _NEVER_NS))
+
+    def outlived_a_failure(rank: int) -> bool:
+        """Then its death didn't cause that. A heartbeat is exact as a sign of life."""
+        process = job.processes[rank]
+        return (process.seen_ns or 0) > failures_ns.get(process.clock, _NEVER_NS)
+
     def follows_another(rank: int) -> bool:
         if lag(rank, first_stuck) > -1:
             return True
         if job.life(rank) is Life.KILLED:
-            return max(lag(rank, first), lag(rank, first_cut_off)) > 1
+            return max(lag(rank, first), lag(rank, first_cut_off)) > 1 or outlived_a_failure(rank)
         # An exit is marked after a long teardown, in which peers may notice and leave first.
         alike = job.processes[rank].exit_code == job.processes[suspects[0]].exit_code
         soon = job.end_s(rank) - job.end_s(suspects[0]) < _TEARDOWN_S
