@@ -1,5 +1,6 @@
 """Tells the hook what only Python knows. No collective is patched."""
 
+import atexit
 import contextlib
 import functools
 import multiprocessing.util
@@ -11,7 +12,15 @@ from typing import Any, NoReturn
 import torch
 import typing_extensions
 
-from commlens.capture import groups, nccl_plugin, optimizers, set_up, settings, threads
+from commlens.capture import (
+    gloo_workers,
+    groups,
+    nccl_plugin,
+    optimizers,
+    set_up,
+    settings,
+    threads,
+)
 from commlens.errors import warn
 
 NEWEST_TESTED_TORCH = (2, 16)
@@ -27,6 +36,7 @@ def attach(extension: Any) -> None:
     _guard_profiler_stop(extension)
     _mark_hard_exits(extension)
     _settle_forked_workers(extension)
+    atexit.register(gloo_workers.wait_until_idle)
     c10d_file = torch.distributed.distributed_c10d.__file__
     paths = map(os.fsencode, (_STANDARD_LIBRARY, c10d_file))
     extension.install([os.fsencode(path) for path in _plumbing()], *paths)
