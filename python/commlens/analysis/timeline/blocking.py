@@ -113,6 +113,8 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
 
     latest = last_until(events.slot, times.ready, events.slot[lasts], burst_end)
-    free_until = np.fmax(times.ready[latest], times.blocked_end[latest])
+    # A wait that only begins after the burst, as for DDP's map of used parameters, rules out none.
+    seen_until = only(times.blocked_start[latest] < burst_end, times.blocked_end[latest])
+    free_until = np.fmax(times.ready[latest], seen_until)
     held = (latest >= 0) & (free_until < burst_end) & (step[latest] == step[lasts])
     return lasts[held], free_until[held], burst_end[held]
