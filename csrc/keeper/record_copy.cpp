@@ -68,7 +68,8 @@ void RecordCopy::reserveAhead() {
   auto& live = *reinterpret_cast<Header*>(record_.data());
   const size_t wanted =
       std::min(bytesOfCells(std::atomic_ref(live.cursor)) + kAheadBytes, record_.limitBytes());
-  while (file_bytes_ < wanted && handover_.refusal == 0) {
+  // Growing a truncated file would hide the hole. The next update mends it.
+  while (file_bytes_ < wanted && handover_.refusal == 0 && !isTruncated()) {
     const size_t bytes = std::min(file_bytes_ + kStepBytes, record_.limitBytes());
     const auto error = allocate(file_.get(), file_bytes_, bytes);
     handover_.granted_bytes = file_bytes_ = error ? file_bytes_ : bytes;
@@ -102,9 +103,28 @@ Header RecordCopy::takeChanges() {
   return header;
 }
 
+bool RecordCopy::isTruncated() const {
+  // If it is emptied while we write, our write makes it long again. But the magic stays away.
+  decltype(Header::magic) magic{};
+  checked(pread(file_.get(), magic.data(), magic.size(), 0));
+  return std::cmp_less(statusOf(file_).st_size, file_bytes_) ||
+         (wrote_magic_ && magic != header_.magic);
+}
+
 void RecordCopy::update(Keeping keeping) {
-  if (std::cmp_less(statusOf(file_).st_size, file_bytes_)) {  // somebody has truncated it
+  writeChanges(keeping);
+  if (keeping == Keeping::kFinal) {
+    if (isTruncated()) {  // no later update will notice
+      writeChanges(keeping);
+    }
+    checked(ftruncate(file_.get(), static_cast<off_t>(bytesOfCells(header_.cells))));
+  }
+}
+
+void RecordCopy::writeChanges(Keeping keeping) {
+  if (isTruncated()) {
     file_bytes_ = taken_turn_ = 0;
+    wrote_magic_ = false;
   }
   const Header header = takeChanges();
   const size_t bytes = bytesOfCells(header.cells);
@@ -133,9 +153,6 @@ void RecordCopy::update(Keeping keeping) {
   round_ += round_ == 0 ? 2 : round_ % 2;
   header_ = header;
   writeHeader(keeping);
-  if (keeping == Keeping::kFinal) {
-    checked(ftruncate(file_.get(), static_cast<off_t>(bytes)));
-  }
 }
 
 void RecordCopy::write(std::span<const std::byte> bytes, size_t offset) const {
@@ -156,7 +173,9 @@ void RecordCopy::writeHeader(Keeping keeping) {
   }
   header_.keeping = keeping;
   header_.copy_round = round_;
-  write(std::as_bytes(std::span(&header_, 1)), 0);
+  const size_t from = wrote_magic_ ? sizeof(Header::magic) : 0;
+  write(std::as_bytes(std::span(&header_, 1)).subspan(from), from);
+  wrote_magic_ = true;
   if (flush_) {
     checked(fdatasync(file_.get()));
   }

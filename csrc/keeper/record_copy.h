@@ -29,7 +29,9 @@ class RecordCopy {
   void update(Keeping keeping);
 
  private:
+  [[nodiscard]] bool isTruncated() const;
   [[nodiscard]] Header takeChanges();
+  void writeChanges(Keeping keeping);
   void write(std::span<const std::byte> bytes, size_t offset) const;
   void writeHeader(Keeping keeping);
 
@@ -38,6 +40,7 @@ class RecordCopy {
   std::filesystem::path path_;
   Descriptor file_;
   bool flush_ = false;
+  bool wrote_magic_ = false;  // only once, so that its absence shows that the file was emptied
   size_t file_bytes_ = 0;
   uint64_t round_ = 0;
   Header header_{};                             // as the file has it

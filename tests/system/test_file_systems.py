@@ -1,5 +1,6 @@
 """Whatever becomes of the directory or its files, the job goes on."""
 
+import contextlib
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 import commlens
+from commlens.errors import InputError
 from commlens.readers.record_file import open_record
 from commlens.record.layout import Keeping
 from support import cli
@@ -51,8 +53,12 @@ class Job:
     def file(self):
         return open_record(wait_until(lambda: next(self.directory.glob("rank-*"), None)))
 
+    def is_saved(self):
+        with contextlib.suppress(InputError):  # a truncated file isn't written again at once
+            return self.file.header.keeping is Keeping.FINAL
+
     def saved_events(self):
-        wait_until(lambda: self.file.header.keeping is Keeping.FINAL)
+        wait_until(self.is_saved)
         return len(commlens.load(self.directory).events)
 
 
@@ -104,6 +110,28 @@ def test_a_truncated_record_is_written_again(tmp_path):
     job.run(3000)
     assert job.end() == []
     assert job.saved_events() == 6000
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(0,), (20_000,), (0, 4 << 20)],
+    ids=["emptied", "shortened", "emptied-and-grown-again-by-a-write-under-way"],
+)
+def test_a_record_that_outgrows_its_truncated_file_is_written_again(tmp_path, sizes):
+    job = Job(tmp_path)
+    job.run(3000)
+    wait_until(lambda: job.file.header.events == 3000)
+    path, keeper = job.file.path, job.file.header.keeper_pid
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        job.run(6000)  # so that the keeper's next move is to set more space aside
+        for size in sizes:
+            os.truncate(path, size)
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    wait_until(lambda: path.stat().st_size > 20_000)
+    assert job.end() == []
+    assert job.saved_events() == 9000
 
 
 def test_the_last_op_is_saved_after_sigkill_to_the_whole_group(tmp_path):
