@@ -126,6 +126,7 @@ class Writer:
         step=0,
         timing="future",
         async_op=False,
+        future_taken=False,
         seq_aligned=True,
         peer=-1,
         root=-1,
@@ -145,6 +146,7 @@ class Writer:
             *(len(members), self.rank, size_bytes, launch_ns, seq, step),
             *(TIMINGS.index(timing), async_op, seq_aligned, peer, root),
             *(text and text.encode() for text in (dtype, reduce_op, device)),
+            future_taken=future_taken,
             thread=thread and thread.encode(),
         )
         ticket = (c_uint64 * 2)()

@@ -104,6 +104,9 @@ void shim_begin(Writer* writer, const ShimLaunch* given_launch, Ticket* ticket) 
                            .seq = given(in.seq),
                            .step = static_cast<uint64_t>(in.step),
                            .timing = static_cast<record::Timing>(in.timing)});
+  if (in.future_taken != 0) {
+    writer->update(*ticket, {.future_taken = true});
+  }
 }
 
 /// The caller was blocked from `blocked_ns` to the end.
@@ -122,7 +125,6 @@ void shim_run_table(Writer* writer, const ShimLaunch* launches, size_t count) {
     Ticket ticket;
     shim_begin(writer, &launch, &ticket);
     shim_end(writer, &ticket, launch.end_ns, nullptr, launch.async_op != 0 ? -1 : launch.launch_ns);
-    writer->update(ticket, {.future_taken = launch.future_taken != 0});
   }
 }
 

@@ -6,17 +6,15 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from commlens.record.layout import TIMINGS
 from commlens.tables.schemas import FIELDS
 from commlens.views.terminal import report_text
 from support.cli import commlens_cli
-from support.native import launch_table, on_this_host
+from support.native import on_this_host
 
 MS = 10**6
 
@@ -237,18 +235,13 @@ def test_export_has_every_field_and_spares_records(ranks, tmp_path):
 
 def test_a_wait_that_is_seen_after_ddps_buckets_does_not_hide_the_wait_for_them(writers, tmp_path):
     """With `find_unused_parameters`, DDP then waits for its map of the used ones."""
-    bucket = {"op": "all_reduce", "group": "default", "site": "train.py:1", "bytes": 10**6}
-    table = launch_table([bucket | {"async_op": True, "future_taken": True}])
-    members = np.arange(2)
-    table["members"], table["size"] = members.ctypes.data, len(members)
-    table["timing"], table["peer"] = TIMINGS.index("future"), -1
+    bucket = {"size_bytes": 10**6, "async_op": True, "future_taken": True}
     with world(writers, tmp_path, 2) as ranks:
         for step in range(10):
             for writer, work_ms in zip(ranks, (30, 90), strict=True):
                 launch_ns, end_ns = (100 * step + work_ms) * MS, (100 * step + 95) * MS
-                table["rank"], table["seq"], table["step"] = writer.rank, 2 * step + 1, step
-                table["launch_ns"], table["end_ns"] = launch_ns, end_ns
-                writer.run_table(table)
+                ticket = writer.begin(launch_ns=launch_ns, seq=2 * step + 1, step=step, **bucket)
+                writer.end(ticket, end_ns)
                 used = writer.begin(
                     launch_ns=launch_ns + MS, seq=2 * step + 2, step=step, async_op=True
                 )
