@@ -3,7 +3,7 @@
 Within one job, steps are recorded or not in turn, with stacks and the sampler. Each rank has one
 core, which our threads must share with it. Fails if the cost is surely above 0.5%.
 
-The heartbeat and the keeper go on in both kinds of step, so their share of a core is given apart.
+The heartbeat and the keeper go on in both kinds of step, so their share of a core is added on.
 """
 
 import argparse
@@ -120,19 +120,20 @@ def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
     for job in (fsdp2, trainer):
         began_s, before_s = time.monotonic(), background_cpu_s(directory, rank)
         job(turns := Turns(pairs), directory)
-        shares = (
-            f"{name} {(cpu_s - before_s[name]) / (time.monotonic() - began_s):.2%}"
+        shares = {
+            name: (cpu_s - before_s[name]) / (time.monotonic() - began_s)
             for name, cpu_s in background_cpu_s(directory, rank).items()
-        )
+        }
         step_us = typical_us(turns.times[False])
-        added = Difference.between(turns.times[True], turns.times[False])
-        met[f"{job.__name__} within {LIMIT:.1%}"] = (
-            added.median_us - added.error_us < LIMIT * step_us
-        )
+        paired = Difference.between(turns.times[True], turns.times[False])
+        added, error = paired.median_us / step_us, paired.error_us / step_us
+        total = added + shares["heartbeat"] + shares["keeper"]
+        met[f"{job.__name__} within {LIMIT:.1%}"] = total - error < LIMIT
         if rank == 0:
+            cores = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
             print(
-                f"{job.__name__}, {step_us / 1e3:.1f} ms a step: {added.median_us / step_us:+.2%} "
-                f"+-{added.error_us / step_us:.2%}; of a core: {', '.join(shares)}",
+                f"{job.__name__}, {step_us / 1e3:.1f} ms a step: {added:+.2%} +-{error:.2%} for "
+                f"recording, {total:+.2%} in all; of a core: {cores}",
                 flush=True,
             )
     dist.destroy_process_group()
