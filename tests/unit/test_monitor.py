@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
 import commlens
+from commlens.monitor.follower import Follower
 from commlens.monitor.looking import Monitor
 from commlens.monitor.pace import SlowerSteps
 from commlens.monitor.status import status_of
 from commlens.readers.record_file import Newest, open_record, read_record
 from commlens.readers.sources import read_tables
 from commlens.record.events import events_of
+from commlens.record.layout import HEADER, Pause, Sampling
 from commlens.tables.bench import Pair
 from commlens.views.metrics import Metrics
 from commlens.workloads.pairing import MOST_ROUNDS, network_of, plan_rounds, round_robin
@@ -71,6 +73,20 @@ def test_a_running_rank_is_shown_where_it_was_when_last_seen(
     writer.leave(seen_ms * 10**6, unix_offset_ns=time.time_ns())
     [rank] = status_of(read_tables([tmp_path]), 10).ranks
     assert (rank.in_op, rank.age_s) == place
+
+
+@pytest.mark.parametrize(("field", "value"), [("sampling", Sampling.ON), ("pause", Pause.NOW)])
+def test_a_switch_is_seen_though_the_record_was_opened_before_it(writers, tmp_path, field, value):
+    writer, follower = writers.open(tmp_path, **on_this_host(alive=True)), Follower(tmp_path)
+
+    def seen():
+        writer.beat()
+        follower.refresh()
+        return getattr(follower.read(Newest(10, tail_only=True)).processes[0], field)
+
+    assert value not in (seen(), seen())
+    np.memmap(writer.path, HEADER, "r+", shape=1)[field] = value.value
+    assert seen() is value
 
 
 def test_the_series_are_few_and_name_the_slow_host(writers, tmp_path):

@@ -20,6 +20,7 @@ from commlens.record import layout
 from commlens.tables.job import Life, Tables
 
 _MOVING = ("cells", "events", "steps", "cursor", "claims", "heartbeat_ns", "heartbeat_unix_ns")
+_SWITCHED = ["state", "keeping", "pause", "sampling"]  # which change seldom, and have it reopened
 _JITTER_S = 0.3  # by which a live record's next change may be late
 
 
@@ -54,11 +55,11 @@ class Follower:
         self._launched_s[headers["events"] != before["events"]] = now_s
         beats = (headers["heartbeat_ns"] != before["heartbeat_ns"]) & (before["version"] > 0)
         self._beat_s[beats] = now_s
-        ends = (headers["state"] != before["state"]) | (headers["keeping"] != before["keeping"])
+        switched = headers[_SWITCHED] != before[_SWITCHED]
         alive = np.array([life is Life.RUNNING for life in self.lives])
         quiet = now_s - self._beat_s > self.period_s + _JITTER_S
         doubtful = np.flatnonzero(
-            ends | np.where(alive, quiet, beats | self._is_stopped())
+            switched | np.where(alive, quiet, beats | self._is_stopped())
         ).tolist()
         for slot in doubtful:
             self.files[slot] = file = reopened(self.files[slot])
