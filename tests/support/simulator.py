@@ -205,6 +205,15 @@ def simulate(job):
     return simulation.truth
 
 
+def simulate_change(job, step, changed):
+    """From `step` on it is the `changed` job, which has the same ranks and ops."""
+    simulation = _Simulation(job)
+    for number in range(job.steps):
+        simulation.job = job if number < step else changed
+        simulation.run_step()
+    return simulation.truth
+
+
 class _RankSteps:
     """Writes one rank's steps. Past the last that was simulated, they begin again."""
 

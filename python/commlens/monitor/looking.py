@@ -9,7 +9,6 @@ import dataclasses
 import math
 import statistics
 import time
-from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +19,10 @@ from commlens.analysis.timeline.pace import SlowerFrom
 from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError, warn
 from commlens.monitor.follower import Follower
-from commlens.monitor.news import Item, News, SlowerStep, explain_slower, key_of
+from commlens.monitor.history import History
+from commlens.monitor.news import Item, News, SlowerStep
 from commlens.monitor.pace import Pace
-from commlens.monitor.status import RECENT_STEPS, LiveStatus, status_of
+from commlens.monitor.status import LEAST_JUDGED, RECENT_STEPS, LiveStatus, status_of
 from commlens.readers.record_file import Newest
 from commlens.readers.records import share_of
 from commlens.tables.job import Life, Tables
@@ -30,7 +30,6 @@ from commlens.tables.job import Life, Tables
 SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would mend
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory
 _RECENT_EVENTS, _LEAST_EVENTS, _LEAST_STEPS = 60_000, 200, 5
-_LEAST_JUDGED = 3  # steps, for a slowdown to be announced
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,7 @@ class _Attempt:
         self._checked: tuple[list[Life], bool] | None = None  # the lives, and whether it was stuck
         self._analysed: object = None
         self._explained: SlowerFrom | None = None
-        self._history: deque[tuple[int, set[object], float | None]] = deque(maxlen=1000)
+        self._history = History()
 
     @property
     def check(self) -> Check | None:
@@ -196,32 +195,30 @@ class _Attempt:
 
     def analyse(self, *, forced: bool) -> Iterator[Item]:
         follower, pace = self._follower, self.pace
-        if forced or self._pacing.is_due:
+        state = follower.events, list(follower.lives)
+        has_news = follower.goes_on or state != self._analysed
+        is_due = forced or self.status is None or (has_news and self._analysing.is_due)
+        # An analysis is filed under the newest step, so that must be known whatever it costs.
+        if is_due or self._pacing.is_due:
             with self._pacing.doing():
                 pace.catch_up(follower)
         slower = pace.lengths.slower
         is_new = slower is not None and slower is not self._explained
         self.slower, self._explained = self.slower if slower else None, slower
-        state = follower.events, list(follower.lives)
-        has_news = follower.goes_on or state != self._analysed
-        if not (forced or is_new or self.status is None or (has_news and self._analysing.is_due)):
+        if not (is_due or is_new):
             return
         step = pace.step or 0
         steps = min(step - slower.step + 1, RECENT_STEPS) if slower else RECENT_STEPS
         with self._analysing.doing():
             tables = follower.read(Newest(self._recent_events(), tail_only=True))
             self.status = status = status_of(tables, self._stuck_after_s, max(steps, 1), step + 1)
-        self._analysed, slowdowns = state, status.verdict.slowdowns
+        self._analysed = state
         if slower and is_new:
-            earlier = [each for each in self._history if each[0] < slower.step]
-            _, known, blocked = earlier[-1] if earlier else (0, set(), None)
-            came = [each for each in slowdowns if key_of(each) not in known]
-            self.slower = explain_slower(slower, came, (blocked, status.blocked_share))
+            self.slower = self._history.explain(slower, status)
             yield self.slower
-        if not self._history or self._history[-1][0] < step:
-            self._history.append((step, set(map(key_of, slowdowns)), status.blocked_share))
-        if status.verdict.judged_steps >= _LEAST_JUDGED:
-            yield from self.news.of_slowdowns(slowdowns)
+        self._history.add(step + 1, status)
+        if status.verdict.judged_steps >= LEAST_JUDGED:
+            yield from self.news.of_slowdowns(status.verdict.slowdowns)
 
     def _recent_events(self) -> int:
         """Of each rank. Files that lag by different times have fewer steps in common."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from commlens.analysis.diagnosis.findings import Finding
 from commlens.analysis.model.findings import Slowdown
 from commlens.analysis.timeline.pace import SlowerFrom
-from commlens.wording import time_text
 
 _FORGOTTEN_AFTER = 10  # verdicts in a row without it, so that one near its floor isn't said anew
 _MOST_REMEMBERED = 10_000
@@ -20,7 +19,7 @@ class SlowerStep:
     before_s: float
     after_s: float
     message: str
-    slowdowns: tuple[Slowdown, ...]  # that came with it
+    slowdowns: tuple[Slowdown, ...]  # that came or grew with it
     kind: str = "slower_step"
 
     @property
@@ -60,22 +59,3 @@ def key_of(slowdown: Slowdown) -> object:
     """A rank that has just become slow first looks as if it paused."""
     kind = "rank" if slowdown.kind == "pause" and slowdown.ranks else slowdown.kind
     return kind, slowdown.ranks
-
-
-def explain_slower(
-    slower: SlowerFrom, came: Sequence[Slowdown], blocked: tuple[float | None, float | None]
-) -> SlowerStep:
-    """`blocked` is the share of the ranks' time that went to communication, before and after."""
-    why = "The records can't tell why."
-    if came:
-        why = came[0].message
-    elif blocked[0] is not None and blocked[1] is not None:
-        before_s, after_s = blocked[0] * slower.before_s, blocked[1] * slower.after_s
-        why = (
-            "No rank stands out: all of them work longer between their ops."
-            if after_s - before_s < (slower.after_s - slower.before_s) / 2
-            else f"No rank stands out, but they wait {time_text(after_s)} a step for "
-            f"communication, and waited {time_text(before_s)}."
-        )
-    message = f"{slower.text} {why}"
-    return SlowerStep(slower.step, slower.before_s, slower.after_s, message, tuple(came))

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from commlens.analysis.arrays import Floats
 from commlens.analysis.diagnosis.check import check_job
 from commlens.analysis.diagnosis.findings import Check
 from commlens.analysis.model.findings import Verdict
 from commlens.analysis.timeline.blocking import MAY_BLOCK
+from commlens.analysis.timeline.steps import RunSteps
 from commlens.analysis.windows.event_table import event_table, in_one_window
 from commlens.tables.job import Life, Tables
 
 RECENT_STEPS = 20
+LEAST_JUDGED = 3  # steps, for anything to be announced of them
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,16 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
+class StepParts:
+    """Where the median step goes. The waits are means over the ranks."""
+
+    ranks: tuple[int, ...]
+    work_s: Floats  # by rank
+    for_peers_s: float
+    for_transfers_s: float
+
+
+@dataclass(frozen=True)
 class LiveStatus:
     world_size: int
     ranks: tuple[RankStatus, ...]
@@ -39,6 +53,7 @@ class LiveStatus:
     check: Check
     blocked_share: float | None  # of the ranks' time in the last steps
     busbw_by_op: dict[str, float]
+    parts: StepParts | None  # None if too few steps could be judged
 
 
 def status_of(
@@ -103,8 +118,30 @@ def status_of(
             )
         )
     blocked = recent.select(pl.col("blocked").mean()).item()
+    parts = _step_parts(table, steps) if verdict.judged_steps >= LEAST_JUDGED else None
     return LiveStatus(
-        tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows())
+        tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows()), parts
+    )
+
+
+def _step_parts(events: pl.DataFrame, steps: RunSteps) -> StepParts | None:
+    waits = (
+        events.filter(pl.col("step").is_in(steps.steps[steps.steady]))
+        .group_by("process", "step")
+        .agg(pl.col("blocked_s", "for_peers_s").fill_nan(None).sum())
+        .group_by("process")
+        .median()
+        .sort("process")
+    )
+    if waits.is_empty():
+        return None
+    blocked_s, for_peers_s = waits["blocked_s"].to_numpy(), waits["for_peers_s"].to_numpy()
+    work_s = np.median(steps.lengths_s[steps.steady]) - blocked_s
+    return StepParts(
+        tuple(waits["process"]),
+        work_s.clip(0),
+        float(for_peers_s.mean()),
+        float((blocked_s - for_peers_s).clip(0).mean()),
     )
 
 
