@@ -4,6 +4,7 @@ Ranks are put in order through the store, so that nothing here depends on the ma
 """
 
 import gc
+import re
 import time
 import weakref
 from datetime import timedelta
@@ -174,8 +175,12 @@ def test_a_timeout_fails_the_event_and_reaches_the_caller(run_job, how):
         group.set_timeout(timedelta(seconds=0.2))
         return (raised(lambda: FAILURES[how](group)), commlens.events()) if rank == 0 else None
 
+    def lasting_part(error):
+        # A monitored barrier quotes what was left of its timeout when it began to wait.
+        return re.sub(r"waiting \d+ms", "", str(error)) if how == "monitored_barrier" else error
+
     error, [event] = run_job(job)[0]
-    assert error == run_job(job, 2, WITHOUT)[0][0]
+    assert lasting_part(error) == lasting_part(run_job(job, 2, WITHOUT)[0][0])
     assert event.status == "failed"
     assert "Timed out" in event.error and event.error.partition("\n")[0] in error[1]
     assert event.end_ns - event.launch_ns >= 190 * MS
