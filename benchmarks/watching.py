@@ -78,7 +78,7 @@ def steps_to_notice(job: simulator.Job) -> float:
 
 
 def cost_on_large_job(seconds: float, earlier_steps: list[int]) -> list[tuple[float, float]]:
-    """The share of a core and the peak MiB, after each number of steps."""
+    """The share of a core and the peak MiB, after at least each number of steps."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     truth, costs, step = simulator.simulate(dataclasses.replace(LARGE, marks_steps=False)), [], 0
     with tempfile.TemporaryDirectory() as build, tempfile.TemporaryDirectory() as directory:
@@ -136,13 +136,15 @@ def main() -> None:
         if spread < 0.1:  # beyond that, 20 steps can't tell a tenth from chance
             met[f"20 steps, at a spread of {spread:.1%}"] = steps[-1] <= 20
 
-    earlier_steps = [50, *[options.long_steps] * 3]
-    costs = cost_on_large_job(options.seconds, earlier_steps)
-    for earlier, (share, mib) in zip(earlier_steps, costs, strict=True):
-        print(f"1,024 simulated ranks, from step {earlier:,}: {share:.1%} of a core, {mib:.0f} MiB")
-    shares, peaks_mib = zip(*costs[1:], strict=True)
-    met["a tenth of a core, late in a run"] = min(shares) < 0.1
-    met["300 MiB, late in a run"] = min(peaks_mib) < 300
+    costs = cost_on_large_job(options.seconds, [50] * 3 + [options.long_steps] * 3)
+    for when, runs in (("early in a job", costs[:3]), ("late in a job", costs[3:])):
+        shares, peaks_mib = zip(*runs, strict=True)
+        print(
+            f"1,024 simulated ranks, {when}: {min(shares):.1%} to {max(shares):.1%} of a core, "
+            f"{min(peaks_mib):.0f} to {max(peaks_mib):.0f} MiB"
+        )
+        met[f"a tenth of a core, {when}"] = min(shares) < 0.1
+        met[f"300 MiB, {when}"] = min(peaks_mib) < 300
     require(met)
 
 
