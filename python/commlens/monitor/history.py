@@ -27,6 +27,7 @@ class History:
     def add(self, last_step: int, status: LiveStatus) -> None:
         """The status must cover no step after `last_step`, or a change would pass for old."""
         if status.parts and (not self._analysed or self._analysed[-1].last_step < last_step):
+            # Of several with one key, the costliest comes last and is kept.
             slowdowns = sorted(status.verdict.slowdowns, key=_cost_s)
             costs_s = {key_of(each): _cost_s(each) for each in slowdowns}
             self._analysed.append(_Analysed(last_step, costs_s, status.parts))
@@ -48,7 +49,7 @@ class History:
         elif status.verdict.doubt:
             why = f"The records can't tell why: {status.verdict.doubt}."
         elif before and status.parts and before.parts.ranks == status.parts.ranks:
-            why = _what_grew(slower, before.parts, status.parts, status.verdict.slowdowns)
+            why = _what_grew(slower, least_s, before.parts, status.parts, status.verdict.slowdowns)
         else:
             why = "Too few steps before that were analysed to tell why."
         message = f"{slower.text} {why}"
@@ -61,14 +62,17 @@ def _cost_s(slowdown: Slowdown) -> float:
 
 
 def _what_grew(
-    slower: SlowerFrom, before: StepParts, after: StepParts, slowdowns: Sequence[Slowdown]
+    slower: SlowerFrom,
+    least_s: float,
+    before: StepParts,
+    after: StepParts,
+    slowdowns: Sequence[Slowdown],
 ) -> str:
     def change(before_s: float, after_s: float) -> str:
         return f"{time_text(after_s)} a step ({time_text(before_s)} before)"
 
     work = change(float(before.work_s.mean()), float(after.work_s.mean()))
     transfers = change(before.for_transfers_s, after.for_transfers_s)
-    least_s = _MOST * (slower.after_s - slower.before_s)
     if after.for_transfers_s - before.for_transfers_s >= least_s:
         which = [each.message for each in slowdowns if each.kind in ("communication", "link")]
         return " ".join([f"The ranks wait longer for transfers: {transfers}.", *which[:1]])

@@ -126,7 +126,7 @@ def status_of(
 
 def _step_parts(events: pl.DataFrame, steps: RunSteps) -> StepParts | None:
     waits = (
-        events.filter(pl.col("step").is_in(steps.steps[steps.steady]))
+        events.filter(pl.col("step").is_in(steps.steady_numbers))
         .group_by("process", "step")
         .agg(pl.col("blocked_s", "for_peers_s").fill_nan(None).sum())
         .group_by("process")

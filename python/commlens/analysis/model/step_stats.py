@@ -81,7 +81,7 @@ def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTabl
     work_s, whole = table(stats["work_s"])[:, active], present[:, active].all(axis=1)
     # A rank's first work in a step reaches back to its last op.
     judged = whole & np.append(True, whole)[:-1] & ~np.isnan(work_s).any(axis=1)
-    judged &= np.isin(numbers, steps.steps[steps.steady]) & (rows.sum(stats["linked"]) > 0)
+    judged &= np.isin(numbers, steps.steady_numbers) & (rows.sum(stats["linked"]) > 0)
     if paused:
         judged &= rows.sum(~stats["matched"]) == 0
     judged &= active.sum() > 1

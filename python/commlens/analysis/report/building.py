@@ -160,9 +160,7 @@ def report_of(analysis: WindowedAnalysis, outcome: Outcome, by: str) -> Report:
         processes=tables.rank_processes(),
         findings=outcome.findings,
         data_loading=verdict.data_loading,
-        steady_steps=int(
-            np.isin(steps.steps[steps.steady], summary.sums["steps"].keys["step"]).sum()
-        ),
+        steady_steps=int(np.isin(steps.steady_numbers, summary.sums["steps"].keys["step"]).sum()),
         warnings=(*tables.warnings, *caveats),
         folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS

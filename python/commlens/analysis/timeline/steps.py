@@ -53,6 +53,10 @@ class RunSteps:
         warm = chosen & (self.steps >= self.warmup)
         return warm if warm.any() else chosen
 
+    @property
+    def steady_numbers(self) -> Integers:
+        return self.steps[self.steady]
+
     def is_chosen(self, step: Integers) -> Flags:
         if self.chosen is None:
             return np.ones(len(step), np.bool_)

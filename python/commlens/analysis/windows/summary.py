@@ -109,7 +109,7 @@ def _leads(groups: Groups) -> Flags:
 def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     events, phases, times = timeline.events, timeline.phases, timeline.times
     yield "operations", _leads(timeline.matches.operations) & timeline.matches.numbered
-    numbers = steps.steps[steps.steady]
+    numbers = steps.steady_numbers
     steady = (timeline.step >= numbers.min(initial=2**62)) & (
         timeline.step <= numbers.max(initial=-1)
     )
