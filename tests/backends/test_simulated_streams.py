@@ -61,18 +61,28 @@ def test_a_job_may_compute_on_a_stream_of_its_own(run):
 
 
 class Gpu:
-    """Times are in milliseconds."""
+    """Nothing runs until `run`, so the host is ahead however busy its cores are. Times are in
+    milliseconds."""
 
-    def __init__(self, store, slowness):
-        self._store, self._slowness = store, slowness
+    def __init__(self, slowness):
+        self._slowness, self._gate, self._collectives = slowness, Kernel(), []
         self.main, self.gathers, self.reduces = Stream(default=True), Stream(), Stream()
+
+    def run(self):
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"launched {dist.get_rank()}", str(time.monotonic_ns()))
+        self._gate.release(max(int(store.get(f"launched {rank}")) for rank in (0, 1)) + 1000 * MS)
+        for kernel in self._collectives:
+            kernel.meet(store)
+        simulation.synchronize()
 
     def compute(self, time_ms):
         Kernel(duration_ns=int(time_ms * self._slowness * MS)).release()
 
     def collective(self, time_ms, elements, **options):
         launch = lambda: dist.all_reduce(simulation.ones(elements), **options)  # noqa: E731
-        return Kernel(launch, duration_ns=time_ms * MS).meet(self._store).work
+        self._collectives.append(Kernel(launch, duration_ns=time_ms * MS))
+        return self._collectives[-1].work
 
     def aside(self, stream, time_ms, elements):
         stream.wait_stream(self.main)
@@ -125,16 +135,14 @@ def train(run_job, directory, step, slowness):
 
     def job(rank):
         simulation.attach()
-        store = dist.distributed_c10d._get_default_store()
-        gpu, ends = Gpu(store, slowness if rank == 1 else 1), []
         simulation.optimizer_step()
-        Kernel().release(time.monotonic_ns() + 2000 * MS)  # so that the host is ahead
+        gpu, ends = Gpu(slowness if rank == 1 else 1), []
         for _ in range(STEPS):
             step(gpu)
             gpu.compute(2)
             ends.append(ops.kernel_count() - 1)
             commlens.step()
-        simulation.synchronize()
+        gpu.run()
         settled()
         return [ops.end_ns(kernel) for kernel in ends]
 

@@ -139,7 +139,7 @@ CommandPtr launch(void* stream, int64_t duration_ns, bool held, CommandPtr after
 
 void release(const CommandPtr& kernel, int64_t at_ns) {
   const std::scoped_lock lock(machine.mutex);
-  kernel->released_ns = kernel->released_ns.value_or(std::max(at_ns, nowNs()));
+  kernel->released_ns = kernel->released_ns.value_or(at_ns != 0 ? at_ns : nowNs());
   machine.unscheduled.remove_if(schedule);
 }
 

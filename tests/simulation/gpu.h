@@ -21,7 +21,7 @@ void hold(void* stream, void* event);
 /// A kernel that starts once its stream and `after` are done. If `held`, it is stuck from then on
 /// until release(). Either way it then takes `duration_ns`.
 CommandPtr launch(void* stream, int64_t duration_ns, bool held = false, CommandPtr after = {});
-/// Now, or at a later time.
+/// Now, or as of `at_ns`, which may be past: a host that is late then leaves no gap on the GPU.
 void release(const CommandPtr& kernel, int64_t at_ns = 0);
 /// It may lie ahead. Null while the kernel is behind one that is stuck.
 std::optional<int64_t> plannedStartNs(const CommandPtr& kernel);

@@ -111,7 +111,6 @@ class Kernel:
         rank = dist.get_rank()
         store.set(f"{rank} {self._index}", str(ops.planned_start_ns(self._index)))
         self.release(int(store.get(f"{1 - rank} {self._index}")))
-        return self
 
     def finish(self):
         self.release()
