@@ -57,6 +57,9 @@ using Frame = PyFrameObject;
 const Frame* outerOf(const Frame& frame) {
   return frame.f_back;
 }
+bool hasLostCaller(const Frame& frame) {
+  return frame.f_back == nullptr && frame.f_state != FRAME_EXECUTING;
+}
 /// Without code in a frame that only marks a call from C.
 Position positionOf(const Frame& frame) {
   return {.code = frame.f_code, .instruction = static_cast<uintptr_t>(std::max(frame.f_lasti, 0))};
@@ -65,6 +68,9 @@ Position positionOf(const Frame& frame) {
 using Frame = _PyInterpreterFrame;
 const Frame* outerOf(const Frame& frame) {
   return frame.previous;
+}
+bool hasLostCaller(const Frame& frame) {
+  return frame.previous == nullptr && frame.owner == FRAME_OWNED_BY_GENERATOR;
 }
 Position positionOf(const Frame& frame) {
   if (frame.owner > FRAME_OWNED_BY_FRAME_OBJECT) {
@@ -263,7 +269,12 @@ bool peekPositions(Memory& memory, Thread thread, Positions& positions) {
     static_assert(sizeof(T) <= sizeof(copy));
     // A frame's last word is its first variable, which it may not have.
     const size_t bytes = sizeof(T) - (std::is_same_v<T, Frame> ? sizeof(void*) : 0);
-    return load(memory, address, copy, bytes) ? reinterpret_cast<const T*>(copy.data()) : nullptr;
+    const auto* object = reinterpret_cast<const T*>(copy.data());
+    bool usable = load(memory, address, copy, bytes);
+    if constexpr (std::is_same_v<T, Frame>) {
+      usable = usable && !hasLostCaller(*object);  // as a generator that has yielded meanwhile
+    }
+    return usable ? object : nullptr;
   };
   return walk(state, follow, [&](const Position& position) { positions.push_back(position); });
 }

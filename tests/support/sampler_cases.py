@@ -29,8 +29,8 @@ def recurse(depth=3000, secret=SECRET):
     return recurse(depth - 1) + 1 if depth else 0
 
 
-def count(depth):
-    yield from count(depth - 1) if depth else range(50)
+def count(depth, items=range(50)):
+    yield from count(depth - 1, items) if depth else items
 
 
 def generate():
@@ -76,6 +76,7 @@ library.probe_op()
 actions = start_threads, recurse, generate, execute
 for action in actions:
     churn(action, 0.4)
+list(count(30, map(time.sleep, [0.4])))  # at full speed, few reads of so deep a chain hold together
 hold_the_gil()
 
 signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -90,13 +90,20 @@ def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):
     assert record.header.sampling is Sampling.UNKNOWN_PYTHON
 
 
-def seconds_by_frame(path):
-    samples, seconds = Samples(read_record(open_record(path)).image), Counter()
+def sampled_frames(path):
+    """Each run of samples, as its stack's frames and its seconds."""
+    samples = Samples(read_record(open_record(path)).image)
     for thread in samples.threads:
         lengths_s = np.diff(thread.start_ns, append=samples.until_ns) / 1e9
         for cell, length_s in zip(thread.stack.tolist(), lengths_s, strict=True):
             stack = samples.stack(cell)
-            seconds.update(dict.fromkeys(stack.frames if stack else (), length_s))
+            yield (stack.frames if stack else ()), length_s
+
+
+def seconds_by_frame(path):
+    seconds = Counter()
+    for frames, length_s in sampled_frames(path):
+        seconds.update(dict.fromkeys(frames, length_s))
     return seconds
 
 
@@ -134,6 +141,17 @@ def test_the_sampler_survives_what_a_job_does_and_sees_it(build, version, flags,
     for name in ("start_threads", "recurse", "count", "execute", "hold_the_gil", "in_the_child"):
         assert functions[name] > 0.1, functions
     assert b"no record may hold" not in paths[0].read_bytes()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_generator_is_sampled_with_its_caller(build, version, tmp_path):
+    python, seconds = find_python(version), Counter()
+    cli.run(python, "-I", SUPPORT / "generator_case.py", build(python), tmp_path)
+    [path] = tmp_path.glob("*.commlens")
+    for frames, length_s in sampled_frames(path):
+        seconds[tuple(frame.function for frame in frames)] += length_s
+    assert seconds["squares", "<module>"] > 0.1, seconds
+    assert seconds["squares",] < 0.1, seconds
 
 
 def forbid_peeking(action):
