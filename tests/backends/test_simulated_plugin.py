@@ -197,7 +197,7 @@ def test_after_a_kill_the_record_says_what_had_stopped_moving(simulated, tmp_pat
             simulation.attach(group)
             for _ in range(3):
                 all_reduce(group=group)
-            Kernel(lambda: all_reduce(group=group))
+            simulation.hang(lambda: all_reduce(group=group))
 
     def running_channels():
         progress = commlens.load(tmp_path).progress.filter(number=3)
@@ -222,7 +222,7 @@ def test_check_names_the_channel_and_peer_that_stalled(simulated, tmp_path):
     def job(rank):
         simulation.attach()
         all_reduce()
-        Kernel(all_reduce)
+        simulation.hang(all_reduce)
 
     def stalled():
         findings = commlens.load(tmp_path).check(0.2).findings
@@ -244,7 +244,7 @@ def test_check_finds_the_missing_rank_however_far_the_others_launched(
         simulation.attach()
         all_reduce()
         if rank == 0:
-            Kernel(all_reduce)
+            simulation.hang(all_reduce)
             all_reduce()
 
     env = {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": device_timing}
@@ -258,7 +258,7 @@ def test_check_finds_the_rank_whose_gpu_never_came_to_the_op(simulated, tmp_path
     def job(rank):
         simulation.attach()
         all_reduce()
-        Kernel() if rank == 1 else Kernel(all_reduce)
+        simulation.hang(all_reduce if rank == 0 else None)
         for _ in range(5 * rank):
             all_reduce()
 

@@ -193,7 +193,7 @@ def test_with_one_hardware_queue_a_hang_is_found_and_the_report_says_why_it_has_
         for _ in range(10):
             all_reduce()
             simulation.optimizer_step()
-        Kernel() if rank == 1 else Kernel(all_reduce)
+        simulation.hang(all_reduce if rank == 0 else None)
         all_reduce()
         all_reduce()
 

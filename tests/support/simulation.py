@@ -135,6 +135,16 @@ def settled():
     return commlens.events()
 
 
+def hang(launch=None):
+    """Launches a kernel that never ends. Whoever reads the record next, even after a kill, finds
+    it begun and all earlier ops ended, however late the timer's thread wakes."""
+    import commlens
+
+    settled()
+    Kernel(launch)
+    commlens.events()  # waits for that thread
+
+
 def all_reduce(**options):
     return dist.all_reduce(ones(4), **options)
 
