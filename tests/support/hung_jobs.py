@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -43,17 +45,25 @@ class Job:
 
 @contextlib.contextmanager
 def started(directory, program, size=3, warm_up=True, join=True, **env):
+    """Yields once every rank has begun `program`. On busy cores a rank can take longer than
+    `STUCK_S` to get that far, which is a finding too, but not the one that a test is after."""
+
     def as_a_script(rank):
         if warm_up and join:
             dist.barrier()
+        Path(begun, str(rank)).touch()
         try:
             program(rank)
         except RuntimeError:
             os._exit(1)
 
-    with start_job(as_a_script, size, {"COMMLENS_DIR": directory, **env}, join=join) as running:
+    with (
+        tempfile.TemporaryDirectory() as begun,
+        start_job(as_a_script, size, {"COMMLENS_DIR": directory, **env}, join=join) as running,
+    ):
         job = Job(directory, *running)
         try:
+            wait_until(lambda: len(os.listdir(begun)) == size)
             yield job
         finally:
             job.kill(range(size))
