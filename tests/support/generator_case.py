@@ -1,13 +1,10 @@
 """Run by each Python version: a generator that yields far more often than the sampler looks."""
 
-import ctypes
-import os
-import sys
 import time
 
-paths = sys.argv[2], "/plumbing/", os.path.dirname(os.__file__) + "/"
-ctypes.PyDLL(sys.argv[1]).probe_setup(*map(os.fsencode, paths))
-ctypes.CDLL(sys.argv[1]).probe_op()
+from probe import library
+
+library.probe_op()
 
 
 def squares():

@@ -11,9 +11,8 @@ import threading
 import time
 import warnings
 
-paths = sys.argv[2], "/plumbing/", os.path.dirname(os.__file__) + "/"
-ctypes.PyDLL(sys.argv[1]).probe_setup(*map(os.fsencode, paths))
-library = ctypes.CDLL(sys.argv[1])
+from probe import library
+
 SECRET = "a value that no record may hold"
 
 

@@ -137,12 +137,12 @@ def settled():
 
 def hang(launch=None):
     """Launches a kernel that never ends. Whoever reads the record next, even after a kill, finds
-    it begun and all earlier ops ended, however late the timer's thread wakes."""
+    it begun and all earlier ops ended."""
     import commlens
 
     settled()
     Kernel(launch)
-    commlens.events()  # waits for that thread
+    commlens.events()  # waits up to a second for the timer's thread
 
 
 def all_reduce(**options):

@@ -2,15 +2,12 @@
 
 import _thread
 import asyncio
-import ctypes
 import json
-import os
 import sys
 import threading
 
-paths = sys.argv[2], "/plumbing/", os.path.dirname(os.__file__) + "/"
-ctypes.PyDLL(sys.argv[1]).probe_setup(*map(os.fsencode, paths))
-library = ctypes.CDLL(sys.argv[1])  # which lets go of the GIL
+from probe import library  # noqa: F401 (the compiled sources below use it)
+
 stacks = []
 
 

@@ -67,7 +67,7 @@ def build(tmp_path_factory):
 
 
 def events_and_stacks(python, library, directory, **options):
-    done = cli.run(python, "-I", SUPPORT / "site_cases.py", library, directory, **options)
+    done = cli.run(python, "-Es", SUPPORT / "site_cases.py", library, directory, **options)
     [record] = (read_record(open_record(path)) for path in directory.glob("*.commlens"))
     return record, json.loads(done.stdout)
 
@@ -146,7 +146,7 @@ def test_the_sampler_survives_what_a_job_does_and_sees_it(build, version, flags,
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_generator_is_sampled_with_its_caller(build, version, tmp_path):
     python, seconds = find_python(version), Counter()
-    cli.run(python, "-I", SUPPORT / "generator_case.py", build(python), tmp_path)
+    cli.run(python, "-Es", SUPPORT / "generator_case.py", build(python), tmp_path)
     [path] = tmp_path.glob("*.commlens")
     for frames, length_s in sampled_frames(path):
         seconds[tuple(frame.function for frame in frames)] += length_s
