@@ -115,6 +115,7 @@ def test_stock_rows_are_unchanged_and_no_time_is_counted_twice(run_job):
 @pytest.mark.parametrize("race", profiler_races.RACES)
 def test_a_profiler_that_changes_state_with_ops_in_flight(run_job, race):
     def job(rank):
+        profiler_races.leave_out_stock_rows()
         return race(rank), commlens.events()
 
     (profiles, events), _ = run_job(job)

@@ -3,11 +3,22 @@
 Each returns our rows in that profile and in the next, during which the ops complete.
 """
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, schedule
 
 OPTIONS = {"activities": [ProfilerActivity.CPU], "record_shapes": True}
+
+
+def leave_out_stock_rows():
+    """Gloo's own rows race with a profiler's stop and write to freed memory after it, which crashes
+    a rank now and then, with or without commlens. They have the user's scope, and ours don't.
+    """
+    profiler = torch.autograd.profiler
+    scopes = {torch._C._profiler.RecordScope.FUNCTION}
+    profiler._enable_profiler = functools.partial(profiler._enable_profiler, scopes=scopes)
 
 
 def _launch():
