@@ -85,7 +85,7 @@ def start_job(job, size=2, env=None, *, import_first=True, join=True):
             theirs.close()
             pipes.append(ours)
         try:
-            yield processes, lambda: _collect(pipes)
+            yield processes, lambda: _collect(processes, pipes)
         finally:
             for pipe in pipes:
                 pipe.close()
@@ -96,14 +96,19 @@ def start_job(job, size=2, env=None, *, import_first=True, join=True):
                 process.join()
 
 
-def _collect(pipes):
+def _collect(processes, pipes):
     results = {}
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         ready = multiprocessing.connection.wait(waiting, TIME_LIMIT_S)
         assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish"
         for pipe in ready:
-            succeeded, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
-            assert succeeded, f"rank {pipes.index(pipe)} raised:\n{results[pipe]}"
+            rank = pipes.index(pipe)
+            try:
+                succeeded, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+            except EOFError:
+                processes[rank].join(5)
+                raise EOFError(f"rank {rank} died with status {processes[rank].exitcode}") from None
+            assert succeeded, f"rank {rank} raised:\n{results[pipe]}"
     return [results[pipe] for pipe in pipes]
 
 
