@@ -35,11 +35,10 @@ class CompileHook(build_ext):
     def run(self) -> None:
         if self.editable_mode:
             return  # the sources will change
-        binary = Path(
-            self.build_lib, "commlens", "_binaries", native.build_key(), native.MODULE_FILE
-        )
+        folder = Path(self.build_lib, "commlens", "_binaries", native.build_key())
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            native.compile_to(binary)
+            native.compile_into(folder, scratch=folder)
         except native.BuildError as error:
             print(f"commlens: the hook is left for the first import: {error}", file=sys.stderr)
 

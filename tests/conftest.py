@@ -26,7 +26,7 @@ os.environ.pop("COMMLENS_PROFILER_ROWS", None)
 @pytest.fixture(scope="session")
 def hook_built():
     """So that no job spends its time limit on compiling."""
-    source = "from commlens.capture.build import find_or_build; find_or_build()"  # needs no Typer
+    source = "from commlens.capture.cache import find_or_build; find_or_build()"  # needs no Typer
     subprocess.run([sys.executable, "-c", source], check=True, capture_output=True)
 
 

@@ -1,9 +1,8 @@
-"""Compiles the extension for the torch that is installed, once.
+"""Compiles the extension for the torch that is installed.
 
 setup.py loads this file by itself, so it imports nothing else of commlens.
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -18,6 +17,8 @@ from typing import TextIO
 
 MODULE_FILE = "_commlens.so"
 KEEPER_FILE = "commlens-keeper"  # beside the module
+CHECKSUMS_FILE = "SHA256SUMS"
+BUILT_FILES = (KEEPER_FILE, MODULE_FILE, CHECKSUMS_FILE)
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -53,69 +54,44 @@ def build_key() -> str:
     )
 
 
-def cache_directory() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    chosen = os.environ.get("COMMLENS_CACHE_DIR") or os.path.join(caches, "commlens")
-    return Path(os.path.expanduser(chosen)).absolute()
-
-
-def find_or_build() -> Path:
-    """The binary that the wheel brought if it matches, else one from the cache."""
-    key = build_key()
-    cached = cache_directory() / key / MODULE_FILE
-    for binary in (PACKAGE / "_binaries" / key / MODULE_FILE, cached):
-        if os.path.exists(binary):
-            return binary
-    try:
-        _build_once(cached)
-    except OSError as error:
-        raise BuildError(
-            f"can't build in {cached.parent}: {error.strerror}. "
-            "Set COMMLENS_CACHE_DIR to a directory that can be written to and locked."
-        ) from error
-    return cached
-
-
-def _build_once(binary: Path) -> None:
-    """Of the ranks that arrive together one builds, and the others share its result."""
-    _find_tools()  # every rank finds out for itself what is missing, without queueing for it
-    binary.parent.mkdir(parents=True, exist_ok=True)
-    failure = binary.with_name("failure.txt")
-    earlier_failure = failure.read_text() if failure.exists() else None
-    with binary.with_name("lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the system lets go of it if we are killed
-        if binary.exists():
-            return
-        if failure.exists() and (latest := failure.read_text()) != earlier_failure:
-            raise BuildError(latest.partition("\n")[2])
-        for leftover in binary.parent.glob("building-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        print("commlens: compiling the hook for this torch, once (about a minute)", file=sys.stderr)
-        try:
-            compile_to(binary)
-        except BuildError as error:
-            failure.write_text(f"{time.time_ns()}\n{error}")
-            raise
-
-
-def compile_to(binary: Path) -> None:
-    """Builds beside `binary`, and gives the result that name only when it is whole."""
-    tools = _find_tools()
-    binary.parent.mkdir(parents=True, exist_ok=True)
-    log = binary.with_name("build.log")
-    with tempfile.TemporaryDirectory(prefix="building-", dir=binary.parent) as work:
+def compile_into(folder: Path, scratch: Path | None) -> None:
+    """Works in `scratch`, or else the system's temporary directory. The checksums come last."""
+    tools = find_tools()
+    log = folder / "build.log"
+    with tempfile.TemporaryDirectory(prefix="building-", dir=scratch) as work:
         configure = [tools["cmake"], "-S", str(source_root()), "-B", work, *cmake_options()]
         began_s = time.monotonic()
         with log.open("w") as output:
             for command in (configure, [tools["cmake"], "--build", work]):
                 if _run_with_progress(command, output, began_s):
                     raise BuildError(
-                        f"compiling the hook failed; the compiler's output is in {log}. "
+                        f"compiling the hook failed; the compiler's output is in {log.resolve()}. "
                         "It needs torch 2.11 or newer, and g++ 11 or newer (CXX picks one)."
                     )
-        os.replace(Path(work, KEEPER_FILE), binary.with_name(KEEPER_FILE))
-        os.replace(Path(work, MODULE_FILE), binary)
+        Path(work, CHECKSUMS_FILE).write_bytes(_checksums(Path(work)))
+        for name in BUILT_FILES:
+            built = Path(work, name)
+            built.chmod(built.stat().st_mode & 0o755)
+            (folder / name).unlink(missing_ok=True)  # a running job may have the old one mapped
+            shutil.move(built, folder / name)
     log.unlink()
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether it holds a build, with every byte as it was compiled."""
+    try:
+        return (folder / CHECKSUMS_FILE).read_bytes() == _checksums(folder)
+    except OSError:
+        return False
+
+
+def _checksums(folder: Path) -> bytes:
+    """As sha256sum prints them."""
+    lines = (
+        f"{hashlib.sha256((folder / name).read_bytes()).hexdigest()}  {name}\n"
+        for name in (KEEPER_FILE, MODULE_FILE)
+    )
+    return "".join(lines).encode()
 
 
 def _run_with_progress(command: list[str], log: TextIO, began_s: float) -> int:
@@ -138,14 +114,14 @@ def cmake_options() -> list[str]:
 
     return [
         "-GNinja",
-        f"-DCMAKE_MAKE_PROGRAM={_find_tools()['ninja']}",
+        f"-DCMAKE_MAKE_PROGRAM={find_tools()['ninja']}",
         f"-DCOMMLENS_TORCH_DIR={Path(torch.__file__).parent}",
         f"-DCOMMLENS_PYTHON_INCLUDE={sysconfig.get_path('include')}",
         f"-DCOMMLENS_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
 
 
-def _find_tools() -> dict[str, str]:
+def find_tools() -> dict[str, str]:
     named = os.environ.get("CXX", "").split()[:1]
     if not any(map(shutil.which, named or ["c++", "g++", "clang++"])):
         raise BuildError(

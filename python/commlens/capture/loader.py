@@ -12,6 +12,8 @@ from typing import Any
 from commlens.capture import settings
 from commlens.errors import warn
 
+_ATTACHED = "_commlens_extension"
+
 extension: Any = None
 """The compiled module, once the hook is installed."""
 
@@ -40,14 +42,30 @@ def open_extension() -> ModuleType:
     """Raises `BuildError`, or `ImportError` if there is no torch or the binary doesn't load."""
     import torch.distributed
 
-    from commlens.capture import build
+    from commlens.capture import build, cache
 
     if not torch.distributed.is_available():
         raise build.BuildError("this torch was built without torch.distributed")
-    spec = importlib.util.spec_from_file_location("commlens._commlens", build.find_or_build())
+    spec = importlib.util.spec_from_file_location("commlens._commlens", cache.find_or_build())
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def _attached_extension() -> ModuleType:
+    """A process has one hook, however often this package is dropped from `sys.modules`."""
+    module: ModuleType | None = getattr(sys, _ATTACHED, None)
+    if module is not None:
+        from commlens.capture import optimizers
+
+        optimizers.watch_global(module)
+        return module
+    module = open_extension()
+    from commlens.capture import adapters
+
+    adapters.attach(module)
+    setattr(sys, _ATTACHED, module)
     return module
 
 
@@ -56,11 +74,7 @@ def _install() -> None:
     if not wanted or extension is not None:
         return
     try:
-        module = open_extension()
-        from commlens.capture import adapters
-
-        adapters.attach(module)
-        extension = module
+        extension = _attached_extension()
         for callback in on_install:
             callback()
     except Exception as error:  # whatever it is, the job goes on

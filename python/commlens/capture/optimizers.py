@@ -13,8 +13,13 @@ stepped: Any = None
 
 
 def watch(extension: Any) -> None:
-    extension.watch_stepped_optimizer(globals())
+    watch_global(extension)
     register_optimizer_step_post_hook(_after_step)
+
+
+def watch_global(extension: Any) -> None:
+    """Dynamo finds the global by this module's name, so in the copy that was imported last."""
+    extension.watch_stepped_optimizer(globals())
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -1,3 +1,5 @@
+import os
+
 from commlens.errors import InputError
 
 
@@ -8,7 +10,7 @@ def build() -> None:
 
     loader.cancel()
     try:
-        print(loader.open_extension().__file__)
+        print(os.path.realpath(loader.open_extension().__file__ or ""))
     except BuildError as error:
         raise InputError(str(error)) from error
     except ImportError as error:

@@ -51,7 +51,7 @@ def describe() -> dict[str, Any]:
     loader.cancel()  # which would only warn of what goes wrong
     try:
         facts |= _about_torch()
-        facts["build"] = loader.open_extension().__file__
+        facts["build"] = os.path.realpath(loader.open_extension().__file__ or "")
     except Exception as error:  # whatever it is, the user needs to see it
         facts["error"] = f"{type(error).__name__}: {error}"
     return facts
