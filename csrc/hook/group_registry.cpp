@@ -32,18 +32,18 @@ uint32_t hashMembers(const Members& members) {
   return hash;
 }
 
-/// A group's label, and whether somebody chose it. torch describes the other groups by itself.
-std::pair<std::string, bool> labelOf(const c10d::ProcessGroup& process_group) {
+/// The description that somebody chose. torch describes the other groups by itself.
+std::string labelOf(const c10d::ProcessGroup& process_group) {
   const std::string& description = process_group.getGroupDesc();
   if (description == "default_pg") {
-    return {"default", false};
+    return "default";
   }
   if (description.empty() || description == "undefined" ||
       description.find(":split:") != std::string::npos ||
       description.find(":shrunk") != std::string::npos) {
-    return {"group_" + process_group.getGroupName().substr(0, 8), false};
+    return "group_" + process_group.getGroupName().substr(0, 8);
   }
-  return {description, true};
+  return description;
 }
 
 /// For a group that Python never declared. Some backends have no options, or wrong ones.
@@ -101,9 +101,8 @@ class GroupRegistry {
                              !(world_ && world_->late_import));
     if (!entry.group) {
       // Only now, since a description can be set after the group is made.
-      auto [label, named] = labelOf(*process_group);
-      entry.fields.label = std::move(label);
-      entry.group = std::make_shared<Group>(std::move(entry.fields), named, entry.prior_ops);
+      entry.fields.label = labelOf(*process_group);
+      entry.group = std::make_shared<Group>(std::move(entry.fields), entry.prior_ops);
     }
     Route& route = entry.routes[device];
     if (!route.group) {

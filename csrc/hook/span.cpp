@@ -29,10 +29,10 @@ constexpr auto kSpanScope = at::RecordScope::FUNCTION;
 
 std::string rowName(const Description& description) {
   const record::Call& call = *description.launch.call;
-  std::string name = c10::str("commlens::", call.backend, ":", call.op);
-  if (description.group->named()) {
-    name += " [" + description.group->fields().label + "]";
-  }
+  // It ends in the group, or a script that sums the rows ending in "gloo:all_reduce" would count
+  // it.
+  std::string name = c10::str("commlens::", call.backend, ":", call.op, " [",
+                              description.group->fields().label, "]");
   // The trace calls a row "unknown" if its name isn't ASCII.
   name = traceText(name);
   std::erase_if(name, [](unsigned char byte) { return byte >> 6 == 0b10; });
@@ -89,7 +89,8 @@ void Span::update(const record::Update& update) {
     if (update.status) {
       end();
     }
-    args_.update(update);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): an open span has its profiler
+    profiler_->unlessStopping([&] { args_.update(update); });
   }
 }
 

@@ -139,8 +139,7 @@ const std::string& TraceArgs::text(const char* name) const {
 }
 
 void TraceArgs::fill(const char* name, std::string_view value) {
-  // Within the room that was reserved, so that a profiler that begins to stop at this very instant
-  // can at worst read a mix of the two texts.
+  // Within the room that was reserved, so that the text never moves.
   auto& shared = const_cast<std::string&>(text(name));  // NOLINT(*-const-cast)
   shared.assign(traceText(value), 0, shared.capacity());
 }

@@ -34,7 +34,7 @@ class TraceArgs {
     return values_;
   }
 
-  /// Only while the profiler is still running. It follows the rules of Writer::update().
+  /// Only under ProfilerRun::unlessStopping(). It follows the rules of Writer::update().
   void update(const record::Update& update);
 
  private:

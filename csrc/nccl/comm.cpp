@@ -28,7 +28,7 @@ Comm::Comm(uint64_t id, const char* name, int size, int rank)
     : rank_(rank),
       fields_(fieldsOf(id, name, size)),
       packed_(record::packGroup(fields_)),
-      counters_(fields_, false, 0) {}
+      counters_(fields_, 0) {}
 
 void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
   if (fields_.members) {

@@ -6,11 +6,8 @@
 
 namespace commlens {
 
-Group::Group(record::Group fields, bool named, uint64_t prior_ops)
-    : fields_(std::move(fields)),
-      packed_(record::packGroup(fields_)),
-      named_(named),
-      collectives_(prior_ops) {}
+Group::Group(record::Group fields, uint64_t prior_ops)
+    : fields_(std::move(fields)), packed_(record::packGroup(fields_)), collectives_(prior_ops) {}
 
 [[gnu::hot]] std::optional<uint64_t> Group::takeSeq(const Counter& counter) {
   if (counter.lane == Lane::kCollective) {

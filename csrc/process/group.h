@@ -27,12 +27,10 @@ class Group {
   /// A job that never reuses a tag would otherwise grow without bound.
   static constexpr size_t kMaxCounters = 65'536;
 
-  Group(record::Group fields, bool named, uint64_t prior_ops);
+  Group(record::Group fields, uint64_t prior_ops);
 
   [[nodiscard]] const record::Group& fields() const { return fields_; }
   [[nodiscard]] const record::Shared& packed() const { return packed_; }
-  /// Whether the user or a DeviceMesh chose the label.
-  [[nodiscard]] bool named() const { return named_; }
   [[nodiscard]] std::optional<int64_t> globalRank(std::optional<int64_t> group_rank) const {
     return fields_.globalRank(group_rank);
   }
@@ -45,7 +43,6 @@ class Group {
  private:
   record::Group fields_;
   record::Shared packed_;
-  bool named_;
   std::atomic<uint64_t> collectives_;
   std::map<Counter, uint64_t> messages_;
 };

@@ -75,8 +75,8 @@ def test_rows_in_the_profiler(backend):
 
     rows, times, events = backend.run(job)[1]
     assert rows == [
-        (f"commlens::{backend.name}:all_reduce", [[2, 3]], 2),
-        (f"commlens::{backend.name}:recv", [[7]], 1),
+        (f"commlens::{backend.name}:all_reduce [default]", [[2, 3]], 2),
+        (f"commlens::{backend.name}:recv [default]", [[7]], 1),
     ]
     assert times == [(event.start_ns, event.end_ns) for event in events]
 

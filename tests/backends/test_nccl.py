@@ -140,7 +140,7 @@ def test_the_profiler_counts_device_time_once(nccl):
         }
 
     rows, stock = nccl.run(job)[0], nccl.run(job, env={"COMMLENS_DISABLE": 1})[0]
-    count, self_us, total_us = rows.pop("commlens::nccl:all_reduce")
+    count, self_us, total_us = rows.pop("commlens::nccl:all_reduce [default]")
     assert (count, self_us) == (2, 0) and total_us > 0
     ncclish = [
         {key: row[0] for key, row in each.items() if "nccl" in key} for each in (rows, stock)

@@ -91,8 +91,9 @@ class BackendTest : public testing::TestWithParam<std::string> {
   [[nodiscard]] at::Tensor ones(at::IntArrayRef shape) const {
     return at::ones(shape, world_.device);
   }
-  [[nodiscard]] std::string row(const std::string& op) const {
-    return "commlens::" + group().getDefaultBackend()->getBackendName() + ":" + op;
+  [[nodiscard]] std::string row(const std::string& op, const std::string& label = "default") const {
+    return "commlens::" + group().getDefaultBackend()->getBackendName() + ":" + op + " [" + label +
+           "]";
   }
   [[nodiscard]] static std::string_view collectiveTiming() {
     return GetParam() == "nccl" ? "device" : "future";
@@ -179,7 +180,7 @@ TEST_P(BackendTest, OpsOfDifferentKinds) {
 TEST_P(BackendTest, ANamedGroupIsInTheRowsName) {
   group().setGroupDesc("mesh_dp");
   const auto rows = profileToEnd([&] { allReduce(group(), ones({4}))->wait(); });
-  EXPECT_EQ(countsOf(rows), (Counts{{{row("all_reduce [mesh_dp]"), {{4}}}, 1}}));
+  EXPECT_EQ(countsOf(rows), (Counts{{{row("all_reduce", "mesh_dp"), {{4}}}, 1}}));
 }
 
 TEST_P(BackendTest, AnOpLastsUntilItsLatePeerHasCome) {
@@ -256,7 +257,7 @@ TEST(OtherBackendTest, ItsOpsAreLaunchesAndItsWorkIsLeftAlone) {
       groupAround(c10::make_intrusive<WorklessBackend>(), c10d::ProcessGroup::CUSTOM);
   const auto rows = profile([&] { EXPECT_FALSE(allReduce(*group, at::ones({4}))); });
 
-  EXPECT_EQ(countsOf(rows), (Counts{{{"commlens::workless:all_reduce", {{4}}}, 1}}));
+  EXPECT_EQ(countsOf(rows), (Counts{{{"commlens::workless:all_reduce [default]", {{4}}}, 1}}));
   const auto event = record::RecordView(Recorder::get().writer()).all(record::Kind::kEvent).back();
   EXPECT_EQ(record::kTimingBits.get<record::Timing>(event.stamp), record::Timing::kLaunch);
   EXPECT_EQ(statusOf(event), record::Status::kOk);

@@ -78,7 +78,7 @@ def test_as_a_decorator_on_chosen_ranks_and_never_twice_at_once(run_job, tmp_pat
 
     for results, their_rows in run_job(job, 2):
         assert results == ["trained"] * 2
-        assert "commlens::gloo:all_reduce" in their_rows and "work" not in their_rows
+        assert "commlens::gloo:all_reduce [default]" in their_rows and "work" not in their_rows
     traces = list((tmp_path / "outer").iterdir())
     assert [path.name[:7] for path in traces] == ["rank-1."] * 2
     assert [names_in(path).count("work") for path in traces] == [2, 2]

@@ -40,10 +40,11 @@ def test_rows_have_backend_op_group_and_shapes(run_job):
 
     rows, table = run_job(job)[1]
     assert rows == [
-        ("commlens::gloo:all_reduce", [[2, 3]], 2),
+        ("commlens::gloo:all_reduce [default]", [[2, 3]], 1),
+        ("commlens::gloo:all_reduce [group_2]", [[2, 3]], 1),
         ("commlens::gloo:all_reduce [experts]", [[2, 3]], 1),
-        ("commlens::gloo:all_reduce", [[5]] * 40, 1),
-        ("commlens::gloo:recv", [[7]], 1),
+        ("commlens::gloo:all_reduce [default]", [[5]] * 40, 1),
+        ("commlens::gloo:recv [default]", [[7]], 1),
     ]
     assert "commlens::gloo:all_reduce [experts]" in table
 
@@ -120,8 +121,11 @@ def test_a_profiler_that_changes_state_with_ops_in_flight(run_job, race):
 
     (profiles, events), _ = run_job(job)
     assert profiles == [
-        [("commlens::gloo:all_reduce", "pending"), ("commlens::gloo:recv", "pending")],
-        [("commlens::gloo:barrier", "ok")],
+        [
+            ("commlens::gloo:all_reduce [default]", "pending"),
+            ("commlens::gloo:recv [default]", "pending"),
+        ],
+        [("commlens::gloo:barrier [default]", "ok")],
     ]
     assert [event.status for event in events] == ["ok"] * 3
 

@@ -19,10 +19,8 @@ def test_what_passes_without_us_passes_with_us(hook_built, tmp_path):
 
     stock = passing(*RUNNER)
     assert len(stock) >= 80
+    assert "test_all_reduce_sum" in stock  # which counts profiler rows by the end of their name
     recording = [cli.COMMLENS, "run", "-o", tmp_path / "records", "--", *RUNNER]
-    assert passing(*recording, *stock, env={"COMMLENS_PROFILER_ROWS": 0}) == stock
+    assert passing(*recording, *stock) == stock
     assert len(list((tmp_path / "records").glob("*.commlens"))) >= 2 * len(stock)
     assert commlens.load(tmp_path / "records").report().world_size == 2
-
-    # Its tests find profiler rows by the end of their name, and so count ours too.
-    assert passing(*recording, "test_all_reduce_sum") == []
