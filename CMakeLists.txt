@@ -73,9 +73,11 @@ target_link_options(_commlens PRIVATE LINKER:-soname,libnccl-profiler-commlens.s
 # No run path: the module is only loaded after torch, and must use the libraries that torch did.
 set_target_properties(_commlens PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
 
-add_executable(commlens-keeper csrc/keeper/main.cpp csrc/keeper/record_copy.cpp)
+file(GLOB keeper_sources CONFIGURE_DEPENDS csrc/keeper/*.cpp)
+add_executable(commlens-keeper ${keeper_sources})
+target_link_libraries(commlens-keeper PRIVATE Threads::Threads)
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-  target_sources(commlens-keeper PRIVATE csrc/record/storage.cpp)
+  target_sources(commlens-keeper PRIVATE csrc/record/storage.cpp csrc/process/thread_times.cpp)
 endif()
 
 # Users wait for this build, and parsing headers is most of it. Linters need the files apart.

@@ -58,20 +58,34 @@ std::optional<py::memoryview> recordMemory() {
                                      static_cast<py::ssize_t>(storage.limitBytes()));
 }
 
+/// Null unless `dict` is one, and has the key. The reference is our own, since without a GIL
+/// another thread can replace the item meanwhile.
+py::object itemOf(py::handle dict, const char* key) {
+  PyObject* item =
+      PyDict_CheckExact(dict.ptr()) != 0 ? PyMapping_GetItemString(dict.ptr(), key) : nullptr;
+  if (item == nullptr) {
+    PyErr_Clear();
+  }
+  return py::reinterpret_steal<py::object>(item);
+}
+
+/// A copy of the first items of the list under `key`, if that is one.
+py::list headOf(py::handle dict, const char* key, py::ssize_t items) {
+  const py::object list = itemOf(dict, key);
+  return list && PyList_Check(list.ptr()) != 0
+             ? py::reinterpret_steal<py::list>(PyList_GetSlice(list.ptr(), 0, items))
+             : py::list();
+}
+
 /// ZeRO steps one optimizer several times, with other parameters in it each time. Each of those
 /// counts as an optimizer of its own. This runs none of the job's code.
-uint32_t identityOf(PyObject* optimizer) {
-  const auto item = [](PyObject* dict, const char* key) {
-    PyObject* list = PyDict_Check(dict) != 0 ? PyDict_GetItemString(dict, key) : nullptr;
-    return list != nullptr && PyList_Check(list) != 0 ? py::reinterpret_borrow<py::list>(list)
-                                                      : py::list();
-  };
+uint32_t identityOf(py::handle optimizer) {
   const auto fields =
-      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(optimizer, nullptr));
-  auto identity = reinterpret_cast<uintptr_t>(optimizer);
-  for (const py::handle group : item(fields.ptr(), "param_groups")) {
-    if (const py::list parameters = item(group.ptr(), "params"); !parameters.empty()) {
-      identity = (31 * identity) + reinterpret_cast<uintptr_t>(parameters[0].ptr());
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(optimizer.ptr(), nullptr));
+  auto identity = reinterpret_cast<uintptr_t>(optimizer.ptr());
+  for (const py::handle group : headOf(fields, "param_groups", PY_SSIZE_T_MAX)) {
+    for (const py::handle parameter : headOf(group, "params", 1)) {
+      identity = (31 * identity) + reinterpret_cast<uintptr_t>(parameter.ptr());
     }
   }
   return static_cast<uint32_t>(identity >> 4);  // objects are 16 bytes apart at least
@@ -82,8 +96,9 @@ uint32_t identityOf(PyObject* optimizer) {
 void watchSteppedOptimizer(py::handle globals) {
   void (*on_replaced)(void*) = [](void* address) {
     auto* dict = static_cast<PyObject*>(address);
-    PyObject* optimizer = PyDict_GetItemString(dict, "stepped");
-    if (optimizer != nullptr && optimizer != Py_None) {  // else Python is shutting down
+    const py::object optimizer = itemOf(dict, "stepped");
+    // Otherwise Python is shutting down, or another thread has stepped at the same instant.
+    if (optimizer && !optimizer.is_none() && PyCapsule_CheckExact(optimizer.ptr()) == 0) {
       contained([&] {
         const uint32_t identity = identityOf(optimizer);
         watchSteppedOptimizer(dict);
@@ -148,7 +163,8 @@ py::object awaiterFor(c10::StreamId id, int gpu) {
 
 }  // namespace
 
-PYBIND11_MODULE(_commlens, module) {
+// Without the declaration, a free-threaded Python would turn its GIL back on for the whole job.
+PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("install", &installForPython);
   module.def("configure", [](const std::string& directory, size_t limit_bytes,
                              const std::string& keeper, std::optional<bool> flush, bool sampler) {
@@ -170,12 +186,16 @@ PYBIND11_MODULE(_commlens, module) {
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
-                                 int64_t restart, bool late_import, bool joined) {
+                                 int64_t restart, bool late_import, std::string address,
+                                 std::string job_id, std::string run_ids, bool joined) {
     const record::World world{.rank = rank,
                               .size = size,
                               .rendezvous = std::move(rendezvous),
                               .restart = restart,
-                              .late_import = late_import};
+                              .late_import = late_import,
+                              .address = std::move(address),
+                              .job_id = std::move(job_id),
+                              .run_ids = std::move(run_ids)};
     joined ? declareWorld(world) : Recorder::get().setWorld(world);
   });
   module.def("begin_set_up", &beginSetUp);

@@ -3,10 +3,17 @@
 
 #include <dlfcn.h>
 
+#include <array>
+
 namespace commlens::device {
 
 struct Driver {
   static constexpr int kNotReady = 600;
+  /// What every call returns once a kernel or the hardware has failed: an uncorrectable ECC or
+  /// NVLink error, a contained error, an illegal address, a launch timeout, an assertion, and the
+  /// other exceptions on the device.
+  static constexpr auto kFaults =
+      std::to_array({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721});
   static constexpr int kCaptureModeRelaxed = 2;
   static constexpr unsigned kStreamNonBlocking = 1;
   static constexpr unsigned kEventWithoutTiming = 2;

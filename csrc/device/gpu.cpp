@@ -1,5 +1,6 @@
 #include "device/gpu.h"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 #include <string>
@@ -18,7 +19,11 @@ void check(int result) {
   if (result != 0) {
     const char* name = nullptr;
     driver().get_error_name(result, &name);
-    throw std::runtime_error(name != nullptr ? name : "CUDA error " + std::to_string(result));
+    const std::string text = name != nullptr ? name : "CUDA error " + std::to_string(result);
+    if (std::ranges::count(Driver::kFaults, result) > 0) {
+      throw GpuFault(text);
+    }
+    throw std::runtime_error(text);
   }
 }
 

@@ -2,14 +2,20 @@
 
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 
 namespace commlens::device {
 
 using Stream = void*;  // a CUstream, which is also a cudaStream_t
 using Event = void*;
 
+/// The GPU's context is broken for good, and none of the job's kernels will end.
+class GpuFault : public std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 /// Everything that we ask of a GPU. None of it makes the host wait. Any thread may call it, and it
-/// throws std::runtime_error when the driver refuses.
+/// throws GpuFault, or std::runtime_error when the driver only refuses that call.
 ///
 /// It speaks to the driver that torch has loaded, so building needs no CUDA toolkit. Unlike the
 /// runtime, the driver makes no context by itself, and leaves no error behind for torch to find.

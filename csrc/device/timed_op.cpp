@@ -94,9 +94,7 @@ void TimedOp::awaitAnchor() {
   }
   unplaced_since_ns_ = unplaced_since_ns_.value_or(record::nowNs());
   if (record::nowNs() - *unplaced_since_ns_ > kAnchorPatienceNs) {
-    wait.reset();
-    join.reset();
-    finish(kOnlyLaunched);
+    giveUp();
   }
 }
 
@@ -170,6 +168,14 @@ void TimedOp::fail(std::string_view reason) {
   join.reset();
   if (!ended_) {
     finish({.status = Status::kFailed, .error = reason, .end_ns = record::nowNs()});
+  }
+}
+
+void TimedOp::giveUp() {
+  wait.reset();
+  join.reset();
+  if (!ended_) {
+    finish(kOnlyLaunched);
   }
 }
 

@@ -57,6 +57,8 @@ class TimedOp {
   /// The same for marks without times. Those that it reports are when it looked.
   void advanceUntimed();
   void fail(std::string_view reason);
+  /// Leaves it a launch, unless its end has been reported.
+  void giveUp();
 
  private:
   [[nodiscard]] const MarkState* closingMark() const;

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "process/fault.h"
 #include "record/background.h"
 
 namespace commlens::device {
@@ -108,10 +109,12 @@ void Timer::run() {
       std::ranges::for_each(messages, [&](Message& message) { receive(message); });
       observe();
       advance();
-    } catch (const std::exception& error) {
-      // A fault in any kernel spoils the whole context.
+    } catch (const GpuFault& error) {
       const std::string reason = std::string("the GPU can't be asked about it: ") + error.what();
       std::ranges::for_each(timed_ops_, [&](const auto& timed_op) { timed_op->fail(reason); });
+    } catch (const std::exception& error) {
+      warnOnce("some operations were not timed", error.what());
+      std::ranges::for_each(timed_ops_, [](const auto& timed_op) { timed_op->giveUp(); });
     }
     std::erase_if(timed_ops_, [](const auto& timed_op) { return timed_op->settled(); });
     std::erase_if(lanes_, [](const auto& item) { return item.second.communicator.expired(); });

@@ -24,6 +24,12 @@ Timers& timers() {
   return *made;
 }
 
+[[maybe_unused]] const int kAbandonsAtFork = pthread_atfork(nullptr, nullptr, [] {
+  for (const auto& [ordinal, timer] : std::exchange(timers(), {})) {
+    timer->abandon();
+  }
+});
+
 Timers currentTimers() {
   const std::scoped_lock lock(forkSafeMutex<Timers>());
   return timers();
@@ -45,11 +51,6 @@ device::Timer* timerFor(int ordinal) {
   }
   if (timers().empty()) {
     std::atexit(stopDeviceTiming);  // later than CUDA's own handler, so it runs sooner
-    pthread_atfork(nullptr, nullptr, [] {
-      for (const auto& [ordinal, timer] : std::exchange(timers(), {})) {
-        timer->abandon();
-      }
-    });
   }
   return timers()[ordinal] = new device::Timer(std::move(gpu), always_timed);
 }

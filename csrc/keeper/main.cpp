@@ -1,16 +1,17 @@
 // commlens-keeper PATH LIMIT_BYTES FLUSH: keeps one record's file until its process has ended.
 // record/keeper.h starts it, with every signal blocked, and says why it is a process of its own.
 #include <fcntl.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "keeper/death_watch.h"
 #include "keeper/record_copy.h"
 
 namespace commlens::record {
@@ -28,7 +29,7 @@ void letGoOfTheJob() {
     inherited.push_back(std::stoi(entry.path().filename()));
   }
   for (const int fd : inherited) {
-    if (fd > Handover::kOwnFd) {
+    if (fd > Handover::kLastFd) {
       close(fd);
     }
   }
@@ -39,11 +40,15 @@ void keep(const Storage& record, const std::filesystem::path& path, std::optiona
   using Clock = std::chrono::steady_clock;
   Handover& handover = record.handover();
   auto& live = *reinterpret_cast<Header*>(record.data());
+  const auto is_finished = [&] {
+    return std::atomic_ref(live.state) == ProcessState::kExited || handover.unwanted;
+  };
+  const std::future<void> death = watchForDeath(record);
   RecordCopy copy(record, path, flush);
   auto due = Clock::now() + copy.period();
   for (bool over = false;;) {
     const uint64_t asked = handover.asked;
-    over = over || std::atomic_ref(live.state) == ProcessState::kExited;
+    over = over || is_finished();
     try {
       if (!over) {
         copy.reserveAhead();
@@ -60,8 +65,9 @@ void keep(const Storage& record, const std::filesystem::path& path, std::optiona
     if (over) {
       break;
     }
-    pollfd lifeline{.fd = STDIN_FILENO, .events = POLLIN};
-    over = poll(&lifeline, 1, kTickMs) > 0;
+    // The pipe only wakes us. A job may close it with all its descriptors, and go on.
+    const int patience_ms = lifelineCloses(kTickMs) && !is_finished() ? kTickMs : 0;
+    over = death.wait_for(std::chrono::milliseconds(patience_ms)) == std::future_status::ready;
   }
   if (handover.unwanted) {
     std::filesystem::remove(path);
@@ -83,7 +89,7 @@ int run(std::span<char*> arguments) {
     record.handover().error = error.code().value();
   }
   record.handover().done = true;
-  return 0;
+  std::_Exit(0);  // the other thread may still be using the record
 }
 
 }  // namespace

@@ -26,6 +26,9 @@ constexpr size_t kAheadBytes = size_t{1} << 20;           // 18,000 events
 constexpr size_t kStepBytes = size_t{256} << 10;
 /// Each takes microseconds. They run out only if the writer was stopped or killed in its turn.
 constexpr int kMostPasses = 200;
+/// A live file ends in this, beyond its cells. Any cut removes it, and nothing else that we write
+/// puts it back. The size would not do: a write that is under way makes the file long again.
+constexpr std::byte kLastByte{0xff};
 
 bool isShared(int fd) {
   struct statfs system{};
@@ -68,13 +71,24 @@ void RecordCopy::reserveAhead() {
   auto& live = *reinterpret_cast<Header*>(record_.data());
   const size_t wanted =
       std::min(bytesOfCells(std::atomic_ref(live.cursor)) + kAheadBytes, record_.limitBytes());
-  // Growing a truncated file would hide the hole. The next update mends it.
-  while (file_bytes_ < wanted && handover_.refusal == 0 && !isTruncated()) {
-    const size_t bytes = std::min(file_bytes_ + kStepBytes, record_.limitBytes());
-    const auto error = allocate(file_.get(), file_bytes_, bytes);
-    handover_.granted_bytes = file_bytes_ = error ? file_bytes_ : bytes;
-    handover_.refusal = error.value();
+  while (file_bytes_ < wanted && handover_.refusal == 0) {
+    handover_.refusal = growTo(std::min(file_bytes_ + kStepBytes, record_.limitBytes())).value();
   }
+}
+
+std::error_code RecordCopy::growTo(size_t bytes) {
+  if (const auto error = allocate(file_.get(), file_bytes_, bytes)) {
+    return error;
+  }
+  // The new last byte is set before the old one is looked at, so that no cut falls between them.
+  write({&kLastByte, 1}, bytes - 1);
+  was_cut_ = isTruncated();
+  if (file_bytes_ > 0) {
+    write(std::array{std::byte{0}}, file_bytes_ - 1);
+  }
+  file_bytes_ = bytes;
+  handover_.granted_bytes = bytes - 1;
+  return {};
 }
 
 Header RecordCopy::takeChanges() {
@@ -104,38 +118,38 @@ Header RecordCopy::takeChanges() {
 }
 
 bool RecordCopy::isTruncated() const {
-  // If it is emptied while we write, our write makes it long again. But the magic stays away.
-  decltype(Header::magic) magic{};
-  checked(pread(file_.get(), magic.data(), magic.size(), 0));
-  return std::cmp_less(statusOf(file_).st_size, file_bytes_) ||
-         (wrote_magic_ && magic != header_.magic);
+  std::byte last{};
+  if (file_bytes_ > 0) {
+    checked(pread(file_.get(), &last, 1, static_cast<off_t>(file_bytes_ - 1)));
+  }
+  return was_cut_ || (file_bytes_ > 0 && last != kLastByte);
 }
 
 void RecordCopy::update(Keeping keeping) {
-  writeChanges(keeping);
-  if (keeping == Keeping::kFinal) {
-    if (isTruncated()) {  // no later update will notice
-      writeChanges(keeping);
-    }
-    checked(ftruncate(file_.get(), static_cast<off_t>(bytesOfCells(header_.cells))));
+  if (keeping == Keeping::kLive) {
+    writeChanges(keeping);
+    return;
   }
+  do {  // no later update will notice
+    writeChanges(keeping);
+  } while (isTruncated());
+  checked(ftruncate(file_.get(), static_cast<off_t>(bytesOfCells(header_.cells))));
 }
 
 void RecordCopy::writeChanges(Keeping keeping) {
   if (isTruncated()) {
+    checked(ftruncate(file_.get(), 0));
     file_bytes_ = taken_turn_ = 0;
-    wrote_magic_ = false;
+    was_cut_ = false;
   }
   const Header header = takeChanges();
-  const size_t bytes = bytesOfCells(header.cells);
-  if (bytes > file_bytes_) {
-    if (const auto error = allocate(file_.get(), file_bytes_, bytes)) {
+  if (const size_t bytes = bytesOfCells(header.cells); bytes >= file_bytes_) {
+    if (const auto error = growTo(bytes + 1)) {
       if (round_ > 0) {
         writeHeader(Keeping::kBehind);
       }
       throw std::system_error(error);
     }
-    handover_.granted_bytes = file_bytes_ = bytes;
   }
   if (!blocks_.empty()) {
     if (round_ > 0) {
@@ -169,13 +183,11 @@ void RecordCopy::writeHeader(Keeping keeping) {
     header_.kept_ns = nowNs();
     header_.inode = statusOf(file_).st_ino;
     header_.keeper_pid = getpid();
-    header_.keep_period_ns = std::chrono::nanoseconds(period()).count();
+    header_.keep_period_ns = nanoseconds(period());
   }
   header_.keeping = keeping;
   header_.copy_round = round_;
-  const size_t from = wrote_magic_ ? sizeof(Header::magic) : 0;
-  write(std::as_bytes(std::span(&header_, 1)).subspan(from), from);
-  wrote_magic_ = true;
+  write(std::as_bytes(std::span(&header_, 1)), 0);
   if (flush_) {
     checked(fdatasync(file_.get()));
   }

@@ -29,6 +29,7 @@ class RecordCopy {
   void update(Keeping keeping);
 
  private:
+  [[nodiscard]] std::error_code growTo(size_t bytes);
   [[nodiscard]] bool isTruncated() const;
   [[nodiscard]] Header takeChanges();
   void writeChanges(Keeping keeping);
@@ -40,7 +41,7 @@ class RecordCopy {
   std::filesystem::path path_;
   Descriptor file_;
   bool flush_ = false;
-  bool wrote_magic_ = false;  // only once, so that its absence shows that the file was emptied
+  bool was_cut_ = false;  // and has been grown since
   size_t file_bytes_ = 0;
   uint64_t round_ = 0;
   Header header_{};                             // as the file has it

@@ -16,7 +16,6 @@ namespace commlens {
 }
 
 Recorder::Recorder() {
-  forkSafeMutex<Recorder>();
   pthread_atfork(nullptr, nullptr, [] { get().forgetParent(); });
   on_exit([](int status, void*) { get().markExit(status & 0xff); }, nullptr);
 }
@@ -54,10 +53,10 @@ void Recorder::discardIfUnused() {
     return;
   }
   writer_ = nullptr;
-  delete std::exchange(heartbeat_, nullptr);
   if (record::Keeper* keeper = keeper_.exchange(nullptr)) {
     keeper->finish(/*keep_file=*/false);
   }
+  delete std::exchange(heartbeat_, nullptr);
   writer->markExit(0);
   writer->abandon();
 }
@@ -100,28 +99,26 @@ int64_t Recorder::rank() const {
 // NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): they run until the end
 void Recorder::startKeeper(record::Writer& writer) {
   try {
-    keeper_ = new record::Keeper(settings_.keeper, writer.storage(),
-                                 settings_.directory / file_name_, settings_.flush);
+    heartbeat_ = new record::Heartbeat(writer, [this] {
+      const record::Keeper* keeper = keeper_;
+      if (const auto error = keeper != nullptr ? keeper->trouble() : std::error_code()) {
+        warnOnce(keeper->path().string() + " is not up to date", error.message());
+      }
+    });
+    auto* keeper = new record::Keeper(settings_.keeper, writer.storage(),
+                                      settings_.directory / file_name_, settings_.flush);
+    keeper->catchUp();
+    if (!writer.storage().handover().done) {
+      keeper_ = keeper;
+      return;
+    }
+    warnOfDirectory(keeper->trouble());
+    keeper->finish();
   } catch (const std::system_error& error) {
     warnOnce("can't start " + settings_.keeper.string() + ", so the record is in memory",
              error.code().message());
-    return;
   }
-  record::Keeper& keeper = *keeper_;
-  keeper.catchUp();
-  if (writer.storage().handover().done) {
-    warnOfDirectory(keeper.trouble());
-    keeper_ = nullptr;
-    keeper.finish();
-    return;
-  }
-  constexpr int kBeatsPerLook = 100;
-  heartbeat_ = new record::Heartbeat(writer, [&keeper, beats = 0]() mutable {
-    beats = (beats + 1) % kBeatsPerLook;
-    if (const auto error = beats == 0 ? keeper.trouble() : std::error_code()) {
-      warnOnce(keeper.path().string() + " is not up to date", error.message());
-    }
-  });
+  delete std::exchange(heartbeat_, nullptr);
 }
 // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
 

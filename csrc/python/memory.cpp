@@ -1,52 +1,31 @@
 #include "python/memory.h"
 
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/uio.h>
-#include <sys/wait.h>
+#include <fcntl.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <cstring>
-#include <vector>
+
+#include "record/system.h"
 
 namespace commlens::python {
 namespace {
 
+/// /proc/self/mem. process_vm_readv would do too, but a seccomp filter may answer that by killing
+/// the process, and can be installed at any time. No filter forbids reading a file.
+std::atomic<int> memory_fd = -1;
+
+// A child would go on reading its parent's memory.
+[[maybe_unused]] const int kClosesAtFork = pthread_atfork(nullptr, nullptr, [] {
+  if (const int fd = memory_fd.exchange(-1); fd >= 0) {
+    close(fd);
+  }
+});
+
 bool peek(uintptr_t address, void* out, size_t bytes) {
-  const iovec local{.iov_base = out, .iov_len = bytes};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): only the kernel follows it
-  const iovec remote{.iov_base = reinterpret_cast<void*>(address), .iov_len = bytes};
-  return process_vm_readv(gettid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
-}
-
-bool tryPeek() {
-  const int value = 1;
-  int copy = 0;
-  return peek(reinterpret_cast<uintptr_t>(&value), &copy, sizeof(copy)) && copy == value;
-}
-
-/// A seccomp filter may answer the call by killing the process, so a child makes it first. The
-/// child shares our memory, which is therefore not copied, and its end sends no signal.
-bool childSurvivesPeek() {
-  const auto child = [](void* /*unused*/) {
-    const rlimit no_core{.rlim_cur = 1, .rlim_max = 1};  // 1 also stops a dump to a pipe
-    setrlimit(RLIMIT_CORE, &no_core);
-    return static_cast<int>(!tryPeek());
-  };
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::vector<std::max_align_t> stack((size_t{64} << 10) / sizeof(std::max_align_t));
-  const int pid = clone(child, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK, nullptr);
-  int status = 0;
-  const bool exited = pid > 0 && waitpid(pid, &status, __WALL) == pid && WIFEXITED(status);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return exited;
+  return pread(memory_fd, out, bytes, static_cast<off_t>(address)) == static_cast<ssize_t>(bytes);
 }
 
 }  // namespace
@@ -57,16 +36,18 @@ Memory::Memory(Access access) {
   }
 }
 
-bool Memory::mayPeek() {
-  // By process, since a forked child may have been given a filter.
-  static std::atomic<int> allowed_in = 0;
-  static std::atomic<int> refused_in = 0;
-  const int process = getpid();
-  if (allowed_in != process && refused_in != process) {
-    const bool allowed = (prctl(PR_GET_SECCOMP) <= 0 || childSurvivesPeek()) && tryPeek();
-    (allowed ? allowed_in : refused_in) = process;
+bool Memory::allowPeeking() {
+  try {
+    if (memory_fd < 0) {
+      const record::Descriptor file(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
+      memory_fd = file.above(STDERR_FILENO).release();
+    }
+  } catch (const std::system_error&) {
+    return false;
   }
-  return allowed_in == process;
+  const int value = 1;
+  int copy = 0;
+  return peek(reinterpret_cast<uintptr_t>(&value), &copy, sizeof(copy)) && copy == value;
 }
 
 bool Memory::read(const void* address, void* out, size_t bytes) {

@@ -17,8 +17,9 @@ class Memory {
 
   explicit Memory(Access access);
 
-  /// Whether the kernel lets this process peek. Finds out at the first call, and may block.
-  [[nodiscard]] static bool mayPeek();
+  /// Says whether the kernel lets this process peek. It must come before the first peek, from one
+  /// thread at a time.
+  [[nodiscard]] static bool allowPeeking();
 
   [[nodiscard]] bool peeks() const { return pages_ != nullptr; }
   [[nodiscard]] bool read(const void* address, void* out, size_t bytes);

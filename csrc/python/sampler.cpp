@@ -32,12 +32,11 @@ class Sampler {
  public:
   explicit Sampler(record::Writer& writer) : writer_(writer) {}
 
-  void run() {
+  void run(int64_t began_ns) {
     // A fixed period could fall in step with the job, and always find it at the same line.
     std::minstd_rand random(gettid());
     std::uniform_real_distribution spread(0.5, 1.5);
     int64_t cpu_ns = record::readClockNs(CLOCK_THREAD_CPUTIME_ID);
-    const int64_t began_ns = looked_ns_;
     SamplerPace pace;
     bool enabled = false;
     uint64_t declared = 0;
@@ -137,18 +136,31 @@ class Sampler {
   int64_t looked_ns_ = record::nowNs();
 };
 
+/// A fault, such as a moment without memory, costs a second of samples and no more.
+void sampleUntilExit(record::Writer& writer) {
+  const int64_t began_ns = record::nowNs();
+  while (!writer.hasExited()) {
+    try {
+      Sampler(writer).run(began_ns);
+    } catch (const std::exception& error) {
+      warnOnce("some stacks were not sampled", error.what());
+      std::this_thread::sleep_for(std::chrono::seconds(1));
+    }
+  }
+}
+
 }  // namespace
 
 void startSampler(record::Writer& writer) {
   using record::Sampling;
-  if (!isKnownInterpreter() || !Memory::mayPeek()) {
+  if (!isKnownInterpreter() || !Memory::allowPeeking()) {
     writer.markSampling(isKnownInterpreter() ? Sampling::kForbidden : Sampling::kUnknownPython);
     return;
   }
   try {
     std::thread([&writer] {
       record::becomeBackgroundThread("commlens-sample");
-      contained([&] { Sampler(writer).run(); });
+      sampleUntilExit(writer);
     }).detach();
   } catch (const std::system_error& error) {
     warnOnce("stacks are not sampled", error.what());

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <ctime>
 
 namespace commlens::record {
 
 inline constexpr int64_t kNsPerSecond = 1'000'000'000;
+
+constexpr int64_t nanoseconds(std::chrono::nanoseconds duration) {
+  return duration.count();
+}
 
 inline int64_t readClockNs(clockid_t clock) {
   timespec now{};

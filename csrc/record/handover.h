@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -15,9 +17,14 @@ struct Handover {
   /// The keeper's descriptors. Readers on its host open the first through /proc.
   static constexpr int kRecordFd = 3;
   static constexpr int kOwnFd = 4;
+  static constexpr int kStatFd = 5;  // the writer's /proc/self/stat
+  static constexpr int kLastFd = kStatFd;
 
   /// Counts the writer's entries and exits, so it is odd while cells are changing.
   alignas(64) std::atomic<uint64_t> turn;
+  /// A robust mutex that the heartbeat's thread holds. The kernel releases it as soon as the
+  /// process begins to die: before its memory is freed, and before a peer or launcher can notice.
+  pthread_mutex_t alive;
 
   alignas(64) std::atomic<uint64_t> asked;  // for a copy at once; the keeper answers with the same
   std::atomic<uint64_t> answered;

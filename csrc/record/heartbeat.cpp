@@ -1,16 +1,59 @@
 #include "record/heartbeat.h"
 
+#include <condition_variable>
+#include <future>
+#include <mutex>
 #include <utility>
 
 #include "record/background.h"
+#include "record/clock.h"
 
 namespace commlens::record {
+namespace {
 
-Heartbeat::Heartbeat(Writer& writer, std::function<void()> also)
-    : thread_(repeatInBackground("commlens", kPeriod, [&writer, also = std::move(also)] {
-        writer.beat();
-        writer.prepare();
-        also();
-      })) {}
+void holdRobustly(pthread_mutex_t& mutex) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(&mutex, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+  pthread_mutex_lock(&mutex);
+}
+
+void beatUntil(const std::stop_token& stop, Writer& writer, const std::function<void()>& also) {
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex);
+  int64_t beat_ns = nowNs();
+  do {
+    const int64_t last_ns = std::exchange(beat_ns, nowNs());
+    if (beat_ns - last_ns > nanoseconds(Heartbeat::kLeastSuspension)) {
+      writer.markSuspension(last_ns, beat_ns);
+    }
+    writer.beat(beat_ns);
+    writer.prepare();
+    also();
+  } while (
+      !stopped.wait_for(lock, stop, Heartbeat::kPeriod, [&] { return stop.stop_requested(); }));
+}
+
+}  // namespace
+
+Heartbeat::Heartbeat(Writer& writer, std::function<void()> also) {
+  writer.markBeatPeriod(nanoseconds(kPeriod));
+  std::promise<void> holding;
+  const std::future<void> held = holding.get_future();
+  thread_ = std::jthread([&writer, also = std::move(also),
+                          holding = std::move(holding)](const std::stop_token& stop) mutable {
+    becomeBackgroundThread("commlens");
+    pthread_mutex_t& alive = writer.storage().handover().alive;
+    holdRobustly(alive);
+    holding.set_value();
+    beatUntil(stop, writer, also);
+    pthread_mutex_unlock(&alive);
+  });
+  held.wait();
+}
 
 }  // namespace commlens::record

@@ -8,13 +8,17 @@
 
 namespace commlens::record {
 
-/// A thread that shows readers that the process is alive, whatever the job's threads are doing.
-/// It also takes the page faults of a growing record, and then calls `also`.
+/// A thread that shows readers that the process is alive, whatever the job's threads are doing, and
+/// notes when it has been suspended. It also takes the page faults of a growing record, and then
+/// calls `also`.
 class Heartbeat {
  public:
-  /// The last beats must show which rank died first, and a launcher ends the rest within 0.1 s.
-  static constexpr std::chrono::milliseconds kPeriod{10};
+  /// As often as a keeper copies the record to a local disk.
+  static constexpr std::chrono::milliseconds kPeriod{100};
+  /// A thread that mostly sleeps never waits this long for a CPU, so the process was not running.
+  static constexpr std::chrono::milliseconds kLeastSuspension = 5 * kPeriod;
 
+  /// Returns once the thread holds `Handover::alive`. Throws std::system_error.
   explicit Heartbeat(Writer& writer, std::function<void()> also = [] {});
 
  private:

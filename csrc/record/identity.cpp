@@ -16,7 +16,8 @@
 namespace commlens::record {
 namespace {
 
-constexpr size_t kMaxRendezvousBytes = 1024;
+constexpr size_t kMaxWorldTextBytes = 1024;  // three of them fit in the header
+constexpr size_t kMaxRunIdsBytes = 64;       // and these in the name of a file
 
 std::string firstLine(const char* path) {
   std::string line;
@@ -66,6 +67,7 @@ Identity identifyThisProcess(const World& world) {
   uname(&system);
   std::string host = static_cast<const char*>(system.nodename);
   const std::string id = randomId();
+  const std::string run_ids = world.run_ids.substr(0, kMaxRunIdsBytes);
   const int64_t created_unix_ns = unixNowNs();
 
   Identity identity;
@@ -73,11 +75,15 @@ Identity identifyThisProcess(const World& world) {
       .tuple(id, world.rank, world.size, host, getpid(), getppid(),
              firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
-             world.rendezvous.substr(0, kMaxRendezvousBytes), world.restart, world.late_import,
-             pidNamespace());
+             world.rendezvous.substr(0, kMaxWorldTextBytes), world.restart, world.late_import,
+             pidNamespace(), world.address.substr(0, kMaxWorldTextBytes),
+             world.job_id.substr(0, kMaxWorldTextBytes), run_ids);
 
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
-  identity.file_name = "rank-" + std::to_string(world.rank) + "." + host + "." + id + ".commlens";
+  // So that a `commlens run` knows its own records without opening any.
+  const std::string unique = run_ids.empty() ? id : run_ids + "-" + id;
+  identity.file_name =
+      "rank-" + std::to_string(world.rank) + "." + host + "." + unique + ".commlens";
   return identity;
 }
 

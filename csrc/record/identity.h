@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <tuple>
 
 namespace commlens::record {
 
@@ -12,8 +13,16 @@ struct World {
   std::string rendezvous;    // where the ranks met: the same on all ranks of an attempt
   int64_t restart = 0;       // how often the launcher has restarted its workers
   bool late_import = false;  // a world existed before the hook did
+  // These tell apart jobs that look alike. Each may be empty.
+  std::string address;  // of the rendezvous, as this process has it
+  std::string job_id;   // the scheduler's and the launcher's
+  std::string run_ids;  // of each `commlens run` that the process is under, joined by dashes
 
-  bool operator==(const World&) const = default;
+  /// Not by the address, which a store may spell otherwise than the job did.
+  bool operator==(const World& other) const {
+    return std::tie(rank, size, rendezvous, restart, late_import) ==
+           std::tie(other.rank, other.size, other.rendezvous, other.restart, other.late_import);
+  }
 };
 
 /// Who wrote a record, and on which clock.

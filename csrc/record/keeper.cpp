@@ -2,50 +2,21 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <string>
 #include <thread>
 #include <utility>
-#include <vector>
+
+#include "record/spawn.h"
 
 namespace commlens::record {
 namespace {
 
-struct Spawn {
-  std::vector<char*> arguments;
-  posix_spawn_file_actions_t actions{};
-  posix_spawnattr_t attributes{};
-};
-
-/// Through a child that ends at once and without SIGCHLD, so that the job's own wait() and signal
-/// handlers see nothing. The child shares our memory, since a fork of the job would be slow.
-int spawnOrphan(Spawn& spawn) {
-  const auto in_child = [](void* given) {
-    auto& [arguments, actions, attributes] = *static_cast<Spawn*>(given);
-    pid_t pid = 0;
-    return posix_spawn(&pid, arguments[0], &actions, &attributes, arguments.data(), environ);
-  };
-  std::vector<std::byte> stack(size_t{256} << 10);
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);  // and the keeper leaves them so
-  const pid_t child = clone(in_child, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK, &spawn);
-  int status = 0;
-  const int error = child < 0 || waitpid(child, &status, __WALL) < 0 ? errno : WEXITSTATUS(status);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return error;
-}
-
 /// Above the numbers that the keeper's descriptors will have, so that none overwrites another.
 Descriptor outOfTheWay(int fd) {
-  return Descriptor(fcntl(fd, F_DUPFD_CLOEXEC, Handover::kOwnFd + 1));
+  return Descriptor(fcntl(fd, F_DUPFD_CLOEXEC, Handover::kLastFd + 1));
 }
 
 template <typename Condition>
@@ -65,30 +36,18 @@ Keeper::Keeper(const std::filesystem::path& program, const Storage& storage,
   checked(pipe2(ends.data(), O_CLOEXEC));
   const Descriptor theirs(ends[0]);
   const Descriptor ours(ends[1]);
+  // Without /proc the keeper can't tell which signal killed us, and does the rest.
+  const int stat = open("/proc/self/stat", O_RDONLY | O_CLOEXEC);
+  const Descriptor status(stat >= 0 ? stat : open("/dev/null", O_RDONLY | O_CLOEXEC));
   const std::array given = {outOfTheWay(theirs.get()), outOfTheWay(storage.recordFd()),
-                            outOfTheWay(storage.handoverFd())};
-
-  std::array<std::string, 4> words = {program, path_, std::to_string(storage.limitBytes()),
-                                      flush ? std::to_string(static_cast<int>(*flush)) : "auto"};
-  Spawn spawn;
-  for (std::string& word : words) {
-    spawn.arguments.push_back(word.data());
-  }
-  spawn.arguments.push_back(nullptr);
-  posix_spawn_file_actions_init(&spawn.actions);
-  posix_spawn_file_actions_adddup2(&spawn.actions, given[0].get(), STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&spawn.actions, given[1].get(), Handover::kRecordFd);
-  posix_spawn_file_actions_adddup2(&spawn.actions, given[2].get(), Handover::kOwnFd);
-  posix_spawnattr_init(&spawn.attributes);
-  // Launchers kill a rank's whole process group.
-  posix_spawnattr_setflags(&spawn.attributes, POSIX_SPAWN_SETSID);
-  const int error = spawnOrphan(spawn);
-  posix_spawnattr_destroy(&spawn.attributes);
-  posix_spawn_file_actions_destroy(&spawn.actions);
-  if (error != 0) {
-    throw std::system_error(error, std::generic_category());
-  }
-  lifeline_ = checked(fcntl(ours.get(), F_DUPFD_CLOEXEC, Handover::kOwnFd + 1));
+                            outOfTheWay(storage.handoverFd()), outOfTheWay(status.get())};
+  spawnUnseen({program, path_, std::to_string(storage.limitBytes()),
+               flush ? std::to_string(static_cast<int>(*flush)) : "auto"},
+              {{STDIN_FILENO, given[0].get()},
+               {Handover::kRecordFd, given[1].get()},
+               {Handover::kOwnFd, given[2].get()},
+               {Handover::kStatFd, given[3].get()}});
+  lifeline_ = outOfTheWay(ours.get()).release();
 }
 
 void Keeper::catchUp() {

@@ -24,7 +24,7 @@ class Keeper {
   static constexpr std::chrono::milliseconds kPatience{1000};
 
   /// `flush` is whether other hosts read the file; by default, that goes by its file system.
-  /// Throws std::system_error if the process can't be started.
+  /// The record must have its Heartbeat. Throws std::system_error if the process can't be started.
   Keeper(const std::filesystem::path& program, const Storage& storage, std::filesystem::path path,
          std::optional<bool> flush);
 

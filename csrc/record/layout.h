@@ -54,7 +54,15 @@ struct Header {
   Keeping keeping;
   int32_t keeper_pid;
   int64_t keep_period_ns;
-  std::array<char, 104> reserved;
+  // From here on, 0 means that it isn't known.
+  int64_t beat_period_ns;
+  int64_t suspended_ns;  // how long, in all, the process has been stopped or frozen
+  int64_t resumed_ns;    // when it last went on after that
+  // The keeper fills these in for a process that ends without marking its exit.
+  int64_t ended_after_ns;
+  int64_t ended_before_ns;
+  int32_t signal;  // that killed it
+  std::array<char, 60> reserved;
   std::array<char, kHeaderBytes - 256> identity;
 };
 static_assert(sizeof(Header) == kHeaderBytes);

@@ -18,7 +18,7 @@ constexpr size_t bytesFor(uint32_t cells) {
 // A short run leaves a small file, and a long one asks the kernel once in 4,681 ops.
 constexpr uint32_t kGrowthCells = (256 << 10) / kCellBytes;
 constexpr uint32_t kMostLentCells = (16 << 20) / kCellBytes;  // their index is in memory
-constexpr size_t kLeastPreparedBytes = size_t{32} << 10;
+constexpr size_t kLeastPreparedBytes = size_t{256} << 10;  // a burst of ops between two heartbeats
 constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
 }  // namespace
@@ -88,10 +88,11 @@ void Ring::advance() {
 
 void Ring::prepare() {
   const uint32_t cursor = cursor_;
-  const uint32_t moved = cursor - std::exchange(prepared_at_, cursor);  // huge after a wrap
-  if (moved == 0) {
+  const std::optional<uint32_t> earlier = std::exchange(prepared_at_, cursor);
+  if (earlier == cursor) {
     return;
   }
+  const uint32_t moved = cursor - earlier.value_or(cursor);  // huge after a wrap
   const size_t from = bytesFor(cursor);
   const size_t to =
       from + std::clamp(8 * kCellBytes * moved, kLeastPreparedBytes, kMostPreparedBytes);

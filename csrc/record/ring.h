@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <system_error>
 #include <vector>
@@ -69,7 +70,7 @@ class Ring {
   uint32_t limit_;  // all in cells
   uint32_t size_;
   std::atomic<uint32_t> cursor_ = 0;
-  uint32_t prepared_at_ = 0;
+  std::optional<uint32_t> prepared_at_;
   uint32_t skipped_ = 0;  // in this lap
   uint32_t laps_ = 0;
   uint32_t lent_ = 0;

@@ -25,8 +25,12 @@ std::unique_ptr<Storage> Storage::inMemory(size_t limit_bytes) {
 }
 
 std::unique_ptr<Storage> Storage::shared(size_t limit_bytes) {
-  Descriptor record(memfd_create("commlens", MFD_CLOEXEC));
-  Descriptor handover(memfd_create("commlens-handover", MFD_CLOEXEC));
+  // In place of a standard stream that the job has closed, the record would get what it prints.
+  const auto make = [](const char* name) {
+    return Descriptor(memfd_create(name, MFD_CLOEXEC)).above(STDERR_FILENO);
+  };
+  Descriptor record = make("commlens");
+  Descriptor handover = make("commlens-handover");
   if (const auto error = allocate(handover.get(), 0, Handover::bytesFor(limit_bytes))) {
     throw std::system_error(error);
   }

@@ -1,6 +1,7 @@
 // Calls to the system that throw std::system_error, and descriptors that close themselves.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -35,6 +36,11 @@ class Descriptor {
 
   /// -1 for none.
   [[nodiscard]] int get() const { return fd_; }
+  /// A copy with a higher number than `fd`.
+  [[nodiscard]] Descriptor above(int fd) const {
+    return Descriptor(fcntl(fd_, F_DUPFD_CLOEXEC, fd + 1));
+  }
+  [[nodiscard]] int release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;

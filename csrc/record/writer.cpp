@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "record/clock.h"
-
 namespace commlens::record {
 namespace {
 
@@ -356,10 +354,21 @@ void Writer::markSampling(Sampling sampling) {
   }
 }
 
-void Writer::beat() {
+void Writer::beat(int64_t now_ns) {
   if (!abandoned_) {
-    publish(ring_.header().heartbeat_ns, nowNs());
+    publish(ring_.header().heartbeat_ns, now_ns);
     publish(ring_.header().heartbeat_unix_ns, unixNowNs());
+  }
+}
+
+void Writer::markBeatPeriod(int64_t period_ns) {
+  publish(ring_.header().beat_period_ns, period_ns);
+}
+
+void Writer::markSuspension(int64_t from_ns, int64_t to_ns) {
+  if (!abandoned_) {
+    publish(ring_.header().suspended_ns, ring_.header().suspended_ns + to_ns - from_ns);
+    publish(ring_.header().resumed_ns, to_ns);
   }
 }
 

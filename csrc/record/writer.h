@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "record/clock.h"
 #include "record/definition_index.h"
 #include "record/definitions.h"
 #include "record/fingerprint.h"
@@ -120,7 +121,10 @@ class Writer {
                   int64_t period_ns);
 
   // These take no lock, so they are safe while the process exits.
-  void beat();
+  void beat(int64_t now_ns = nowNs());
+  void markBeatPeriod(int64_t period_ns);
+  /// For one thread, before its next beat.
+  void markSuspension(int64_t from_ns, int64_t to_ns);
   [[nodiscard]] uint64_t events() const { return std::atomic_ref(ring_.header().events); }
   /// As Ring::prepare().
   void prepare() { ring_.prepare(); }

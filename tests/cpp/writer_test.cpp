@@ -449,6 +449,28 @@ TEST_F(FileTest, TheFileFollowsGrowthWrapsLateEndsAndATruncation) {
   EXPECT_TRUE(isUpToDate());
 }
 
+TEST_F(FileTest, CutsToAnyLengthInTheMidstOfWritesLoseNothing) {
+  share(16 * kSmall);
+  {
+    const std::jthread keeper([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        copy_->reserveAhead();
+        copy_->update(Keeping::kLive);
+      }
+    });
+    std::mt19937 random(1);
+    for (int cut = 0; cut < 100; ++cut) {
+      run(kSmallCells / 10, 4);
+      const auto bytes = std::filesystem::file_size(path_);
+      // What a write that is under way makes of a cut: the same size, with a hole.
+      std::filesystem::resize_file(path_, 1 + (random() % kSmall / 2));
+      std::filesystem::resize_file(path_, bytes);
+    }
+  }
+  copy_->update(Keeping::kFinal);
+  EXPECT_TRUE(isUpToDate());
+}
+
 TEST_F(FileTest, AFileThatCannotBeMadeLeavesNothingBehind) {
   open(Storage::inMemory(kSmall));
   limitFilesTo(100);

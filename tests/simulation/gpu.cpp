@@ -46,7 +46,7 @@ struct Machine {
   std::set<void*> capturing;
   CommandPtr last_kernel;
   bool one_queue = false;
-  bool faulty = false;
+  int query_error = 0;
   bool saturated = false;
   Counts counts{};
 };
@@ -102,8 +102,8 @@ int query(void* event) {
   machine.counts.violations +=
       static_cast<int>(!machine.capturing.empty() && capture_mode != kRelaxed);
   machine.counts.queries_by_main_thread += static_cast<int>(gettid() == getpid());
-  if (machine.faulty) {
-    return kIllegalAddress;
+  if (machine.query_error != 0) {
+    return machine.query_error;
   }
   return ifPast(lastOf(event)->end_ns) ? 0 : kNotReady;
 }
@@ -171,9 +171,9 @@ void setOneQueue(bool one_queue) {
   machine.one_queue = one_queue;
 }
 
-void setFaulty(bool faulty) {
+void setQueryError(int64_t error) {
   const std::scoped_lock lock(machine.mutex);
-  machine.faulty = faulty;
+  machine.query_error = static_cast<int>(error);
 }
 
 void setSaturated(bool saturated) {

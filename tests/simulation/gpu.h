@@ -31,8 +31,8 @@ std::optional<int64_t> endNs(const CommandPtr& kernel);
 void setCapturing(void* stream, bool capturing);
 /// As under CUDA_DEVICE_MAX_CONNECTIONS=1: a timing event waits for the last kernel of any stream.
 void setOneQueue(bool one_queue);
-/// From now on a query fails, as after an illegal memory access.
-void setFaulty(bool faulty);
+/// From now on a query fails with this CUresult, unless it is 0.
+void setQueryError(int64_t error);
 /// From now on new streams never get their turn.
 void setSaturated(bool saturated);
 

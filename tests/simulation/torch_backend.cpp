@@ -339,7 +339,7 @@ TORCH_LIBRARY(simulation, library) {
     backendOf(group).error = c10d::ErrorType::TIMEOUT;
     backendOf(group).comm.abort();
   });
-  library.def("set_faulty", setFaulty);
+  library.def("set_query_error", setQueryError);
   library.def("set_saturated", setSaturated);
   library.def("counts", [] {
     const Counts all = counts();

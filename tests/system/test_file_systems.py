@@ -114,8 +114,8 @@ def test_a_truncated_record_is_written_again(tmp_path):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(0,), (20_000,), (0, 4 << 20)],
-    ids=["emptied", "shortened", "emptied-and-grown-again-by-a-write-under-way"],
+    [(0,), (20_000,), (0, 4 << 20), (20_000, 4 << 20)],
+    ids=["emptied", "shortened", "emptied-and-grown-again", "shortened-and-grown-again"],
 )
 def test_a_record_that_outgrows_its_truncated_file_is_written_again(tmp_path, sizes):
     job = Job(tmp_path)

@@ -41,8 +41,10 @@ def build(tmp_path_factory):
     """Makes the probe for a Python. Only one file depends on that, so the rest is compiled once."""
 
     keeper = tmp_path_factory.mktemp("probe") / "commlens-keeper"
-    sources = [*(cli.ROOT / "csrc/keeper").glob("*.cpp"), cli.ROOT / "csrc/record/storage.cpp"]
-    cli.run("c++", "-std=c++20", f"-I{cli.ROOT / 'csrc'}", *sources, "-o", keeper)
+    patterns = "keeper/*.cpp", "record/storage.cpp", "process/thread_times.cpp"
+    sources = [path for each in patterns for path in (cli.ROOT / "csrc").glob(each)]
+    whole = native.as_one_source(keeper.with_suffix(".cpp"), sources)
+    cli.run("c++", "-std=c++20", "-pthread", f"-I{cli.ROOT / 'csrc'}", whole, "-o", keeper)
 
     @functools.cache
     def common(flags):
@@ -170,20 +172,11 @@ def forbid_peeking(action):
     assert prctl(22, 2, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
 
 
-@pytest.mark.parametrize(
-    ("action", "sampling"),
-    [
-        (0x50001, Sampling.FORBIDDEN),
-        (0x80000000, Sampling.FORBIDDEN),
-        (0x30000, Sampling.FORBIDDEN),
-        (0x7FFF0000, Sampling.ON),
-    ],
-    ids=["error", "kill", "trap", "allow"],
-)
-def test_a_seccomp_filter_costs_only_the_samples(build, tmp_path, action, sampling):
+@pytest.mark.parametrize("action", [0x50001, 0x80000000, 0x30000], ids=["error", "kill", "trap"])
+def test_a_seccomp_filter_against_reading_memory_costs_nothing(build, tmp_path, action):
     forbid = functools.partial(forbid_peeking, action)
     record, stacks = events_and_stacks(
         sys.executable, build(sys.executable), tmp_path, preexec_fn=forbid
     )
-    assert record.header.sampling is sampling
+    assert record.header.sampling is Sampling.ON
     assert events_of(record)[0].stack == stacks[0]

@@ -7,6 +7,8 @@ import multiprocessing.util
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -74,34 +76,51 @@ def _plumbing() -> list[str]:
     ]
 
 
+class _BuiltinWrapper:
+    """Takes the place of a function that is written in C, and behaves as one.
+
+    A Python function would become a method when it is put in a class, and cloudpickle would try to
+    copy it, with the extension that it calls.
+    """
+
+    def __init__(self, module: ModuleType, builtin: Any, call: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, builtin)
+        self.__module__, self.__qualname__ = module.__name__, builtin.__name__
+        self._call = call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self.__qualname__)
+
+
 def _guard_profiler_stop(extension: Any) -> None:
     """Ending a span after its profiler has stopped would write to freed memory."""
     stop = torch.autograd._disable_profiler
 
-    @functools.wraps(stop)
-    def stop_after_spans() -> Any:
+    def stop_after_spans(*args: Any, **kwargs: Any) -> Any:
         extension.close_spans()
         try:
-            return stop()
+            return stop(*args, **kwargs)
         finally:
             extension.reopen_spans()
 
+    wrapper = _BuiltinWrapper(torch.autograd, stop, stop_after_spans)
     for module in (torch.autograd, torch.autograd.profiler):
-        module._disable_profiler = stop_after_spans  # type: ignore[attr-defined]
+        module._disable_profiler = wrapper  # type: ignore[attr-defined]
 
 
 def _mark_hard_exits(extension: Any) -> None:
     """`os._exit` goes past the hook's own exit handler, and would look like a kill."""
     leave = os._exit
 
-    @functools.wraps(leave, assigned=("__name__", "__qualname__", "__doc__"))
     def _exit(status: int) -> NoReturn:
-        if isinstance(status, int):
+        if isinstance(status, int) and -(2**31) <= status < 2**31:  # or the call raises
             extension.mark_exit(status & 0xFF)
         leave(status)
 
-    _exit.__module__ = "os"  # where pickle will look for it
-    os._exit = _exit
+    os._exit = _BuiltinWrapper(os, leave, _exit)
 
 
 def _settle_forked_workers(extension: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commlens.capture import device_timing, rendezvous, settings
+from commlens.capture import device_timing, rendezvous, settings, task_limit
 from commlens.capture.build import KEEPER_FILE
 from commlens.errors import warn
 
@@ -86,15 +86,16 @@ class GroupWatcher:
             self._declare(arguments["pg"], ranks)
 
     def _configure(self) -> None:
-        extension, directory = self._extension, os.fsencode(settings.record_directory())
+        extension, has_room = self._extension, _has_room_for_threads(os.getpid())
+        directory = os.fsencode(settings.record_directory() if has_room else "")
         keeper = os.fsencode(os.path.join(os.path.dirname(extension.__file__), KEEPER_FILE))
-        extension.configure(
-            directory, settings.buffer_bytes(), keeper, settings.mirror(), settings.sampler()
-        )
+        samples = has_room and settings.sampler()
+        extension.configure(directory, settings.buffer_bytes(), keeper, settings.mirror(), samples)
         extension.set_profiler_rows(settings.profiler_rows())
-        device_timing.configure(extension)
+        if has_room:
+            device_timing.configure(extension)
         gc.callbacks[:] = [each for each in gc.callbacks if each is not extension.on_collection]
-        if settings.sampler():
+        if samples:
             gc.callbacks.append(extension.on_collection)
 
     def _declare_world(self, group: dist.ProcessGroup) -> None:
@@ -112,6 +113,9 @@ class GroupWatcher:
             os.fsencode(place.name),
             int(restart) if restart.isdecimal() else 0,
             self.late_import,
+            os.fsencode(place.address or ""),
+            os.fsencode(settings.job_id()),
+            settings.run_ids(),
             joined,
         )
 
@@ -127,6 +131,14 @@ class GroupWatcher:
         if name := c10d._world.pg_names.get(group):  # type: ignore[call-overload]
             members = None if ranks is None else [int(rank) for rank in ranks]
             self._extension.declare_group(name, members, prior_ops, seq_aligned)
+
+
+@functools.cache
+def _has_room_for_threads(pid: int) -> bool:
+    """Decided once for each process, so that its record doesn't change its kind."""
+    if shortage := task_limit.shortage():
+        warn(f"the record is in memory, with no stack samples or GPU times, since {shortage}")
+    return not shortage
 
 
 def _count_ops(group: Any) -> int | None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 
 from commlens.errors import warn
 
@@ -24,6 +25,17 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
 
+# What schedulers and launchers call a job. All of its ranks have the same values.
+_JOB_IDS = (
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "PMIX_NAMESPACE",
+    "TORCHELASTIC_RUN_ID",
+)
+RUN_IDS = "COMMLENS_RUN_ID"
+
 profiling = False
 """Whether `commlens.profile` is running."""
 
@@ -36,6 +48,16 @@ def launcher_place() -> tuple[int, int, int, int] | None:
             local = (int(text) if text.isdecimal() else 0 for text in (local_rank, local_size))
             return int(rank), int(size), next(local), next(local) or 1
     return None
+
+
+def job_id() -> str:
+    """Empty without a scheduler or a launcher that names its job."""
+    return " ".join(filter(None, map(os.environ.get, _JOB_IDS)))
+
+
+def run_ids() -> str:
+    """Of each `commlens run` that this process is under, the innermost first, joined by dashes."""
+    return "-".join(re.findall("[0-9a-f]+", os.environ.get(RUN_IDS, "")))
 
 
 def disabled() -> bool:

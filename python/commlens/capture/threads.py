@@ -12,22 +12,24 @@ def watch(extension: Any) -> None:
     start = threading.Thread.start
 
     @functools.wraps(start)
-    def start_declared(thread: Any) -> None:
-        declare, name = extension.thread_starter(), _name_of(thread)
+    def start_declared(self: Any) -> None:
+        declare, name = extension.thread_starter(), _name_of(self)
 
         # A new thread calls this before it runs, and it doesn't stay on the stack.
         def set_native_id() -> None:
-            type(thread)._set_native_id(thread)
+            type(self)._set_native_id(self)
             declare(name)
 
-        vars(thread)["_set_native_id"] = set_native_id
+        vars(self)["_set_native_id"] = set_native_id
         try:
-            start(thread)
+            start(self)
         finally:
-            vars(thread).pop("_set_native_id", None)
+            vars(self).pop("_set_native_id", None)
 
-    threading.Thread.start = start_declared  # type: ignore[assignment,method-assign]
+    threading.Thread.start = start_declared  # type: ignore[method-assign]
 
 
 def _name_of(thread: threading.Thread) -> bytes:
-    return str(thread.name).encode(errors="replace")
+    """Not through `name`, which a subclass may have given code of its own."""
+    name = vars(thread).get("_name")
+    return str.encode(name, errors="replace") if isinstance(name, str) else b"Thread"

@@ -30,6 +30,9 @@ class _Identity(msgspec.Struct, array_like=True):
     restart: Int64
     late_import: bool
     pid_namespace: Int64 = 0
+    address: bytes = b""
+    job_id: bytes = b""
+    run_ids: bytes = b""
 
 
 _IDENTITY = msgspec.msgpack.Decoder(_Identity)
@@ -53,6 +56,9 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     restart: int
     late_import: bool
     pid_namespace: int
+    address: str  # of the rendezvous, as this process has it
+    job_id: str  # the scheduler's and the launcher's
+    run_ids: str  # of each `commlens run` that it was under, joined by dashes
     version: int
     cells: int
     events: int
@@ -73,6 +79,22 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     keeping: layout.Keeping
     keeper_pid: int
     keep_period_ns: int
+    beat_period_ns: int  # from here on, 0 means that it isn't known
+    suspended_ns: int
+    resumed_ns: int
+    ended_after_ns: int  # these three are of a process that did not mark its exit
+    ended_before_ns: int
+    signal: int
+
+    @property
+    def seen_ns(self) -> int:
+        """The last time at which the process is known to have been alive."""
+        return max(self.heartbeat_ns, self.ended_after_ns)
+
+    @property
+    def started_ns(self) -> int:
+        """When the process started, on the events' clock."""
+        return self.created_ns - (self.created_unix_ns - self.started_unix_ns)
 
     @property
     def unix_offset_ns(self) -> int:

@@ -51,6 +51,12 @@ HEADER = np.dtype(
         ("keeping", "<u4"),
         ("keeper_pid", "<i4"),
         ("keep_period_ns", "<i8"),
+        ("beat_period_ns", "<i8"),
+        ("suspended_ns", "<i8"),
+        ("resumed_ns", "<i8"),
+        ("ended_after_ns", "<i8"),
+        ("ended_before_ns", "<i8"),
+        ("signal", "<i4"),
     ]
 )
 EVENT = np.dtype(

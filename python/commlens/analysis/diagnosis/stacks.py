@@ -17,7 +17,7 @@ _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to 
 _MOSTLY = 0.9  # of the time, since a loop that polls is now and then at another line
 _NO_SAMPLES = {
     Sampling.OFF: "COMMLENS_SAMPLER turned it off",
-    Sampling.FORBIDDEN: "the kernel forbids process_vm_readv there, as a seccomp profile can",
+    Sampling.FORBIDDEN: "the kernel doesn't let the process read its own memory there",
     Sampling.UNKNOWN_PYTHON: "commlens can't read the frames of that Python",
 }
 
