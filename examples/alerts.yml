@@ -1,18 +1,19 @@
 # Prometheus alert rules for `commlens watch`. Name this file under `rule_files`.
+# Only sure findings are critical. In a textfile, `directory` tells one job from another.
 groups:
   - name: commlens
     rules:
       - alert: JobHangs
-        expr: commlens_hung == 1 and on (job, instance) commlens_findings{suspected="false"} > 0
+        expr: commlens_hung_for_good == 1
         labels: {severity: critical}
         annotations:
           summary: Ranks are held up for good. `commlens check` says by whom.
 
-      # A long checkpoint on one rank looks the same, so make `for` longer than yours.
+      # A long checkpoint on one rank looks the same.
       - alert: JobMayHang
         expr: commlens_hung == 1
         for: 10m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: Ranks have waited for ten minutes. `commlens check` says for whom.
 
@@ -23,13 +24,21 @@ groups:
           summary: Ranks make a call differently, so the job's values may be wrong.
 
       - alert: RankDied
-        expr: commlens_findings{kind="dead"} > 0
+        expr: commlens_findings{kind="dead", suspected="false"} > 0
         labels: {severity: critical}
         annotations:
-          summary: A rank has died. commlens_host_at_fault has its host.
+          summary: A rank has died. If its host has too, commlens_host_at_fault names it.
+
+      # A file system that stalls looks the same, until it answers again.
+      - alert: RankMayHaveDied
+        expr: commlens_findings{kind="dead", suspected="true"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Ranks have been silent for ten minutes, or were killed in an unknown order.
 
       - alert: StepSlower
-        expr: commlens_step_slower_ratio > 1.05 and on (job, instance) commlens_job_running == 1
+        expr: commlens_step_slower_ratio > 1.05 and on (job, instance, directory) commlens_job_running == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -37,8 +46,8 @@ groups:
 
       - alert: SlowHost
         expr: >
-          commlens_host_slowdown_cost_seconds > on (job, instance) group_left 0.05 * commlens_step_seconds
-          and on (job, instance) commlens_job_running == 1
+          commlens_host_slowdown_cost_seconds > on (job, instance, directory) group_left 0.05 * commlens_step_seconds
+          and on (job, instance, directory) commlens_job_running == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,6 +1,6 @@
 """DDP on Gloo, which hangs because one rank skips a batch.
 
-commlens run --on-hang kill -- torchrun --standalone --nproc-per-node 3 examples/skipped_batch.py
+commlens run -- torchrun --standalone --nproc-per-node 3 examples/skipped_batch.py
 """
 
 import torch

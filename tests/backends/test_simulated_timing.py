@@ -4,6 +4,7 @@ A kernel is stuck until the test lets it go, so nothing here depends on the mach
 """
 
 import gc
+import os
 import sys
 import time
 import weakref
@@ -212,6 +213,27 @@ def test_with_one_hardware_queue_a_hang_is_found_and_the_report_says_why_it_has_
     assert "No rank holds" not in text
 
 
+def test_a_gpu_that_is_late_is_in_no_cycle_with_the_ops_that_its_host_ran_ahead_to(
+    simulated, tmp_path
+):
+    def job(rank):
+        simulation.attach()
+        all_reduce()
+        if rank == 1:
+            simulation.hang()
+        Kernel(LAUNCHES["async"]).work[0].wait()
+        all_reduce()
+
+    with start_job(job, 2, {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": 1}) as (_, results):
+        results()
+        wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+        check = commlens.load(tmp_path).check(0.1)
+    assert [(f.kind, f.suspected, f.ranks, f.held_up, f.seq) for f in check.findings] == [
+        ("stalled", True, (1,), (0,), 2)
+    ]
+    assert check.hosts_at_fault == [os.uname().nodename]
+
+
 @pytest.mark.parametrize("shut_down", [True, False])
 def test_a_group_is_never_destroyed_by_our_thread(run, shut_down):
     def job():
@@ -258,7 +280,7 @@ FAILURES = {
     "timed out ": timed_out_wait,
     "aborted": lambda _: dist.group.WORLD.abort(),
     "aborted ": lambda _: dist.group.WORLD._get_backend(torch.device("cuda")).abort(),
-    "CUDA_ERROR_ILLEGAL_ADDRESS": lambda _: ops.set_faulty(True),
+    "CUDA_ERROR_ILLEGAL_ADDRESS": lambda _: ops.set_query_error(700),
 }
 
 
@@ -275,6 +297,20 @@ def test_an_op_that_was_cut_short_has_failed(run, cause):
     done, *cut_short = run(job)
     assert (done.status, [event.status for event in cut_short]) == ("ok", ["failed"] * 2)
     assert all(cause.strip() in event.error for event in cut_short)
+
+
+@pytest.mark.parametrize("error", [2, 400], ids=["out-of-memory", "invalid-handle"])
+def test_an_error_of_our_own_costs_the_times_and_fails_no_op(run, error):
+    def job():
+        running = Kernel(all_reduce)
+        ops.set_query_error(error)
+        settled()
+        ops.set_query_error(0)
+        running.finish()
+        Kernel(all_reduce).finish()
+        return settled()
+
+    assert [(each.status, each.timing) for each in run(job)] == [("ok", "launch"), ("ok", "device")]
 
 
 def captured():

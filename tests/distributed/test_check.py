@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -240,7 +241,48 @@ def test_a_rank_that_raised(start):
         process.join()
     [finding] = job.findings()
     assert (finding.kind, finding.ranks, finding.waiting) == ("dead", (1,), (0, 2))
-    assert "Rank 1 exited with status 3" in finding.message
+    assert "Rank 1 exited with status 3" in finding.message and finding.faulty_hosts == ()
+
+
+def test_a_rank_whose_saver_waits_while_its_main_thread_works_is_in_no_cycle(start):
+    def program(rank):
+        group = dist.new_group()
+        if rank == 0:
+            threading.Thread(target=all_reduce, kwargs={"group": group}, name="saver").start()
+            time.sleep(FOR_EVER_S)
+        all_reduce()
+
+    job = start(program, size=2)
+    found = wait_until(lambda: len(findings := job.findings()) == 2 and findings)
+    assert {(f.kind, f.suspected, f.ranks, f.waiting, f.held_up) for f in found} == {
+        ("missing", True, (0,), (1,), (1,)),
+        ("missing", True, (1,), (0,), ()),
+    }
+
+
+def test_a_deadlock_is_sure_though_another_thread_waits_too(start):
+    def program(rank):
+        saving, first, second = (dist.new_group(ranks) for ranks in ([0, 2], [0, 1], [0, 1]))
+        if rank == 0:
+            threading.Thread(target=all_reduce, kwargs={"group": saving}, name="saver").start()
+            time.sleep(0.1)
+        time.sleep(FOR_EVER_S) if rank == 2 else all_reduce(group=[first, second][rank])
+
+    job = start(program)
+    found = wait_until(lambda: [each for each in job.findings() if each.kind == "deadlock"])
+    assert [(each.suspected, each.held_up) for each in found] == [(False, (0, 1))]
+
+
+def test_a_suspension_is_not_part_of_a_wait(start):
+    job = start(lambda rank: time.sleep(FOR_EVER_S) if rank == 1 else all_reduce())
+    before_s = job.finding(both_wait).waited_s
+    began_s = time.monotonic()
+    for number, pause_s in ((signal.SIGSTOP, 2), (signal.SIGCONT, 0.5)):
+        for process in job.processes:
+            os.kill(process.pid, number)
+        time.sleep(pause_s)
+    after_s = job.finding(both_wait).waited_s
+    assert before_s < after_s < before_s + time.monotonic() - began_s - 1
 
 
 def test_a_rank_that_left_no_file(start, tmp_path):

@@ -95,12 +95,15 @@ class Writer:
             "boot_id": "boot",
             "time_namespace_offset_ns": 0,
             "started_unix_ns": 0,
-            "created_ns": 0,
+            "created_ns": time.monotonic_ns() + identity.get("time_namespace_offset_ns", 0),
             "created_unix_ns": time.time_ns(),
             "rendezvous": "port 29500",
             "restart": 0,
             "late_import": False,
             "pid_namespace": 0,
+            "address": "",
+            "job_id": "",
+            "run_ids": "",
         } | identity
         packed = msgspec.msgpack.encode(
             [value.encode() if isinstance(value, str) else value for value in fields.values()]

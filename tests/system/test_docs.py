@@ -8,7 +8,7 @@ import pytest
 
 from support import cli
 
-PAGES = [cli.ROOT / "README.md", *sorted((cli.ROOT / "docs").rglob("*.md"))]
+PAGES = [*cli.ROOT.glob("*.md"), *sorted((cli.ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FIGURE = re.compile(r"(?<!rank )(?<!Rank )(?<![:\w])\d[\d.,]*(\s+(us|ms|s|[kMG]B/s)\b)?")
 ENVIRONMENT = {

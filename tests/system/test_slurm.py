@@ -1,6 +1,7 @@
 """The recipe in examples/, under a real Slurm on three hosts."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,14 +14,24 @@ from support.ranks import wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
 
 TRAIN = """
-    import os, time, torch, torch.distributed as dist
+    import os, signal, subprocess, time, torch, torch.distributed as dist
+    from pathlib import Path
+    from commlens.readers.record_file import open_record
     dist.init_process_group("gloo")
-    host = os.uname().nodename
+    job, host = os.environ["SLURM_JOB_ID"], os.uname().nodename
+    with open(f"asked-{job}-{host}", "w") as asked:
+        subprocess.run(["scontrol", "show", "job", job], stdout=asked)
     for step in range(20):
-        time.sleep(600 if (host, step) == ("node1", 10) else 0.01)
+        if (job, host, step) == ("1", "node1", 10):
+            time.sleep(600)
+        if (job, host, step) == ("2", "node1", 10):  # as when the host goes down
+            [record] = Path("commlens-records/2").glob("*.node1.*")
+            for pid in (open_record(record).header.keeper_pid, os.getpid()):
+                os.kill(pid, signal.SIGKILL)
+        if (job, host, step) == ("3", "node2", 10):
+            raise KeyError("label")
+        time.sleep(0.01)
         dist.all_reduce(torch.ones(1))
-    open(f"done-{host}", "w").close()
-    dist.destroy_process_group()
 """
 CONFIGURATION = """
     ClusterName=test
@@ -37,12 +48,15 @@ CONFIGURATION = """
     ProctrackType=proctrack/linuxproc
     MailProg=/bin/true
     ReturnToService=2
-    NodeName=node[0-2] NodeAddr=10.0.0.[1-3]
+    SelectType=select/cons_tres
+    GresTypes=gpu
+    NodeName=node[0-2] NodeAddr=10.0.0.[1-3] Gres=gpu:2
     PartitionName=all Nodes=ALL Default=YES
+    PartitionName=training Nodes=ALL
 """
 
 
-def test_a_hung_job_is_submitted_again_without_the_host_at_fault(tmp_path):
+def test_a_job_is_submitted_again_as_it_was_and_only_a_lost_host_is_excluded(tmp_path):
     if not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])):
         pytest.skip("Slurm is not installed")
     script = cli.write_script(tmp_path / "train.py", TRAIN)
@@ -53,8 +67,9 @@ def test_a_hung_job_is_submitted_again_without_the_host_at_fault(tmp_path):
         "PATH": f"{Path(cli.COMMLENS).parent}:{os.environ['PATH']}",
         "GLOO_SOCKET_IFNAME": "eth0",
         "RANKS_PER_HOST": 1,
-        "STUCK_AFTER": 25,
+        "STUCK_AFTER": 20,
     }
+    (tmp_path / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     (tmp_path / "key").write_bytes(os.urandom(32))
     with cluster(3, tmp_path) as hosts:
         files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
@@ -66,16 +81,26 @@ def test_a_hung_job_is_submitted_again_without_the_host_at_fault(tmp_path):
         for host in hosts:
             host.start("sh", "-c", "slurmd -D >/dev/null 2>&1", env=env)
         submit = [
-            'cd "$0" && sbatch --nodes=2 "$@"',
+            'cd "$0" && sbatch --nodes=2 -p training -A lab --gres=gpu:2 --time=17 "$@"',
             tmp_path,
             cli.ROOT / "examples/requeue.sbatch",
         ]
         wait_until(
-            lambda: hosts[0].run("sinfo", "-ho%D%t", env=env, status=None).stdout == "3idle\n"
+            lambda: (
+                hosts[0].run("sinfo", "-pall", "-ho%D%t", env=env, status=None).stdout == "3idle\n"
+            )
         )
         hosts[0].run("sh", "-c", *submit, script, env=env)
-        wait_until(lambda: len(list(tmp_path.glob("done-*"))) == 2, 300)
-    assert {path.name for path in tmp_path.glob("done-*")} == {"done-node0", "done-node2"}
+        queue = "while squeue -h | grep -q .; do sleep 1; done"
+        hosts[0].run("sh", "-c", queue, env=env)
+    asked = {path.name: set(path.read_text().split()) for path in tmp_path.glob("asked-*")}
+    ran_on = ["1-node0", "1-node1", "2-node0", "2-node1", "3-node0", "3-node2"]
+    assert sorted(asked) == [f"asked-{each}" for each in ran_on]
+    assert "ExcNodeList=(null)" in asked["asked-2-node0"]
+    last = asked["asked-3-node0"]
+    assert {"Partition=training", "Account=lab", "TimeLimit=00:17:00", "ExcNodeList=node1"} <= last
+    assert any(re.fullmatch("TresPerNode=.*gpu.2", each) for each in last)
     log = (tmp_path / "slurm-1.out").read_text()
     assert log.count("the job hangs, and is being ended") == 1 and "on node1" in log
     assert log.count("Exited with exit code 75") == 2
+    assert "KeyError" in (tmp_path / "slurm-3.out").read_text()

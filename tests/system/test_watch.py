@@ -109,7 +109,45 @@ def test_a_job_gets_slower_and_deadlocks_while_prometheus_scrapes(hook_built, tm
 
 @needs_prometheus
 def test_the_rules_are_valid():
-    assert "7 rules found" in cli.run("promtool", "check", "rules", RULES).stdout
+    assert "8 rules found" in cli.run("promtool", "check", "rules", RULES).stdout
+
+
+@needs_prometheus
+def test_only_a_sure_finding_pages_and_only_for_its_own_job(tmp_path):
+    def job(directory, hung, sure, findings):
+        values = {f'commlens_hung{{directory="{directory}"}}': hung}
+        values[f'commlens_hung_for_good{{directory="{directory}"}}'] = sure
+        for (kind, suspected), count in findings.items():
+            labels = f'directory="{directory}", kind="{kind}", suspected="{suspected}"'
+            values[f"commlens_findings{{{labels}}}"] = count
+        return [{"series": name, "values": f"{value}x60"} for name, value in values.items()]
+
+    series = [
+        *job("checkpoint", 1, 0, {("missing", "true"): 1, ("mismatch", "false"): 1}),
+        *job("stalled-disk", 0, 0, {("dead", "true"): 1}),
+        *job("deadlock", 1, 1, {("deadlock", "false"): 1}),
+        *job("killed", 0, 0, {("dead", "false"): 1}),
+    ]
+    paged = [
+        {"labels": f'{{alertname="{name}", directory="{directory}"}}', "value": 1}
+        for name, directory in [("JobHangs", "deadlock"), ("RankDied", "killed")]
+    ]
+    query = 'count by (alertname, directory) (ALERTS{severity="critical"})'
+    checks = [{"expr": query, "eval_time": "59m", "exp_samples": paged}]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
+    cli.run("promtool", "test", "rules", tmp_path / "test.yml")
+
+
+def test_the_textfiles_of_two_jobs_share_no_series(tmp_path):
+    series = []
+    for name in ("a", "b"):
+        shutil.copytree(cli.ROOT / "tests/fixtures/format-2", tmp_path / name)
+        cli.commlens_cli("watch", name, "--once", f"--textfile={name}.prom", cwd=tmp_path)
+        lines = (tmp_path / f"{name}.prom").read_text().splitlines()
+        series.append({line.rpartition(" ")[0] for line in lines if line[0] != "#"})
+    assert f'commlens_hung{{directory="{tmp_path / "a"}"}}' in series[0]
+    assert len(series[0]) == len(series[1]) and series[0].isdisjoint(series[1])
 
 
 @pytest.mark.parametrize(

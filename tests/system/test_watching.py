@@ -121,9 +121,9 @@ FORKED = """
 
 @pytest.mark.parametrize(
     ("fault", "stuck_after_s", "said"),
-    [("deadlock", 600, "deadlock:"), ("absence", 6, "suspected")],
+    [("deadlock", 9, "deadlock:"), ("absence", 6, "suspected")],
 )
-def test_a_hung_job_is_ended_at_once_only_if_that_is_sure(tmp_path, fault, stuck_after_s, said):
+def test_a_hung_job_is_ended_only_after_its_time_however_sure(tmp_path, fault, stuck_after_s, said):
     script = cli.write_script(tmp_path / "$(touch hacked).py", FORKED)
     options = [
         "--on-hang=kill",
@@ -134,7 +134,8 @@ def test_a_hung_job_is_ended_at_once_only_if_that_is_sure(tmp_path, fault, stuck
     command = ["run", "-o", "out", *options, "--", sys.executable, script, fault]
     errors = cli.commlens_cli(*command, cwd=tmp_path, status=75).stderr
     took_s = time.time() - (tmp_path / "stuck").stat().st_mtime
-    assert took_s > 6 if fault == "absence" else took_s < 100
+    assert took_s > stuck_after_s
+    assert fault != "deadlock" or "will be ended after 9 s without progress" in errors
     assert f"is being ended. `commlens check out` says:\n\n{said}" in errors
     told = [json.loads(line) for line in (tmp_path / "told").read_text().splitlines()]
     [finding] = [each for each in told if each["type"] == "finding"]
@@ -142,6 +143,7 @@ def test_a_hung_job_is_ended_at_once_only_if_that_is_sure(tmp_path, fault, stuck
     assert fault == "deadlock" or (tmp_path / "term-1").read_text() == "x"
     after = commlens.load(tmp_path / "out").check()
     assert after.states == {"killed": (0, 1)} and after.findings[0].kind == finding["kind"]
+    assert after.hosts_at_fault == []
 
 
 def test_top_follows_a_restart_as_json(tmp_path):

@@ -1,9 +1,12 @@
 """Runs and restarts that share a directory."""
 
+import itertools
 import shutil
 import time
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import commlens
 
@@ -70,6 +73,7 @@ def test_a_quick_restart_on_a_new_host_does_not_fill_the_gap_of_a_lost_one(write
         (0, "a", "second", 110, 200),
     ]:
         times = dict.fromkeys(["started_unix_ns", "created_unix_ns"], began_ns + start_s * SECOND)
+        times["created_ns"] = start_s * SECOND
         writer = writers.open(tmp_path, rank=rank, world_size=2, host=host, **times)
         writer.run(op, seq=1)
         writer.leave(end_s * SECOND, 0, began_ns)
@@ -89,3 +93,43 @@ def test_two_like_jobs_at_once_are_called_ambiguous(writers, tmp_path):
     for writer in jobs:
         writer.close()
     assert "may be mixed up" in commlens.load(tmp_path).warnings[-1]
+
+
+@pytest.mark.parametrize("told_by", ["run_ids", "job_id", "address"])
+@pytest.mark.parametrize("hosts", ["aaaa", "abba", "abcd"])
+def test_two_like_jobs_at_once_are_told_apart(writers, tmp_path, told_by, hosts):
+    order = [(0, "a"), (0, "b"), (1, "b"), (1, "a")]
+    opened = []
+    for (rank, job), host in zip(order, hosts, strict=True):
+        place = {"host": host, "boot_id": host, told_by: job}
+        opened.append(writers.open(tmp_path, rank=rank, world_size=2, **place))
+        opened[-1].run(job, seq=1)
+    for writer in opened:
+        writer.close()
+    assert [ops(tmp_path, attempt=n) for n in (1, 2)] == [[(0, job), (1, job)] for job in "ab"]
+    assert len(commlens.load(tmp_path).warnings) == 1
+
+
+def test_a_job_that_is_starting_is_no_part_of_one_that_another_command_runs(writers, tmp_path):
+    running = [writers.open(tmp_path, rank=rank, world_size=2, run_ids="a") for rank in range(2)]
+    starting = writers.open(tmp_path, rank=1, world_size=2, run_ids="b")
+    for writer in (*running, starting):
+        writer.close(None)
+    assert "attempt 2 of 2" in commlens.load(tmp_path).warnings[0]
+
+
+@given(
+    st.lists(st.integers(-(10**6), 10**6), min_size=12, max_size=12), st.sampled_from(["aa", "ab"])
+)
+def test_the_wall_clocks_may_read_anything(writers, tmp_path_factory, errors_s, hosts):
+    directory, errors_s = tmp_path_factory.mktemp("clocks"), iter(errors_s)
+    for attempt, rank in itertools.product(range(3), range(2)):
+        created_ns = (10 * attempt + 1000 * (hosts[rank] == "b")) * SECOND
+        unix_ns = time.time_ns() + next(errors_s) * SECOND
+        times = {"created_ns": created_ns, "created_unix_ns": unix_ns, "started_unix_ns": unix_ns}
+        place = {"host": hosts[rank], "boot_id": hosts[rank], "job_id": "7"}
+        writer = writers.open(directory, rank=rank, world_size=2, **times, **place)
+        writer.run(str(attempt), seq=1)
+        writer.leave(created_ns + 5 * SECOND, 0, time.time_ns() + next(errors_s) * SECOND)
+    for attempt in range(3):
+        assert ops(directory, attempt=attempt + 1) == [(0, str(attempt)), (1, str(attempt))]

@@ -95,7 +95,7 @@ def test_a_healthy_job_that_is_killed_blames_no_one_rank(writers, shape, when, s
     outcome.gone_s = dict.fromkeys(outcome.gone_s, (kill_s, None))
     [finding] = check(writers, outcome, lambda _: 100, max_offset_s=100).findings
     assert (finding.kind, len(finding.ranks)) == ("dead", len(outcome.ran))
-    assert "killed together" in finding.message
+    assert finding.suspected and "can't tell which died first" in finding.message
 
 
 FIELDS = {

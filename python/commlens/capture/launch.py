@@ -13,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from commlens.capture import settings
+
 _STARTUP = Path(__file__).with_name("startup")
 _PASSED_ON = {
     signal.SIGHUP,
@@ -28,13 +30,14 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _SENDING_S = 0.05  # for a sender that goes through the processes one by one
 
 
-def recording_environment(directory: Path, nccl_plugin: str | None) -> dict[str, str]:
+def recording_environment(directory: Path, nccl_plugin: str | None, run_id: str) -> dict[str, str]:
     python_path = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
     return {
         **os.environ,
         **({"COMMLENS_NCCL_PLUGIN": nccl_plugin} if nccl_plugin else {}),
         "COMMLENS_DEVICE_TIMING": os.environ.get("COMMLENS_DEVICE_TIMING") or "1",
         "COMMLENS_DIR": str(directory.absolute()),
+        settings.RUN_IDS: "-".join(filter(None, [run_id, settings.run_ids()])),
         "PYTHONPATH": os.pathsep.join(python_path),
     }
 
@@ -45,9 +48,14 @@ def hold_signals() -> set[int | signal.Signals]:
     return signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
 
-def start(
-    command: Sequence[str], directory: Path, nccl_plugin: str | None, mask: Iterable[int]
-) -> "Launched":
+def become(command: Sequence[str], environment: dict[str, str]) -> NoReturn:
+    """Runs the command in place of this process. Raises `OSError` if it can't be started."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)
+
+
+def start(command: Sequence[str], environment: dict[str, str], mask: Iterable[int]) -> "Launched":
     """`mask` is from `hold_signals`. Raises `OSError` if it can't be started."""
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
@@ -57,7 +65,6 @@ def start(
             os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    environment = recording_environment(directory, nccl_plugin)
     # MPI launchers talk over an inherited descriptor.
     return Launched(
         subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=as_if_alone)
@@ -81,8 +88,18 @@ class Launched:
         while (status := self._process.poll()) is None:
             if (first := signal.sigwait(_AWAITED)) != signal.SIGCHLD:
                 self._pass_on(first)
+            self._reap_orphans()
         _dismiss(self._witness)
         return status
+
+    def _reap_orphans(self) -> None:
+        """A container's first process gets all of them as its children."""
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid != self.pid:
+            if self._witness and ended.si_pid == self._witness.pid:
+                self._witness.wait()
+            with contextlib.suppress(ChildProcessError):  # another thread has waited for it
+                os.waitpid(ended.si_pid, os.WNOHANG)
 
     def _pass_on(self, first: int) -> None:
         time.sleep(_SENDING_S)
@@ -90,22 +107,27 @@ class Launched:
         while more := signal.sigtimedwait(_PASSED_ON, 0):
             received.add(more.si_signo)
         witness, self._witness = self._witness, _start_witness()
-        pending = _pending_in(witness.pid) if os.getpgid(self.pid) == os.getpgrp() else 0
+        has_seen = witness and witness.poll() is None and os.getpgid(self.pid) == os.getpgrp()
+        pending = _pending_in(witness.pid) if witness and has_seen else 0
         _dismiss(witness)
         for number in sorted(received):
             if not pending >> (number - 1) & 1:
                 os.kill(self.pid, number)
 
 
-def _start_witness() -> "subprocess.Popen[bytes]":
+def _start_witness() -> "subprocess.Popen[bytes] | None":
+    """None if the job has used up the user's processes. Every signal is then passed on."""
     until_dismissed = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
     quiet = subprocess.DEVNULL
-    return subprocess.Popen(until_dismissed, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+    with contextlib.suppress(OSError):
+        return subprocess.Popen(until_dismissed, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+    return None
 
 
-def _dismiss(witness: "subprocess.Popen[bytes]") -> None:
-    with witness:
-        witness.kill()
+def _dismiss(witness: "subprocess.Popen[bytes] | None") -> None:
+    if witness:
+        with witness:
+            witness.kill()
 
 
 def _pending_in(pid: int) -> int:

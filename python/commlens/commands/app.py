@@ -1,5 +1,6 @@
 """The `commlens` command."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -54,8 +55,16 @@ def _options(
     """The communication profiler for torch.distributed."""
 
 
+def _stand_in_for_closed_streams() -> None:
+    """Their numbers must not go to our pipes. The command of `run` still finds them closed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
+    _stand_in_for_closed_streams()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     progress.enabled = True
     try:

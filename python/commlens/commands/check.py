@@ -19,7 +19,8 @@ def check(
     ] = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where every rank is.")] = False,
     hosts: Annotated[
-        bool, typer.Option("--hosts", help="Print only the hosts at fault, for `sbatch --exclude`.")
+        bool,
+        typer.Option("--hosts", help="Print only the hosts that failed, for `sbatch --exclude`."),
     ] = False,
     scheduler: Scheduler = None,
 ) -> None:

@@ -1,20 +1,26 @@
 """The process that follows a job for `commlens run`.
 
 It is apart so that nothing that goes wrong in an analysis can end `run`, and the job with it. Its
-orders come as a line of JSON, and then a line if the command has failed.
+orders come as a line of JSON, and then a line if the command has failed. It answers with a line of
+JSON if the job is to be ended.
 """
 
 import contextlib
 import json
+import os
 import select
 import shlex
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
+import psutil
+
 from commlens.analysis.diagnosis.findings import Finding
+from commlens.capture import settings
 from commlens.commands.on_finding import OnFinding
-from commlens.commands.supervisor import Orders
+from commlens.commands.supervisor import Hang, Orders
 from commlens.errors import InputError
 from commlens.monitor.looking import Look, Monitor
 from commlens.views.diagnosis import check_text
@@ -33,9 +39,9 @@ def main() -> None:
         orders.stuck_after_s,
         share=_SHARE_OF_A_CORE,
         analyses=orders.on_finding is not None,
-        earlier=set(orders.earlier),
+        run_id=orders.run_id,
     )
-    interval_s = min(orders.stuck_after_s / _LOOKS, 0.5)
+    interval_s, suspension = min(orders.stuck_after_s / _LOOKS, 0.5), _Suspension()
     with OnFinding(orders.on_finding) as command:
         failed, told = False, None
         while not failed:
@@ -44,21 +50,48 @@ def main() -> None:
                     return
                 failed = True
             try:
-                look = monitor.look(thorough=failed)
+                suspended = suspension.happened()
+                look = monitor.look(thorough=failed, suspended=suspended)
+                ends = orders.kills and not (failed or suspended) and monitor.is_overdue()
             except InputError:
                 continue
             for item in look.news:
                 command.tell(item_json(item))
-            hang = look.hang and (look.attempt, *_identity(look.hang))
+            stuck = look.hang or next((f for f in look.findings if f.kind == "stuck"), None)
+            identity = stuck and (look.attempt, *_identity(stuck))
             if failed:
                 _say("the command failed", orders, look)
-            elif hang and orders.kills:
+            elif ends:
                 _say("the job hangs, and is being ended", orders, look)
-                print("hung", flush=True)
+                records = monitor.follower.records
+                hang = Hang(sorted(records.run_ids), records.is_whole, settings.job_id())
+                print(json.dumps(asdict(hang)), flush=True)
                 return
-            elif hang and hang != told:
-                _say("the job looks stuck, and is left running", orders, look)
-                told = hang
+            elif identity and identity != told:
+                fate = "is left running"
+                if orders.kills and look.hang and not monitor.follower.may_be_mixed:
+                    fate = f"will be ended after {orders.stuck_after_s:g} s without progress"
+                _say(f"the job looks stuck, and {fate}", orders, look)
+                told = identity
+
+
+class _Suspension:
+    """Notices when `commlens run`, which is this process's parent, is stopped.
+
+    Ctrl-Z stops it and not us. Whoever stops every process is heard of through SIGCONT.
+    """
+
+    def __init__(self) -> None:
+        self._run, self._was_stopped = psutil.Process(os.getppid()), False
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_was_stopped", True))
+
+    def happened(self) -> bool:
+        """Since the last call."""
+        is_stopped = False
+        with contextlib.suppress(psutil.Error):
+            is_stopped = self._run.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        was_stopped, self._was_stopped = self._was_stopped, is_stopped
+        return was_stopped or is_stopped
 
 
 def _identity(hang: Finding) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 import contextlib
 import enum
+import os
 import shlex
 import signal
 import sys
@@ -44,23 +45,29 @@ def run(
         float, seconds_option("Print the diagnosis when the job has been stuck this long.")
     ] = 120,
     on_hang: Annotated[
-        OnHang, typer.Option(help="With kill, end a job that hangs, and exit with 75.")
+        OnHang,
+        typer.Option(help="With kill, end a job that has been stuck that long, and exit with 75."),
     ] = OnHang.WARN,
     grace: Annotated[float, seconds_option("For that, the time from SIGTERM to SIGKILL.")] = 30,
     on_finding: OnFindingCommand = None,
 ) -> None:
     """Record every Python process that a command starts."""
-    from commlens.capture import launch
+    from commlens.capture import launch, task_limit
     from commlens.commands.supervisor import HUNG_STATUS, Orders, Supervisor, why_no_record
 
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
-    mask = launch.hold_signals()
-    orders = Orders(str(output), stuck_after, on_hang is OnHang.KILL, on_finding)
-    supervisor = Supervisor(orders, grace)
-    began_s = time.monotonic()
+    run_id = os.urandom(4).hex()
     plugin = "proxy" if nccl_proxy else "1" if nccl_plugin else None
+    environment = launch.recording_environment(output, plugin, run_id)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # whatever we fail to print, we stay with the job
     try:
-        job = launch.start(command, output, plugin, mask)
+        if shortage := task_limit.shortage():
+            warn(f"the job is not watched for hangs, since {shortage}")
+            launch.become(command, environment)
+        mask = launch.hold_signals()
+        orders = Orders(str(output), stuck_after, on_hang is OnHang.KILL, on_finding, run_id)
+        supervisor = Supervisor(orders, grace)
+        began_s = time.monotonic()
+        job = launch.start(command, environment, mask)
     except OSError as error:
         raise InputError(f"can't run {command[0]}: {error.strerror}") from error
     supervisor.watch(job.pid)

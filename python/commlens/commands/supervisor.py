@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +22,8 @@ _POLL_S = 1.0
 _PATIENCE_S = 2.0  # with the file system, where the job's start or our exit waits for it
 _LIMIT_S = 300  # for the last diagnosis, and the commands that hear of it
 _HUNG_MARK = ".hung-"
+# Polars and NumPy would each start a thread for every core, which counts against the job's limit.
+_FEW_THREADS = {"POLARS_MAX_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -30,38 +32,49 @@ class Orders:
     stuck_after_s: float
     kills: bool
     on_finding: str | None
-    earlier: list[str] = field(default_factory=list)  # the files that are not of this job
+    run_id: str  # in the name and the header of each record that the command makes
+
+
+@dataclass(frozen=True)
+class Hang:
+    """A job that is being ended."""
+
+    run_ids: list[str]
+    is_whole: bool  # every rank has a record
+    job_id: str  # of the `run` that found it
 
 
 class Supervisor:
     """A launcher may have started one for each rank or host.
 
     Then the first speaks for all that share its directory, and if it ends the job, it leaves a mark
-    there for the others. A host with a directory of its own speaks for itself.
+    there that names the others. A host with a directory of its own speaks for itself.
     """
 
     def __init__(self, orders: Orders, grace_s: float) -> None:
         self._directory, self._grace_s = Path(orders.directory), grace_s
         self._earlier = _promptly(self._names) or set()
-        self._orders = replace(orders, earlier=sorted(self._earlier))
+        self._orders = orders
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._lookout: subprocess.Popen[bytes] | None = None
         self._ender: threading.Thread | None = None
 
     def watch(self, pid: int) -> None:
-        threading.Thread(target=self._watch, args=(pid,), daemon=True).start()
+        _in_background(self._watch, pid)
 
     def finish(self, *, failed: bool) -> tuple[set[str] | None, bool]:
         """The job's records, unless the file system doesn't answer; and whether the job hung."""
         with self._lock:
             self._ended.set()
         names = _promptly(self._new_names)
-        records = None if names is None else _records_among(names)
-        hung = self._ender is not None or (failed and self._hears_of_hang(names or set()))
+        records = None if names is None else self._own_records(names)
+        hung = self._ender is not None or (
+            failed and bool(names and _promptly(lambda: self._hears_of_hang(names)))
+        )
         if self._ender:
             self._ender.join()
-        elif failed and not hung and records and self._speaks(records):
+        elif failed and not hung and names and self._speaks(names):
             self._lookout = self._lookout or self._start_lookout()
             _send(self._lookout, "failed")
         elif self._lookout and not self._orders.on_finding:
@@ -84,15 +97,33 @@ class Supervisor:
     def _new_names(self) -> set[str]:
         return self._names() - self._earlier
 
-    def _speaks(self, records: set[str]) -> bool:
+    def _own_records(self, names: set[str]) -> set[str]:
+        own = self._orders.run_id
+        return {name for name in _records_among(names) if own in name.split(".")[-2].split("-")}
+
+    def _speaks(self, names: set[str]) -> bool:
+        own = self._own_records(names)
         rank, _, local_rank, _ = settings.launcher_place() or (0, 1, 0, 1)
-        if rank == 0 or local_rank > 0:
-            return rank == 0
-        here = "".join(char if char.isalnum() else "-" for char in os.uname().nodename)
-        return all(f".{here}." in name and not name.startswith("rank-0.") for name in records)
+        if not own or rank == 0 or any(name.startswith("rank-0.") for name in own):
+            return bool(own)
+        hosts = {name.split(".")[1] for name in own}
+        return local_rank == 0 and all(
+            name.split(".")[1] in hosts and not name.startswith("rank-0.")
+            for name in _records_among(names)
+        )
 
     def _hears_of_hang(self, names: set[str]) -> bool:
-        return self._orders.kills and any(name.startswith(_HUNG_MARK) for name in names)
+        """A command that has no record yet is known by its launcher, if the job lacks ranks."""
+        if not self._orders.kills:
+            return False
+        unrecorded_job_id = None if self._own_records(names) else settings.job_id() or None
+        for name in (each for each in names if each.startswith(_HUNG_MARK)):
+            with contextlib.suppress(OSError, ValueError, TypeError):  # it is still being written
+                hang = Hang(**json.loads((self._directory / name).read_bytes()))
+                is_lacking = not hang.is_whole and hang.job_id == unrecorded_job_id
+                if is_lacking or self._orders.run_id in hang.run_ids:
+                    return True
+        return False
 
     def _watch(self, pid: int) -> None:
         due_s: float | None = time.monotonic() + self._orders.stuck_after_s
@@ -100,22 +131,20 @@ class Supervisor:
         pause_s = min(self._orders.stuck_after_s / 4, _POLL_S)
         while not self._ended.wait(pause_s):
             names = self._new_names()
-            records = _records_among(names)
+            records = self._own_records(names)
             if self._hears_of_hang(names):
                 self._end_job(pid)
                 return
             if not records and is_first and due_s and time.monotonic() > due_s:
                 due_s = None
                 warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
-            speaks = bool(records) and self._speaks(records)
+            speaks = self._speaks(names)
             with self._lock:
                 if self._ended.is_set():
                     return
                 if speaks and self._lookout is None:
                     self._lookout = self._start_lookout()
-                    threading.Thread(
-                        target=self._listen, args=(self._lookout, pid), daemon=True
-                    ).start()
+                    _in_background(self._listen, self._lookout, pid)
                 elif self._lookout and not speaks:  # another host's records have come
                     lookout, self._lookout = self._lookout, None
                     lookout.kill()
@@ -129,6 +158,8 @@ class Supervisor:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=sys.stderr,  # open even if ours was closed
+            env=os.environ | _FEW_THREADS,
             start_new_session=True,
         )
         _send(lookout, json.dumps(asdict(self._orders)))
@@ -136,15 +167,16 @@ class Supervisor:
 
     def _listen(self, lookout: "subprocess.Popen[bytes]", pid: int) -> None:
         assert lookout.stdout is not None
-        if lookout.stdout.readline() == b"hung\n":
-            _promptly(self._leave_mark)
+        # A user's sitecustomize may print other lines.
+        if line := next((each for each in lookout.stdout if each.startswith(b'{"run_ids"')), b""):
+            _promptly(lambda: self._leave_mark(line))
             self._end_job(pid)
         elif lookout is self._lookout and not self._ended.is_set():
             warn("the job is no longer watched for hangs, since the process for that has ended")
 
-    def _leave_mark(self) -> None:
+    def _leave_mark(self, hang: bytes) -> None:
         with contextlib.suppress(OSError):
-            (self._directory / f"{_HUNG_MARK}{os.urandom(6).hex()}").touch()
+            (self._directory / f"{_HUNG_MARK}{self._orders.run_id}").write_bytes(hang)
 
     def _end_job(self, pid: int) -> None:
         from commlens.commands.ending import end_tree
@@ -156,7 +188,25 @@ class Supervisor:
 
 
 def _records_among(names: set[str]) -> set[str]:
-    return {name for name in names if name.endswith(".commlens") and name[0] != "."}
+    return {name for name in names if name.startswith("rank-") and name.endswith(".commlens")}
+
+
+def _in_background(action: Callable[..., None], *arguments: object) -> None:
+    """The job may have used up the user's threads, and it comes first."""
+
+    def not_watched(error: Exception) -> None:
+        warn(f"the job is not watched for hangs: {error}")
+
+    def guarded() -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            not_watched(error)
+
+    try:
+        threading.Thread(target=guarded, daemon=True).start()
+    except RuntimeError as error:
+        not_watched(error)
 
 
 def _send(lookout: "subprocess.Popen[bytes]", line: str) -> None:
@@ -184,5 +234,6 @@ def why_no_record(directory: Path) -> str:
         return f"{existing} is not a directory that can be written to"
     return (
         "no process has come to init_process_group with commlens loaded. It is loaded through "
-        "PYTHONPATH, which `python -I`, ssh and containers drop"
+        "PYTHONPATH, which `python -I`, ssh and containers drop. Records count as this command's "
+        f"only if {settings.RUN_IDS} reaches their processes too"
     )

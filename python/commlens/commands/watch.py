@@ -38,18 +38,19 @@ def watch(
     from commlens.monitor.looking import Monitor
     from commlens.readers import progress
     from commlens.views.live import item_json, item_text
-    from commlens.views.metrics import Metrics
+    from commlens.views.metrics import LabelledByDirectory, Metrics
 
     progress.enabled = False
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # a scraper or the user's command may hang up
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    registry, metrics = CollectorRegistry(), Metrics()
-    registry.register(metrics)
+    metrics, served, written = Metrics(), CollectorRegistry(), CollectorRegistry()
+    served.register(metrics)
+    written.register(LabelledByDirectory(metrics, directory))
     if textfile:
         _check_textfile(textfile)
-        _write(textfile, registry)
+        _write(textfile, written)
     if listen is not None:
-        _serve(listen, registry)
+        _serve(listen, served)
     monitor, trouble = Monitor(directory, stuck_after, share=_SHARE_OF_A_CORE), None
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError), OnFinding(on_finding) as command:
         while True:
@@ -63,7 +64,7 @@ def watch(
             metrics.update(look)
             try:
                 if textfile:
-                    _write(textfile, registry)
+                    _write(textfile, written)
             except InputError as error:
                 trouble = str(error)
             if trouble and trouble != earlier:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from commlens.errors import InputError
-from commlens.readers.attempts import Attempt, split_attempts
+from commlens.readers.attempts import Attempt, may_be_mixed, split_attempts
 from commlens.readers.liveness import Watcher, reopened
 from commlens.readers.record_file import Newest, RecordFile, is_local
 from commlens.readers.records import open_records, read_attempt
@@ -19,7 +19,17 @@ from commlens.readers.sources import Format, find_files
 from commlens.record import layout
 from commlens.tables.job import Life, Tables
 
-_MOVING = ("cells", "events", "steps", "cursor", "claims", "heartbeat_ns", "heartbeat_unix_ns")
+_MOVING = (
+    "cells",
+    "events",
+    "steps",
+    "cursor",
+    "claims",
+    "heartbeat_ns",
+    "heartbeat_unix_ns",
+    "suspended_ns",
+    "resumed_ns",
+)
 _SWITCHED = ["state", "keeping", "pause", "sampling"]  # which change seldom, and have it reopened
 _JITTER_S = 0.3  # by which a live record's next change may be late
 
@@ -27,32 +37,39 @@ _JITTER_S = 0.3  # by which a live record's next change may be late
 class Follower:
     """Of the newest attempt. Arrays and lists are by process."""
 
-    def __init__(self, directory: Path, earlier: Collection[str] = ()) -> None:
-        """`earlier` names the files that were there before the job was started."""
-        self._directory, self._earlier = directory, earlier
+    def __init__(self, directory: Path, run_id: str | None = None) -> None:
+        """With a `run_id`, it follows only a job in which that `commlens run` has a process."""
+        self._directory, self._run_id = directory, run_id
         self._listing: set[str] = set()
         self._watcher = Watcher()
-        self._attempt = Attempt()
+        self.records = Attempt()
+        self.may_be_mixed = False  # with another job's records
         self._warnings: list[str] = []
         self.files: list[RecordFile] = []  # each as it was when it was last opened in full
         self.lives: list[Life] = []
         self.attempt = 0  # how many have been followed
         self._headers = np.zeros(0, layout.HEADER)
         self._launched_s = self._beat_s = np.zeros(0)  # when each was last seen to
+        self._idle_ns = np.zeros(0, np.int64)
         self._folders: set[Path] = set()
         self.period_s = 0.0  # the longest that a file may be behind its process
 
-    def refresh(self, *, patient: bool = False) -> None:
+    def refresh(self, *, patient: bool = False, suspended: bool = False) -> None:
         """Raises `InputError` while there is nothing to follow.
 
-        Unless it is `patient`, a process elsewhere counts as running until more is known.
+        Unless it is `patient`, a process elsewhere counts as running until more is known. If the
+        caller was `suspended` since the last refresh, that time makes no rank idle.
         """
         if (listing := self._list()) != self._listing or not self.files:
             self._adopt()
             self._listing = listing
         now_s, before = time.monotonic(), self._headers
         self._headers = headers = self._read_headers()
-        self._launched_s[headers["events"] != before["events"]] = now_s
+        launched = headers["events"] != before["events"]
+        self._launched_s[launched] = now_s
+        if not suspended:
+            self._idle_ns += (_awake_ns(headers) - _awake_ns(before)) * (before["version"] > 0)
+        self._idle_ns[launched] = 0
         beats = (headers["heartbeat_ns"] != before["heartbeat_ns"]) & (before["version"] > 0)
         self._beat_s[beats] = now_s
         switched = headers[_SWITCHED] != before[_SWITCHED]
@@ -102,11 +119,23 @@ class Follower:
         now_s = time.monotonic()
         return float(now_s - self._launched_s[alive].min(initial=now_s))
 
+    def idle_s(self, ranks: Collection[int]) -> float:
+        """How long all of these that still run have been seen to launch no op; 0 if none runs.
+
+        It is counted by their own heartbeats, so it stands still while they are suspended, and
+        while their files are not being written.
+        """
+        wanted = set(ranks)
+        slots = [
+            slot
+            for slot, file in enumerate(self.files)
+            if file.header.rank in wanted and self.lives[slot] in (Life.RUNNING, Life.STOPPED)
+        ]
+        return float(self._idle_ns[slots].min()) / 1e9 if slots else 0
+
     def read(self, newest: Newest, slots: slice = slice(None)) -> Tables:
         """Tails end where the records stood at the last refresh, so they all cover one stretch."""
-        attempt = Attempt(
-            twins=[] if newest.tail_only else list(map(reopened, self._attempt.twins))
-        )
+        attempt = Attempt(twins=[] if newest.tail_only else list(map(reopened, self.records.twins)))
         for file, now in zip(
             self.files[slots], self._headers[list(_MOVING)][slots].tolist(), strict=True
         ):
@@ -134,17 +163,13 @@ class Follower:
     def _adopt(self) -> None:
         kind, paths, warnings = find_files([self._directory])
         attempts = split_attempts(open_records(paths, warnings)) if kind is Format.RECORD else []
-        # Another host's ranks may have begun before this host's were started.
-        attempts = [
-            each
-            for each in attempts
-            if any(file.path.name not in self._earlier for file in each.files.values())
-        ]
-        if not attempts:
+        ours = [each for each in attempts if not self._run_id or self._run_id in each.run_ids]
+        if not ours:
             raise InputError(f"{self._directory} holds no record of a running job")
-        attempt = attempts[-1]
+        attempt = ours[-1]
         files = [attempt.files[rank] for rank in sorted(attempt.files)]
-        self._attempt, self._warnings = attempt, warnings
+        self.records, self._warnings = attempt, warnings
+        self.may_be_mixed = may_be_mixed(attempt, attempts)
         self._folders = {path.parent for path in paths}
         if [each.header.id for each in files] == [each.header.id for each in self.files]:
             return
@@ -156,6 +181,7 @@ class Follower:
         self._headers = np.zeros(len(files), layout.HEADER)
         self._launched_s = np.full(len(files), time.monotonic())
         self._beat_s = np.full(len(files), -np.inf)
+        self._idle_ns = np.zeros(len(files), np.int64)
 
     def _read_headers(self) -> np.ndarray:
         """Each is opened anew, since that is when a network file system looks for changes."""
@@ -172,3 +198,8 @@ class Follower:
             whole = len(start) == size and start.startswith(layout.MAGIC)
             starts.append(start if whole else self._headers[slot].tobytes())
         return np.frombuffer(b"".join(starts), layout.HEADER)
+
+
+def _awake_ns(headers: np.ndarray) -> np.ndarray:
+    """By process, a clock that runs only while it does."""
+    return np.asarray(headers["heartbeat_ns"] - headers["suspended_ns"])

@@ -9,7 +9,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +45,11 @@ class Look:
     slower: SlowerStep | None
     news: tuple[Item, ...]
     hang: Finding | None  # one that ranks are held up by, for good or for too long
+
+    @property
+    def hangs_for_good(self) -> bool:
+        """Sure findings come first, so `hang` is one if there is any."""
+        return self.hang is not None and not self.hang.suspected
 
     @property
     def goes_on(self) -> bool:
@@ -83,10 +88,10 @@ class Monitor:
         *,
         share: float,
         analyses: bool = True,
-        earlier: Collection[str] = (),
+        run_id: str | None = None,
     ) -> None:
-        """Without `analyses` it only looks for hangs and deaths. `earlier` is as for `Follower`."""
-        self.follower = Follower(directory, earlier)
+        """Without `analyses` it only looks for hangs and deaths. `run_id` is as for `Follower`."""
+        self.follower = Follower(directory, run_id)
         self._stuck_after_s, self._share, self._analyses = stuck_after_s, share, analyses
         self._refreshing = _Chore(share / 3)
         self._attempt: _Attempt | None = None
@@ -96,11 +101,14 @@ class Monitor:
         """Until the next look."""
         return max(interval_s, self._refreshing.due_s - time.monotonic())
 
-    def look(self, *, thorough: bool = False) -> Look:
-        """Raises `InputError` while there is no job. A `thorough` look spares no time."""
+    def look(self, *, thorough: bool = False, suspended: bool = False) -> Look:
+        """Raises `InputError` while there is no job. A `thorough` look spares no time.
+
+        `suspended` is as for `Follower.refresh`.
+        """
         follower = self.follower
         with self._refreshing.doing():
-            follower.refresh(patient=thorough)
+            follower.refresh(patient=thorough, suspended=suspended)
         if self._attempt is None or self._attempt.number != follower.attempt:
             self._attempt = _Attempt(follower, self._stuck_after_s, self._share)
         attempt = self._attempt
@@ -130,13 +138,34 @@ class Monitor:
             hang=next(filter(self._is_hang, findings), None) if follower.goes_on else None,
         )
 
+    def is_overdue(self) -> bool:
+        """Whether a finding's ranks have made no progress for as long as makes an op stuck.
+
+        That takes time, however sure the finding is, and a diagnosis that is made at this moment.
+        """
+        attempt, follower = self._attempt, self.follower
+
+        def seems_so() -> bool:
+            findings = attempt.check.findings if attempt and attempt.check else ()
+            return any(
+                min(each.waited_s or 0, follower.idle_s(each.held_up)) >= self._stuck_after_s
+                for each in findings
+            )
+
+        if attempt is None or follower.may_be_mixed or not seems_so():
+            return False
+        follower.refresh()
+        attempt.diagnose(forced=True)
+        return attempt.number == follower.attempt and seems_so()
+
     def _is_hang(self, finding: Finding) -> bool:
         limit_s = min(self._stuck_after_s, SURE_AFTER_S if _is_for_good(finding) else math.inf)
-        return finding.kind == "stuck" or (finding.waited_s or 0) >= limit_s
+        return bool(finding.held_up) and (finding.waited_s or 0) >= limit_s
 
 
 def _is_for_good(finding: Finding) -> bool:
-    return finding.kind in ("deadlock", "mismatch") and not finding.suspected
+    is_sure = finding.kind in ("deadlock", "mismatch") and not finding.suspected
+    return is_sure and bool(finding.held_up)
 
 
 class _Attempt:
@@ -191,7 +220,9 @@ class _Attempt:
         if is_all or any(map(_is_for_good, check.findings)):
             return check
         sure = tuple(filter(_is_for_good, check_job(tables, SURE_AFTER_S).findings))
-        return dataclasses.replace(check, findings=(*sure, *check.findings))
+        said = {each.message for each in sure}
+        others = (each for each in check.findings if each.message not in said)
+        return dataclasses.replace(check, findings=(*sure, *others))
 
     def analyse(self, *, forced: bool) -> Iterator[Item]:
         follower, pace = self._follower, self.pace

@@ -1,6 +1,7 @@
 """Finds out whether the process behind a record is still there, without its help."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from commlens.record.layout import Keeping, State
 from commlens.tables.job import Life
 
 PATIENCE_S = 6  # three of a keeper's periods on a shared file system
-LONG_GONE_NS = 600 * 10**9  # more than the wall clocks of two hosts are taken to differ by
+LONG_GONE_NS = 600 * 10**9  # by the wall clock; such a record is watched less patiently
 _POLL_S = 0.05
 _STOPPED_NS = 2 * 10**9  # without a heartbeat, while its keeper goes on
 _START_SLACK_NS = 10**9
@@ -67,7 +68,23 @@ class Watcher:
             return still
         if header.id in self._beating:
             return moving
-        return still if time.time_ns() - header.unix_offset_ns - latest_ns > LONG_GONE_NS else None
+        # Its host's wall clock may merely be wrong, so it too is watched for a keeper's next copy.
+        seems_old = time.time_ns() - header.unix_offset_ns - latest_ns > LONG_GONE_NS
+        return still if seems_old and now_s - since_s >= 1.5 * header.keep_period_ns / 1e9 else None
+
+
+def age_ns(header: Header, time_ns: int) -> int:
+    """How long ago a time in a record of this host was."""
+    now_ns = time.monotonic_ns() - _own_time_namespace_offset_ns()
+    return now_ns - (time_ns - header.time_namespace_offset_ns)
+
+
+@functools.cache
+def _own_time_namespace_offset_ns() -> int:
+    with contextlib.suppress(OSError):  # older kernels have no time namespaces
+        _, seconds, nanoseconds = Path("/proc/self/timens_offsets").read_text().split()[:3]
+        return int(seconds) * 10**9 + int(nanoseconds)
+    return 0
 
 
 def _ask_kernel(header: Header) -> Life:
@@ -76,8 +93,8 @@ def _ask_kernel(header: Header) -> Life:
     except OSError:
         return Life.KILLED
     started_ns = int(fields[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
-    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started_ns
-    reused = time.time_ns() - age_ns > header.heartbeat_unix_ns + _START_SLACK_NS
+    process_age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started_ns
+    reused = process_age_ns + _START_SLACK_NS < age_ns(header, header.created_ns)
     if reused or fields[0] in (b"Z", b"X"):
         return Life.KILLED
     return Life.STOPPED if fields[0] in (b"T", b"t") else Life.RUNNING

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError
-from commlens.readers.liveness import PATIENCE_S
+from commlens.readers.liveness import PATIENCE_S, age_ns
 from commlens.readers.record_file import (
     Newest,
     RecordFile,
@@ -145,7 +144,12 @@ def _process(record: Record, life: Life) -> Process:
     header = record.header
     lags = header.is_being_kept
     local = is_local(header)
-    if lags and local and life is Life.RUNNING and _is_stale(header):
+    if (
+        lags
+        and local
+        and life is Life.RUNNING
+        and age_ns(header, header.seen_ns) > PATIENCE_S * 1e9
+    ):
         life = Life.SAVED
     return Process(
         rank=header.rank,
@@ -154,7 +158,12 @@ def _process(record: Record, life: Life) -> Process:
         life=Life.EXITED if header.state == layout.State.EXITED else life,
         pid=header.pid,
         exit_code=header.exit_code,
-        seen_ns=header.heartbeat_ns,
+        seen_ns=header.seen_ns,
+        end_error_s=_end_error_ns(header) / 1e9 if life is Life.KILLED and not lags else 0,
+        is_end_exact=header.ended_before_ns > 0,
+        signal=header.signal or None,
+        suspended_ns=header.suspended_ns,
+        resumed_ns=header.resumed_ns,
         unix_offset_ns=header.unix_offset_ns,
         steps=header.steps,
         dropped=record.dropped,
@@ -163,10 +172,13 @@ def _process(record: Record, life: Life) -> Process:
         world_size=header.world_size,
         rendezvous=header.rendezvous,
         set_up=record.set_up,
-        lag_s=header.keep_period_ns / 1e9 * lags,
+        lag_s=(header.keep_period_ns + header.beat_period_ns) / 1e9 * lags,
         is_silent=lags and not local and life is Life.KILLED,
     )
 
 
-def _is_stale(header: Header) -> bool:
-    return time.time_ns() - header.heartbeat_unix_ns > PATIENCE_S * 1e9
+def _end_error_ns(header: Header) -> int:
+    """Until its keeper has noted a death, there is only the last heartbeat."""
+    if not header.ended_before_ns:
+        return header.beat_period_ns
+    return max(header.ended_before_ns - header.seen_ns, 0)

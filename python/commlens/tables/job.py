@@ -33,6 +33,7 @@ from commlens.tables.schemas import (
 from commlens.tables.store import NO_BOUND, FrameStore, Marks, Store, frame_of_launches
 
 _YEAR_2001_NS = 10**18
+_STOPPED_S = 0.5  # without a heartbeat; csrc/record/heartbeat.h has the same limit
 
 
 def _empty(schema: pl.Schema) -> Any:
@@ -59,6 +60,11 @@ class Process:
     pid: int | None = None
     exit_code: int | None = None
     seen_ns: int | None = None  # its last sign of life
+    end_error_s: float = 0  # how much later than that a killed one may have died
+    is_end_exact: bool = False  # its keeper saw it die, and those two don't rest on a heartbeat
+    signal: int | None = None  # that killed it
+    suspended_ns: int = 0  # how long it has been stopped or frozen, in all
+    resumed_ns: int = 0  # when it last went on after that
     unix_offset_ns: int = 0  # from its events' times to its host's Unix time
     steps: int = 0  # that it has marked
     dropped: int = 0  # events
@@ -71,10 +77,20 @@ class Process:
     is_silent: bool = False  # it counts as killed only since its file has stopped changing
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 
+    def awake_s(self, from_ns: int, to_ns: int) -> float:
+        """The time in between, less all of it in which the process may have been suspended."""
+        suspended_ns = min(self.suspended_ns, self.resumed_ns - from_ns)
+        return max(to_ns - from_ns - suspended_ns * (from_ns < self.resumed_ns <= to_ns), 0) / 1e9
+
     @property
     def is_live_copy(self) -> bool:
         """Its record ends while it ran, so it may have died since."""
         return self.life is Life.SAVED and self.lag_s > 0
+
+    @property
+    def was_stopped(self) -> bool:
+        """By a signal or a debugger, when it was last seen. Its heartbeat ends before its life."""
+        return self.life is Life.STOPPED or self.end_error_s > _STOPPED_S
 
     @property
     def is_sampled(self) -> bool:

@@ -1,10 +1,13 @@
 """A live job as Prometheus metrics. Their number doesn't grow with the job's size or its length."""
 
+import copy
+import os
 import statistics
 import time
 import typing
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -38,6 +41,21 @@ class Metrics(Collector):
 
     def collect(self) -> list[Metric]:
         return self._metrics
+
+
+class LabelledByDirectory(Collector):
+    """node_exporter merges all textfiles, and refuses a series that two of them have."""
+
+    def __init__(self, metrics: Metrics, directory: Path) -> None:
+        self._metrics = metrics
+        self._label = {"directory": printable(os.path.abspath(directory))}
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in map(copy.copy, self._metrics.collect()):
+            metric.samples = [
+                each._replace(labels=each.labels | self._label) for each in metric.samples
+            ]
+            yield metric
 
 
 def _gauge(name: str, meaning: str, value: float | None) -> Metric:
@@ -83,10 +101,11 @@ def _of_look(look: Look) -> Iterator[Metric]:
         {(kind, each): found[kind, each] for kind in _FINDINGS for each in ("false", "true")},
     )
     yield _gauge("hung", "1 while a finding holds ranks up.", look.hang is not None)
+    yield _gauge("hung_for_good", "1 if that finding is sure.", look.hangs_for_good)
     hosts = look.check.hosts_at_fault[:_NAMED] if look.check else []
     yield _gauges(
         "host_at_fault",
-        "1 for a host that a finding names.",
+        "1 for a host that the evidence is against.",
         ["host"],
         {(each,): 1 for each in hosts},
     )

@@ -10,7 +10,7 @@ import polars as pl
 
 from commlens.analysis.diagnosis.crossings import Crossing
 from commlens.analysis.diagnosis.deadlocks import blame_knot, find_slip_in_cycle
-from commlens.analysis.diagnosis.deaths import find_own_deaths
+from commlens.analysis.diagnosis.deaths import Order, find_own_deaths, order_of_deaths
 from commlens.analysis.diagnosis.findings import Link
 from commlens.analysis.diagnosis.graph import Graph, Node, PendingOp
 from commlens.analysis.diagnosis.job import Job, Row
@@ -20,7 +20,6 @@ from commlens.analysis.diagnosis.waits import Wait
 from commlens.tables.job import Life
 
 _MAX_SLIP_SEARCHES = 32
-_CLEAR_LEAD_S = 1.0
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Cause:
     slip: Slip | None = None
     cycle: list[int] = field(default_factory=list)
     link: Link | None = None
+    order: Order = Order.CLEAR  # of deaths
     between: list[str] = field(default_factory=list)  # the hosts of a fault in the network
 
 
@@ -150,21 +150,14 @@ class Causes:
             pending = self._longest(pending_ops)
             row = pending.row if pending else job.last_rows.get(ranks[0])
             cause = Cause("dead", ranks, list(ranks), row, pending)
-            if life is Life.KILLED and not pending_ops:
-                cause.suspected = self._only_just_first(ranks)
+            if life is Life.KILLED:
+                cause.order = order_of_deaths(job, ranks)
+                cause.suspected = cause.order is not Order.CLEAR
             if all(job.processes[rank].is_silent for rank in ranks):
                 # Its file system may have stalled, unless another rank has lost it too.
                 waiters = (self._waits[rank] for each in pending_ops for rank in each.waiters)
                 cause.suspected = not any(each.failed for each in waiters)
             yield cause
-
-    def _only_just_first(self, ranks: list[int]) -> bool:
-        """A starved process also stops beating a little before those that it is killed with."""
-        job = self._job
-        others = job.processes.keys() - set(ranks)
-        if not others or any(job.life(rank) is not Life.KILLED for rank in others):
-            return False
-        return max(map(job.end_s, others)) - min(map(job.end_s, ranks)) < _CLEAR_LEAD_S
 
     def _of_knots(self, explained: set[Node]) -> Iterator[Cause]:
         graph = self.graph
@@ -180,7 +173,9 @@ class Causes:
                 for pending in graph.blocks[rank]
                 if rank in pending.absent and pending in knot
             )
-            guessed = any(self._waits[rank].guessed for rank in cycle)
+            # A pool's other threads may yet run the ops that these ones wait for.
+            waits = [self._waits[rank] for rank in cycle]
+            guessed = any(each.guessed or self._job.is_in_background(each.row) for each in waits)
             ours, theirs = (graph.pending_op_of[rank] for rank in (cycle[0], cycle[-1]))
             if not (cause := next(filter(None, slips), None)):
                 slip = find_slip_in_cycle(self._job, ours, theirs, at_fault)
@@ -199,7 +194,9 @@ class Causes:
         alike = defaultdict(list)
         for rank, pending_ops in sorted(graph.blocks.items()):
             pending_ops = [pending for pending in pending_ops if pending not in moot]
-            if rank in self.dead or rank in blamed or not pending_ops or self._is_held(rank):
+            if self._is_held(rank):
+                pending_ops = [each for each in pending_ops if rank in each.on_other_thread]
+            if rank in self.dead or rank in blamed or not pending_ops:
                 continue
             if self._kept_them_waiting(rank, pending_ops):
                 pending = self._longest(pending_ops) or pending_ops[0]
@@ -219,7 +216,11 @@ class Causes:
                 unknown = hidden or job.life(ranks[0]) in (Life.NO_RECORD, Life.SAVED)
                 suspected = unknown or self._is_open(ranks, pending.waiters)
                 kind = "stalled" if stalled else "missing"
-                yield Cause(kind, ranks, list(ranks), pending.row, pending, suspected)
+                nodes: list[Node] = [*ranks]
+                if pending.on_other_thread.intersection(ranks):
+                    # What waits for their waiting thread is held up by something else.
+                    nodes = [pending]
+                yield Cause(kind, ranks, nodes, pending.row, pending, suspected)
 
     def _is_held(self, rank: int) -> bool:
         """A rank in an op that is about to end is merely busy."""

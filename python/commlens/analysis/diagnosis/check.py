@@ -11,7 +11,7 @@ from commlens.analysis.diagnosis.bypass import about_ddp
 from commlens.analysis.diagnosis.causes import Cause, Causes
 from commlens.analysis.diagnosis.crossings import find_crossings
 from commlens.analysis.diagnosis.findings import SCHEMA, Check, Finding, Place, Whereabouts
-from commlens.analysis.diagnosis.hosts import about_records, across_hosts
+from commlens.analysis.diagnosis.hosts import about_records, across_hosts, faulty_hosts
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.logs import check_log
 from commlens.analysis.diagnosis.mismatches import find_mismatches
@@ -162,7 +162,9 @@ def _finding(
         node for node in cause.nodes if isinstance(node, int) and node in graph.pending_op_of
     ]
     held = [*graph.held_up_by(cause.nodes), *in_knot]
-    waiting = [rank for rank in held if rank not in at_fault]
+    # A rank that is at fault on one thread can be merely waiting on another.
+    aside = set(cause.pending.waiters) if cause.pending and cause.pending.on_other_thread else set()
+    waiting = [rank for rank in held if rank not in at_fault or rank in aside]
     in_cycle = [rank for rank in cause.ranks if cause.cycle and rank in graph.pending_op_of]
     shown = dict.fromkeys([*cause.cycle, *in_cycle, *waiting])
 
@@ -201,6 +203,8 @@ def _finding(
         last=_last_places(job, cause.ranks),
         link=cause.link,
         advice=usual_cause(job, cause),
+        held_up=tuple(sorted({r for r in held if not job.is_in_background(waits[r].row)})),
+        faulty_hosts=tuple(faulty_hosts(job, cause, waits)),
     )
 
 

@@ -1,8 +1,10 @@
 """Tells the ranks that died by themselves from those that were ended because of another."""
 
 import bisect
+import enum
+import signal
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from commlens.analysis.diagnosis.job import Job
 from commlens.analysis.diagnosis.waits import Wait
@@ -11,6 +13,65 @@ from commlens.tables.job import Life
 _TEARDOWN_S = 2.0  # how far apart ranks that raised the same exception may exit
 _SWEEP_S = 1.0  # how long a launcher takes to end all its ranks
 _NEVER_NS = 2**63
+# Of a death that a keeper saw, how far the time may be off. A virtual machine takes up to this long
+# to wake an idle CPU, which the kernel doesn't count as waiting for one.
+_WAKING_S = 0.002
+# How a launcher, a scheduler or a user asks a job to end. Other signals strike one process.
+_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Order(enum.Enum):
+    """What is known of the order in which some killed ranks and the others died."""
+
+    CLEAR = enum.auto()
+    JUST_FIRST = enum.auto()  # the others followed so soon that one blow may have ended all
+    UNKNOWN = enum.auto()  # among themselves, so one's death may have ended the rest
+
+
+def order_of_deaths(job: Job, ranks: Sequence[int]) -> Order:
+    """Takes killed ranks of which none is known to have followed another."""
+    first, *_, last = sorted([*ranks, ranks[0]], key=job.end_s)
+    # Ranks that went with their keepers were not ended by a launcher.
+    has_keepers = not all(job.processes[rank].lag_s for rank in ranks)
+    is_everyone = len(ranks) == len(job.processes)
+    close = job.end_s(last) - job.end_s(first) <= job.slack_s(first, last)
+    if len(ranks) > 1 and (is_everyone or (close and has_keepers)):
+        return Order.UNKNOWN
+    just_after = (
+        other
+        for other in job.processes.keys() - set(ranks)
+        if job.life(other) is Life.KILLED and job.end_s(other) - job.end_s(first) < _SWEEP_S
+    )
+    if has_keepers and any(not _was_asked_after(job, other, first) for other in just_after):
+        return Order.JUST_FIRST
+    return Order.CLEAR
+
+
+def had_long_waited(job: Job, waits: Mapping[int, Wait], rank: int) -> bool:
+    """Whether the job was already hanging when this rank ended."""
+    return any(
+        wait.long and job.end_s(rank) - job.time_s(other, wait.since_ns) >= wait.patience_s
+        for other, wait in waits.items()
+    )
+
+
+def _was_asked_after(job: Job, rank: int, other: int) -> bool:
+    """The one was asked to end, as a launcher does once the other has crashed."""
+    ours, theirs = job.processes[rank], job.processes[other]
+    if ours.signal not in _REQUESTS or theirs.signal in _REQUESTS:
+        return False
+    if theirs.signal is None:  # it may have been asked too
+        return _died_later(job, rank, other)
+    return job.end_s(other) - job.end_s(rank) <= job.slack_s(rank, other)
+
+
+def _died_later(job: Job, rank: int, other: int) -> bool:
+    ours, theirs = job.processes[rank], job.processes[other]
+    gap_s = job.end_s(rank) - job.end_s(other)
+    is_exact = ours.is_end_exact and (theirs.is_end_exact or theirs.life is Life.EXITED)
+    if is_exact and ours.clock == theirs.clock and not ours.signal == theirs.signal in _REQUESTS:
+        return gap_s > theirs.end_error_s + _WAKING_S
+    return gap_s > job.slack_s(rank, other)
 
 
 def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) -> set[int]:
@@ -38,15 +99,30 @@ def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) 
         failures_ns[clock] = min(end_ns, failures_ns.get(clock, _NEVER_NS))
 
     def outlived_a_failure(rank: int) -> bool:
-        """Then its death didn't cause that. A heartbeat is exact as a sign of life."""
+        """Then its death didn't cause that."""
         process = job.processes[rank]
-        return (process.seen_ns or 0) > failures_ns.get(process.clock, _NEVER_NS)
+        alive_ns = (process.seen_ns or 0) - _WAKING_S * 1e9 * process.is_end_exact
+        return alive_ns > failures_ns.get(process.clock, _NEVER_NS)
+
+    # The first that was not asked to end, even if others that were seem to have ended before it.
+    struck = next((r for r in suspects if job.processes[r].signal not in _REQUESTS), suspects[0])
+
+    # Ranks that one blow ends die a few milliseconds apart, with no gap after the first of them.
+    is_first_alone = all(_died_later(job, rank, suspects[0]) for rank in suspects[1:])
 
     def follows_another(rank: int) -> bool:
         if lag(rank, first_stuck) > -1:
             return True
         if job.life(rank) is Life.KILLED:
-            return max(lag(rank, first), lag(rank, first_cut_off)) > 1 or outlived_a_failure(rank)
+            was_asked = job.processes[rank].signal in _REQUESTS
+            return (
+                (is_first_alone and rank != first)
+                or lag(rank, first) > 1
+                or _was_asked_after(job, rank, struck)
+                or lag(rank, first_cut_off) > 1
+                or outlived_a_failure(rank)
+                or (was_asked and had_long_waited(job, waits, rank))
+            )
         # An exit is marked after a long teardown, in which peers may notice and leave first.
         alike = job.processes[rank].exit_code == job.processes[suspects[0]].exit_code
         soon = job.end_s(rank) - job.end_s(suspects[0]) < _TEARDOWN_S
@@ -58,7 +134,8 @@ def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) 
     def is_swept(rank: int) -> bool:
         """A launcher signals all that are left, and some may take long to go."""
         earlier = firsts[job.processes[rank].host]
-        return lag(rank, earlier) > 1 and job.end_s(rank) - job.end_s(earlier) < _SWEEP_S
+        soon = job.end_s(rank) - job.end_s(earlier) < _SWEEP_S
+        return job.processes[rank].signal in _REQUESTS or (lag(rank, earlier) > 1 and soon)
 
     return {
         rank

@@ -85,6 +85,8 @@ class Finding:
     user_site: str | None = None
     advice: str | None = None  # the usual cause, and its mend
     stacks: tuple[Whereabouts, ...] | None = None  # of the ranks at fault, if they were sampled
+    held_up: tuple[int, ...] = ()  # who waits, at fault or not, other than in the background
+    faulty_hosts: tuple[str, ...] = ()  # those of `hosts` that the evidence is against
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,7 @@ class Check:
 
     @property
     def hosts_at_fault(self) -> list[str]:
-        """A finding that is about every host of several singles none out."""
-        hosts = {process.host for process in self.processes}
-        telling = (each for each in self.findings if len(hosts) == 1 or set(each.hosts) != hosts)
-        return sorted({host for finding in telling for host in finding.hosts})
+        return sorted({host for finding in self.findings for host in finding.faulty_hosts})
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens check --json` prints."""

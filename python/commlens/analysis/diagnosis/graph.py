@@ -10,7 +10,7 @@ from functools import cached_property
 
 import polars as pl
 
-from commlens.analysis.diagnosis.job import Job, Row
+from commlens.analysis.diagnosis.job import Job, Row, actor_of
 from commlens.analysis.diagnosis.waits import Wait
 from commlens.tables.job import Life
 
@@ -26,6 +26,8 @@ class PendingOp:
     absent: list[int] = field(default_factory=list)
     hidden: list[int] = field(default_factory=list)
     blocked_on: list[int] = field(default_factory=list)
+    # Of those, the ranks that wait in another op, but not on the thread that owes this one.
+    on_other_thread: set[int] = field(default_factory=set)
     numbered: bool = True
 
 
@@ -59,6 +61,7 @@ class Graph:
                 if self.pending_op_of.get(rank) is pending:
                     del self.pending_op_of[rank]
                     pending.waiters.remove(rank)
+        self._tell_threads_apart()
 
     @property
     def pending_ops(self) -> list[PendingOp]:
@@ -66,11 +69,13 @@ class Graph:
 
     def after(self, node: Node) -> list[Node]:
         if isinstance(node, PendingOp):
-            return list(node.blocked_on)
+            return [rank for rank in node.blocked_on if rank not in node.on_other_thread]
         return [self.pending_op_of[node]] if node in self.pending_op_of else []
 
     def before(self, node: Node) -> list[Node]:
-        return list(node.waiters if isinstance(node, PendingOp) else self.blocks.get(node, ()))
+        if isinstance(node, PendingOp):
+            return list(node.waiters)
+        return [each for each in self.blocks.get(node, ()) if node not in each.on_other_thread]
 
     @cached_property
     def blocks(self) -> dict[int, list[PendingOp]]:
@@ -128,6 +133,22 @@ class Graph:
         while path[-1] != rank:
             path.append(reached_from[path[-1]])
         return [node for node in reversed(path) if isinstance(node, int)]
+
+    def _tell_threads_apart(self) -> None:
+        """A rank's part in an op is owed by the thread that ran its last one in that group.
+
+        Failing that, it is owed by the thread that is called as the waiting rank's is.
+        """
+        job = self._job
+        if job.tables.calls["thread"].n_unique() < 2:
+            return
+        last_threads = job.last_threads({each.row.lane for each in self.pending_ops})
+        for pending in self.pending_ops:
+            for rank in pending.absent:
+                if rank in self.pending_op_of:
+                    owing = last_threads.get((pending.row.lane, rank), pending.row.thread)
+                    if actor_of(owing) != actor_of(self._waits[rank].row.thread):
+                        pending.on_other_thread.add(rank)
 
     def _read_lanes(self, rows: list[Row]) -> None:
         job = self._job

@@ -1,12 +1,15 @@
 """Puts causes in terms of hosts, and marks those that rest on records which aren't all there."""
 
 import dataclasses
+import signal
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from commlens.analysis.diagnosis.causes import Cause
+from commlens.analysis.diagnosis.deaths import had_long_waited
 from commlens.analysis.diagnosis.graph import PendingOp
 from commlens.analysis.diagnosis.job import Job
+from commlens.analysis.diagnosis.waits import Wait
 from commlens.tables.job import Life
 from commlens.wording import hosts_text, ranks_text, runs_text
 
@@ -83,6 +86,40 @@ def _by_host(job: Job, causes: list[Cause]) -> list[Cause]:
             some = [dataclasses.replace(some[0], ranks=ranks, nodes=nodes, suspected=suspected)]
         merged += some
     return merged
+
+
+def faulty_hosts(job: Job, cause: Cause, waits: Mapping[int, Wait]) -> list[str]:
+    """The hosts that died or fell silent, or whose GPU or link stalled.
+
+    Any other fault is the job's own, and would come back on whichever host took this one's place.
+    """
+    ranks = [rank for rank in cause.ranks if rank in job.processes]
+    if cause.kind == "dead":
+        ranks = _lost_with_their_host(job, ranks, waits)
+    elif cause.kind == "stalled" and ranks and not job.is_cut_short(ranks[0]):
+        on_gpu = cause.row is not None and cause.row.device != "cpu"
+        may_be_hardware = on_gpu or bool(cause.between)
+        ranks = [r for r in ranks if may_be_hardware and not job.processes[r].was_stopped]
+    elif cause.kind in ("missing", "stalled"):
+        ranks = [rank for rank in ranks if job.is_cut_short(rank)]
+    else:
+        return []
+    hosts = job.hosts_of(ranks)
+    # What strikes every host singles none out. But a job's only host can have a GPU that stalls.
+    is_everywhere = len(hosts) == len(job.ranks_by_host)
+    return [] if is_everywhere and (len(hosts) > 1 or cause.kind != "stalled") else hosts
+
+
+def _lost_with_their_host(job: Job, ranks: list[int], waits: Mapping[int, Wait]) -> list[int]:
+    """A keeper that made its last copy outlived its rank, and so did the host."""
+    killed = [rank for rank in ranks if job.life(rank) is Life.KILLED]
+    if not killed or had_long_waited(job, waits, killed[0]):  # then it was ended for hanging
+        return []
+    # Launchers ask first, and the OOM killer takes one rank, so this was aimed at the host.
+    is_whole_host = len(killed) > len(job.whole_hosts(killed)) > 0
+    if is_whole_host and all(job.processes[rank].signal == signal.SIGKILL for rank in killed):
+        return killed
+    return [rank for rank in killed if job.processes[rank].lag_s]
 
 
 def about_records(job: Job) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -19,12 +20,13 @@ from commlens.tables.job import Life, Process, Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
 
 # How far apart two instants must be for their order to be known.
-_ONE_CLOCK_S = 0.025  # two heartbeats and a half
+_ONE_CLOCK_S = 0.025  # a busy host takes about this long to deliver a signal to all its ranks
 _ALIGNED_S = 0.25
-_WALL_CLOCKS_S = 60.0
+
+MAIN_THREAD = "MainThread"
 
 _LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing", "future_taken"]
-_LAUNCH_FIELDS += ["launch_ns", "end_ns", "blocked_start_ns"]
+_LAUNCH_FIELDS += ["launch_ns", "start_ns", "end_ns", "blocked_start_ns"]
 
 
 class Row(NamedTuple):
@@ -74,6 +76,11 @@ class Row(NamedTuple):
     @property
     def timed_out(self) -> bool:
         return is_timeout(self.error)
+
+
+def actor_of(thread: str | None) -> str:
+    """The thread that an op counts for. torch's own threads work for the main one."""
+    return MAIN_THREAD if not thread or thread.startswith("pt_") else thread
 
 
 def is_timeout(error: str | None) -> bool:
@@ -199,8 +206,10 @@ class Job:
 
     def idle_s(self, rank: int) -> float | None:
         """From its last op until it was last seen."""
-        row, seen_ns = self.last_rows.get(rank), self.processes[rank].seen_ns
-        return row and seen_ns and max(seen_ns - (row.end_ns or row.launch_ns), 0) / 1e9
+        row, process = self.last_rows.get(rank), self.processes[rank]
+        if row is None or process.seen_ns is None:
+            return None
+        return process.awake_s(row.end_ns or row.launch_ns, process.seen_ns)
 
     @cached_property
     def call_keys(self) -> pl.DataFrame:
@@ -235,6 +244,28 @@ class Job:
         """It may have run ops that we can't see."""
         return rank not in self.processes or self.processes[rank].pause is Pause.NOW
 
+    def last_threads(self, lanes: Collection[int]) -> dict[tuple[int, int], str | None]:
+        """By lane and rank, the thread that launched the latest op."""
+        events = self.events.filter(pl.col("lane").is_in(list(lanes)))
+        last = events.unique(["lane", "rank"], keep="last")
+        threads = self.tables.calls["thread"].gather(last["call"])
+        return dict(zip(last.select("lane", "rank").rows(), threads, strict=True))
+
+    def is_in_background(self, row: Row) -> bool:
+        """Whether its thread runs beside a main thread that launches at least as many ops."""
+        if (actor := actor_of(row.thread)) == MAIN_THREAD:
+            return False
+        ops = self._ops_by_actor
+        return ops[row.rank, MAIN_THREAD] >= ops[row.rank, actor]
+
+    @cached_property
+    def _ops_by_actor(self) -> Counter[tuple[int, str]]:
+        threads = self.tables.calls["thread"].gather(self.events["call"])
+        counts: Counter[tuple[int, str]] = Counter()
+        for rank, thread, count in self.events.group_by("rank", thread=threads).len().rows():
+            counts[rank, actor_of(thread)] += count
+        return counts
+
     def members(self, row: Row) -> list[int]:
         """Of the op's group, as far as they are known."""
         if row.group_id not in self._members:
@@ -261,11 +292,13 @@ class Job:
         return self.time_s(rank, self.processes[rank].seen_ns or 0)
 
     def slack_s(self, one: int, other: int) -> float:
-        ours, theirs = self.processes[one], self.processes[other]
-        lag_s, clocks = max(ours.lag_s, theirs.lag_s), {ours.clock, theirs.clock}
+        """Infinite between clocks that no op ties together, since wall clocks can be anywhere."""
+        both = self.processes[one], self.processes[other]
+        lag_s = max(each.lag_s + each.end_error_s for each in both)
+        clocks = {each.clock for each in both}
         if len(clocks) == 1:
             return lag_s + _ONE_CLOCK_S
-        return lag_s + (_ALIGNED_S if clocks <= self._offsets_s.keys() else _WALL_CLOCKS_S)
+        return lag_s + (_ALIGNED_S if clocks <= self._offsets_s.keys() else math.inf)
 
     def hosts_of(self, ranks: Iterable[int]) -> list[str]:
         return sorted({self.processes[r].host for r in ranks if r in self.processes} - {""})

@@ -36,7 +36,10 @@ class Mismatch:
 
     @property
     def shifts(self) -> bool:
-        return self.field in _SHIFTING and not self.rows[0].is_message
+        """Whether a group's later ops may be paired wrongly because of it."""
+        rows = self.rows
+        is_only_layout = self.field == "shape" and len({row.size_bytes for row in rows}) == 1
+        return self.field in _SHIFTING and not rows[0].is_message and not is_only_layout
 
     @classmethod
     def among(cls, field: str, values: list[tuple[str, Row]], count: int = 1) -> "Mismatch":

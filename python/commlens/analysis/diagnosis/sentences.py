@@ -1,6 +1,9 @@
 """A cause in a sentence."""
 
+import signal
+
 from commlens.analysis.diagnosis.causes import Cause
+from commlens.analysis.diagnosis.deaths import Order
 from commlens.analysis.diagnosis.findings import Link, Place
 from commlens.analysis.diagnosis.job import Job, Row
 from commlens.analysis.diagnosis.mismatches import Mismatch
@@ -184,17 +187,26 @@ def _dead(job: Job, cause: Cause) -> str:
         if len(cause.ranks) == len(job.processes):
             return f"{fate}, all at once: the job was ended, or its file system has stalled"
         return f"{fate}{_when(cause)}"
-    elif len(cause.ranks) == len(job.processes) > 1:
-        return (
-            f"{ranks_text(cause.ranks)} were killed together, as by a scheduler or a user, while "
-            "none had long been waiting"
-        )
     else:
-        fate = subject(cause.ranks, "was killed", "were killed")
+        signals = {job.processes[rank].signal for rank in cause.ranks}
+        by = f" by {_signal_text(process.signal)}" if process.signal and len(signals) == 1 else ""
+        fate = subject(cause.ranks, "was killed", "were killed") + by
+        if cause.order is Order.UNKNOWN:
+            return (
+                f"{fate}, and the records can't tell which died first. A scheduler or a user may "
+                "have ended them all, or a launcher the rest after one had died"
+            )
     where = f" (pid {process.pid} on {process.host})" if len(cause.ranks) == 1 else ""
-    if cause.suspected and not job.tables.absent_ranks:
-        where += ", just before the others"
+    if cause.order is Order.JUST_FIRST:
+        return (
+            f"{fate}{where}{_when(cause)}. Other ranks were killed just after, so the whole job "
+            "may have been ended from outside"
+        )
     return f"{fate}{where}{_when(cause)}"
+
+
+def _signal_text(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def _when(cause: Cause) -> str:

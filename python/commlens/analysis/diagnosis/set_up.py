@@ -68,9 +68,10 @@ def _explain(set_up: SetUpCalls, held: list[int], findings: list[Finding]) -> li
         if {*each.ranks, *each.waiting} & set(absent) or each.kind == "dead":
             waiting = tuple(sorted({*each.waiting, *held} - set(each.ranks)))
             waits = (*each.waits, *set_up.waits(held))
+            held_up = tuple(sorted({*each.held_up, *held}))
             return [
                 *findings[:index],
-                dataclasses.replace(each, waiting=waiting, waits=waits),
+                dataclasses.replace(each, waiting=waiting, waits=waits, held_up=held_up),
                 *findings[index + 1 :],
             ]
     return [_of_wait(set_up, held, absent), *findings]
@@ -85,7 +86,8 @@ def _only_some(set_up: SetUpCalls, held: list[int], others: Finding) -> Finding:
     sides = about, *(dataclasses.replace(each, value="0") for each in others.waits)
     fields = {"field": "count", "sides": sides, "advice": ADVICE["members"]}
     finding = set_up.finding("mismatch", [*held, *others.waiting], about, message, held, **fields)
-    return dataclasses.replace(finding, waits=(*finding.waits, *others.waits))
+    held_up = tuple(sorted({*held, *others.held_up}))
+    return dataclasses.replace(finding, waits=(*finding.waits, *others.waits), held_up=held_up)
 
 
 def _of_wait(set_up: SetUpCalls, held: list[int], absent: list[int]) -> Finding:

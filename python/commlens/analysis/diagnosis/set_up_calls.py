@@ -33,8 +33,8 @@ class SetUpCalls:
         self.held = [rank for rank in sorted(self.last) if self._is_held(rank)]
 
     def _age_s(self, rank: int) -> float:
-        call = self.last[rank]
-        return max((call.end_ns or self.job.processes[rank].seen_ns or 0) - call.start_ns, 0) / 1e9
+        call, process = self.last[rank], self.job.processes[rank]
+        return process.awake_s(call.start_ns, call.end_ns or process.seen_ns or 0)
 
     def _is_held(self, rank: int) -> bool:
         job, call, row = self.job, self.last[rank], self.job.last_rows.get(rank)
@@ -86,6 +86,7 @@ class SetUpCalls:
             ranks=tuple(at_fault),
             message=f"{message[0].upper()}{message[1:]}.",
             waiting=tuple(rank for rank in held if rank not in set(at_fault)),
+            held_up=tuple(held),
             op=about.op,
             site=about.site,
             user_site=about.user_site,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from commlens.analysis.diagnosis.job import Job, Row
+from commlens.analysis.diagnosis.job import MAIN_THREAD, Job, Row, actor_of
 from commlens.analysis.timeline.blocking import SEEN_BLOCKING
 from commlens.tables.job import Life
 
@@ -39,7 +39,12 @@ def find_waits(job: Job, stuck_after_s: float, *, idle_too: bool = False) -> dic
     if events.is_empty():
         return {}
     events = events.join(_rank_figures(job), on="process").filter(rank=pl.col("newest_rank"))
-    events = events.with_columns(hold=_hold()).drop_nulls("hold").sort("hold", "number")
+    threads = job.tables.calls["thread"].gather(events["call"])
+    others = [each for each in threads.unique() if actor_of(each) != MAIN_THREAD]
+    events = events.with_columns(hold=_hold(), aside=threads.is_in(others).fill_null(False))
+    # Where several threads of a rank wait, the main one's wait is what holds the job up.
+    is_sure = pl.col("hold") <= _FUTURE
+    events = events.drop_nulls("hold").sort(~is_sure, "aside", "hold", "number")
     if not idle_too:
         events = events.filter(pl.col("hold") != _IDLE)
     heads = events.unique("rank", keep="first", maintain_order=True)
@@ -61,7 +66,7 @@ def find_waits(job: Job, stuck_after_s: float, *, idle_too: bool = False) -> dic
         waits[row.rank] = Wait(
             row=row,
             since_ns=since_ns,
-            age_s=None if until_ns is None else max(until_ns - since_ns, 0) / 1e9,
+            age_s=None if until_ns is None else process.awake_s(since_ns, until_ns),
             patience_s=patience_s,
             guessed=head["hold"] > _BLOCKED or (head["on_host"] and head["overtaken"]),
             older=tuple(each for each in older.get(row.rank, ()) if each.number < row.number),
@@ -82,11 +87,18 @@ def _hold() -> pl.Expr:
     blocked = SEEN_BLOCKING.fill_null(~message)
     listener = message & on_host & pl.col("overtaken")  # on a thread of its own
     waits_seen = pl.col("async_op").is_not_null() & (on_host | (pl.col("timing") == "device"))
+    # A host launches far ahead of its GPU, which may still be busy with earlier work.
+    is_followed = ~on_host & ~pl.col("dumped") & (pl.col("timing") != "launch")
+    unreached = is_followed & pl.all_horizontal(pl.col("start_ns", "blocked_start_ns").is_null())
     return (
         pl.when(listener)
         .then(None)
         .when(pl.col("status") == "failed")
         .then(_FAILED)
+        .when(unreached & ~message)
+        .then(_IDLE)
+        .when(unreached)
+        .then(pl.when(blocked).then(_IDLE))
         .when(blocked & (pl.col("timing") != "launch"))
         .then(_BLOCKED)
         .when(pl.col("future_taken") | (~message & (pl.col("timing") == "launch")))
