@@ -37,6 +37,14 @@ def pause_in_a_subgroup(rank, late, other):
         reduce(pair)
 
 
+def subgroup_trains_alone(rank, late, other):
+    """As trainers do while an evaluator waits for their weights."""
+    trainers = dist.new_group([each for each in range(dist.get_world_size()) if each != other])
+    for _ in range(2 * LONG_S * (rank != other)):
+        time.sleep(0.5)
+        reduce(trainers)
+
+
 def async_ops_in_opposite_orders(rank, late, other):
     groups = [dist.new_group(), dist.new_group()][:: -1 if rank == late else 1]
     first = reduce(groups[0], async_op=True)
@@ -93,6 +101,7 @@ PHASES = (
     pause,
     odd_shape_and_pause,
     pause_in_a_subgroup,
+    subgroup_trains_alone,
     async_ops_in_opposite_orders,
     early_recv,
     threads_wait_for_each_other,

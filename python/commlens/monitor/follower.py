@@ -125,13 +125,20 @@ class Follower:
         It is counted by their own heartbeats, so it stands still while they are suspended, and
         while their files are not being written.
         """
+        slots = self._live_slots(ranks)
+        return float(self._idle_ns[slots].min()) / 1e9 if slots else 0
+
+    def has_launched(self, ranks: Collection[int], within_s: float) -> bool:
+        """Whether any of these that still runs was seen to launch an op so recently."""
+        return bool((self._launched_s[self._live_slots(ranks)] > time.monotonic() - within_s).any())
+
+    def _live_slots(self, ranks: Collection[int]) -> list[int]:
         wanted = set(ranks)
-        slots = [
+        return [
             slot
             for slot, file in enumerate(self.files)
             if file.header.rank in wanted and self.lives[slot] in (Life.RUNNING, Life.STOPPED)
         ]
-        return float(self._idle_ns[slots].min()) / 1e9 if slots else 0
 
     def read(self, newest: Newest, slots: slice = slice(None)) -> Tables:
         """Tails end where the records stood at the last refresh, so they all cover one stretch."""

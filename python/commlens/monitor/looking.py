@@ -142,6 +142,7 @@ class Monitor:
         """Whether a finding's ranks have made no progress for as long as makes an op stuck.
 
         That takes time, however sure the finding is, and a diagnosis that is made at this moment.
+        Ranks that wait for others which are still at work, in a group of their own, don't count.
         """
         attempt, follower = self._attempt, self.follower
 
@@ -149,6 +150,7 @@ class Monitor:
             findings = attempt.check.findings if attempt and attempt.check else ()
             return any(
                 min(each.waited_s or 0, follower.idle_s(each.held_up)) >= self._stuck_after_s
+                and not follower.has_launched(each.ranks, self._stuck_after_s)
                 for each in findings
             )
 

@@ -42,7 +42,10 @@ def order_of_deaths(job: Job, ranks: Sequence[int]) -> Order:
         for other in job.processes.keys() - set(ranks)
         if job.life(other) is Life.KILLED and job.end_s(other) - job.end_s(first) < _SWEEP_S
     )
-    if has_keepers and any(not _was_asked_after(job, other, first) for other in just_after):
+    was_struck = job.processes[first].signal not in (None, *_REQUESTS)
+    if has_keepers and any(
+        not was_struck or job.processes[other].signal not in _REQUESTS for other in just_after
+    ):
         return Order.JUST_FIRST
     return Order.CLEAR
 
