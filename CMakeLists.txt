@@ -44,7 +44,6 @@ function(probe_torch feature header declaration)
   endif()
 endfunction()
 set(work_header torch/csrc/distributed/c10d/Work.hpp)
-probe_torch(FUTURE_EVENTS ATen/core/ivalue_inl.h "std::vector<c10::Event> events_[;{ ]")
 probe_torch(WORK_TIMEOUT ${work_header} "virtual std::chrono::milliseconds getTimeout[(][)] const")
 probe_torch(FUTURE_RESULT ${work_header} "virtual bool hasFutureResult[(][)] const")
 
@@ -65,7 +64,7 @@ target_include_directories(commlens_python SYSTEM PUBLIC "${COMMLENS_PYTHON_INCL
 
 # Nothing in the bindings is on an op's path. They are linked last, so that of an inline function
 # that others have too, the optimised copy is the one that is kept.
-add_library(_commlens MODULE csrc/bindings.cpp)
+add_library(_commlens MODULE csrc/bindings/module.cpp csrc/bindings/optimizers.cpp)
 target_compile_options(_commlens PRIVATE -O0)
 target_link_libraries(_commlens PRIVATE commlens_hook commlens_core commlens_python)
 # The name that NCCL looks for when NCCL_PROFILER_PLUGIN is "commlens".
@@ -89,5 +88,6 @@ endif()
 
 if(COMMLENS_TESTS)
   enable_testing()
+  add_subdirectory(tests/emulator)
   add_subdirectory(tests/cpp)
 endif()

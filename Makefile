@@ -16,6 +16,11 @@ GPU_BACKEND ?= nccl
 GPU_ARCHIVE ?= $(BUILD)/gpu-visit.tar.gz
 STAGES ?=
 
+# The CUDA build of torch that runs on the emulated GPU.
+CUDA_TORCH ?= torch==2.14.1
+ON_CUDA = TORCH=$(CUDA_TORCH) VENV=$(BUILD)/cuda/venv BUILD=$(BUILD)/cuda 'BACKENDS=gloo;nccl'
+WITH_EMULATOR = tests/emulator/with-emulator
+
 BIN := $(abspath $(VENV))/bin
 GOOGLETEST ?= $(abspath $(BUILD))/googletest
 GPU_KIT := $(abspath $(BUILD))/gpu-kit
@@ -32,6 +37,7 @@ cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as 
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 
 .PHONY: demo test test-cpp test-python test-timed test-system test-slow test-frameworks test-mpi test-gpu
+.PHONY: test-nccl test-nccl-here emulator emulator-here
 .PHONY: test-backend test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
 
 demo: hook
@@ -58,10 +64,23 @@ test-system: hook
 # Only what depends on the build of torch.
 test-torch: hook $(GOOGLETEST)
 	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
-	$(BIN)/cmake --build $(BUILD)/cpp --target backend_test simulated_torch
+	$(BIN)/cmake --build $(BUILD)/cpp --target backend_test
 	$(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_gloo --output-on-failure --timeout 300
 	$(BIN)/pytest $(SIDE_BY_SIDE) tests/backends tests/distributed
-	$(BIN)/pytest -m 'not slow and timed' tests/distributed
+
+test-nccl emulator:
+	$(MAKE) $@-here $(ON_CUDA)
+
+emulator-here: $(VENV)/.nccl hook $(GOOGLETEST)
+	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
+	$(BIN)/cmake --build $(BUILD)/cpp --target emulator $(ALSO)
+
+test-nccl-here: ALSO = backend_test
+test-nccl-here: emulator-here
+	$(WITH_EMULATOR) $(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_nccl \
+		--output-on-failure --timeout 300
+	$(WITH_EMULATOR) $(BIN)/pytest $(SIDE_BY_SIDE) tests/nccl tests/backends -k nccl
+	$(WITH_EMULATOR) $(BIN)/pytest -m timed tests/nccl
 
 test-slow: hook
 	$(BIN)/pytest -m slow
@@ -89,7 +108,7 @@ test-gpu-records: $(VENV)/.installed
 # One backend's share of both suites, with the torch that $(PYTHON) has. They install nothing.
 test-backend: test-backend-cpp
 	$(PYTHON) -m commlens build
-	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS) and not simulated' -p no:cacheprovider
+	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS)' -p no:cacheprovider
 
 test-backend-cpp: $(GOOGLETEST)
 	cmake -B $(BUILD)/$(BACKENDS) $(call cmake_options,$(PYTHON))
@@ -135,6 +154,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.lint: $(VENV)/.installed
 	$(PIP_INSTALL) -e '.[lint]'
+	touch $@
+
+$(VENV)/.nccl: $(VENV)/.installed
+	$(PIP_INSTALL) '$(TORCH)' -e '.[test-nccl]'
 	touch $@
 
 $(VENV)/.frameworks: $(VENV)/.installed

@@ -1,65 +1,50 @@
 #include "device/anchor.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
-
-#include "record/clock.h"
 
 namespace commlens::device {
 namespace {
 
-constexpr int64_t kRefreshNs = 200'000'000;
-constexpr int64_t kSpinNs = 500'000;
-constexpr int kTries = 3;
 constexpr int64_t kNsPerDriftNs = 20'000;  // 50 ppm
-constexpr int64_t kNearbyNs = 100'000'000;
+/// The driver gives a distance to seven digits, so within this it is good to 10 ns.
+constexpr int64_t kReferenceReachNs = 100'000'000;
+constexpr int64_t kTickNs = 2'000;  // an event's time is in whole ticks of about a microsecond
+constexpr int64_t kTightNs = 200'000;
 
 }  // namespace
 
-void Anchor::refresh() {
-  if (usable() && record::nowNs() - tried_ns_ < kRefreshNs) {
-    return;
+void Anchor::learn(const Mark& mark, int64_t from_ns, int64_t by_ns) {
+  mark->gpu_ns =
+      reference_ ? reference_->gpu_ns + gpu_.elapsedNs(reference_->event, mark->event) : 0;
+  const int64_t placed_ns = mark->placed_from_ns - mark->gpu_ns - kTickNs;
+  const int64_t least_ns = from_ns - mark->gpu_ns - kTickNs;
+  const int64_t most_ns = by_ns - mark->gpu_ns + kTickNs;
+  const int64_t drift_ns = (by_ns - std::exchange(learnt_ns_, by_ns)) / kNsPerDriftNs;
+  least_ns_ -= drift_ns;
+  most_ns_ = std::min(most_ns_ + drift_ns, most_ns);
+  if (!reference_ || least_ns_ > most_ns_ || placed_ns > most_ns_) {
+    // An idle stream comes to a mark at once, so the lower bound is usually the closer one.
+    least_ns_ = offset_ns_ = least_ns;
+    most_ns_ = most_ns;
   }
-  tried_ns_ = record::nowNs();
-  for (int tries = 0; tries < kTries && tryOnce(); ++tries) {
+  // A query may see a mark some time after the GPU has noted it, so that bound can be wrong.
+  least_ns_ = std::max(least_ns_, least_ns <= most_ns_ ? least_ns : placed_ns);
+  // The offset moves only when it must, which keeps the distances between marks as they are.
+  offset_ns_ = std::clamp(offset_ns_, least_ns_, most_ns_);
+  if (!reference_ || mark->gpu_ns - reference_->gpu_ns > kReferenceReachNs) {
+    reference_ = mark;
   }
 }
 
-bool Anchor::tryOnce() {
-  if (stream_ == nullptr) {
-    stream_ = gpu_.createStream();
-  }
-  // On a busy GPU one may be left over. More behind it would only fill the stream.
-  if (!candidate_) {
-    candidate_ = marks_.place(stream_);
-  }
-  while (!gpu_.reached(candidate_->event)) {
-    if (record::nowNs() - candidate_->placed_by_ns > kSpinNs) {
-      return false;
-    }
-  }
-  const int64_t error_ns = (record::nowNs() - candidate_->placed_from_ns) / 2;
-  if (error_ns < errorNs()) {
-    anchor_ns_ = candidate_->placed_from_ns + error_ns;
-    anchor_error_ns_ = error_ns;
-    std::swap(anchor_, candidate_);
-  }
-  candidate_.reset();
-  return true;
+void Anchor::convert(MarkState& mark) const {
+  mark.ns = std::max(mark.gpu_ns + offset_ns_, mark.placed_from_ns);
+  mark.clock_error_ns = most_ns_ - least_ns_;
 }
 
-int64_t Anchor::errorNs() const {
-  return anchor_ ? anchor_error_ns_ + ((record::nowNs() - anchor_ns_) / kNsPerDriftNs) : INT64_MAX;
-}
-
-int64_t Anchor::hostNs(const MarkState& mark) const {
-  return std::max(anchor_ns_ + gpu_.elapsedNs(anchor_->event, mark.event), mark.placed_from_ns);
-}
-
-int64_t Anchor::hostNs(const MarkState& mark, const MarkState& earlier, int64_t earlier_ns) const {
-  const int64_t elapsed_ns = gpu_.elapsedNs(earlier.event, mark.event);
-  return std::abs(elapsed_ns) < kNearbyNs ? earlier_ns + elapsed_ns : hostNs(mark);
+bool Anchor::isLoose(int64_t now_ns) const {
+  const int64_t drift_ns = (now_ns - learnt_ns_) / kNsPerDriftNs;
+  return !reference_ || most_ns_ - least_ns_ + (2 * drift_ns) > kTightNs;
 }
 
 }  // namespace commlens::device

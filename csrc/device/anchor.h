@@ -7,36 +7,28 @@
 
 namespace commlens::device {
 
-/// Puts marks on the host's clock. It places one of its own on an idle stream, which the GPU must
-/// reach between the call that places it and the first query that finds it reached. For one thread.
+/// Puts timed marks on the host's clock. Each was reached after it was placed or last found
+/// unreached, and before it was found reached, and all those bounds hold for one offset between
+/// the clocks. So it needs no stream of its own, which could share a hardware queue with the job's.
+/// For one thread.
 class Anchor {
  public:
-  static constexpr int64_t kMaxErrorNs = 1'000'000;
+  explicit Anchor(const Gpu& gpu) : gpu_(gpu) {}
 
-  explicit Anchor(const Gpu& gpu) : gpu_(gpu), marks_(gpu) {}
-
-  /// Looks for a tighter anchor when the two clocks may have drifted. Takes about 2 ms at most.
-  void refresh();
-
-  /// Whether hostNs() can be used: it is then off by errorNs() at most.
-  [[nodiscard]] bool usable() const { return errorNs() <= kMaxErrorNs; }
-  [[nodiscard]] int64_t errorNs() const;
-  [[nodiscard]] int64_t hostNs(const MarkState& mark) const;
-  /// The same, but exact in its distance from an `earlier` mark nearby, which was at `earlier_ns`.
-  [[nodiscard]] int64_t hostNs(const MarkState& mark, const MarkState& earlier,
-                               int64_t earlier_ns) const;
+  /// Takes a mark that was reached between these two times, and fills in its `gpu_ns`.
+  void learn(const Mark& mark, int64_t from_ns, int64_t by_ns);
+  /// Fills in the rest, for a mark that it has learnt from.
+  void convert(MarkState& mark) const;
+  /// Whether it is worth asking about marks more often, to narrow the bounds.
+  [[nodiscard]] bool isLoose(int64_t now_ns) const;
 
  private:
-  bool tryOnce();
-
   const Gpu& gpu_;
-  MarkPool marks_;  // apart from the ops', which can run out
-  Stream stream_ = nullptr;
-  Mark candidate_;
-  Mark anchor_;
-  int64_t anchor_ns_ = 0;
-  int64_t anchor_error_ns_ = 0;
-  int64_t tried_ns_ = 0;
+  Mark reference_;  // from which the driver measures the others
+  int64_t learnt_ns_ = 0;
+  int64_t least_ns_ = 0;  // these three are offsets from `gpu_ns` to the host's clock
+  int64_t most_ns_ = 0;
+  int64_t offset_ns_ = 0;
 };
 
 }  // namespace commlens::device

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <functional>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -53,12 +51,19 @@ class Communicator {
   /// Only once it has failed.
   [[nodiscard]] const std::string& reason() const { return reason_; }
 
-  /// Calls `use` with our stream that shadows this communicator's on `gpu`, null at first, and
-  /// keeps other threads off it meanwhile.
-  template <typename Use>
-  auto withShadow(const Gpu& gpu, const Use& use) {
-    const std::scoped_lock lock(shadows_mutex_);
-    return use(shadows_[&gpu]);
+  /// Where its asynchronous collectives run. Without a `stream`, that is out of our reach.
+  struct OwnStream {
+    int gpu = 0;
+    std::optional<Stream> stream;
+  };
+  /// Null until it has been looked for.
+  [[nodiscard]] std::optional<OwnStream> ownStream() {
+    const std::scoped_lock lock(mutex_);
+    return own_stream_;
+  }
+  void setOwnStream(OwnStream found) {
+    const std::scoped_lock lock(mutex_);
+    own_stream_ = found;
   }
 
  private:
@@ -67,8 +72,7 @@ class Communicator {
   std::mutex mutex_;
   std::atomic<bool> failed_ = false;
   std::string reason_;
-  std::mutex shadows_mutex_;
-  std::map<const Gpu*, Stream> shadows_;
+  std::optional<OwnStream> own_stream_;
 };
 
 }  // namespace commlens::device

@@ -15,7 +15,6 @@ struct Driver {
   static constexpr auto kFaults =
       std::to_array({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721});
   static constexpr int kCaptureModeRelaxed = 2;
-  static constexpr unsigned kStreamNonBlocking = 1;
   static constexpr unsigned kEventWithoutTiming = 2;
 
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
@@ -32,9 +31,7 @@ struct Driver {
   Function<void*> push_context = find("cuCtxPushCurrent_v2");
   Function<void**> pop_context = find("cuCtxPopCurrent_v2");
   Function<int*> exchange_capture_mode = find("cuThreadExchangeStreamCaptureMode");
-  Function<void**, unsigned> create_stream = find("cuStreamCreate");
   Function<void*, int*> is_capturing = find("cuStreamIsCapturing");
-  Function<void*, void*, unsigned> wait_event = find("cuStreamWaitEvent");
   Function<void**, unsigned> create_event = find("cuEventCreate");
   Function<void*, void*> record_event = find("cuEventRecord");
   Function<void*> query_event = find("cuEventQuery");

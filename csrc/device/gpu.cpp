@@ -62,13 +62,6 @@ std::unique_ptr<Gpu> Gpu::open(int ordinal) {
   return std::unique_ptr<Gpu>(new Gpu(context));
 }
 
-Stream Gpu::createStream() const {
-  const Entered entered(context_);
-  Stream stream = nullptr;
-  check(driver().create_stream(&stream, Driver::kStreamNonBlocking));
-  return stream;
-}
-
 Event Gpu::createEvent(bool timed) const {
   const Entered entered(context_);
   Event event = nullptr;
@@ -86,11 +79,6 @@ bool Gpu::capturing(Stream stream) const {
 void Gpu::record(Event event, Stream stream) const {
   const Entered entered(context_);
   check(driver().record_event(event, stream));
-}
-
-void Gpu::hold(Stream stream, Event event) const {
-  const Entered entered(context_);
-  check(driver().wait_event(stream, event, 0));
 }
 
 bool Gpu::reached(Event event) const {

@@ -14,8 +14,8 @@ class GpuFault : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-/// Everything that we ask of a GPU. None of it makes the host wait. Any thread may call it, and it
-/// throws GpuFault, or std::runtime_error when the driver only refuses that call.
+/// Everything that we ask of a GPU. None of it makes the host or a stream wait. Any thread may call
+/// it, and it throws GpuFault, or std::runtime_error when the driver only refuses that call.
 ///
 /// It speaks to the driver that torch has loaded, so building needs no CUDA toolkit. Unlike the
 /// runtime, the driver makes no context by itself, and leaves no error behind for torch to find.
@@ -24,13 +24,9 @@ class Gpu {
   /// Null unless the process already has a context on this GPU.
   static std::unique_ptr<Gpu> open(int ordinal);
 
-  /// A stream that is ours alone: those in torch's pool may be the job's too.
-  [[nodiscard]] Stream createStream() const;
   [[nodiscard]] Event createEvent(bool timed) const;
   [[nodiscard]] bool capturing(Stream stream) const;
   void record(Event event, Stream stream) const;
-  /// Holds back what is put on `stream` later, until `event` is reached.
-  void hold(Stream stream, Event event) const;
   [[nodiscard]] bool reached(Event event) const;
   /// Negative if `to` was reached first. Good to 7 digits.
   [[nodiscard]] int64_t elapsedNs(Event from, Event to) const;

@@ -13,175 +13,172 @@ using record::Timing;
 
 /// More than a stream takes to pass a wait that is already satisfied.
 constexpr int64_t kHeldNs = 30'000;
-constexpr int64_t kAnchorPatienceNs = 2 * record::kNsPerSecond;
-/// Without timing events, only an op that lasts ten looks has a start that is worth giving.
+/// More than a wait() takes on the host, unless it blocks there, as one with a timeout does.
+constexpr int64_t kHostHeldNs = 1'000'000;
+/// With loose marks, only an op that lasts ten looks has a start that is worth giving.
 constexpr int64_t kLongNs = 100'000'000;
-constexpr record::Update kOnlyLaunched = {.status = Status::kOk, .timing = Timing::kLaunch};
+/// A duration counts as measured, and not as a bound, if it is known to a twentieth.
+constexpr int64_t kMeasuredParts = 20;
 
 }  // namespace
 
-const MarkState* TimedOp::closingMark() const {
-  if (end) {
-    return end.get();
-  }
-  return wait ? wait->after.get() : nullptr;
+bool Wait::heldStream() const {
+  const int64_t since_before_ns = after->nsAfter(before.get()) - before->ns.value_or(0);
+  const int64_t since_placed_ns =
+      after->ns.value_or(0) - after->clock_error_ns - after->placed_by_ns;
+  return std::min(since_before_ns, since_placed_ns) - after->late_ns > kHeldNs;
 }
 
-void TimedOp::advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued) {
-  if (!ended_ && closingMark() == nullptr && dropped) {
-    finish(kOnlyLaunched);
-  } else if (!anchor.usable()) {
-    awaitAnchor();
-  } else if (!ended_ && ready->reached) {
-    if (!ready_ns_) {
-      ready_ns_ = anchor.hostNs(*ready);
-      report({.blocked_start_ns = blocking ? ready_ns_ : std::nullopt});
-    }
-    if (closingMark() != nullptr && closingMark()->reached) {
-      // The op ahead may have ended just after it was asked about, so it gets one more round.
-      if (!queued || std::exchange(overtook_, true)) {
-        reportEnd(anchor, ahead_end_ns);
-      }
-    } else if (!start_ns_ && !queued) {
-      reportStart(std::max(ready_ns_.value_or(0), ahead_end_ns));
-    }
-  }
-  if (anchor.usable()) {
-    reportWait(anchor);
-    reportJoin(anchor);
-  }
-}
-
-void TimedOp::advanceUntimed() {
-  const int64_t now_ns = record::nowNs();
-  if (!ended_ && closingMark() == nullptr && dropped) {
-    finish(kOnlyLaunched);
-  } else if (!ended_ && closingMark() != nullptr && closingMark()->reached) {
-    const bool blocked = start_ns_ && seen_blocked_ns_;
-    finish({.status = Status::kOk,
-            .timing = Timing::kObserved,
-            .end_ns = now_ns,
-            .blocked_start_ns = blocked ? seen_blocked_ns_ : std::nullopt,
-            .blocked_end_ns = blocked ? std::optional(now_ns) : std::nullopt});
-  } else if (!ended_ && ready->reached) {
-    ready_ns_ = ready_ns_.value_or(now_ns);
-    if (blocking || (join && join->reached) || (wait && wait->exposed && wait->before->reached)) {
-      seen_blocked_ns_ = seen_blocked_ns_.value_or(now_ns);
-    }
-    // Nobody can tell that an op is still running until a mark stands behind it.
-    unplaced_since_ns_ = closingMark() == nullptr ? now_ns : unplaced_since_ns_.value_or(now_ns);
-    if (now_ns - *unplaced_since_ns_ > kLongNs) {
-      start_ns_ = ready_ns_;
-      report({.start_ns = start_ns_, .blocked_start_ns = seen_blocked_ns_});
-    }
-  }
-  if (ended_) {
-    wait.reset();
-    join.reset();
-  }
-}
-
-void TimedOp::reportStart(int64_t start_ns) {
-  start_ns_ = start_ns;
-  const bool queued = start_ns - ready_ns_.value_or(start_ns) > kHeldNs;
-  report({.ready_ns = queued ? ready_ns_ : std::nullopt, .start_ns = start_ns_});
-}
-
-/// A GPU that is too busy to take an anchor must not make finished ops look stuck.
-void TimedOp::awaitAnchor() {
-  if (ended_ || closingMark() == nullptr || !closingMark()->reached) {
+void TimedOp::settlePossibleWait() {
+  if (!possible_wait || (!possible_wait->before->ns && !ended_)) {
     return;
   }
-  unplaced_since_ns_ = unplaced_since_ns_.value_or(record::nowNs());
-  if (record::nowNs() - *unplaced_since_ns_ > kAnchorPatienceNs) {
+  const bool passed = possible_wait->after->ns.has_value();
+  if (!ended_ && (passed ? possible_wait->heldStream() : ++possible_wait->rounds_held == 2)) {
+    wait = std::exchange(possible_wait, std::nullopt);
+    wait->rounds_held = 0;
+  } else if (passed || ended_) {
+    possible_wait.reset();
+  }
+}
+
+void TimedOp::advance(Bound ahead, bool queued) {
+  settlePossibleWait();
+  if (!ended_) {
+    advanceToEnd(ahead, queued);
+  }
+  reportHold(wait);
+  reportHold(join);
+  if (settled()) {
+    ready.reset();
+  }
+}
+
+void TimedOp::advanceToEnd(Bound ahead, bool queued) {
+  if (dropped && !has_watchdog && !end && !wait && !possible_wait && finished_by_ns == 0) {
     giveUp();
-  }
-}
-
-void TimedOp::reportEnd(const Anchor& anchor, int64_t ahead_end_ns) {
-  const int64_t ready_ns = ready_ns_.value_or(0);
-  const MarkState& closing = *closingMark();
-  const int64_t end_ns = std::max(anchor.hostNs(closing, *ready, ready_ns), ready_ns);
-  if (!start_ns_) {
-    reportStart(ahead_end_ns <= end_ns ? std::max(ready_ns, ahead_end_ns) : ready_ns);
-  }
-  end_ns_ = std::max(end_ns, start_ns_.value_or(0));
-  record::Update update{
-      .status = Status::kOk, .timing = Timing::kDevice, .start_ns = start_ns_, .end_ns = end_ns_};
-  if (blocking) {
-    update.blocked_end_ns = update.end_ns;
-    wait.reset();
-  } else if (!end && wait) {
-    // The wait ended with the op only if the stream had to stop for it.
-    const int64_t from_ns = anchor.hostNs(*wait->before, *ready, ready_ns);
-    if (wait->exposed) {
-      update.blocked_start_ns = from_ns;
-      update.blocked_end_ns = update.end_ns;
-    }
-    const int64_t unheld_ns = std::max(from_ns, closing.placed_by_ns + anchor.errorNs());
-    update.timing = end_ns - unheld_ns > kHeldNs ? Timing::kDevice : Timing::kObserved;
-    wait.reset();
-  }
-  if (update.timing == Timing::kDevice) {
-    exact_end_ns_ = update.end_ns;
-  }
-  finish(update);
-}
-
-void TimedOp::reportWait(const Anchor& anchor) {
-  if (wait && !wait->exposed && ended_) {
-    wait.reset();
-  }
-  if (!wait || !wait->exposed || !wait->before->reached) {
     return;
   }
-  if (ended_ && wait->after->reached) {
-    // A wait for an op that is over blocks nobody.
-    const int64_t from_ns = anchor.hostNs(*wait->before);
-    if (exact_end_ns_ && (from_ns < *exact_end_ns_ || wait->rounds_held >= 2)) {
-      const int64_t to_ns = anchor.hostNs(*wait->after, *wait->before, from_ns);
-      report({.blocked_start_ns = from_ns, .blocked_end_ns = std::max(to_ns, *exact_end_ns_)});
+  if (!ready->ns) {
+    return;
+  }
+  if (const std::optional<Bound> found = findEnd()) {
+    // The op ahead may have ended just after it was asked about, so it gets one more round.
+    if (!queued || std::exchange(overtook_, true)) {
+      reportEnd(ahead, *found);
     }
-    wait.reset();
-  } else if (!ended_ && ++wait->rounds_held == 2) {
-    report({.blocked_start_ns = anchor.hostNs(*wait->before)});  // in case it never ends
+  } else if (!start_ && hasDetail() && !queued) {
+    reportStart(ahead);
   }
 }
 
-void TimedOp::reportJoin(const Anchor& anchor) {
-  if (!join || !join->reached) {
+/// Whether its start and its waits are reported, and not only its end.
+bool TimedOp::hasDetail() {
+  if (has_detail_) {
+    return true;
+  }
+  // Nobody can tell that an op is still running until a mark stands behind it.
+  const int64_t now_ns = record::nowNs();
+  running_since_ns_ = end || wait ? running_since_ns_.value_or(now_ns) : now_ns;
+  has_detail_ = ready->precision != Precision::kLoose || now_ns - *running_since_ns_ > kLongNs;
+  if (has_detail_ && blocking) {
+    report({.blocked_start_ns = ready->ns});
+  }
+  return has_detail_;
+}
+
+std::optional<Bound> TimedOp::findEnd() {
+  const int64_t ready_ns = ready->ns.value_or(0);
+  std::optional<Bound> found;
+  if (end && end->ns) {
+    found = {.ns = end->nsAfter(ready.get()), .late_ns = end->late_ns};
+  } else if (const int64_t by_ns = finished_by_ns; by_ns != 0 && !end && !possible_wait) {
+    found = {.ns = by_ns, .late_ns = by_ns - ready_ns};
+  }
+  if (!wait || !wait->after || !wait->before->ns || (found && end && end->timed())) {
+    return found;
+  }
+  const MarkState& after = *wait->after;
+  if (!after.ns) {
+    // The wait may yet tell the end better, so it too gets one more round.
+    return found && std::exchange(outwaited_, true) ? found : std::nullopt;
+  }
+  const int64_t after_ns = after.nsAfter(ready.get());
+  if (found && found->ns < after_ns) {
+    return found;
+  }
+  // The wait ended with the op only if the stream had to stop for it.
+  if (wait->for_this_op && wait->heldStream()) {
+    return Bound{.ns = after_ns, .late_ns = after.late_ns};
+  }
+  const int64_t earliest_ns = std::min(found ? found->earliestNs() : ready_ns, after_ns);
+  return Bound{.ns = after_ns, .late_ns = std::max(after_ns - earliest_ns, kHeldNs + 1)};
+}
+
+/// Where it is in doubt, the start is the earliest that it can be, so the duration is a bound.
+void TimedOp::reportStart(Bound ahead) {
+  const int64_t ready_ns = ready->ns.value_or(0);
+  const int64_t start_ns = std::max(ready_ns, ahead.earliestNs());
+  start_ = {.ns = start_ns, .late_ns = std::max(ready->late_ns, ahead.ns - start_ns)};
+  report(
+      {.ready_ns = start_ns - ready_ns > kHeldNs ? ready->ns : std::nullopt, .start_ns = start_ns});
+}
+
+void TimedOp::reportEnd(Bound ahead, Bound found) {
+  if (!start_ && hasDetail()) {
+    reportStart(ahead.earliestNs() <= found.ns ? ahead : Bound{});
+  }
+  found.ns = std::max(found.ns, start_ ? start_->ns : ready->ns.value_or(0));
+  end_ = found;
+  const bool measured = start_ && ready->precision != Precision::kLoose &&
+                        start_->late_ns + found.late_ns <= (found.ns - start_->ns) / kMeasuredParts;
+  finish({.status = Status::kOk,
+          .timing = measured ? Timing::kDevice : Timing::kObserved,
+          .start_ns = start_ ? std::optional(start_->ns) : std::nullopt,
+          .end_ns = found.ns,
+          .blocked_end_ns = blocking && has_detail_ ? std::optional(found.ns) : std::nullopt});
+}
+
+void TimedOp::reportHold(std::optional<Wait>& hold) {
+  if (!hold) {
     return;
   }
-  if (ended_) {
-    const int64_t from_ns = anchor.hostNs(*join);
-    if (end_ns_ && ((exact_end_ns_ && from_ns < *exact_end_ns_) || rounds_joined_ >= 2)) {
-      report({.blocked_start_ns = from_ns, .blocked_end_ns = std::max(from_ns, *end_ns_)});
+  const bool counts = hold->exposed && hold->before->ns && has_detail_ && !blocking;
+  const int64_t from_ns = counts ? hold->before->nsAfter(ready.get()) : 0;
+  if (!ended_) {
+    if (counts && ++hold->rounds_held == 2) {
+      report({.blocked_start_ns = from_ns});  // in case it never ends
     }
-    join.reset();
-  } else if (++rounds_joined_ == 2) {
-    report({.blocked_start_ns = anchor.hostNs(*join)});  // in case it never ends
+    return;
   }
+  // A wait for an op that is over blocks nobody.
+  const bool host_waited =
+      hold->after && hold->after->placed_from_ns - hold->before->placed_by_ns > kHostHeldNs;
+  if (counts && end_ &&
+      (from_ns < (host_waited ? end_->ns : end_->earliestNs()) || hold->rounds_held >= 2)) {
+    report({.blocked_start_ns = from_ns, .blocked_end_ns = std::max(from_ns, end_->ns)});
+  }
+  hold.reset();
 }
 
 void TimedOp::fail(std::string_view reason) {
-  wait.reset();
-  join.reset();
+  wait = possible_wait = join = std::nullopt;
   if (!ended_) {
     finish({.status = Status::kFailed, .error = reason, .end_ns = record::nowNs()});
   }
+  ready.reset();
 }
 
 void TimedOp::giveUp() {
-  wait.reset();
-  join.reset();
+  wait = possible_wait = join = std::nullopt;
   if (!ended_) {
-    finish(kOnlyLaunched);
+    finish({.status = Status::kOk, .timing = Timing::kLaunch});
   }
+  ready.reset();
 }
 
 void TimedOp::finish(const record::Update& update) {
   report(update);
-  ready.reset();
   end.reset();
   ended_ = true;
 }

@@ -6,7 +6,6 @@
 #include <memory>
 #include <optional>
 
-#include "device/anchor.h"
 #include "device/communicator.h"
 #include "device/mark.h"
 #include "record/writer.h"
@@ -15,17 +14,30 @@ namespace commlens::device {
 
 class Timer;
 
-/// The marks on the caller's stream on either side of its wait().
+/// The marks on either side of a stream's wait for an op.
 struct Wait {
   Mark before;
-  Mark after;
-  bool exposed = true;  // it is a compute stream
-  int rounds_held = 0;  // that found the stream between the two
+  Mark after;               // null if it isn't needed to tell the op's end
+  bool exposed = true;      // it is a compute stream
+  bool for_this_op = true;  // and not also for others that were launched later
+  bool is_certain = true;   // otherwise the call in between may not have waited at all
+  int rounds_held = 0;      // that found the stream at the wait and the op running
+
+  /// Whether the stream had to stop there. Both marks must have been reached.
+  [[nodiscard]] bool heldStream() const;
+};
+
+/// A time that was `late_ns` sooner at most.
+struct Bound {
+  int64_t ns = 0;
+  int64_t late_ns = 0;
+
+  [[nodiscard]] int64_t earliestNs() const { return ns - late_ns; }
 };
 
 /// An op on its way through a GPU, or a batch of ops that start and end together. The caller fills
 /// it in and hands it to the Timer, whose thread alone uses it from then on, but for ended(),
-/// `awaited` and `report`.
+/// `awaited`, `finished_by_ns` and `report`.
 class TimedOp {
  public:
   static constexpr int64_t kCollectives = -1;
@@ -38,45 +50,45 @@ class TimedOp {
   int64_t lane = kCollectives;
   bool blocking = false;  // a compute stream goes no further until the op has ended
   Mark ready;             // the caller's stream has come to the op
-  Mark end;               // null if only the caller's wait can tell
+  Mark end;               // null if the op's stream is out of our reach
   std::optional<Wait> wait;
-  Mark join;  // a compute stream has come to wait for the side stream that has the op
-  std::atomic_flag awaited;  // a compute stream has been made to wait for it
-  bool dropped = false;      // nobody can wait for it any more
+  std::optional<Wait> possible_wait;  // it becomes `wait` if it is seen to hold the stream
+  std::optional<Wait> join;           // of a compute stream, for the side stream that has the op
+  std::atomic<bool> awaited = false;  // a compute stream has been made to wait for it
+  std::atomic<int64_t> finished_by_ns = 0;  // when the backend found it finished, if it has said
+  bool has_watchdog = false;                // which will say so
+  bool dropped = false;                     // nobody can wait for it any more
 
   /// Any thread may ask.
   [[nodiscard]] bool ended() const { return ended_; }
   /// Nothing is left to report.
-  [[nodiscard]] bool settled() const { return ended_ && !wait && !join; }
-  /// Known only where it is more than an upper bound.
-  [[nodiscard]] std::optional<int64_t> exactEndNs() const { return exact_end_ns_; }
+  [[nodiscard]] bool settled() const { return ended_ && !wait && !join && !possible_wait; }
+  /// Null if it has yet to end, or its end is unknown.
+  [[nodiscard]] const std::optional<Bound>& endTime() const { return end_; }
 
-  /// Reports what the marks reached so far show. `ahead_end_ns` is when the op before it in the
-  /// lane ended, and `queued` says that one has yet to.
-  void advance(const Anchor& anchor, int64_t ahead_end_ns, bool queued);
-  /// The same for marks without times. Those that it reports are when it looked.
-  void advanceUntimed();
+  /// Reports what the marks reached so far show. `ahead` is when the op before it in the lane
+  /// ended, and `queued` says that one has yet to.
+  void advance(Bound ahead, bool queued);
   void fail(std::string_view reason);
   /// Leaves it a launch, unless its end has been reported.
   void giveUp();
 
  private:
-  [[nodiscard]] const MarkState* closingMark() const;
-  void awaitAnchor();
-  void reportEnd(const Anchor& anchor, int64_t ahead_end_ns);
-  void reportWait(const Anchor& anchor);
-  void reportJoin(const Anchor& anchor);
-  void reportStart(int64_t start_ns);
+  void settlePossibleWait();
+  void advanceToEnd(Bound ahead, bool queued);
+  [[nodiscard]] bool hasDetail();
+  [[nodiscard]] std::optional<Bound> findEnd();
+  void reportStart(Bound ahead);
+  void reportEnd(Bound ahead, Bound found);
+  void reportHold(std::optional<Wait>& hold);
   void finish(const record::Update& update);
 
-  std::optional<int64_t> ready_ns_;
-  std::optional<int64_t> start_ns_;
-  std::optional<int64_t> exact_end_ns_;
-  std::optional<int64_t> end_ns_;
-  std::optional<int64_t> unplaced_since_ns_;
-  std::optional<int64_t> seen_blocked_ns_;
-  int rounds_joined_ = 0;
+  std::optional<Bound> start_;
+  std::optional<Bound> end_;
+  std::optional<int64_t> running_since_ns_;
+  bool has_detail_ = false;
   bool overtook_ = false;
+  bool outwaited_ = false;
   std::atomic<bool> ended_ = false;
 };
 

@@ -3,16 +3,19 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
-#include "device/anchor.h"
 #include "device/gpu.h"
 #include "device/mark.h"
+#include "device/mark_watch.h"
+#include "device/policy.h"
 #include "device/timed_op.h"
 
 namespace commlens::device {
@@ -21,77 +24,103 @@ namespace commlens::device {
 /// hang on the driver's lock, so that thread holds none of ours meanwhile.
 class Timer {
  public:
-  /// How stale the record may be. The times themselves come from the GPU.
+  /// How stale the record may be. The times themselves come from the marks.
   static constexpr std::chrono::milliseconds kPeriod{10};
   static constexpr std::chrono::seconds kSettleLimit{1};
-  static constexpr int kMaxShadows = 256;
 
-  /// With `always_timed`, marks have times even where that can slow the job.
-  explicit Timer(std::unique_ptr<Gpu> gpu, bool always_timed = false);
+  /// `step` gives the number of the step that the job is launching.
+  Timer(std::unique_ptr<Gpu> gpu, Level level, std::function<uint64_t()> step);
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
   ~Timer();
 
-  [[nodiscard]] bool timed() const { return timed_; }
+  void setLevel(Level level) { level_ = level; }
+
   [[nodiscard]] bool canMark(Stream stream) const { return !stopped_ && !gpu_->capturing(stream); }
-  /// Null when too many are in use.
-  [[nodiscard]] Mark mark(Stream stream) { return marks_.place(stream); }
-  /// A mark just behind an event on a stream that we can't reach. Null if that can't be had.
-  [[nodiscard]] Mark markBehind(Event event, Communicator& communicator);
+  /// Null when too many are in use, or if it would be less precise than `least`.
+  [[nodiscard]] Mark mark(Stream stream, StreamRole role, Precision least = Precision::kLoose);
 
   void follow(std::shared_ptr<TimedOp> timed_op);
   void addWait(std::shared_ptr<TimedOp> timed_op, Wait wait);
-  void addEnd(std::shared_ptr<TimedOp> timed_op, Mark end);
   void addJoin(std::shared_ptr<TimedOp> timed_op, Mark join);
   /// Nobody can wait for the timed op any more.
   void drop(std::shared_ptr<TimedOp> timed_op);
+  /// Has the timer's thread call `action` once the mark has a time or never will, and the ops that
+  /// were launched before it have been reported as far as they can be.
+  void whenReached(Mark mark, std::function<void()> action);
 
   /// Returns once what the GPU has finished is reported, or after kSettleLimit.
   void settle();
   /// Settles, and then makes no more calls to the driver, which may be about to shut down.
   void stop();
   /// In a forked child, which has no such thread and may find the lock held.
-  void abandon() { stopped_ = true; }
+  void abandon();
 
  private:
   struct Message {
     std::shared_ptr<TimedOp> timed_op;
     bool is_new = false;
     std::optional<Wait> wait;
-    Mark end;
-    Mark join;
+    std::optional<Wait> join;
     bool drop = false;
   };
+  struct Action {
+    Mark mark;
+    std::function<void()> call;
+  };
+  struct Inbox {
+    std::vector<Mark> marks;
+    std::vector<Message> messages;
+    std::vector<Action> actions;
+  };
+  using LaneKey = std::pair<const Communicator*, int64_t>;
   struct Lane {
     std::weak_ptr<Communicator> communicator;
-    int64_t last_end_ns = 0;
+    Bound last_end;
     uint64_t queued_in_round = 0;
   };
 
+  [[nodiscard]] bool hasFewQueues() const { return few_queues_ && level_ != Level::kAlways; }
+  [[nodiscard]] Precision precisionFor(StreamRole role);
+  [[nodiscard]] bool mayOverlapAnOp();
+  [[nodiscard]] bool isUrgent(const MarkState& mark) const;
   void post(Message message);
   void run();
+  void work(Inbox inbox, bool reports);
   void receive(Message& message);
-  void observe();
   void advance();
+  void act(int64_t until_ns);
+  void actOnAll();
+  void loseMarks();
   Lane& laneOf(const TimedOp& timed_op);
 
   std::unique_ptr<Gpu> gpu_;
-  bool timed_;
-  MarkPool marks_;
-  std::atomic<int> shadows_left_;
+  std::atomic<Level> level_;
+  std::function<uint64_t()> step_;
+  size_t queues_;
+  std::atomic<bool> few_queues_;  // below the default, or fewer than the streams with marks
+  MarkPool timed_marks_{*gpu_, /*timed=*/true};
+  MarkPool plain_marks_{*gpu_, /*timed=*/false};
+  std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Message> inbox_;
-  uint64_t rounds_begun_ = 0;
+  Inbox inbox_;
+  std::set<Stream> streams_;
+  std::map<LaneKey, std::weak_ptr<TimedOp>> overlapping_;  // each lane's last, with few queues
+  bool dozing_ = false;      // for so long that a polled mark must wake the thread
+  bool wants_timed_ = true;  // and a timed one too
+  bool working_ = false;
+  uint64_t rounds_begun_ = 0;  // only those that report
   uint64_t rounds_done_ = 0;
   uint64_t rounds_wanted_ = 0;
 
   // The thread's own.
-  Anchor anchor_;
+  MarkWatch watch_{*gpu_};
   std::vector<std::shared_ptr<TimedOp>> timed_ops_;  // in the order of their launch
-  std::map<std::pair<const Communicator*, int64_t>, Lane> lanes_;
+  std::deque<Action> actions_;
+  std::map<LaneKey, Lane> lanes_;
   uint64_t round_ = 0;
 
   std::thread thread_;

@@ -1,6 +1,7 @@
 #include "hook/arguments.h"
 
 #include <ATen/SparseTensorImpl.h>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <algorithm>
 #include <array>
@@ -15,9 +16,12 @@ constexpr auto kReduceOps = std::to_array<std::string_view>(
 
 constexpr auto kRolesByName = std::to_array<std::pair<std::string_view, Role>>({
     {"process_group", Role::kGroup},
+    {"group_name", Role::kGroupName},
     {"reduce_op", Role::kReduceOp},
+    {"red_op", Role::kReduceOp},
     {"async_op", Role::kAsyncOp},
     {"root_rank", Role::kRoot},
+    {"root", Role::kRoot},
     {"dst", Role::kPeer},
     {"src", Role::kPeer},
     {"tag", Role::kTag},
@@ -101,7 +105,8 @@ Roles rolesOf(const OpSpec& spec, const c10::FunctionSchema& schema) {
   for (const auto& [name, role] : kRolesByName) {
     assign(name, role);
   }
-  bool known = std::ranges::count(roles, Role::kGroup) == 1;
+  bool known =
+      std::ranges::count(roles, Role::kGroup) + std::ranges::count(roles, Role::kGroupName) == 1;
   if (spec.inputs.empty()) {
     roles.front() = Role::kDevice;
   } else if (spec.inputs == spec.outputs) {
@@ -121,8 +126,16 @@ void Arguments::takeBoxed(Role role, const c10::IValue& value) {
     case Role::kGroup:
       take(role, unbox<c10d::ProcessGroup>(value));
       break;
+    case Role::kGroupName:
+      symmetric_ = true;
+      take(role, c10d::resolve_process_group(value.toStringRef()));
+      break;
     case Role::kReduceOp:
-      take(role, unbox<c10d::ReduceOp>(value));
+      if (value.isString()) {
+        reduce_op_ = std::ranges::find(kReduceOps, value.toStringView()) - kReduceOps.begin();
+      } else {
+        take(role, unbox<c10d::ReduceOp>(value));
+      }
       break;
     case Role::kAsyncOp:
       take(role, value.toBool());

@@ -28,6 +28,7 @@ c10::intrusive_ptr<T> unbox(const c10::IValue& value) {
 enum class Role : uint8_t {
   kNone,
   kGroup,
+  kGroupName,
   kInputs,
   kOutputs,
   kInPlace,
@@ -63,6 +64,7 @@ class Arguments {
   void take(Role /*role*/, const std::optional<at::Tensor>& /*sparse_indices*/) {}
 
   [[nodiscard]] size_t opIndex() const { return op_index_; }
+  [[nodiscard]] bool isSymmetric() const { return symmetric_; }
   [[nodiscard]] c10d::ProcessGroup& processGroup() const { return *process_group_; }
   [[nodiscard]] const Tensors& inputs() const { return inputs_; }
   /// Null if the op was given no tensor at all.
@@ -87,6 +89,7 @@ class Arguments {
   const OpSpec& spec_;
   c10d::ProcessGroup* process_group_ = nullptr;
   std::optional<c10::Device> device_;
+  bool symmetric_ = false;
   bool in_place_ = false;
   bool async_op_ = false;
   std::optional<uint8_t> reduce_op_;

@@ -30,12 +30,13 @@ record::Timing expectedTiming(const Route& route, size_t op_index) {
 [[gnu::hot]] void followOnHost(OperationPtr operation, Route& route, size_t op_index,
                                WorkPtr& work) {
   if (!route.followed) {
-    operation->succeed({});
+    operation->succeed({.stage = operation->unwatchedStage()});
     return;
   }
   if (!work) {
     const int64_t now_ns = record::nowNs();
     operation->succeed({.timing = record::Timing::kFuture,
+                        .stage = record::Stage::kWaited,
                         .end_ns = now_ns,
                         .blocked_start_ns = now_ns,
                         .blocked_end_ns = now_ns});
@@ -49,6 +50,9 @@ record::Timing expectedTiming(const Route& route, size_t op_index) {
   if (!future && kOps.at(op_index).lane == Lane::kCollective) {
     route.lacks_future.at(op_index) = true;
     operation->update({.timing = record::Timing::kObserved});
+  }
+  if (operation->asyncOp()) {
+    operation->update({.stage = record::Stage::kUnwaited});
   }
   if (!future || operation->asyncOp()) {
     work = c10::make_intrusive<HostWork>(work, operation);

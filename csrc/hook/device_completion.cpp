@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "hook/device_work.h"
-#include "hook/nccl_backend.h"
 #include "hook/streams.h"
 #include "hook/timers.h"
 #include "process/fault.h"
@@ -57,17 +56,30 @@ DeviceLaunch::DeviceLaunch(const Route& route, const Arguments& arguments, devic
       stream_(stream),
       communicator_(route.communicator),
       lane_(arguments.counter().peer),
-      has_messages_(arguments.counter().lane != Lane::kCollective) {
+      has_messages_(arguments.counter().lane != Lane::kCollective),
+      seeks_stream_(arguments.asyncOp() && !has_messages_ && open_batch.depth == 0 &&
+                    !communicator_->ownStream()) {
   if (!has_messages_ || open_batch.depth > 0 || !messagesHaveOwnStreams(route, arguments)) {
     lane_ = device::TimedOp::kCollectives;
   }
 }
 
 void DeviceLaunch::markReady() {
-  ready_ = timer_->mark(nativeHandle(stream_));
+  ready_ = timer_->mark(nativeHandle(stream_), roleOf(stream_));
+  if (seeks_stream_) {
+    finder_ = std::make_unique<StreamFinder>(stream_);
+  }
 }
 
 void DeviceLaunch::follow(const OperationPtr& operation, WorkPtr& work) && {
+  if (finder_) {
+    const c10::Stream found = StreamFinder::found().value_or(stream_);
+    finder_.reset();
+    const bool trusted = work && kindOf(*work) == WorkKind::kClassic && found != stream_;
+    communicator_->setOwnStream(
+        {.gpu = found.device_index(),
+         .stream = trusted ? std::optional(nativeHandle(found)) : std::nullopt});
+  }
   operation->endSpan();
   operations_.push_back(operation);
   synchronous_ = !operation->asyncOp() && (!has_messages_ || open_batch.depth == 0);
@@ -88,47 +100,55 @@ void DeviceLaunch::absorb(DeviceLaunch earlier) {
   operations_ = std::move(earlier.operations_);
 }
 
+/// Null for a send or recv. One of those can wait for what this rank has yet to compute, and a
+/// timed mark behind it could hold up that very work.
+device::Mark DeviceLaunch::markEnd(const WorkPtr& work) {
+  if (has_messages_) {
+    return nullptr;
+  }
+  if (synchronous_) {
+    return timer_->mark(nativeHandle(stream_), roleOf(stream_));
+  }
+  const auto own = work ? communicator_->ownStream() : std::nullopt;
+  return own && own->stream && own->gpu == stream_.device_index()
+             ? timer_->mark(*own->stream, device::StreamRole::kGroup)
+             : nullptr;
+}
+
 WorkPtr DeviceLaunch::submit(WorkPtr work) {
   bool submitted = false;
   contained([&] {
     const auto timed_op = std::make_shared<device::TimedOp>();
     timed_op->ready = std::move(ready_);
+    timed_op->end = timed_op->ready ? markEnd(work) : nullptr;
+    if (!timed_op->ready || (!timed_op->end && !work)) {
+      return;
+    }
     timed_op->communicator = communicator_;
     timed_op->lane = lane_;
     timed_op->timer = timer_;
     timed_op->launch_ns = record::nowNs();
     timed_op->blocking = synchronous_ && isComputeStream(stream_);
-    // A recv can wait for what this rank has yet to compute. A shadow that waits with it could
-    // hold up that very work, so sends and recvs get none.
-    const bool shadowed = work && !has_messages_ && !synchronous_;
-    const bool future_is_free = shadowed && futureIsFree(*work);
-    if (synchronous_ && !has_messages_) {
-      timed_op->end = timer_->mark(nativeHandle(stream_));
-    } else if (const device::Event event =
-                   future_is_free ? eventBehind(*work->getFuture(), stream_.device()) : nullptr) {
-      timed_op->end = timer_->markBehind(event, *communicator_);
-    }
-    if (!timed_op->ready || (!timed_op->end && !work)) {
-      return;
-    }
     timed_op->report = [operations = operations_](const record::Update& update) {
       for (const auto& operation : operations) {
         operation->update(update);
       }
     };
+    timed_op->report({.stage = synchronous_ ? record::Stage::kWaited : record::Stage::kUnwaited});
+    if (work) {
+      work = c10::make_intrusive<DeviceWork>(
+          work, std::make_shared<Awaitable>(*timer_, stream_.device(), timed_op),
+          /*needs_watchdog=*/!timed_op->end && !has_messages_);
+    }
     timer_->follow(timed_op);
     submitted = true;
     if (synchronous_ && !isComputeStream(stream_)) {
       putOnSideStream(stream_, timed_op);
     }
-    if (work) {
-      work = c10::make_intrusive<DeviceWork>(work, *timer_, stream_.device(), timed_op,
-                                             /*ends_with_future=*/shadowed && !future_is_free);
-    }
   });
   if (!submitted) {
     for (const auto& operation : operations_) {
-      operation->succeed({.timing = record::Timing::kLaunch});
+      operation->succeed({.timing = record::Timing::kLaunch, .stage = operation->unwatchedStage()});
     }
   }
   return work;
@@ -148,7 +168,8 @@ WorkPtr endBatch(WorkPtr work, const std::optional<std::string>& error) {
   std::optional<DeviceLaunch> launch = std::exchange(open_batch.launch, std::nullopt);
   if (launch && error) {
     for (const auto& operation : launch->operations_) {
-      operation->update({.status = record::Status::kFailed, .error = *error});
+      operation->update(
+          {.status = record::Status::kFailed, .error = *error, .stage = record::Stage::kUnknown});
     }
   }
   return launch && !error ? launch->submit(std::move(work)) : work;

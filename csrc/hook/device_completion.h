@@ -9,6 +9,7 @@
 #include "device/timer.h"
 #include "hook/forwarding_work.h"
 #include "hook/group_registry.h"
+#include "hook/nccl_backend.h"
 #include "hook/operation.h"
 
 namespace commlens {
@@ -33,6 +34,7 @@ class DeviceLaunch {
                c10::Stream stream);
   void absorb(DeviceLaunch earlier);
   WorkPtr submit(WorkPtr work);
+  device::Mark markEnd(const WorkPtr& work);
 
   device::Timer* timer_;
   c10::Stream stream_;
@@ -40,7 +42,9 @@ class DeviceLaunch {
   int64_t lane_;
   bool has_messages_;  // sends or recvs
   bool synchronous_ = false;
+  bool seeks_stream_;
   device::Mark ready_;
+  std::unique_ptr<StreamFinder> finder_;
   std::vector<OperationPtr> operations_;
 };
 

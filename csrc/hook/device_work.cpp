@@ -1,7 +1,9 @@
 #include "hook/device_work.h"
 
+#include <optional>
 #include <utility>
 
+#include "hook/ddp_wait.h"
 #include "hook/nccl_backend.h"
 #include "hook/operation.h"
 #include "hook/streams.h"
@@ -9,60 +11,29 @@
 
 namespace commlens {
 
-DeviceWork::DeviceWork(WorkPtr work, device::Timer& timer, c10::Device device,
-                       std::shared_ptr<device::TimedOp> timed_op, bool ends_with_future)
-    : ForwardingWork(std::move(work)),
-      timer_(timer),
-      device_(device),
-      timed_op_(std::move(timed_op)),
-      ends_with_future_(ends_with_future) {}
-
-DeviceWork::~DeviceWork() {
-  if (!timed_op_->ended()) {
-    contained([&] { timer_.drop(timed_op_); });
-  }
-}
-
-device::Wait DeviceWork::beginWait() {
-  const c10::Stream stream = currentStream(device_);
-  device::Wait marks{.exposed = isComputeStream(stream)};
-  if (!marks.exposed) {
-    putOnSideStream(stream, timed_op_);
-  }
-  if (waited_.test_and_set()) {
-    awaitOps(stream, {.by_stream = {{stream.id(), timed_op_}}});
-    return marks;
-  }
-  watchForTimeout(backendWork(), timed_op_->communicator);
-  if (marks.exposed) {
-    timed_op_->awaited.test_and_set();
-    timed_op_->report({.future_taken = !timer_.timed()});  // a short wait then goes unseen
-  }
-  if (timer_.canMark(nativeHandle(stream))) {
-    marks.before = timer_.mark(nativeHandle(stream));
-  }
-  return marks;
+DeviceWork::DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog)
+    : ForwardingWork(std::move(work)), op_(std::move(op)), hears_of_result_(needs_watchdog) {
+  op_->timed_op->has_watchdog = needs_watchdog && hearOfResult(backendWork(), op_->timed_op);
 }
 
 template <typename Block>
 void DeviceWork::observe(const Block& block) {
-  device::Wait marks;
-  if (!timed_op_->ended()) {
-    contained([&] { marks = beginWait(); });
-  }
+  std::optional<StreamWait> wait;
+  contained([&] {
+    wait.emplace(std::span(&op_, 1));
+    // ProcessGroupNCCL aborts a group whose wait() times out before that call throws.
+    if (kindOf(backendWork()) == WorkKind::kClassic && !hears_of_result_.exchange(true)) {
+      hearOfResult(backendWork(), op_->timed_op);
+    }
+  });
   try {
     block();
   } catch (const std::exception&) {
-    contained([&] { timed_op_->communicator->fail(errorText(std::current_exception())); });
+    contained([&] { op_->timed_op->communicator->fail(errorText(std::current_exception())); });
     throw;
   }
-  if (marks.before) {
-    contained([&] {
-      marks.after = timer_.mark(marks.before->stream);
-      if (marks.after) {
-        timer_.addWait(timed_op_, std::move(marks));
-      }
-    });
+  if (wait) {
+    contained([&] { wait->end(); });
   }
 }
 
@@ -80,24 +51,44 @@ void DeviceWork::blockCurrentStream() {
   observe([&] { ForwardingWork::blockCurrentStream(); });
 }
 
+bool DeviceWork::isCompleted() {
+  const bool completed = ForwardingWork::isCompleted();
+  if (completed) {
+    op_->timed_op->report({.stage = record::Stage::kWaited});
+  }
+  return completed;
+}
+
 FuturePtr DeviceWork::getFuture() {
-  timed_op_->report({.future_taken = true});
-  FuturePtr future = ForwardingWork::getFuture();
-  if (future && ends_with_future_.exchange(false)) {
+  op_->timed_op->report({.future_taken = true});
+  contained([&] { noteFutureTaken(op_); });
+  if (kindOf(backendWork()) == WorkKind::kClassic) {
+    return ForwardingWork::getFuture();
+  }
+  // In torch 2.14, nccl2 makes the caller's stream wait here. Later it doesn't.
+  device::Wait marks{.is_certain = false};
+  const auto mark = [&](device::Mark& placed) {
     contained([&] {
-      const bool capturing = !timer_.canMark(nativeHandle(currentStream(device_)));
-      if (const device::Event event = capturing ? nullptr : eventBehind(*future, device_)) {
-        timer_.addEnd(timed_op_, timer_.markBehind(event, *timed_op_->communicator));
+      const c10::Stream stream = currentStream(op_->device);
+      marks.exposed = isComputeStream(stream);
+      if (op_->timer.canMark(nativeHandle(stream))) {
+        placed = op_->timer.mark(nativeHandle(stream), roleOf(stream));
       }
     });
+  };
+  mark(marks.before);
+  FuturePtr future = ForwardingWork::getFuture();
+  mark(marks.after);
+  if (marks.before && marks.after) {
+    contained([&] { op_->timer.addWait(op_->timed_op, std::move(marks)); });
   }
   return future;
 }
 
 void DeviceWork::abort() {
   contained([&] {
-    timer_.settle();
-    timed_op_->communicator->fail(device::Communicator::kAborted);
+    op_->timer.settle();
+    op_->timed_op->communicator->fail(device::Communicator::kAborted);
   });
   ForwardingWork::abort();
 }

@@ -1,39 +1,32 @@
 #pragma once
 
-#include <memory>
+#include <atomic>
 
-#include "device/timed_op.h"
-#include "device/timer.h"
 #include "hook/forwarding_work.h"
+#include "hook/stream_wait.h"
 
 namespace commlens {
 
-/// Marks the caller's stream on either side of its first wait for an op on a GPU.
+/// Sees the caller wait for an op on a GPU.
 class DeviceWork final : public ForwardingWork {
  public:
-  /// With `ends_with_future`, the op gets its end mark when the caller takes its future.
-  DeviceWork(WorkPtr work, device::Timer& timer, c10::Device device,
-             std::shared_ptr<device::TimedOp> timed_op, bool ends_with_future);
-  DeviceWork(const DeviceWork&) = delete;
-  DeviceWork& operator=(const DeviceWork&) = delete;
-  ~DeviceWork() override;
+  /// With `needs_watchdog`, no mark tells the op's end before it is waited for. It must be made
+  /// before the timer has the op.
+  DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog);
 
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override;
   void blockCurrentStream() override;
+  bool isCompleted() override;
   void abort() override;
   FuturePtr getFuture() override;
 
  private:
   template <typename Block>
   void observe(const Block& block);
-  device::Wait beginWait();
 
-  device::Timer& timer_;
-  c10::Device device_;
-  std::shared_ptr<device::TimedOp> timed_op_;
-  std::atomic_flag waited_;
-  std::atomic<bool> ends_with_future_;
+  AwaitablePtr op_;
+  std::atomic<bool> hears_of_result_;
 };
 
 }  // namespace commlens

@@ -94,16 +94,7 @@ class GroupRegistry {
 
   Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
     const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
-    const auto found = entries_.find(process_group.get());
-    Entry& entry = found != entries_.end()
-                       ? found->second
-                       : add(process_group, membersFromBackend(*process_group, world_), 0,
-                             !(world_ && world_->late_import));
-    if (!entry.group) {
-      // Only now, since a description can be set after the group is made.
-      entry.fields.label = labelOf(*process_group);
-      entry.group = std::make_shared<Group>(std::move(entry.fields), entry.prior_ops);
-    }
+    Entry& entry = entryOf(process_group);
     Route& route = entry.routes[device];
     if (!route.group) {
       identifyBackend(*process_group, device, route);
@@ -113,6 +104,21 @@ class GroupRegistry {
         route.communicator = communicatorOf(process_group);
       }
       route.group = entry.group;
+    }
+    return &route;
+  }
+
+  Route* findSymmetricRoute(const ProcessGroupPtr& process_group) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    Entry& entry = entryOf(process_group);
+    Route& route = entry.routes[kSymmetricRoute];
+    if (!route.group) {
+      record::Group fields = entry.group->fields();
+      route.backend = kSymmetricMemory;
+      fields.id += ":" + route.backend;
+      fields.seq_aligned = !(world_ && world_->late_import);
+      route.communicator = std::make_shared<device::Communicator>(nullptr);
+      route.group = std::make_shared<Group>(std::move(fields), 0);
     }
     return &route;
   }
@@ -139,6 +145,23 @@ class GroupRegistry {
     std::shared_ptr<Group> group;
     std::map<c10::DeviceType, Route> routes;
   };
+
+  /// No op that communicates is on this device.
+  static constexpr c10::DeviceType kSymmetricRoute = c10::kMeta;
+
+  Entry& entryOf(const ProcessGroupPtr& process_group) {
+    const auto found = entries_.find(process_group.get());
+    Entry& entry = found != entries_.end()
+                       ? found->second
+                       : add(process_group, membersFromBackend(*process_group, world_), 0,
+                             !(world_ && world_->late_import));
+    if (!entry.group) {
+      // Only now, since a description can be set after the group is made.
+      entry.fields.label = labelOf(*process_group);
+      entry.group = std::make_shared<Group>(std::move(entry.fields), entry.prior_ops);
+    }
+    return entry;
+  }
 
   static void identifyBackend(c10d::ProcessGroup& process_group, c10::DeviceType device,
                               Route& route) {
@@ -229,6 +252,13 @@ class GroupRegistry {
     found = {.process_group = &process_group, .sweeps = sweeps, .route = route, .device = device};
   }
   return found.route;
+}
+
+Route* findSymmetricRoute(c10d::ProcessGroup& process_group, c10::DeviceType device) {
+  return device == c10::kCUDA && process_group.hasBackends()
+             ? GroupRegistry::get().findSymmetricRoute(
+                   ProcessGroupPtr::reclaim_copy(&process_group))
+             : nullptr;
 }
 
 void declareWorld(const record::World& world) {

@@ -19,7 +19,7 @@ struct Route {
   std::string backend;
   /// The host runs the ops, and we know how this backend's Work and futures behave.
   bool followed = false;
-  /// Set instead if the backend is NCCL, whose ops can be timed on the GPU.
+  /// Set instead for NCCL and symmetric memory, whose ops can be timed on the GPU.
   std::shared_ptr<device::Communicator> communicator;
   const void* backend_address = nullptr;
   /// Per row of kOps. getFuture() says no by throwing, which is too slow to ask twice.
@@ -28,5 +28,8 @@ struct Route {
 
 /// Valid for as long as `process_group` is. Null for a Python subclass, which has no backend.
 [[nodiscard]] Route* findRoute(c10d::ProcessGroup& process_group, c10::DeviceType device);
+/// The same for the group's ops on symmetric memory. They need no backend, and are numbered apart,
+/// so that the others keep the backend's own numbers. Null unless the device is a GPU.
+[[nodiscard]] Route* findSymmetricRoute(c10d::ProcessGroup& process_group, c10::DeviceType device);
 
 }  // namespace commlens

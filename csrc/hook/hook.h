@@ -6,11 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "device/policy.h"
 #include "record/identity.h"
 
 namespace commlens {
 
-/// Registers a kernel for each communicating c10d op, on the first call, and returns the ops'
+/// Registers a kernel for each op that communicates, on the first call, and returns the ops'
 /// names. The kernels stay for good: removing one while another thread issues ops throws into the
 /// job.
 const std::vector<std::string>& install();
@@ -24,12 +25,11 @@ void declareWorld(const record::World& world);
 void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> members,
                   uint64_t prior_ops, bool seq_aligned);
 
-/// An optimizer has stepped on this thread. Its address only tells it from others.
-void declareOptimizerStep(uint32_t optimizer);
+/// An optimizer has stepped on this thread. Its number only tells it from others.
+void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes);
 
-/// Whether NCCL ops are timed on the GPU from now on. Off at first. Where timing can slow the job
-/// they are only followed to their end, unless `always` is set before the first.
-void setDeviceTiming(bool on, bool always = false);
+/// How ops are timed on the GPU from now on. It is off at first.
+void setDeviceTiming(device::Level level);
 /// Returns once the record has the ops that the GPUs have finished, or after a second for each. It
 /// doesn't wait for any op.
 void settleDevices();

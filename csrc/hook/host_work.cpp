@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "hook/ddp_wait.h"
 #include "process/fault.h"
 #include "record/clock.h"
 
@@ -33,9 +34,8 @@ HostWork::HostWork(WorkPtr work, OperationPtr operation)
 [[gnu::hot]] bool HostWork::wait(std::chrono::milliseconds timeout) {
   // A wait for an op that is over blocks nobody.
   const bool blocks = !operation_->succeeded();
-  if (blocks) {
-    operation_->update({.blocked_start_ns = record::nowNs()});
-  }
+  operation_->update({.stage = record::Stage::kWaited,
+                      .blocked_start_ns = blocks ? std::optional(record::nowNs()) : std::nullopt});
   bool completed = false;
   try {
     completed = ForwardingWork::wait(timeout);
@@ -55,6 +55,9 @@ HostWork::HostWork(WorkPtr work, OperationPtr operation)
 
 bool HostWork::isCompleted() {
   const bool completed = ForwardingWork::isCompleted();
+  if (completed) {
+    operation_->update({.stage = record::Stage::kWaited});
+  }
   if (completed && !operation_->succeeded()) {
     contained([&] {
       const record::Update update{.end_ns = record::nowNs()};
@@ -78,6 +81,7 @@ void HostWork::succeed(const record::Update& update) {
 FuturePtr HostWork::getFuture() {
   FuturePtr future = ForwardingWork::getFuture();
   operation_->update({.future_taken = true});
+  contained([&] { noteFutureTaken(operation_); });
   if (operation_->succeeded()) {
     return future;
   }

@@ -12,7 +12,10 @@ namespace commlens {
 
 [[gnu::hot]] void Interception::launch(const Arguments& arguments) {
   const auto device = arguments.device();
-  route_ = device ? findRoute(arguments.processGroup(), device->type()) : nullptr;
+  if (device) {
+    route_ = arguments.isSymmetric() ? findSymmetricRoute(arguments.processGroup(), device->type())
+                                     : findRoute(arguments.processGroup(), device->type());
+  }
   if (route_ == nullptr) {
     return;
   }
@@ -29,13 +32,13 @@ namespace commlens {
     operation_ = c10::make_intrusive<Operation>(*route_, arguments);
   }
   if (enabled && route_->communicator) {
-    launchOnNccl(arguments);
+    launchOnGpu(arguments);
   } else if (enabled) {
     operation_->begin(*route_, arguments, seq_, expectedTiming(*route_, op_index_));
   }
 }
 
-void Interception::launchOnNccl(const Arguments& arguments) {
+void Interception::launchOnGpu(const Arguments& arguments) {
   std::optional<int64_t> stream_id;
   contained([&] {
     const c10::Stream stream = currentStream(arguments.device().value_or(c10::kCUDA));
@@ -61,7 +64,7 @@ void Interception::launchOnNccl(const Arguments& arguments) {
 
 /// To be called while the dispatch's exception is being handled.
 void Interception::refuse(bool started) noexcept {
-  record::Update update;
+  record::Update update{.stage = record::Stage::kUnknown};
   // The other ranks won't have counted an op that the backend refused.
   contained(
       [&] { update.withdraw_seq = !started && seq_ && route_->group->returnSeq(counter_, *seq_); });

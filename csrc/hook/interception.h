@@ -19,14 +19,14 @@ class Interception {
   /// Numbers the op and, unless recording is disabled, writes its event.
   void launch(const Arguments& arguments);
 
-  /// Returns or throws what the backend does. An op without a Work runs inside the dispatch.
+  /// Returns or throws what the backend does. A monitored barrier runs inside the dispatch.
   template <typename Redispatch>
-  decltype(auto) dispatch(bool returns_work, const Redispatch& redispatch) {
+  decltype(auto) dispatch(bool runs_in_dispatch, const Redispatch& redispatch) {
     try {
       const DispatchScope scope(dispatch_ ? &*dispatch_ : nullptr);
       return redispatch();
     } catch (const std::exception&) {
-      refuse(/*started=*/!returns_work);
+      refuse(/*started=*/runs_in_dispatch);
       throw;
     }
   }
@@ -36,7 +36,7 @@ class Interception {
   void follow(WorkPtr& work) noexcept;
 
  private:
-  void launchOnNccl(const Arguments& arguments);
+  void launchOnGpu(const Arguments& arguments);
   void refuse(bool started) noexcept;
 
   size_t op_index_ = 0;
@@ -44,7 +44,7 @@ class Interception {
   Counter counter_;
   std::optional<uint64_t> seq_;
   OperationPtr operation_;
-  std::optional<Dispatch> dispatch_;  // these two for NCCL alone
+  std::optional<Dispatch> dispatch_;  // these two for ops on a GPU alone
   std::optional<DeviceLaunch> on_device_;
 };
 

@@ -2,6 +2,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,7 +29,8 @@ class BoxedKernel final : public c10::OperatorKernel {
   BoxedKernel(size_t op_index, const c10::FunctionSchema& schema)
       : op_index_(op_index),
         roles_(rolesOf(kOps.at(op_index), schema)),
-        returns_work_(!schema.returns().empty()) {}
+        returns_work_(kOps.at(op_index).space != kSymmetricMemory && !schema.returns().empty()),
+        runs_in_dispatch_(kOps.at(op_index).op == "barrier" && !returns_work_) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
@@ -45,7 +47,7 @@ class BoxedKernel final : public c10::OperatorKernel {
         interception.launch(arguments);
       });
     }
-    interception.dispatch(returns_work_, [&] { op.redispatchBoxed(keys & kAfterHook, stack); });
+    interception.dispatch(runs_in_dispatch_, [&] { op.redispatchBoxed(keys & kAfterHook, stack); });
     if (interception.needsFollowing()) {
       WorkPtr work = returns_work_ ? unbox<c10d::Work>(stack->back()) : nullptr;
       const c10d::Work* theirs = work.get();
@@ -60,6 +62,7 @@ class BoxedKernel final : public c10::OperatorKernel {
   size_t op_index_;
   Roles roles_;
   bool returns_work_;
+  bool runs_in_dispatch_;
 };
 
 template <typename Signature>
@@ -84,7 +87,7 @@ class TypedKernel<Result(Values...)> {
         interception.launch(arguments);
       });
     }
-    Result result = interception.dispatch(/*returns_work=*/true, [&] {
+    Result result = interception.dispatch(/*runs_in_dispatch=*/false, [&] {
       return op_.redispatch(keys & kAfterHook, std::forward<Values>(values)...);
     });
     if (interception.needsFollowing()) {
@@ -122,21 +125,24 @@ torch::CppFunction kernelFor(size_t op_index, const c10::OperatorHandle& op) {
 std::vector<std::string> registerKernels() {
   Recorder::get();
   contained([] { listenToRanges(); });
-  auto* library = new torch::Library(torch::Library::IMPL, "c10d", kHookKey, __FILE__, __LINE__);
+  // Never destroyed, which would take the kernels away.
+  static auto* libraries = new std::map<std::string, torch::Library>;
   std::vector<std::string> hooked;
   for (size_t index = 0; index < kOps.size(); ++index) {
     const std::string variant(kOps.at(index).variant);
-    const auto op = c10::Dispatcher::singleton().findSchema({"c10d::" + variant, ""});
+    const std::string space(kOps.at(index).space);
+    const auto op = c10::Dispatcher::singleton().findSchema({(space + "::").append(variant), ""});
     if (!op) {
       continue;
     }
     contained([&] {
       TORCH_CHECK(!op->hasKernelForDispatchKey(kHookKey), "another library has hooked ", variant);
-      library->impl(variant.c_str(), kernelFor(index, *op));
+      libraries->try_emplace(space, torch::Library::IMPL, space, kHookKey, __FILE__, __LINE__)
+          .first->second.impl(variant.c_str(), kernelFor(index, *op));
       hooked.push_back(variant);
     });
   }
-  return hooked;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): the library stays for good
+  return hooked;
 }
 
 }  // namespace

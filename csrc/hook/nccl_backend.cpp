@@ -5,7 +5,9 @@
 #include <string_view>
 #include <typeinfo>
 
+#include "hook/streams.h"
 #include "process/fault.h"
+#include "record/clock.h"
 
 namespace commlens {
 namespace {
@@ -13,29 +15,10 @@ namespace {
 constexpr const char* kTimedOut = "an op of this group timed out";
 constexpr const char* kNcclFailed = "NCCL reported an error in this group";
 
-// A future's events are private. The public way to them, a callback, blocks a stream from the pool
-// that the job draws on too, and makes the allocator keep the op's tensors for longer. An explicit
-// instantiation may name a private member.
-using Events = std::vector<c10::Event>;
-#ifdef COMMLENS_HAS_FUTURE_EVENTS
-const Events& eventsOf(const c10::ivalue::Future& future);
+thread_local std::optional<c10::Stream> sought_stream;
 
-template <Events c10::ivalue::Future::* kMember>
-struct EventsAccess {
-  friend const Events& eventsOf(const c10::ivalue::Future& future) { return future.*kMember; }
-};
-template struct EventsAccess<&c10::ivalue::Future::events_>;
-#else
-const Events& eventsOf(const c10::ivalue::Future& /*future*/) {
-  warnOnce("an asynchronous NCCL op is only timed if its Work is waited for, so DDP's are not",
-           "this torch keeps a future's events where commlens doesn't know");
-  static const Events none;
-  return none;
-}
-#endif
-
-bool isClassicWork(const c10d::Work& work) {
-  return std::string_view(typeid(work).name()).ends_with("16ProcessGroupNCCL8WorkNCCLE");
+bool hasType(const c10d::Work& work, std::string_view ending) {
+  return std::string_view(typeid(work).name()).ends_with(ending);
 }
 
 std::optional<std::string> errorOf(c10d::ProcessGroup& group) {
@@ -89,30 +72,54 @@ uint64_t openNcclGroups() {
   return counter != nullptr ? *counter : 0;
 }
 
-bool futureIsFree(const c10d::Work& work) {
-  return isClassicWork(work);
+WorkKind kindOf(const c10d::Work& work) {
+  if (hasType(work, "16ProcessGroupNCCL8WorkNCCLE")) {
+    return WorkKind::kClassic;
+  }
+  return hasType(work, "4c10d5nccl28WorkNCCLE") ? WorkKind::kNccl2 : WorkKind::kForeign;
 }
 
-device::Event eventBehind(c10::ivalue::Future& future, c10::Device device) {
-  if (!future.completed() || eventsOf(future).size() != 1) {
-    return nullptr;
-  }
-  const c10::Event& event = eventsOf(future).front();
-  return event.device() == device ? event.eventId() : nullptr;
+StreamFinder::StreamFinder(c10::Stream callers) {
+  sought_stream = callers;
+  const auto on_end = [](const at::RecordFunction& range, at::ObserverContext* /*context*/) {
+    if (sought_stream && std::string_view(range.name()).starts_with("nccl:")) {
+      contained([] { sought_stream = currentStream(sought_stream->device()); });
+    }
+  };
+  handle_ = at::addThreadLocalCallback(
+      at::RecordFunctionCallback(nullptr, on_end).scopes({at::RecordScope::USER_SCOPE}));
 }
 
-void watchForTimeout(c10d::Work& work, const std::shared_ptr<device::Communicator>& communicator) {
-  if (const auto result = isClassicWork(work) ? work.getFutureResult() : nullptr) {
-    result->addCallback(
-        [communicator](c10::ivalue::Future& completed) {
-          const c10::IValue code = completed.hasValue() ? completed.constValue() : c10::IValue();
-          if (code.isInt() && code.toInt() != static_cast<int64_t>(c10d::WorkResult::SUCCESS)) {
-            const bool late = code.toInt() == static_cast<int64_t>(c10d::WorkResult::TIMEOUT);
-            communicator->fail(late ? kTimedOut : kNcclFailed);
-          }
-        },
-        /*uses_future=*/false);
+StreamFinder::~StreamFinder() {
+  at::removeCallback(handle_);
+  sought_stream.reset();
+}
+
+std::optional<c10::Stream> StreamFinder::found() {
+  return sought_stream;
+}
+
+bool hearOfResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op) {
+  const auto result = kindOf(work) != WorkKind::kForeign ? work.getFutureResult() : nullptr;
+  if (!result) {
+    return false;
   }
+  result->addCallback(
+      [communicator = timed_op->communicator,
+       weak = std::weak_ptr(timed_op)](c10::ivalue::Future& completed) {
+        const c10::IValue code = completed.hasValue() ? completed.constValue() : c10::IValue();
+        if (!code.isInt()) {
+          return;
+        }
+        if (code.toInt() != static_cast<int64_t>(c10d::WorkResult::SUCCESS)) {
+          const bool late = code.toInt() == static_cast<int64_t>(c10d::WorkResult::TIMEOUT);
+          communicator->fail(late ? kTimedOut : kNcclFailed);
+        } else if (const auto finished = weak.lock()) {
+          finished->finished_by_ns = record::nowNs();
+        }
+      },
+      /*uses_future=*/false);
+  return true;
 }
 
 }  // namespace commlens

@@ -1,13 +1,14 @@
 // What device timing relies on in torch's NCCL backends, whose headers need a CUDA toolkit.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <functional>
 #include <memory>
 
 #include "device/communicator.h"
-#include "device/gpu.h"
+#include "device/timed_op.h"
 #include "hook/hook.h"
 
 namespace commlens {
@@ -36,15 +37,29 @@ void listenForAborts(Backend& backend, const std::shared_ptr<device::Communicato
 /// closed, nothing that it is given reaches a stream.
 [[nodiscard]] uint64_t openNcclGroups();
 
-/// Whether getFuture() changes nothing. nccl2's makes the future on demand, and in its first
-/// release also makes the caller's stream wait, so there we leave the call to the job.
-[[nodiscard]] bool futureIsFree(const c10d::Work& work);
+/// Other libraries' backends call themselves "nccl" too, as torchcomms' does. Of their Work we
+/// assume only that wait() makes the caller's stream wait.
+enum class WorkKind : uint8_t { kClassic, kNccl2, kForeign };
+[[nodiscard]] WorkKind kindOf(const c10d::Work& work);
 
-/// The event that the backend recorded behind an op, which lasts as long as the op's future does.
-/// Null where there is none.
-[[nodiscard]] device::Event eventBehind(c10::ivalue::Future& future, c10::Device device);
+/// Finds ProcessGroupNCCL's own stream, which is not public, while this thread dispatches an
+/// asynchronous collective: that stream is current when it ends the op's row for the profiler.
+class StreamFinder {
+ public:
+  explicit StreamFinder(c10::Stream callers);
+  StreamFinder(const StreamFinder&) = delete;
+  StreamFinder& operator=(const StreamFinder&) = delete;
+  ~StreamFinder();
 
-/// Sees to it that `communicator` hears of a timeout in work.wait(), before the abort that follows.
-void watchForTimeout(c10d::Work& work, const std::shared_ptr<device::Communicator>& communicator);
+  /// The caller's, if no other was seen.
+  [[nodiscard]] static std::optional<c10::Stream> found();
+
+ private:
+  at::CallbackHandle handle_;
+};
+
+/// Has the op told when the backend's watchdog finds it finished, and its communicator of a timeout
+/// in work.wait(), before the abort that follows. False if the backend has no way to tell.
+bool hearOfResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op);
 
 }  // namespace commlens

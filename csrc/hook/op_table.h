@@ -20,7 +20,16 @@ struct OpSpec {
   std::string_view outputs;
   Whole whole = Whole::kInputs;
   Lane lane = Lane::kCollective;
+  std::string_view space = "c10d";
 };
+
+inline constexpr std::string_view kSymmetricMemory = "symm_mem";
+
+/// One that runs as a kernel on the caller's stream, and does nothing but communicate.
+constexpr OpSpec symmetric(std::string_view variant, std::string_view op, std::string_view inputs,
+                           std::string_view outputs, Whole whole = Whole::kInputs) {
+  return {variant, op, inputs, outputs, whole, Lane::kCollective, kSymmetricMemory};
+}
 
 // clang-format off
 inline constexpr auto kOps = std::to_array<OpSpec>({
@@ -45,6 +54,27 @@ inline constexpr auto kOps = std::to_array<OpSpec>({
   {"send",                             "send",           "tensors",       "tensors",        Whole::kInputs, Lane::kSend},
   {"recv_",                            "recv",           "tensors",       "tensors",        Whole::kInputs, Lane::kRecv},
   {"recv_any_source_",                 "recv",           "tensors",       "tensors",        Whole::kInputs, Lane::kRecv},
+  symmetric("one_shot_all_reduce",              "all_reduce",     "input",       "input"),
+  symmetric("one_shot_all_reduce_out",          "all_reduce",     "input",       "out"),
+  symmetric("one_shot_all_reduce_copy",         "all_reduce",     "local_input", "local_input"),
+  symmetric("one_shot_all_reduce_copy_out",     "all_reduce",     "local_input", "out"),
+  symmetric("two_shot_all_reduce_",             "all_reduce",     "input",       "input"),
+  symmetric("two_shot_all_reduce_out",          "all_reduce",     "input",       "output"),
+  symmetric("multimem_all_reduce_",             "all_reduce",     "input",       "input"),
+  symmetric("multimem_one_shot_all_reduce",     "all_reduce",     "input",       "input"),
+  symmetric("multimem_one_shot_all_reduce_out", "all_reduce",     "input",       "out"),
+  symmetric("multimem_one_shot_reduce_out",     "reduce",         "input",       "out"),
+  symmetric("tile_reduce",                      "reduce",         "in_tile",     "out_tile"),
+  symmetric("multimem_all_gather_out",          "all_gather",     "input",       "out", Whole::kOutputs),
+  symmetric("reduce_scatter_out",               "reduce_scatter", "input",       "output"),
+  symmetric("nccl_reduce_scatter_offset",       "reduce_scatter", "input",       "out"),
+  symmetric("multi_root_tile_reduce",           "reduce_scatter", "in_tiles",    "out_tile"),
+  symmetric("nvshmem_broadcast",                "broadcast",      "input",       "input"),
+  symmetric("nvshmem_all_to_all",               "all_to_all",     "input",       "out", Whole::kLargerSide),
+  symmetric("nccl_all_to_all_nd",               "all_to_all",     "input",       "out", Whole::kLargerSide),
+  symmetric("all_to_all_vdev",                  "all_to_all",     "input",       "out", Whole::kLargerSide),
+  symmetric("all_to_all_vdev_2d",               "all_to_all",     "input",       "out", Whole::kLargerSide),
+  symmetric("all_to_all_vdev_2d_offset",        "all_to_all",     "input",       "out", Whole::kLargerSide),
 });
 // clang-format on
 

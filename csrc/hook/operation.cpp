@@ -24,11 +24,14 @@ std::shared_ptr<const Label> regionFor(const Arguments& arguments, int64_t backw
 
 /// The group and the device settle the route.
 uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op,
-                       std::optional<int64_t> stream) {
+                       std::optional<int64_t> stream, const Exception* exception) {
   record::Fingerprint fingerprint;
   fingerprint.add(launch.context());
   fingerprint.add(static_cast<uint64_t>(async_op) | static_cast<uint64_t>(stream.value_or(0)) << 1);
   arguments.addTo(fingerprint);
+  if (exception != nullptr) {
+    fingerprint.add(exception->hash);
+  }
   return fingerprint.value();
 }
 
@@ -82,7 +85,10 @@ Operation::~Operation() {
                         .step = recorder.steps(),
                         .forward_passes = forwardPasses(),
                         .timing = timing};
-  launch.fingerprint = fingerprintOf(launch, arguments, async_op_, stream);
+  // On the host, a synchronous op is blocked from its launch, in the dispatch or just after it.
+  launch.stage =
+      launch.onHost() && !async_op_ ? record::Stage::kWaited : record::Stage::kDispatching;
+  launch.fingerprint = fingerprintOf(launch, arguments, async_op_, stream, caller.exception);
 
   auto profilers = Span::profilers();
   if (!profilers && dispatch == nullptr && writer.repeat(launch, ticket_)) {
@@ -93,6 +99,11 @@ Operation::~Operation() {
   arguments.describe(route, call);
   call.async_op = async_op_;
   call.stream = stream;
+  call.exception_type = call.exception_site = std::nullopt;
+  if (caller.exception != nullptr) {
+    call.exception_type = caller.exception->type;
+    call.exception_site = caller.exception->site;
+  }
   launch.call = &call;
   ticket_ = writer.begin(launch);
   writer_ = &writer;
@@ -141,6 +152,9 @@ void Operation::endSpan() {
     });
   }
   this->update(update);
+  if (endNs() == 0) {  // as in the record, the first end stands
+    end_ns_.store(update.end_ns.value_or(0), std::memory_order_relaxed);
+  }
   // Only now, so that whoever sees this also finds the event finished.
   succeeded_.store(true, std::memory_order_release);
 }

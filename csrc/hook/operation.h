@@ -39,6 +39,12 @@ class Operation final : public c10::intrusive_ptr_target, public Pooled<Operatio
   [[nodiscard]] bool asyncOp() const { return async_op_; }
   [[nodiscard]] bool anySource() const { return unnumbered_in_ != nullptr; }
   [[nodiscard]] bool succeeded() const { return succeeded_; }
+  /// Only once it has succeeded on the host.
+  [[nodiscard]] int64_t endNs() const { return end_ns_.load(std::memory_order_relaxed); }
+  /// The stage of an op whose dispatch has returned, if no wait for it can be seen.
+  [[nodiscard]] record::Stage unwatchedStage() const {
+    return async_op_ ? record::Stage::kUnknown : record::Stage::kWaited;
+  }
 
   void update(const record::Update& update) noexcept;
   /// `source` is the sender's rank in the group, for an any-source recv.
@@ -54,6 +60,7 @@ class Operation final : public c10::intrusive_ptr_target, public Pooled<Operatio
   std::unique_ptr<Span> span_;
   std::atomic_flag numbered_;  // an any-source recv, whose end two threads may see
   std::atomic<bool> succeeded_ = false;
+  std::atomic<int64_t> end_ns_ = 0;
 };
 
 using OperationPtr = c10::intrusive_ptr<Operation>;

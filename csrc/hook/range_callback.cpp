@@ -9,6 +9,7 @@
 
 #include "hook/dispatch_key.h"
 #include "hook/hook.h"
+#include "hook/phases.h"
 #include "hook/streams.h"
 #include "process/fault.h"
 #include "process/ranges.h"
@@ -17,13 +18,41 @@ namespace commlens {
 namespace {
 
 struct RangeContext final : at::ObserverContext {
+  using Role = OpenRange::Role;
+
   explicit RangeContext(std::string_view name) : range(name) {
-    if (range.computes()) {
+    if (range.role() != Role::kOther && range.role() != Role::kLoader) {
       declareComputing();
+    }
+    switch (range.role()) {
+      case Role::kLoader:
+        phase.emplace(record::Phase::kData);
+        break;
+      case Role::kDdpForward:
+        phase.emplace(record::Phase::kForward);
+        break;
+      case Role::kOptimizer:
+        phase.emplace(record::Phase::kOptimizer);
+        break;
+      case Role::kFsdpForward:
+        beginFsdpForward();
+        break;
+      case Role::kOther:
+        break;
     }
   }
 
+  void close(std::string_view name) const {
+    if (phase) {
+      phase->close();
+    } else if (name == "FSDP::post_forward") {  // the root has no name
+      endFsdpForward();
+    }
+    range.close(name, at::sequence_number::peek());
+  }
+
   OpenRange range;
+  std::optional<OpenPhase> phase;
 };
 
 std::unique_ptr<at::ObserverContext> onRangeStart(const at::RecordFunction& function) {
@@ -36,8 +65,7 @@ void onRangeEnd(const at::RecordFunction& function, at::ObserverContext* context
   if (context != nullptr) {
     contained([&] {
       // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): onRangeStart made it
-      static_cast<RangeContext*>(context)->range.close(function.name(),
-                                                       at::sequence_number::peek());
+      static_cast<RangeContext*>(context)->close(function.name());
     });
   }
 }
@@ -76,8 +104,9 @@ void listenToRanges() {
                 torch::CppFunction::makeFromBoxedFunction<openRange>());
 }
 
-void declareOptimizerStep(uint32_t optimizer) {
+void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes) {
   declareComputing();
+  summariseStep(optimizer, updated_bytes);
   noteOptimizerStep(optimizer, at::sequence_number::peek());
 }
 

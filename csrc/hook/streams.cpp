@@ -1,6 +1,7 @@
 #include "hook/streams.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <unordered_map>
@@ -18,6 +19,10 @@ constexpr size_t kMostSideStreams = 1024;
 
 std::atomic<c10::StreamId> compute_stream = kUnknownStream;
 std::atomic<c10::DeviceIndex> latest_gpu = -1;
+
+// A loader's forked worker opens ranges too, and must leave CUDA alone.
+[[maybe_unused]] const int kForgetsGpuAtFork =
+    pthread_atfork(nullptr, nullptr, [] { latest_gpu = -1; });
 
 /// Guarded by forkSafeMutex<OpsAhead>().
 std::unordered_map<c10::Stream, OpsAhead>& sideStreams() {
@@ -54,15 +59,24 @@ device::Stream nativeHandle(c10::Stream stream) {
   return c10::impl::getDeviceGuardImpl(stream.device_type())->getStreamNativeHandle(stream);
 }
 
-void declareComputing() {
-  // Only a GPU that an op has run on: asking for the current one could make a context.
+std::optional<c10::Stream> streamOfLatestGpu() {
+  // Asking for the current GPU could make a context.
   const c10::DeviceIndex gpu = latest_gpu;
-  compute_stream = gpu < 0 ? kDefaultStream : currentStream({c10::kCUDA, gpu}).id();
+  return gpu < 0 ? std::nullopt : std::optional(currentStream({c10::kCUDA, gpu}));
+}
+
+void declareComputing() {
+  const std::optional<c10::Stream> stream = streamOfLatestGpu();
+  compute_stream = stream ? stream->id() : kDefaultStream;
 }
 
 bool isComputeStream(c10::Stream stream) {
   const c10::StreamId computing = compute_stream;
   return stream.id() == kDefaultStream || stream.id() == computing || computing == kUnknownStream;
+}
+
+device::StreamRole roleOf(c10::Stream stream) {
+  return isComputeStream(stream) ? device::StreamRole::kCompute : device::StreamRole::kSide;
 }
 
 void putOnSideStream(c10::Stream stream, const std::shared_ptr<device::TimedOp>& timed_op) {
@@ -82,13 +96,14 @@ void awaitOps(c10::Stream stream, const OpsAhead& ops) {
   }
   for (const auto& [origin, weak] : ops.by_stream) {
     const auto timed_op = weak.lock();
-    if (!timed_op || timed_op->ended() || timed_op->awaited.test_and_set()) {
+    if (!timed_op || timed_op->ended() || timed_op->awaited) {
       continue;
     }
     device::Timer* timer = timerFor(stream.device_index());
     if (timer == timed_op->timer && timer->canMark(nativeHandle(stream))) {
-      timer->addJoin(timed_op, timer->mark(nativeHandle(stream)));
+      timer->addJoin(timed_op, timer->mark(nativeHandle(stream), device::StreamRole::kCompute));
     }
+    timed_op->awaited = true;
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "device/timer.h"
 
@@ -25,6 +26,9 @@ struct OpsAhead {
 void declareComputing();
 /// The default stream always is one. Until a pass or a step has been seen, so is every other.
 [[nodiscard]] bool isComputeStream(c10::Stream stream);
+[[nodiscard]] device::StreamRole roleOf(c10::Stream stream);
+/// The current stream of the GPU that an op last ran on. Null before any has.
+[[nodiscard]] std::optional<c10::Stream> streamOfLatestGpu();
 
 /// A side stream goes no further until the op has ended.
 void putOnSideStream(c10::Stream stream, const std::shared_ptr<device::TimedOp>& timed_op);

@@ -9,14 +9,14 @@
 
 #include "hook/hook.h"
 #include "process/fork.h"
+#include "process/ranges.h"
 
 namespace commlens {
 namespace {
 
 using Timers = std::map<int, device::Timer*>;
 
-std::atomic<bool> device_timing = false;
-std::atomic<bool> always_timed = false;
+std::atomic<device::Level> timing_level = device::Level::kOff;
 
 /// Guarded by forkSafeMutex<Timers>().
 Timers& timers() {
@@ -38,7 +38,7 @@ Timers currentTimers() {
 }  // namespace
 
 device::Timer* timerFor(int ordinal) {
-  if (!device_timing) {
+  if (timing_level == device::Level::kOff) {
     return nullptr;
   }
   const std::scoped_lock lock(forkSafeMutex<Timers>());
@@ -52,12 +52,14 @@ device::Timer* timerFor(int ordinal) {
   if (timers().empty()) {
     std::atexit(stopDeviceTiming);  // later than CUDA's own handler, so it runs sooner
   }
-  return timers()[ordinal] = new device::Timer(std::move(gpu), always_timed);
+  return timers()[ordinal] = new device::Timer(std::move(gpu), timing_level, stepInLaunch);
 }
 
-void setDeviceTiming(bool on, bool always) {
-  always_timed = always;
-  device_timing = on;
+void setDeviceTiming(device::Level level) {
+  timing_level = level;
+  for (const auto& [ordinal, timer] : currentTimers()) {
+    timer->setLevel(level);
+  }
 }
 
 void settleDevices() {
@@ -67,7 +69,7 @@ void settleDevices() {
 }
 
 void stopDeviceTiming() {
-  device_timing = false;
+  timing_level = device::Level::kOff;
   for (const auto& [ordinal, timer] : currentTimers()) {
     timer->stop();
   }

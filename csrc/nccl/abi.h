@@ -15,6 +15,7 @@ inline constexpr int kP2p = 1 << 2;
 inline constexpr int kProxyOp = 1 << 3;
 inline constexpr int kProxyStep = 1 << 4;
 inline constexpr int kKernelChannel = 1 << 6;
+inline constexpr int kGroupApi = 1 << 8;
 inline constexpr int kCollApi = 1 << 9;
 inline constexpr int kP2pApi = 1 << 10;
 

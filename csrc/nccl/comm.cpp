@@ -11,7 +11,6 @@ namespace {
 
 constexpr int64_t kHostNsPerDriftNs = 10'000;  // 100 ppm
 constexpr int64_t kClockStepNs = 2000;  // the GPU's clock may tick as seldom as once a microsecond
-constexpr size_t kMostCallsKept = 4096;
 
 record::Group fieldsOf(uint64_t id, const char* name, int size) {
   std::ostringstream hex;
@@ -48,21 +47,16 @@ void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
   packed_ = record::packGroup(fields_);
 }
 
-void Comm::noteCall(uint64_t call) {
-  if (calls_without_task_.size() < kMostCallsKept) {
-    calls_without_task_.insert(call);
+void Comm::noteCall(uint64_t group, std::optional<int> broadcast_root, bool captured) {
+  last_call_was_captured_ = captured;
+  if (broadcast_root) {
+    const auto last = std::exchange(last_broadcast_, std::pair(group, *broadcast_root));
+    miscounts_ |= captured || (last && last->first == group && last->second != *broadcast_root);
   }
 }
 
-void Comm::noteTask(uint64_t call, bool captured, bool watched) {
-  calls_without_task_.erase(call);
-  (captured ? replayed_ : ran_eagerly_) = true;
-  ran_unwatched_ |= !watched;
-}
-
-bool Comm::mayBeOutOfStep(uint64_t call) const {
-  return out_of_step_ || ran_unwatched_ || (replayed_ && ran_eagerly_) ||
-         (!calls_without_task_.empty() && *calls_without_task_.begin() < call);
+void Comm::noteTask(bool captured, bool watched) {
+  miscounts_ |= !watched || (captured && !last_call_was_captured_);
 }
 
 /// The proxy sees a time some microseconds after the GPU has noted it, so the least difference seen

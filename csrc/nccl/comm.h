@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
+#include <utility>
 
 #include "process/group.h"
 #include "record/definitions.h"
@@ -36,11 +36,11 @@ class Comm {
   // up to one on the host. If the two fall out of step they stay so, and every later op is given
   // another kernel's times. These three tell what is known to do that.
 
-  /// A call that never becomes a task does, as a broadcast from NCCL 2.29.
-  void noteCall(uint64_t call);
-  /// So does a message to oneself, and a graph's replay where ops have also run eagerly.
-  void noteTask(uint64_t call, bool captured, bool watched);
-  [[nodiscard]] bool mayBeOutOfStep(uint64_t call) const;
+  /// A broadcast does if it is captured, or shares its `group` with one from another root.
+  void noteCall(uint64_t group, std::optional<int> broadcast_root, bool captured);
+  /// So does a message to oneself, and a graph's replay after an eager op has followed the capture.
+  void noteTask(bool captured, bool watched);
+  [[nodiscard]] bool mayBeOutOfStep() const { return out_of_step_ || miscounts_; }
   /// A time was from before its op had been queued.
   [[nodiscard]] bool isOutOfStep() const { return out_of_step_; }
 
@@ -57,10 +57,9 @@ class Comm {
   Group counters_;
   int64_t offset_ns_ = 0;
   std::optional<int64_t> observed_ns_;
-  std::set<uint64_t> calls_without_task_;
-  bool ran_eagerly_ = false;
-  bool replayed_ = false;
-  bool ran_unwatched_ = false;
+  std::optional<std::pair<uint64_t, int>> last_broadcast_;  // its group and its root
+  bool last_call_was_captured_ = false;
+  bool miscounts_ = false;
   bool out_of_step_ = false;
 };
 

@@ -10,7 +10,7 @@ namespace commlens::nccl {
 /// What NCCL keeps for one of its events. It is a number and not an address, because NCCL never
 /// says when it is done with one: a graph's replays use theirs for good. Zero is none.
 struct Handle {
-  enum class Type : uint8_t { kNone, kComm, kCall, kTask, kChannel, kLink, kStep };
+  enum class Type : uint8_t { kNone, kComm, kCall, kTask, kChannel, kLink, kStep, kGroup };
 
   uint64_t id = 0;
   Type type = Type::kNone;

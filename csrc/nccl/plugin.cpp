@@ -13,7 +13,7 @@ namespace commlens::nccl {
 namespace {
 
 constexpr int kKernelEvents =
-    abi::kCollApi | abi::kP2pApi | abi::kColl | abi::kP2p | abi::kKernelChannel;
+    abi::kGroupApi | abi::kCollApi | abi::kP2pApi | abi::kColl | abi::kP2p | abi::kKernelChannel;
 constexpr int kProxyEvents = abi::kProxyOp | abi::kProxyStep;
 
 constexpr int kInvalidUsage = 5;  // an ncclResult_t

@@ -13,8 +13,7 @@ using record::Status;
 Run::Run(std::shared_ptr<Comm> comm, record::Ticket event, bool owns_event)
     : comm_(std::move(comm)), event_(event), owns_event_(owns_event), queued_ns_(record::nowNs()) {}
 
-void Run::add(const Task& task, uint64_t call) {
-  call_ = call_ == 0 ? call : std::min(call_, call);
+void Run::add(const Task& task) {
   unstopped_ += task.channels;
   body_.channels = std::max(body_.channels, static_cast<uint16_t>(task.channels));
   if (task.call.bytes > largest_bytes_) {
@@ -67,8 +66,8 @@ void Run::abandon() {
 
 void Run::write(Status status, bool doubtful) {
   record::Writer& writer = Recorder::get().writer();
-  writer.annotate(note_, event_.number, status, body_, doubtful || comm_->mayBeOutOfStep(call_));
-  if (owns_event_ && (status != Status::kPending || comm_->mayBeOutOfStep(call_))) {
+  writer.annotate(note_, event_.number, status, body_, doubtful || comm_->mayBeOutOfStep());
+  if (owns_event_ && (status != Status::kPending || comm_->mayBeOutOfStep())) {
     // Readers take the outcome from the note. This lets the event go at the wrap, and makes it a
     // plain launch should it outlive the note.
     writer.update(event_, {.status = Status::kOk});

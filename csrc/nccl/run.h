@@ -21,7 +21,7 @@ class Run {
   [[nodiscard]] uint64_t number() const { return event_.number; }
 
   /// Another can come when all before it have finished: NCCL spreads a large op over kernels.
-  void add(const Task& task, uint64_t call);
+  void add(const Task& task);
   void startChannel(uint8_t channel, uint64_t gpu_ns);
   void stopChannel(uint8_t channel, uint64_t gpu_ns);
   /// A later op has ended. If no channel of this one is running, NCCL has left some unreported.
@@ -41,7 +41,6 @@ class Run {
   record::Ticket note_;
   record::KernelBody body_{};
   int64_t largest_bytes_ = -1;
-  uint64_t call_ = 0;
   int unstopped_ = 0;
   std::array<uint16_t, kMaxChannels> running_{};
   uint64_t first_gpu_ns_ = UINT64_MAX;

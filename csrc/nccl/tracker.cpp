@@ -6,6 +6,20 @@
 
 namespace commlens::nccl {
 
+namespace {
+
+template <typename Api>
+std::optional<int> broadcastRoot(const Api& api) {
+  if constexpr (requires { api.root; }) {
+    if (opOf(api.function) == "broadcast") {
+      return api.root;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
 using Type = Handle::Type;
 
 // At random, since a proxy is also shown other processes' handles, and pids repeat in containers.
@@ -38,7 +52,7 @@ void Tracker::close(Handle comm) {
 }
 
 template <typename Api>
-Handle Tracker::startCall(Handle comm, const Api& api) {
+Handle Tracker::startCall(Handle comm, Handle group, const Api& api) {
   const auto found = comms_.find(comm.id);
   if (found == comms_.end()) {
     return {};
@@ -47,9 +61,7 @@ Handle Tracker::startCall(Handle comm, const Api& api) {
                                               bytesOf(api.count, api.datatype), api.captured),
                   .captured = api.captured};
   api.captured ? captured_calls_.add(++last_id_, call) : calls_.add(++last_id_, call);
-  if (!api.captured) {
-    call.request->comm().noteCall(last_id_);
-  }
+  found->second->noteCall(group.id, broadcastRoot(api), api.captured);
   return {.id = last_id_, .type = Type::kCall};
 }
 
@@ -62,13 +74,13 @@ Handle Tracker::startTask(Handle parent, const Fields& fields) {
   }
   Comm& comm = call->request->comm();
   const Task task(fields, comm);
-  comm.noteTask(parent.id, call->captured, /*watched=*/task.channels > 0);
+  comm.noteTask(call->captured, /*watched=*/task.channels > 0);
   const auto run = task.channels > 0 ? call->request->runFor(task, ++call->runs) : nullptr;
   calls_.erase(parent.id);
   if (!run) {
     return {};
   }
-  run->add(task, parent.id);
+  run->add(task);
   tasks_.add(++last_id_, {.run = run, .unstarted = task.channels, .unstopped = task.channels});
   std::deque<uint64_t>& order = task_order_[&comm];
   if (order.size() == kMostTasks) {
@@ -101,10 +113,12 @@ Handle Tracker::startLink(Handle parent, const abi::ProxyOp& op) {
 Handle Tracker::start(Handle comm, const abi::Descriptor& descriptor) {
   const Handle parent = Handle::from(descriptor.parent);
   switch (descriptor.kind) {
+    case abi::kGroupApi:
+      return {.id = ++last_id_, .type = Type::kGroup};
     case abi::kCollApi:
-      return startCall(comm, descriptor.coll_api);
+      return startCall(comm, parent, descriptor.coll_api);
     case abi::kP2pApi:
-      return startCall(comm, descriptor.p2p_api);
+      return startCall(comm, parent, descriptor.p2p_api);
     case abi::kColl:
       return startTask(parent, descriptor.coll);
     case abi::kP2p:

@@ -42,7 +42,7 @@ class Tracker {
   };
 
   template <typename Api>
-  Handle startCall(Handle comm, const Api& api);
+  Handle startCall(Handle comm, Handle group, const Api& api);
   template <typename Fields>
   Handle startTask(Handle parent, const Fields& fields);
   Handle startChannel(Handle parent, const abi::KernelChannel& channel);

@@ -55,6 +55,8 @@ thread_local OptimizerThread optimizer_thread;
 std::atomic<uint64_t> rounds = 0;
 std::atomic<uint64_t> op_rounds = 0;
 std::atomic<uint32_t> forward_passes = 0;
+std::atomic<bool> uses_ddp = false;
+Allowance phase_allowance;
 Allowance pass_allowance;
 Allowance module_allowance;
 Allowance collection_allowance;
@@ -97,24 +99,29 @@ void endOptimizerStep(std::string_view name, record::RangeBody body, uint64_t au
   }
 }
 
-}  // namespace
-
-OpenRange::Role OpenRange::roleOf(std::string_view name) {
+OpenRange::Role roleOfRange(std::string_view name) {
+  using Role = OpenRange::Role;
   if (name.starts_with(kOptimizerPrefix)) {
     return Role::kOptimizer;
   }
-  if (name.starts_with(kDdpPrefix) || name.starts_with(kFsdpPrefix)) {
-    return Role::kForward;
+  if (name.starts_with(kDdpPrefix)) {
+    return Role::kDdpForward;
+  }
+  if (name.starts_with(kFsdpPrefix)) {
+    return Role::kFsdpForward;
   }
   return name.starts_with(kLoaderPrefix) ? Role::kLoader : Role::kOther;
 }
 
+}  // namespace
+
 OpenRange::OpenRange(std::string_view name)
-    : role_(roleOf(name)), thread_(gettid()), start_ns_(record::nowNs()) {
+    : role_(roleOfRange(name)), thread_(gettid()), start_ns_(record::nowNs()) {
   if (role_ == Role::kOptimizer) {
     ++optimizer_thread.open_steps;
-  } else if (role_ == Role::kForward) {
+  } else if (role_ == Role::kDdpForward || role_ == Role::kFsdpForward) {
     ++forward_passes;
+    uses_ddp = uses_ddp || role_ == Role::kDdpForward;
   } else if (const auto pass = noteRangeStart(name)) {
     keepIfLong(pass->name, {.start_ns = pass->start_ns, .end_ns = start_ns_, .thread = thread_},
                module_allowance);
@@ -146,6 +153,28 @@ void noteCollection(int64_t start_ns, int64_t end_ns) {
 
 [[gnu::hot]] uint32_t forwardPasses() {
   return forward_passes.load(std::memory_order_relaxed);
+}
+
+bool usesDdp() {
+  return uses_ddp;
+}
+
+uint64_t stepInLaunch() {
+  constexpr uint64_t kOpsAsAStep = 256;
+  const Recorder& recorder = Recorder::get();
+  // As readers count them. Setting a model up can count as one forward pass.
+  for (const uint64_t steps : {recorder.steps(), rounds > 1 ? rounds.load() : op_rounds.load()}) {
+    if (steps > 0) {
+      return steps;
+    }
+  }
+  const record::Writer* writer = recorder.writerIfMade();
+  return writer != nullptr ? writer->events() / kOpsAsAStep : 0;
+}
+
+bool mayKeepPhase() {
+  const record::Writer* writer = activeWriter();
+  return writer != nullptr && phase_allowance.take(rangesEarned(*writer, record::nowNs()));
 }
 
 void noteOptimizerStep(uint32_t optimizer, uint64_t autograd_nodes) {

@@ -13,15 +13,10 @@ class OpenRange {
   /// `autograd_nodes` is how many the calling thread has made, which only a forward pass raises.
   void close(std::string_view name, uint64_t autograd_nodes) const;
 
-  [[nodiscard]] bool computes() const {
-    return role_ == Role::kForward || role_ == Role::kOptimizer;
-  }
+  enum class Role : uint8_t { kOptimizer, kLoader, kDdpForward, kFsdpForward, kOther };
+  [[nodiscard]] Role role() const { return role_; }
 
  private:
-  enum class Role : uint8_t { kOptimizer, kLoader, kForward, kOther };
-
-  static Role roleOf(std::string_view name);
-
   Role role_;
   int32_t thread_;
   int64_t start_ns_;
@@ -32,6 +27,15 @@ void noteCollection(int64_t start_ns, int64_t end_ns);
 
 /// How many DDP or FSDP has begun. It tells one microbatch's buckets from the next one's.
 [[nodiscard]] uint32_t forwardPasses();
+
+[[nodiscard]] bool usesDdp();
+
+/// The number of the step whose ops are being launched, which is the same on all ranks that run the
+/// same program. A job without steps gets one for every 256 ops.
+[[nodiscard]] uint64_t stepInLaunch();
+
+/// Whether the record has room for another phase, without a loop of them pushing its events out.
+[[nodiscard]] bool mayKeepPhase();
 
 /// Says which optimizer has just stepped on this thread. In compiled code, which opens no range,
 /// this is all that is heard of the step.

@@ -71,6 +71,14 @@ void Recorder::setEnabled(bool enabled) {
   }
 }
 
+void Recorder::noteUnseen(uint32_t bits) {
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  unseen_ |= bits;
+  if (record::Writer* writer = writer_) {
+    writer->markUnseen(unseen_);
+  }
+}
+
 int64_t Recorder::rank() const {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
   return world_.rank;
@@ -85,6 +93,7 @@ int64_t Recorder::rank() const {
     record::Writer& writer = *makeWriter().release();
     writer.markSteps(steps(), std::nullopt);
     writer.markPause(pause_);
+    writer.markUnseen(unseen_);
     writer_ = &writer;
     if (writer.storage().recordFd() >= 0) {
       startKeeper(writer);

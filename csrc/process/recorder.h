@@ -40,6 +40,9 @@ class Recorder {
   [[nodiscard]] bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
   void setEnabled(bool enabled);
 
+  /// Adds to the header's `unseen`, also of a record that is made later.
+  void noteUnseen(uint32_t bits);
+
   /// Makes the record on the first call: in memory if the directory can't hold it.
   record::Writer& writer();
   /// Null before the first op, or call that makes a group.
@@ -67,6 +70,7 @@ class Recorder {
   std::atomic<record::Keeper*> keeper_ = nullptr;
   record::Heartbeat* heartbeat_ = nullptr;
   record::Pause pause_ = record::Pause::kNever;
+  uint32_t unseen_ = 0;
   Settings settings_;
   record::World world_;
   std::string file_name_;

@@ -121,6 +121,25 @@ class Callers {
   size_t frames_ = 0;
 };
 
+[[gnu::noinline]] const Exception* findException() {
+  thread_local StackReader reader(Memory::Access::kPeek);
+  thread_local Exception exception;
+  auto found = reader.exception();
+  if (!found) {
+    return nullptr;
+  }
+  const Lines& lines = found->second;
+  auto line =
+      std::ranges::find_if(lines, [](const Line& each) { return !isPlumbing(each.in->code.file); });
+  line = line != lines.end() ? line : lines.begin();
+  exception = {.type = std::move(found->first)};
+  if (line != lines.end()) {
+    exception.site = line->in->code.file + ":" + std::to_string(line->number);
+  }
+  exception.hash = std::hash<std::string>{}(exception.type + exception.site.value_or(""));
+  return &exception;
+}
+
 }  // namespace
 
 [[gnu::hot, gnu::flatten]] Caller findPythonCaller(int64_t backward) {
@@ -128,6 +147,7 @@ class Callers {
   const KnownCaller& known = callers.find(backward);
   return {.site = known.site ? &*known.site : nullptr,
           .stack = known.stack.hash() != 0 ? &known.stack : nullptr,
+          .exception = handlesException() ? findException() : nullptr,
           .blocking_p2p = known.blocking_p2p};
 }
 

@@ -13,6 +13,7 @@
 #elif COMMLENS_PYTHON <= 313
 #include <internal/pycore_frame.h>
 #else
+#include <internal/pycore_frame.h>
 #include <internal/pycore_interpframe.h>
 #endif
 
@@ -126,12 +127,54 @@ bool walk(const PyThreadState& thread, const Follow& follow, const Visit& visit)
   return innermost.has_value();
 }
 
+const PyThreadState* ownThread() {
+  // Once it is shutting down, the interpreter frees the frames of other threads.
+  return Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+}
+
 template <typename Visit>
 void walkOwn(const Visit& visit) {
-  // Once it is shutting down, the interpreter frees the frames of other threads.
-  if (const auto* thread = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr) {
+  if (const PyThreadState* thread = ownThread()) {
     walk(*thread, [](const auto* address) { return address; }, visit);
   }
+}
+
+/// Each running generator has an item of its own.
+const PyBaseExceptionObject* handledException() {
+  const PyThreadState* thread = ownThread();
+  for (const auto* item = thread != nullptr ? thread->exc_info : nullptr; item != nullptr;
+       item = item->previous_item) {
+    if (item->exc_value != nullptr && item->exc_value != Py_None) {
+      return reinterpret_cast<const PyBaseExceptionObject*>(item->exc_value);
+    }
+  }
+  return nullptr;
+}
+
+/// Where a traceback's frame was when the exception passed through it.
+std::optional<Position> positionIn(Memory& memory, const PyTracebackObject& entry) {
+  alignas(Frame) std::array<std::byte, sizeof(Frame)> copy{};
+#if COMMLENS_PYTHON == 310
+  const void* address = entry.tb_frame;
+#else
+  const void* address = nullptr;
+  if (!load(memory, &entry.tb_frame->f_frame, address)) {
+    return std::nullopt;
+  }
+#endif
+  if (!load(memory, address, copy, sizeof(Frame) - sizeof(void*))) {
+    return std::nullopt;
+  }
+  Position position = positionOf(*reinterpret_cast<const Frame*>(copy.data()));
+  position.instruction = std::max(entry.tb_lasti, 0);  // in bytes
+#if COMMLENS_PYTHON == 310
+  position.instruction /= 2;
+#else
+  position.instruction +=
+      reinterpret_cast<uintptr_t>(position.code) + offsetof(PyCodeObject, co_code_adaptive);
+#endif
+  position.generation = generationOf(position.code).load(std::memory_order_relaxed);
+  return position;
 }
 
 #if COMMLENS_PYTHON == 310
@@ -242,6 +285,35 @@ Positions ownPositions() {
   return positions;
 }
 
+[[gnu::hot]] bool handlesException() {
+  return handledException() != nullptr;
+}
+
+std::optional<Raised> ownException(Memory& memory) {
+  const PyBaseExceptionObject* exception = handledException();
+  if (exception == nullptr || PyExceptionInstance_Check(exception) == 0) {
+    return std::nullopt;
+  }
+  Raised raised{
+      .type = std::string(
+          std::string_view(exception->ob_base.ob_type->tp_name).substr(0, record::kMaxTextBytes))};
+  memory.refresh();
+  PyTracebackObject entry;
+  // A traceback runs from the outermost frame inwards, and a recursion error's is long.
+  size_t steps = 0;
+  for (const void* address = exception->traceback;
+       address != nullptr && ++steps < 16 * kMostFrames && load(memory, address, entry) &&
+       entry.ob_base.ob_type == &PyTraceBack_Type;
+       address = entry.tb_next) {
+    if (const std::optional<Position> position = positionIn(memory, entry)) {
+      raised.positions.push_back(*position);
+    }
+  }
+  std::ranges::reverse(raised.positions);
+  raised.positions.resize(std::min(raised.positions.size(), kMostFrames));
+  return raised;
+}
+
 std::vector<Thread> peekThreads(Memory& memory) {
   std::vector<Thread> threads;
   PyThreadState thread;
@@ -333,6 +405,12 @@ uint64_t hashOwnPositions() {
 }
 Positions ownPositions() {
   return {};
+}
+bool handlesException() {
+  return false;
+}
+std::optional<Raised> ownException(Memory& /*memory*/) {
+  return std::nullopt;
 }
 std::vector<Thread> peekThreads(Memory& /*memory*/) {
   return {};

@@ -35,6 +35,15 @@ using Positions = std::vector<Position>;  // the innermost first
 [[nodiscard]] uint64_t hashOwnPositions();
 [[nodiscard]] Positions ownPositions();
 
+/// The exception that the calling thread is handling, in an `except`, a `finally` or an `__exit__`.
+struct Raised {
+  std::string type;
+  Positions positions;  // of its traceback
+};
+[[nodiscard]] bool handlesException();
+/// Other threads may be changing the exception, so it needs Memory::Access::kPeek.
+[[nodiscard]] std::optional<Raised> ownException(Memory& memory);
+
 struct Thread {
   const void* state;
   int32_t id;  // the kernel's

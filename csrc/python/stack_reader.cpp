@@ -31,6 +31,15 @@ std::optional<Lines> StackReader::peek(Thread thread) {
   return std::nullopt;
 }
 
+std::optional<std::pair<std::string, Lines>> StackReader::exception() {
+  const uint64_t freed = codesFreed();
+  std::optional<Raised> raised = ownException(memory_);
+  if (!raised) {
+    return std::nullopt;
+  }
+  return std::pair(std::move(raised->type), linesOf(raised->positions, freed).value_or(Lines{}));
+}
+
 bool StackReader::peekAgain(Thread thread, SeenStack& seen) {
   for (int tries = 0; tries < kTries; ++tries) {
     const uint64_t freed = codesFreed();

@@ -44,6 +44,8 @@ class StackReader {
 
   // These need Memory::Access::kPeek.
   [[nodiscard]] std::vector<Thread> threads() { return peekThreads(memory_); }
+  /// The type and the traceback of what the calling thread is handling.
+  [[nodiscard]] std::optional<std::pair<std::string, Lines>> exception();
   /// Null if the stack changed under each of a few tries.
   [[nodiscard]] std::optional<Lines> peek(Thread thread);
   /// The same, at the cost of only the frames that have changed.

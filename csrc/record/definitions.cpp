@@ -38,7 +38,9 @@ Shared::Shared(std::string packed)
 [[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
   const bool with_lists = detail == Detail::kFull && call.shapes_known;
-  packer.array(call.stream ? 17 : 12 + (with_lists ? 4 : 0));
+  const bool with_stream = call.stream || call.exception_type;
+  packer.array(12 + (with_lists || with_stream ? 4 : 0) + (with_stream ? 1 : 0) +
+               (call.exception_type ? 2 : 0));
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
               call.async_op, call.peer, call.tag, call.root, call.bytes,
               static_cast<uint8_t>(call.origin));
@@ -46,12 +48,15 @@ Shared::Shared(std::string packed)
     packShapes(packer, call.input_shapes);
     packShapes(packer, call.output_shapes);
     packer.each(call.input_splits, call.output_splits);
-  } else if (call.stream) {
+  } else if (with_stream) {
     constexpr std::optional<int64_t> kNil;
     packer.each(kNil, kNil, kNil, kNil);
   }
-  if (call.stream) {
+  if (with_stream) {
     packer.each(call.stream);
+  }
+  if (call.exception_type) {
+    packer.each(call.exception_type, call.exception_site);
   }
 }
 

@@ -36,6 +36,9 @@ struct Call {
   std::optional<std::vector<int64_t>> input_splits;
   std::optional<std::vector<int64_t>> output_splits;
   std::optional<int64_t> stream;  // torch's id of the GPU stream that was current
+  // What the calling thread was handling: its type, and the line that raised it.
+  std::optional<std::string_view> exception_type;
+  std::optional<std::string_view> exception_site;
 };
 
 struct Group {

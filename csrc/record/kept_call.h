@@ -8,10 +8,11 @@
 
 namespace commlens::record {
 
-/// A Call with its own copy of all that it views.
+/// A Call with its own copy of all that it views, for ops that repeat it later.
 class KeptCall {
  public:
   explicit KeptCall(Call call) : call_(std::move(call)) {
+    call_.exception_type = call_.exception_site = std::nullopt;
     for (std::string_view* text : {&call_.op, &call_.variant, &call_.backend, &call_.device}) {
       *text = texts_.emplace_back(*text);
     }

@@ -12,7 +12,7 @@ namespace commlens::record {
 
 static_assert(std::endian::native == std::endian::little);
 
-inline constexpr uint32_t kFormatVersion = 2;
+inline constexpr uint32_t kFormatVersion = 3;
 inline constexpr std::array<char, 16> kMagic = {'\x89', 'C', 'O',  'M',  'M',    'L', 'E',
                                                 'N',    'S', '\r', '\n', '\x1a', '\n'};
 inline constexpr size_t kHeaderBytes = 4096;
@@ -61,8 +61,9 @@ struct Header {
   // The keeper fills these in for a process that ends without marking its exit.
   int64_t ended_after_ns;
   int64_t ended_before_ns;
-  int32_t signal;  // that killed it
-  std::array<char, 60> reserved;
+  int32_t signal;   // that killed it
+  uint32_t unseen;  // a bit for each way of communicating that is in use and isn't recorded
+  std::array<char, 56> reserved;
   std::array<char, kHeaderBytes - 256> identity;
 };
 static_assert(sizeof(Header) == kHeaderBytes);
@@ -78,9 +79,12 @@ enum class Kind : uint8_t {
   kLink,
 };
 /// What a cell of kind kMark holds. A reader passes over those that it doesn't know.
-enum class Mark : uint8_t { kSteps, kRange, kSamples, kSetUp };
+enum class Mark : uint8_t { kSteps, kRange, kSamples, kSetUp, kPhase, kSummary };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
+/// How far the caller has got with an op. kUnknown is for one whose waits can't be seen.
+enum class Stage : uint8_t { kUnknown, kDispatching, kUnwaited, kWaited };
+enum class Phase : uint8_t { kData, kForward, kBackward, kOptimizer };
 enum class Moment : uint8_t { kStart, kEnd, kBlockedStart, kBlockedEnd };
 
 /// A run of bits in a cell's stamp.
@@ -114,6 +118,9 @@ inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a mark
 inline constexpr Bits kMarkBits{8, 4};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
+// These two share an event's `call`. The largest record has fewer than 2^29 cells.
+inline constexpr Bits kCallBits{0, 30};
+inline constexpr Bits kStageBits{30, 2};
 
 constexpr Bits hasMomentBit(Moment moment) {
   return {8 + static_cast<int>(moment), 1};
@@ -136,6 +143,14 @@ struct EventBody {
   uint32_t step;
   std::array<uint32_t, 4> moment_low;
   std::array<uint16_t, 4> moment_high;
+
+  [[nodiscard]] int64_t ns(Moment moment) const {
+    const auto index = static_cast<size_t>(moment);
+    const uint64_t offset = uint64_t{moment_high[index]} << 32 | moment_low[index];
+    return launch_ns + static_cast<int64_t>(offset >= kMicrosecondsFlag
+                                                ? (offset - kMicrosecondsFlag) * 1000
+                                                : offset);
+  }
 };
 
 struct DefinitionBody {
@@ -166,6 +181,30 @@ struct RangeBody {
   uint64_t op_round;   // and how many an op, for a job that does without autograd
   uint32_t optimizer;  // tells optimizers apart
   uint32_t reserved;
+};
+
+/// A part of a step, written when it has ended. The number counts them.
+struct PhaseBody {
+  int64_t start_ns;
+  int64_t end_ns;
+  int64_t device_start_ns;  // these two are on the compute stream, or 0
+  int64_t device_end_ns;
+  int32_t thread;  // the kernel's id
+  uint32_t step;   // how many times an optimizer had stepped before
+  Phase phase;
+  bool implied;  // torch doesn't name it, so it is all that lies between its neighbours
+  std::array<char, 6> reserved;
+};
+
+/// An optimizer's step, and sums from the start of the run until then. The number counts them.
+struct SummaryBody {
+  int64_t end_ns;         // on the compute stream, if that is known
+  int64_t updated_bytes;  // of the parameters that had a gradient, or -1
+  uint32_t optimizer;
+  uint32_t events;  // its low half
+  int64_t bytes;
+  int64_t reduced_bytes;  // of all-reduces, reduce-scatters and reduces
+  int64_t blocked_ns;     // or -1 if this step's waits were not timed
 };
 
 /// Runs of samples in which a thread's stack stayed the same. The cell's number is the first one's
@@ -240,6 +279,8 @@ struct Cell {
     ContinuationBody continuation;
     StepsBody steps;
     RangeBody range;
+    PhaseBody phase;
+    SummaryBody summary;
     SamplesBody samples;
     SetUpBody set_up;
     TotalBody total;

@@ -122,7 +122,7 @@ void Ring::evict(Cell& cell) {
     release(cell.range.name);
   }
   if (kKindBits.get<Kind>(stamp) == Kind::kEvent) {
-    release(cell.event.call);
+    release(kCallBits.get<uint32_t>(cell.event.call));
     if (kStatusBits.get<Status>(stamp) == Status::kFailed) {
       release(cell.event.outcome);
     }

@@ -15,12 +15,6 @@ bool isTimed(uint64_t stamp) {
          hasMomentBit(Moment::kEnd).get<bool>(stamp);
 }
 
-uint64_t offsetNs(const EventBody& event, Moment moment) {
-  const auto index = static_cast<size_t>(moment);
-  const uint64_t offset = uint64_t{event.moment_high[index]} << 32 | event.moment_low[index];
-  return offset >= kMicrosecondsFlag ? (offset - kMicrosecondsFlag) * 1000 : offset;
-}
-
 }  // namespace
 
 Totals::Cells::iterator Totals::find(const Call& call, const Shared* group) {
@@ -53,9 +47,8 @@ void recount(TotalBody& total, const EventBody& event, uint64_t before, uint64_t
     publish(total.failed, failed ? total.failed + 1 : total.failed - 1);
   }
   if (isTimed(after) && !isTimed(before)) {
-    const uint64_t start_ns = offsetNs(event, Moment::kStart);
-    publish(total.duration_ns,
-            total.duration_ns + std::max(offsetNs(event, Moment::kEnd), start_ns) - start_ns);
+    const int64_t duration_ns = event.ns(Moment::kEnd) - event.ns(Moment::kStart);
+    publish(total.duration_ns, total.duration_ns + std::max<int64_t>(duration_ns, 0));
     publish(total.timed, total.timed + 1);
   }
 }

@@ -53,7 +53,8 @@ Ticket Writer::begin(const Launch& launch) {
       .fingerprint = launch.fingerprint,
       .bytes = launch.call->bytes,
       .total = totals_.cellFor(*launch.call, launch.group, [&] { return useShared(launch.group); }),
-      .async_op = launch.call->async_op};
+      .async_op = launch.call->async_op,
+      .reduces = launch.call->op.find("reduce") != std::string_view::npos};
   // The event's cell comes first, so that the cursor frees its definitions before it meets them.
   const uint32_t index = ring_.claim();
   call.definition = useCall(launch);
@@ -83,10 +84,12 @@ Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call
   ring_.noteChange(call.total);
   publish(total.events, total.events + 1);
   publish(total.bytes, total.bytes + call.bytes);
+  bytes_ += call.bytes;
+  reduced_bytes_ += call.reduces ? call.bytes : 0;
 
   Cell& cell = ring_[index];
   cell.event = {.launch_ns = launch.launch_ns,
-                .call = call.definition,
+                .call = static_cast<uint32_t>(kStageBits.with(call.definition, launch.stage)),
                 .outcome = launch.forward_passes,
                 .seq = static_cast<uint32_t>(launch.seq.value_or(0)),
                 .step = static_cast<uint32_t>(launch.step),
@@ -199,6 +202,9 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   if (update.let_go) {
     stamp = kFollowedBit.with(stamp, false);
   }
+  if (update.stage && kStageBits.get<Stage>(event.call) != Stage::kWaited) {
+    publish(event.call, static_cast<uint32_t>(kStageBits.with(event.call, *update.stage)));
+  }
   if (update.timing) {
     stamp = kTimingBits.with(stamp, *update.timing);
   }
@@ -209,6 +215,18 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   publish(cell->stamp, stamp);
   ring_.noteChange(ticket.total);
   recount(ring_[ticket.total].total, event, before, stamp);
+  countBlocked(event, before, stamp);
+}
+
+/// Waits that overlap, as those for DDP's buckets do, count once.
+void Writer::countBlocked(const EventBody& event, uint64_t before, uint64_t after) {
+  constexpr uint64_t kBoth =
+      hasMomentBit(Moment::kBlockedStart).mask() | hasMomentBit(Moment::kBlockedEnd).mask();
+  if ((after & kBoth) == kBoth && (before & kBoth) != kBoth) {
+    const int64_t from_ns = std::max(event.ns(Moment::kBlockedStart), blocked_until_ns_);
+    blocked_until_ns_ = std::max(event.ns(Moment::kBlockedEnd), from_ns);
+    blocked_ns_ += blocked_until_ns_ - from_ns;
+  }
 }
 
 /// Takes a failure back. This is the only time that announced bytes change, and a reader can tell
@@ -331,6 +349,37 @@ void Writer::addRange(std::string_view name, RangeBody body) {
   publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, ranges_++), Mark::kRange));
 }
 
+void Writer::addPhase(const PhaseBody& body) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  Cell& cell = ring_[ring_.claim()];
+  cell.phase = body;
+  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, phases_++), Mark::kPhase));
+}
+
+void Writer::sumLaunches(SummaryBody& body) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  body.events = static_cast<uint32_t>(ring_.header().events);
+  body.bytes = bytes_;
+  body.reduced_bytes = reduced_bytes_;
+}
+
+void Writer::addSummary(uint64_t step, SummaryBody body) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  body.blocked_ns = body.blocked_ns < 0 ? -1 : blocked_ns_;
+  Cell& cell = ring_[ring_.claim()];
+  cell.summary = body;
+  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, step), Mark::kSummary));
+}
+
 void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
                         int64_t period_ns) {
   if (abandoned_) {
@@ -351,6 +400,12 @@ void Writer::markPause(Pause pause) {
 void Writer::markSampling(Sampling sampling) {
   if (!abandoned_) {
     publish(ring_.header().sampling, sampling);
+  }
+}
+
+void Writer::markUnseen(uint32_t unseen) {
+  if (!abandoned_) {
+    publish(ring_.header().unseen, unseen);
   }
 }
 

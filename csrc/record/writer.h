@@ -39,6 +39,7 @@ struct Launch {
   uint64_t step = 0;
   uint32_t forward_passes = kNoCell;
   Timing timing = Timing::kLaunch;
+  Stage stage = Stage::kUnknown;
   uint64_t fingerprint = 0;  // of the call and the context; 0 for none
 
   /// Stands for all that is packed beside the call.
@@ -61,6 +62,7 @@ struct Update {
   std::optional<Status> status;
   std::string_view error;  // goes with Status::kFailed
   std::optional<Timing> timing;
+  std::optional<Stage> stage;       // kWaited stands
   std::optional<int64_t> ready_ns;  // given once, if the op then had to queue; for noteReady()
   std::optional<int64_t> start_ns;
   std::optional<int64_t> end_ns;
@@ -116,6 +118,12 @@ class Writer {
   /// Fills in the `name`.
   void addRange(std::string_view name, RangeBody body);
 
+  void addPhase(const PhaseBody& body);
+  /// Fills in the sums of the ops that have been launched.
+  void sumLaunches(SummaryBody& body);
+  /// Fills in the time blocked so far, unless that is -1.
+  void addSummary(uint64_t step, SummaryBody body);
+
   /// As SampleLog::add(). `period_ns` is the mean time between two looks.
   void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
                   int64_t period_ns);
@@ -130,6 +138,7 @@ class Writer {
   void prepare() { ring_.prepare(); }
   void markPause(Pause pause);
   void markSampling(Sampling sampling);
+  void markUnseen(uint32_t unseen);
   void markExit(int32_t exit_code);
   [[nodiscard]] bool hasExited() const {
     return std::atomic_ref(ring_.header().state) == ProcessState::kExited;
@@ -149,6 +158,7 @@ class Writer {
     uint32_t definition = 0;
     uint32_t total = 0;
     bool async_op = false;
+    bool reduces = false;
   };
 
   /// The event takes over a use of the call's definition.
@@ -159,6 +169,7 @@ class Writer {
   /// For a cell that is about to change.
   Cell* find(Ticket ticket, Kind kind);
   void reopen(Cell& cell);
+  void countBlocked(const EventBody& event, uint64_t before, uint64_t after);
   template <typename Fill>
   void writeNote(Ticket& note, uint64_t stamp, Status status, const Fill& fill);
 
@@ -175,6 +186,11 @@ class Writer {
   Ticket steps_;
   uint64_t ranges_ = 0;
   uint64_t set_ups_ = 0;
+  uint64_t phases_ = 0;
+  int64_t bytes_ = 0;
+  int64_t reduced_bytes_ = 0;
+  int64_t blocked_ns_ = 0;
+  int64_t blocked_until_ns_ = 0;
   Totals totals_;
   std::array<KnownCall, 1024> recent_;  // by fingerprint
 };

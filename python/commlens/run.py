@@ -16,6 +16,7 @@ from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError
 from commlens.readers.bench_file import read_bench
 from commlens.readers.progress import showing_progress
+from commlens.readers.record_steps import read_phases, read_summaries
 from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
 from commlens.workers import Cluster, Threads, Workers
@@ -57,6 +58,16 @@ class Run:
     def ranges(self) -> pl.DataFrame:
         """The ranges that torch and the job named with `record_function`, as they ended."""
         return self._tables.ranges()
+
+    @property
+    def phases(self) -> pl.DataFrame:
+        """When each rank loaded a batch, and ran its forward, backward and optimizer."""
+        return self._tables.from_images(read_phases)
+
+    @property
+    def optimizer_steps(self) -> pl.DataFrame:
+        """What each step of an optimizer updated, and what was communicated since the last."""
+        return self._tables.from_images(read_summaries)
 
     @property
     def progress(self) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """The same jobs give the same events under Gloo, MPI and NCCL."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import commlens
 from commlens.workloads.world import all_gather_flat
@@ -14,7 +16,6 @@ from support import every_op
 from support.ranks import wait_until
 
 MS = 1_000_000
-real_only = pytest.mark.parametrize("backend", ["gloo", "mpi", "nccl"], indirect=True)
 hosts_only = pytest.mark.parametrize("backend", ["gloo", "mpi"], indirect=True)
 
 
@@ -95,7 +96,6 @@ def test_a_refused_op_fails_and_takes_no_number(backend):
     ]
 
 
-@real_only
 @pytest.mark.parametrize("how", ["sync", "async", "recv"])
 def test_an_op_lasts_until_its_late_peer_has_come(backend, how, tmp_path):
     def exchange(rank):
@@ -121,7 +121,6 @@ def test_an_op_lasts_until_its_late_peer_has_come(backend, how, tmp_path):
     assert early.blocked_end_ns - early.blocked_start_ns >= 200 * MS
 
 
-@real_only
 def test_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(backend):
     def job(rank):
         work = dist.all_reduce(backend.ones(4), async_op=True)
@@ -136,7 +135,6 @@ def test_an_async_op_ends_when_it_completes_not_when_it_is_waited_for(backend):
         assert event.blocked_start_ns is None
 
 
-@real_only
 def test_a_subgroup_has_global_ranks(backend):
     def job(rank):
         group = dist.new_group([0, 2], group_desc="ends")
@@ -173,7 +171,6 @@ def test_any_source_recvs_get_their_real_sources(backend):
         assert [event.seq for event in events if event.peer == sender] == list(range(1, 101))
 
 
-@real_only
 def test_ddp_gives_bit_identical_weights(backend):
     def job(rank):
         torch.manual_seed(0)
@@ -192,3 +189,49 @@ def test_ddp_gives_bit_identical_weights(backend):
     assert [(event.bytes, event.status) for event in buckets] == [(33 * 32 * 4, "ok")] * 3
     assert [event.future_taken for event in events] == [event in buckets for event in events]
     assert {event.timing for event in buckets} <= backend.collective_timings
+    assert all(event.waited for event in events)
+
+
+def test_the_record_says_whether_a_work_was_ever_waited_for(backend):
+    def job(rank):
+        works = [dist.all_reduce(backend.ones(4), async_op=True) for _ in range(4)]
+        dist.all_reduce(backend.ones(4))
+        wait_until(lambda: all(event.status == "ok" for event in backend.events()))
+        works[0].wait()
+        wait_until(works[1].is_completed)
+        works[2].get_future().wait()
+        return [(event.waited, event.dispatching) for event in backend.events()]
+
+    assert backend.run(job)[0] == [(waited, False) for waited in (True, True, None, False, True)]
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_ddps_wait_for_a_late_rank_is_seen(backend, checkpoints, tmp_path):
+    class Model(torch.nn.Sequential):
+        def forward(self, values):
+            first, middle, last = self
+            if checkpoints:  # its bucket is launched in a backward pass of its own
+                return last(checkpoint(middle, first(values), use_reentrant=True))
+            return last(middle(first(values)))
+
+    def job(rank):
+        model = Model(*(torch.nn.Linear(32, 32) for _ in range(3))).to(backend.device)
+        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
+        for step in range(3):  # DDP rebuilds its buckets in the second
+            loss, known = model(backend.ones(4, 32)).sum(), len(backend.events())
+            if step == 2 and rank == 1:
+                wait_until((tmp_path / "blocked").exists)
+                time.sleep(0.2)
+            elif step == 2:
+                threading.Thread(target=signal_once_blocked, args=[known]).start()
+            loss.backward()
+        return backend.events()[known:]
+
+    def signal_once_blocked(known):
+        wait_until(lambda: any(event.blocked_start_ns for event in commlens.events()[known:]))
+        (tmp_path / "blocked").touch()
+
+    buckets, late = backend.run(job)
+    assert len(buckets) == 3 and all(event.waited for event in buckets + late)
+    assert buckets[0].blocked_start_ns + 200 * MS <= late[0].launch_ns + MS
+    assert late[0].launch_ns - MS <= buckets[0].blocked_end_ns == buckets[0].end_ns

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. Two ranks can share one."""
+"""What only NCCL can show, on a GPU that is real or emulated. Two ranks can share one."""
 
 import time
 from datetime import timedelta
@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import commlens
 from commlens.capture import live
+from support import emulator
 from support.ranks import wait_until
 
 MS = 1_000_000
@@ -41,7 +42,7 @@ ENDINGS = {
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_stuck_op_is_pending_until_it_has_failed(nccl, ending):
     def job(rank):
-        group = dist.new_group(timeout=timedelta(seconds=15))
+        group = dist.new_group(timeout=timedelta(seconds=4 if ending == "watchdog" else 60))
         tensor = connected(group)
         if rank == 1:
             return None
@@ -70,6 +71,9 @@ def test_coalesced_ops_share_their_times(nccl, async_ops):
         return nccl.events()[1:]
 
     for first, second in nccl.run(job):
+        if nccl.name == "nccl2":  # whether it holds a batch's collectives back isn't known
+            assert (first.timing, second.timing) == ("launch", "launch")
+            continue
         assert first.timing in (nccl.message_timings if async_ops else {"device"})
         assert first.start_ns == second.start_ns < first.end_ns == second.end_ns
 
@@ -88,8 +92,7 @@ def test_a_captured_op_is_a_launch_and_the_plugin_sees_its_replays(nccl, env):
         wait_until(lambda: all(event.status == "ok" for event in commlens.events()))
         return value, commlens.events()[1:]
 
-    # After an eager op, NCCL's kernel times can't be trusted for a replay.
-    replays = [("graph", "launch", 2**20)] * 4 if env else []
+    replays = [("graph", "kernel", 2**20)] * 4 if env else []
     for value, events in nccl.run(job, env=env):
         assert value == 32
         fields = [(event.origin, event.timing, event.bytes) for event in events]
@@ -127,6 +130,9 @@ def test_work_goes_on_and_can_be_captured_while_an_op_is_stuck(nccl, tmp_path):
 
 
 def test_the_profiler_counts_device_time_once(nccl):
+    if emulator.is_present():
+        pytest.skip("the emulated GPU has no CUPTI")
+
     def job(rank):
         tensor = connected()
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
@@ -228,3 +234,21 @@ def test_the_proxy_says_which_peer_stopped(nccl):
         return set(stalled)
 
     assert nccl.run(job, env={"COMMLENS_NCCL_PLUGIN": "proxy"})[0] == {(1, 1, True)}
+
+
+def test_a_host_that_waits_in_its_first_message_to_a_peer_names_that_peer(nccl, tmp_path):
+    def job(rank):
+        tensor = connected()
+        if rank == 1:
+            wait_until(lambda: commlens.load(tmp_path).events["dispatching"].any())
+            found = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+        exchange = dist.P2POp(dist.irecv if rank else dist.isend, tensor, 1 - rank)
+        for work in dist.batch_isend_irecv([exchange]):
+            work.wait()
+        after = [(event.status, event.dispatching) for event in nccl.events()]
+        return after, [(each.kind, each.ranks, each.waiting) for each in found] if rank else None
+
+    pytest.importorskip("polars")
+    (after, _), (_, findings) = nccl.run(job, env={"COMMLENS_DIR": tmp_path})
+    assert findings == [("missing", (1,), (0,))]
+    assert after == [("ok", False)] * 2

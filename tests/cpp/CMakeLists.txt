@@ -11,14 +11,6 @@ target_include_directories(googletest SYSTEM PUBLIC "${COMMLENS_GOOGLETEST_DIR}/
 target_include_directories(googletest PRIVATE "${COMMLENS_GOOGLETEST_DIR}/googletest")
 target_compile_options(googletest PRIVATE -O0 -w)
 
-add_library(simulated_gpu SHARED ../simulation/gpu.cpp)
-set_target_properties(simulated_gpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
-
-add_library(simulated_torch MODULE ../simulation/torch_backend.cpp ../simulation/nccl.cpp)
-target_compile_options(simulated_torch PRIVATE -O0)
-target_link_libraries(simulated_torch PRIVATE
-  simulated_gpu torch_headers "${COMMLENS_TORCH_CPU}" "${COMMLENS_C10}")
-
 # clang-tidy would check a file once for each target that has it.
 if(CMAKE_EXPORT_COMPILE_COMMANDS)
   set(core_sources)
@@ -27,23 +19,23 @@ else()
 endif()
 
 # What needs no torch can be built whole under each sanitizer.
-function(add_core_test name sanitizers)
+function(add_core_test name sanitizers driver)
   add_executable(${name}
-    writer_test.cpp timer_test.cpp plugin_test.cpp sampler_pace_test.cpp ../simulation/nccl.cpp
+    writer_test.cpp timer_test.cpp plugin_test.cpp sampler_pace_test.cpp
     ${core_sources})
   target_compile_options(${name} PRIVATE
     -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
     $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan -Wno-subobject-linkage>) # the fence is for other processes
   target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
-  target_link_libraries(${name} PRIVATE simulated_gpu googletest Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(${name} PRIVATE ${driver} googletest Threads::Threads ${CMAKE_DL_LIBS})
   # Older sanitizer runtimes crash where the kernel randomises more address bits than they expect.
   add_test(NAME ${name} COMMAND setarch -R $<TARGET_FILE:${name}>)
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
     set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   endif()
 endfunction()
-add_core_test(core_asan_ubsan address,undefined)
-add_core_test(core_tsan thread)
+add_core_test(core_asan_ubsan address,undefined emulated_driver)
+add_core_test(core_tsan thread emulated_driver_tsan)
 set_target_properties(core_tsan PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(backend_test backend_test.cpp)
@@ -83,4 +75,4 @@ if(nccl IN_LIST COMMLENS_TEST_BACKENDS)
   target_link_options(backend_test PRIVATE LINKER:--allow-shlib-undefined)
 endif()
 
-add_custom_target(cpp_tests DEPENDS backend_test core_asan_ubsan core_tsan simulated_torch)
+add_custom_target(cpp_tests DEPENDS backend_test core_asan_ubsan core_tsan)

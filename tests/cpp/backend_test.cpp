@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "backends.h"
+#include "hook/forwarding_work.h"
 #include "hook/nccl_backend.h"
 #include "process/recorder.h"
 #include "record_view.h"
@@ -77,7 +78,7 @@ class BackendTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     install();
-    setDeviceTiming(true);
+    setDeviceTiming(device::Level::kGroups);
     world_ = join(GetParam());
   }
   void TearDown() override {
@@ -103,6 +104,8 @@ class BackendTest : public testing::TestWithParam<std::string> {
     return variable("MEETING_PLACE") + "/launched";
   }
 
+  void synchronize() const { world_.synchronize(); }
+
   std::vector<Row> profileToEnd(const std::function<void()>& job) const {
     return profile([&] {
       job();
@@ -114,7 +117,7 @@ class BackendTest : public testing::TestWithParam<std::string> {
   World world_;
 };
 
-TEST(AbortHookTest, ABackendThatAbortsItselfFailsItsCommunicator) {
+TEST(OtherBackendTest, ABackendThatAbortsItselfFailsItsCommunicator) {
   struct {
     void registerAbortHook(int64_t /*id*/, std::function<void()> added) { hook = std::move(added); }
     std::function<void()> hook;
@@ -236,6 +239,59 @@ TEST_P(BackendTest, ARowEndsWhenTheOpTimesOut) {
   group().barrier()->wait();
 }
 
+/// As torchcomms' wrapper, it calls itself nccl, and its future is complete at the launch.
+class WrapperBackend : public c10d::Backend {
+ public:
+  explicit WrapperBackend(c10::intrusive_ptr<c10d::Backend> inner)
+      : c10d::Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
+  // NOLINTNEXTLINE(readability-const-return-type): as the base class has it
+  const std::string getBackendName() const override { return "nccl"; }
+  WorkPtr allreduce(std::vector<at::Tensor>& tensors,
+                    const c10d::AllreduceOptions& options) override {
+    struct Work : ForwardingWork {
+      using ForwardingWork::ForwardingWork;
+      FuturePtr getFuture() override {
+        const c10::Device gpu = result().front().device();
+        auto future = c10::make_intrusive<c10::ivalue::Future>(
+            c10::ListType::create(c10::TensorType::get()), std::vector{gpu});
+        future->markCompleted(result());
+        return future;
+      }
+    };
+    return c10::make_intrusive<Work>(inner_->allreduce(tensors, options));
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> inner_;
+};
+
+TEST_P(BackendTest, AnotherLibrarysFutureIsNotTakenForTheEnd) {
+  if (GetParam() != "nccl") {
+    GTEST_SKIP() << "only NCCL's futures complete before their ops";
+  }
+  const auto wrapped = groupAround(c10::make_intrusive<WrapperBackend>(group().getDefaultBackend()),
+                                   c10d::ProcessGroup::CUSTOM, c10::kCUDA);
+  const auto last_status = [] {
+    settleDevices();
+    return statusOf(record::RecordView(Recorder::get().writer()).all(record::Kind::kEvent).back());
+  };
+  const std::filesystem::path looked = signal().concat("-and-looked");
+  allReduce(group(), ones({4}))->wait();  // NCCL connects at its first op
+  while (rank() == 1 && !std::filesystem::exists(looked)) {
+    std::this_thread::sleep_for(1ms);
+  }
+  const auto work = allReduce(*wrapped, ones({4}));
+  EXPECT_TRUE(work->getFuture()->completed());
+  if (rank() == 0) {
+    std::this_thread::sleep_for(100ms);
+    EXPECT_EQ(last_status(), record::Status::kPending);
+    std::filesystem::create_directory(looked);
+  }
+  work->wait();
+  synchronize();
+  EXPECT_EQ(last_status(), record::Status::kOk);
+}
+
 INSTANTIATE_TEST_SUITE_P(Real, BackendTest, testing::Values("gloo", "mpi", "nccl"),
                          [](const auto& info) { return info.param; });
 
@@ -262,6 +318,24 @@ TEST(OtherBackendTest, ItsOpsAreLaunchesAndItsWorkIsLeftAlone) {
   EXPECT_EQ(record::kTimingBits.get<record::Timing>(event.stamp), record::Timing::kLaunch);
   EXPECT_EQ(statusOf(event), record::Status::kOk);
   EXPECT_FALSE(has(event, record::Moment::kStart) || has(event, record::Moment::kEnd));
+}
+
+TEST(OtherBackendTest, AGroupThatIsDroppedWhileItIsAskedIsNotDestroyedByTheAsker) {
+  struct Backend : WorklessBackend {
+    c10d::ErrorType getError() override {
+      group.reset();
+      return c10d::ErrorType::SUCCESS;
+    }
+    ProcessGroupPtr group;
+  };
+  auto backend = c10::make_intrusive<Backend>();
+  backend->group = groupAround(backend, c10d::ProcessGroup::CUSTOM, c10::kCUDA);
+  const c10::weak_intrusive_ptr<c10d::ProcessGroup> group(backend->group);
+  const auto communicator = communicatorOf(backend->group);
+  communicator->probe();
+  EXPECT_FALSE(backend->group || group.expired());
+  communicator->retire();
+  EXPECT_TRUE(group.expired());
 }
 
 }  // namespace

@@ -6,7 +6,8 @@
 
 #include <thread>
 
-#include "../simulation/nccl.h"
+#include "../emulator/communicator.h"
+#include "../emulator/device.h"
 #include "process/fault.h"
 #include "process/recorder.h"
 #include "record_view.h"
@@ -25,19 +26,22 @@ TEST(PluginTest, CommunicatorsOnManyThreads) {
   constexpr size_t kThreads = 3;
   constexpr size_t kOps = 200;
   offer(/*proxy_detail=*/true);
+  emulator::controls().duration_ns = 5000;
   {
     std::vector<std::jthread> threads;
     threads.reserve(kThreads);
     for (size_t index = 0; index < kThreads; ++index) {
       threads.emplace_back([] {
-        simulation::Comm comm(&ncclProfiler_v5, 0, 2);
-        void* stream = simulation::newStream();
+        const auto comm = std::make_shared<emulator::Communicator>("world", 0, 2, 0, /*alone=*/true,
+                                                                   &ncclProfiler_v5);
+        void* stream = emulator::newStream();
         for (size_t count = 0; count < kOps; ++count) {
-          simulation::Comm::Plan plan;
-          comm.call(plan, {.function = "AllReduce", .floats = count + 1});
-          comm.launch(plan, stream, 5000, false);
+          emulator::Call call{.api = {.function = "AllReduce", .count = count + 1},
+                              .combine = [](const auto& inputs) { return inputs.front(); }};
+          comm->proxy()->announce(call.api, comm->proxy()->beginGroup());
+          comm->launch({call}, stream);
         }
-        comm.drain();
+        comm->finish();
       });
     }
   }

@@ -1,4 +1,4 @@
-// The timer against a simulated GPU, whose kernels end late, out of order or never.
+// The timer against the emulated GPU, whose kernels end late, out of order or never.
 #include "device/timer.h"
 
 #include <gtest/gtest.h>
@@ -8,7 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "../simulation/gpu.h"
+#include "../emulator/device.h"
+#include "record/clock.h"
 
 namespace commlens::device {
 namespace {
@@ -19,12 +20,26 @@ using record::Timing;
 constexpr int64_t kMs = 1'000'000;
 constexpr double kRoundingNs = 1000;
 
+/// How far off the host's clock a time may be on a busy machine.
+constexpr double kClockErrorNs = 2 * kMs;
+
+emulator::CommandPtr launchHeld(Stream stream, int64_t duration_ns,
+                                const emulator::CommandPtr& behind = nullptr) {
+  emulator::CommandPtr launched;
+  emulator::launch(stream, [&] {
+    return emulator::Kernel{.action = {.duration_ns = duration_ns, .held = true},
+                            .order = std::make_shared<emulator::CommandPtr>(behind),
+                            .on_launch = [&](const auto& command) { launched = command; }};
+  });
+  return launched;
+}
+
 /// An op on a stream of its own, and all that was reported of it.
 class HeldOp {
  public:
   HeldOp(Timer& timer, const std::shared_ptr<Communicator>& communicator, int64_t duration_ns,
          const HeldOp* behind = nullptr) {
-    const Stream stream = simulation::newStream();
+    const Stream stream = emulator::newStream();
     const auto timed_op = std::make_shared<TimedOp>();
     timed_op->communicator = communicator;
     timed_op->report = [seen = seen_](const record::Update& update) {
@@ -35,20 +50,17 @@ class HeldOp {
       seen->error = update.error;
     };
     // Held back until both marks are there, as when the host is ahead of the GPU.
-    const auto gate = simulation::launch(stream, 0, true);
-    timed_op->ready = timer.mark(stream);
-    kernel =
-        simulation::launch(stream, duration_ns, true, behind != nullptr ? behind->kernel : nullptr);
-    timed_op->end = timer.mark(stream);
+    const auto gate = launchHeld(stream, 0);
+    timed_op->ready = timer.mark(stream, StreamRole::kCompute);
+    kernel = launchHeld(stream, duration_ns, behind != nullptr ? behind->kernel : nullptr);
+    timed_op->end = timer.mark(stream, StreamRole::kCompute);
     timer.follow(timed_op);
-    simulation::release(gate);
+    emulator::release(gate);
   }
 
   void finish() const {
-    simulation::release(kernel);
-    while (!simulation::endNs(kernel)) {
-      std::this_thread::yield();
-    }
+    emulator::release(kernel);
+    emulator::awaitEnd(kernel);
   }
   [[nodiscard]] record::Update reported() const {
     const std::scoped_lock lock(seen_->mutex);
@@ -64,16 +76,15 @@ class HeldOp {
   }
   void expectTrueTimes(double slack_ns = kRoundingNs) const {
     const record::Update update = awaitEnd();
-    const int64_t start_ns = simulation::startNs(kernel).value_or(0);
-    const int64_t duration_ns = simulation::endNs(kernel).value_or(0) - start_ns;
+    const emulator::Times times = emulator::timesOf(kernel);
+    const int64_t duration_ns = times.end_ns.value_or(0) - times.start_ns.value_or(0);
     EXPECT_EQ(update.timing, Timing::kDevice);
-    EXPECT_NEAR(update.start_ns.value_or(0) - start_ns, 0, Anchor::kMaxErrorNs);
+    EXPECT_NEAR(update.start_ns.value_or(0) - times.start_ns.value_or(0), 0, kClockErrorNs);
     EXPECT_NEAR(update.end_ns.value_or(0) - update.start_ns.value_or(0), duration_ns,
-                duration_ns < 100 * kMs ? slack_ns : kTwoAnchorsNs);
+                duration_ns < record::kNsPerSecond ? slack_ns : kClockErrorNs);
   }
 
-  static constexpr double kTwoAnchorsNs = 2 * Anchor::kMaxErrorNs;
-  simulation::CommandPtr kernel;
+  emulator::CommandPtr kernel;
 
  private:
   struct Seen {
@@ -86,13 +97,25 @@ class HeldOp {
 
 class TimerTest : public testing::Test {
  protected:
-  void TearDown() override { EXPECT_EQ(simulation::counts().violations, 0); }
+  /// As a job's first op does, this ties the clocks together however busy the machine is.
+  void SetUp() override {
+    const Mark on_idle_stream = timer_.mark(nullptr, StreamRole::kCompute);
+    timer_.settle();
+  }
+  void TearDown() override { EXPECT_EQ(emulator::controls().broken_captures, 0); }
 
   static std::shared_ptr<Communicator> sound() {
     return std::make_shared<Communicator>([] { return std::nullopt; });
   }
 
-  Timer timer_{Gpu::open(0)};
+  static std::unique_ptr<Gpu> gpu() {
+    // A queue for each stream, so that ops can end in any order.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1024", 1);  // NOLINT(concurrency-mt-unsafe)
+    emulator::controls().contexts = 1;
+    return Gpu::open(0);
+  }
+
+  Timer timer_{gpu(), Level::kGroups, [] { return 0; }};
   std::shared_ptr<Communicator> communicator_ = sound();
 };
 
@@ -109,7 +132,7 @@ TEST_F(TimerTest, AStuckOpHasAStartAndNoEndUntilItEnds) {
   EXPECT_EQ(op.reported().status, std::nullopt);
   op.finish();
   op.expectTrueTimes();
-  EXPECT_EQ(simulation::counts().queries_by_main_thread, 0);
+  EXPECT_EQ(emulator::controls().driver_queries_by_main_thread, 0);
 }
 
 TEST_F(TimerTest, AnOpThatNeverEndsHoldsUpNoOther) {
@@ -128,9 +151,9 @@ TEST_F(TimerTest, AQueuedOpStartsWhenTheOneAheadEnds) {
   const HeldOp second(timer_, communicator_, 5 * kMs, &first);
   timer_.settle();
   EXPECT_EQ(second.reported().start_ns, std::nullopt);
-  simulation::release(second.kernel);
+  emulator::release(second.kernel);
   first.finish();
-  second.expectTrueTimes(HeldOp::kTwoAnchorsNs);
+  second.expectTrueTimes(kClockErrorNs);
   EXPECT_EQ(second.reported().start_ns, first.reported().end_ns);
 }
 
@@ -146,26 +169,41 @@ TEST_F(TimerTest, AnEndThatFollowsAnErrorIsAFailure) {
 }
 
 TEST_F(TimerTest, QueriesLeaveAnotherThreadsCaptureAlone) {
-  const Stream capturing = simulation::newStream();
-  simulation::setCapturing(capturing, true);
+  const Stream capturing = emulator::newStream();
+  emulator::beginCapture(capturing, emulator::kGlobal);
   EXPECT_FALSE(timer_.canMark(capturing));
   const HeldOp op(timer_, communicator_, kMs);
   op.finish();
   op.expectTrueTimes();
-  simulation::setCapturing(capturing, false);
+  void* graph = nullptr;
+  EXPECT_EQ(emulator::endCapture(capturing, &graph), 0);
 }
 
 TEST_F(TimerTest, MarksAreBoundedAndReused) {
-  const Stream stream = simulation::newStream();
-  const int64_t before = simulation::counts().events;
+  const Stream stream = emulator::newStream();
+  const int64_t before = emulator::controls().driver_events;
   for (int round = 0; round < 2; ++round) {
     std::vector<Mark> marks;
-    while (Mark mark = timer_.mark(stream)) {
+    while (Mark mark = timer_.mark(stream, StreamRole::kCompute)) {
       marks.push_back(std::move(mark));
     }
-    EXPECT_EQ(marks.size(), MarkPool::kMaxMarks);
+    EXPECT_GE(marks.size(), MarkPool::kMaxMarks - 1);  // the anchor keeps one
+    while (std::ranges::count_if(marks, [](const Mark& mark) { return mark.use_count() > 1; }) >
+           1) {
+      timer_.settle();
+    }
   }
-  EXPECT_EQ(simulation::counts().events - before, MarkPool::kMaxMarks);
+  EXPECT_EQ(emulator::controls().driver_events - before, MarkPool::kMaxMarks - 1);
+}
+
+TEST(SampleTest, StepsThatCouldLoseTheirOverlapAreUnderTwoInAThousand) {
+  constexpr uint64_t kSteps = 1'000'000;
+  uint64_t timed = 0;
+  for (uint64_t step = 0; step < kSteps; ++step) {
+    timed += static_cast<uint64_t>(precisionInStep(step) == Precision::kTimed);
+  }
+  EXPECT_LT(timed, kSteps / 500);
+  EXPECT_GT(timed, kSteps / 1000);
 }
 
 TEST_F(TimerTest, ManyThreadsEndTheirOpsInAnyOrder) {

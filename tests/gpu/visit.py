@@ -20,9 +20,6 @@ ROOT = Path(__file__).parents[2]
 STAGE_LIMIT_S = 450
 PLUGIN = {"COMMLENS_NCCL_PLUGIN": "1"}
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-COMMLENS = [sys.executable, "-m", "commlens"]
-TWO_HOSTS = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
-TWO_HOSTS += ["--local-addr", "127.0.0.1", "--no-python", ROOT / "tests/gpu/own-host"]
 
 
 def stages(backend, results):
@@ -39,9 +36,6 @@ def stages(backend, results):
     def benchmark(part):
         return part, [sys.executable, ROOT / "benchmarks/gpu.py", backend, part], {}, 200
 
-    job = results / "job"
-    script = [*TWO_HOSTS, sys.executable, ROOT / "examples/accelerate_script.py"]
-    workload = ["--backend", backend, "--json"]
     native = ["make", "test-backend-cpp", f"BACKENDS={backend}", f"PYTHON={sys.executable}"]
     return {
         "training": [
@@ -58,12 +52,8 @@ def stages(backend, results):
         "events": [tests("events", "tests/backends/test_events.py", "-k", backend)],
         "failures": [tests("failures", "tests/backends/test_nccl.py")],
         "native": [("native", native, {}, STAGE_LIMIT_S)],
-        "commands": [
-            ("doctor", [*COMMLENS, "doctor", "--backend", backend], {}, 100),
-            ("job", [*COMMLENS, "run", "-o", job, "--", *script], {}, 100),
-            ("replay", [*TWO_HOSTS, *COMMLENS, "replay", job, *workload], {}, 100),
-            ("bench", [*TWO_HOSTS, *COMMLENS, "bench", "-e", "4M", *workload], {}, 100),
-        ],
+        "jobs": [tests("jobs", "tests/nccl/test_jobs.py")],
+        "commands": [tests("commands", "tests/nccl/test_commands.py")],
     }
 
 

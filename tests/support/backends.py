@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support import cli, ranks, simulation
+from support import cli, ranks
 
 
 class Gloo:
@@ -93,7 +93,7 @@ class Nccl(Gloo):
 
     def require(self):
         if not (dist.is_nccl_available() and torch.cuda.device_count()):
-            pytest.skip("there is no GPU; `make test-gpu` is for a machine that has one")
+            pytest.skip("there is no GPU; `make test-nccl` emulates one")
 
     def join(self, rank, size, directory):
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -101,31 +101,20 @@ class Nccl(Gloo):
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
         torch.cuda.set_device(rank % torch.cuda.device_count())
         store = f"file://{directory}/store"
-        dist.init_process_group("nccl", store, rank=rank, world_size=size, timeout=self.timeout)
+        dist.init_process_group(self.name, store, rank=rank, world_size=size, timeout=self.timeout)
 
     def synchronize(self):
         torch.cuda.synchronize()
 
 
-class SimulatedNccl(Nccl):
-    """Its ranks exchange nothing."""
-
-    lacks = Nccl.lacks | {"reduce_", "gather_", "scatter_", "barrier", "alltoall_base_"}
-    lacks |= {"allgather_into_tensor_coalesced_", "reduce_scatter_"}
-    lacks |= {"_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"}
+class Nccl2(Nccl):
+    name = "nccl2"
+    collective_timings = frozenset({"device", "observed"})
 
     def require(self):
-        simulation.require()
-
-    def join(self, rank, size, directory):
-        Gloo.join(self, rank, size, directory)
-        simulation.attach()
-
-    def ones(self, *shape, dtype=None):
-        return simulation.ones(*shape, dtype=dtype)
-
-    def synchronize(self):
-        simulation.synchronize()
+        super().require()
+        if not hasattr(dist, "ProcessGroupNCCL2"):
+            pytest.skip("this torch has no nccl2")
 
 
-BACKENDS = {"gloo": Gloo(), "mpi": Mpi(), "nccl": Nccl(), "simulated": SimulatedNccl()}
+BACKENDS = {"gloo": Gloo(), "mpi": Mpi(), "nccl": Nccl(), "nccl2": Nccl2()}

@@ -42,12 +42,12 @@ def pickled(job):
     return buffer.getvalue()
 
 
-def join_world(rank, size, meeting_place, timeout_s=60):
+def join_world(rank, size, meeting_place, timeout_s=60, backend="gloo"):
     import torch.distributed as dist
 
     timeout = datetime.timedelta(seconds=timeout_s)
     dist.init_process_group(
-        "gloo", f"file://{meeting_place}", rank=rank, world_size=size, timeout=timeout
+        backend, f"file://{meeting_place}", rank=rank, world_size=size, timeout=timeout
     )
 
 

@@ -70,6 +70,13 @@ thread.join()
 for index in range(50):  # code objects that take each other's address
     compiled("\n" * index + "def function(): probe()", f"/größe/日本😀{index % 2}.py")()
 
+try:
+    compiled("def function(inner):\n probe()\n inner()\n probe()", "/raises.py")(
+        compiled("def function(): 1 / 0", "/plumbing/fails.py")
+    )
+except ZeroDivisionError:
+    next(generator())
+
 ran = threading.Event()
 _thread.start_new_thread(
     compiled("def function(): record(library.probe_op()); ran.set()", "/plumbing/t"),

@@ -23,7 +23,11 @@ extern "C" void probe_setup(const char* directory, const char* plumbing, const c
 /// Records an op from this thread's stack.
 extern "C" void probe_op() {
   const commlens::Caller caller = commlens::python::findPythonCaller(commlens::kNoBackward);
-  const commlens::record::Call call{.op = "barrier"};
+  commlens::record::Call call{.op = "barrier"};
+  if (caller.exception != nullptr) {
+    call.exception_type = caller.exception->type;
+    call.exception_site = caller.exception->site;
+  }
   Recorder::get().writer().begin({.call = &call,
                                   .site = packedOf(caller.site),
                                   .stack = caller.stack,

@@ -191,8 +191,20 @@ def test_format_version_2_still_opens():
     )
     assert report.slowdowns[0].ranks == (1,)
     assert report.slowdowns[0].causes[0].function == "__getitem__"
+    assert report.steps.estimated and run.events["waited"].is_null().all() and run.phases.is_empty()
     set_up = read_record(
         open_record(next((ROOT / "tests/fixtures/format-2").glob("rank-1.*")))
     ).set_up
     assert (set_up.last.op, len(set_up.groups)) == ("destroy_process_group", 1)
     assert len(run.ranges.filter(name="augment", rank=1)) == 12
+
+
+def test_format_version_3_still_opens():
+    """Of DDP on the emulated GPU."""
+    run = opened_whole(3)
+    report = run.report()
+    assert (report.slowdowns[0].ranks, report.steps.estimated) == ((1,), False)
+    assert any(each.endswith("CUDA graphs") for each in report.warnings)
+    backward = run.phases.filter(rank=1, phase="backward")
+    assert len(backward) == 6 and (backward["device_end_ns"] > backward["end_ns"]).any()
+    assert run.optimizer_steps["updated_bytes"].to_list() == [288] * 12

@@ -83,6 +83,8 @@ def test_stacks_are_those_that_python_itself_gives(build, version, tmp_path):
     assert [event.stack for event in events] == [stack[:256] for stack in stacks]
     sites = [stack[1].rpartition(" ")[0] if stack[1:] else None for stack in stacks]
     assert [event.site for event in events] == [event.user_site for event in events] == sites
+    handled = [(each.exception_type, each.exception_site) for each in events if each.exception_type]
+    assert handled == [("ZeroDivisionError", "/raises.py:3")]
 
 
 def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):

@@ -22,6 +22,7 @@ from commlens.capture import (
     set_up,
     settings,
     threads,
+    unseen,
 )
 from commlens.errors import warn
 
@@ -35,6 +36,8 @@ def attach(extension: Any) -> None:
     watcher = groups.watch(extension)
     nccl_plugin.offer(extension)
     optimizers.watch(extension)
+    unseen.watch(extension)
+    _watch_backward(extension)
     _guard_profiler_stop(extension)
     _mark_hard_exits(extension)
     _settle_forked_workers(extension)
@@ -93,6 +96,14 @@ class _BuiltinWrapper:
 
     def __reduce__(self) -> str:
         return str(self.__qualname__)
+
+
+def _watch_backward(extension: Any) -> None:
+    """Every backward pass goes through this object, also Megatron's, which skips `backward()`."""
+    variable: Any = torch.autograd.Variable
+    run_backward = extension.watched_backward(variable._execution_engine.run_backward)
+    fields = {"run_backward": staticmethod(run_backward)}
+    variable._execution_engine = type("Engine", (torch._C._ImperativeEngine,), fields)()
 
 
 def _guard_profiler_stop(extension: Any) -> None:

@@ -2,19 +2,19 @@
 
 import atexit
 import functools
-import weakref
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as native
 
-from commlens.capture import settings
+from commlens.capture import settings, stream_waits
 from commlens.errors import warn
 
 
 def configure(extension: Any) -> None:
-    wanted = settings.device_timing()
-    extension.set_device_timing(wanted and _prepare(extension), settings.always_timed())
+    level = settings.device_timing()
+    is_possible = level and torch.version.cuda and _prepare(extension)
+    extension.set_device_timing(level if is_possible else settings.DeviceTiming.OFF)
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def _prepare(extension: Any) -> bool:
         return False
     _watch_batches(extension)
     _watch_shutdown(extension)
-    _watch_stream_waits(extension)
+    stream_waits.watch(extension)
     for kind in (native.ProcessGroup, *_family(native.Backend)):
         if "abort" in vars(kind):
             _watch_abort(extension, kind)
@@ -66,31 +66,6 @@ def _watch_shutdown(extension: Any) -> None:
             extension.declare_shutdown(self)
 
     group.shutdown = shutdown
-
-
-def _watch_stream_waits(extension: Any) -> None:
-    """`Stream.wait_stream`, `wait_event` and `record_event` all come down to these two."""
-    event: Any = torch.cuda.Event
-    record_on, wait_on = event.record, event.wait
-    awaiters: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-    @functools.wraps(record_on)
-    def record(self: Any, stream: Any = None) -> Any:
-        stream = torch.cuda.current_stream() if stream is None else stream
-        result = record_on(self, stream)
-        if not torch.compiler.is_compiling():
-            awaiters[self] = extension.awaiter_for(stream.stream_id, stream.device_index)
-        return result
-
-    @functools.wraps(wait_on)
-    def wait(self: Any, stream: Any = None) -> Any:
-        stream = torch.cuda.current_stream() if stream is None else stream
-        eager = not torch.compiler.is_compiling() and isinstance(stream, torch.Stream)
-        if eager and (awaiter := awaiters.get(self)):
-            awaiter(stream.stream_id, stream.device_index)
-        return wait_on(self, stream)
-
-    event.record, event.wait = record, wait
 
 
 def _watch_batches(extension: Any) -> None:

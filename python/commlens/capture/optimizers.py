@@ -7,6 +7,7 @@ run. The hook hears it because the object that was there before is destroyed.
 
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 stepped: Any = None
@@ -19,7 +20,7 @@ def watch(extension: Any) -> None:
 
 def watch_global(extension: Any) -> None:
     """Dynamo finds the global by this module's name, so in the copy that was imported last."""
-    extension.watch_stepped_optimizer(globals())
+    extension.watch_stepped_optimizer(globals(), vars(torch._C.TensorBase)["_cdata"])
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -1,6 +1,7 @@
 """The environment variables."""
 
 import contextlib
+import enum
 import functools
 import os
 import re
@@ -64,13 +65,22 @@ def disabled() -> bool:
     return _is_on("COMMLENS_DISABLE")
 
 
-def device_timing() -> bool:
+class DeviceTiming(enum.IntEnum):
+    """Which of a GPU's streams get events with times. csrc/device/policy.h has the same values."""
+
+    OFF = 0
+    CALLERS = 1  # those on which the job calls its ops
+    GROUPS = 2  # and a group's own
+    ALWAYS = 3  # the same, also where hardware queues are few
+
+
+def device_timing() -> DeviceTiming:
     name = "COMMLENS_DEVICE_TIMING"
-    return _is_on(name) if os.environ.get(name) else profiling or nccl_plugin()
-
-
-def always_timed() -> bool:
-    return os.environ.get("COMMLENS_DEVICE_TIMING", "").lower() == "always"
+    if not (value := os.environ.get(name, "").lower()):
+        return DeviceTiming.GROUPS if profiling or nccl_plugin() else DeviceTiming.CALLERS
+    if value == "always":
+        return DeviceTiming.ALWAYS
+    return DeviceTiming.GROUPS if _is_on(name) else DeviceTiming.OFF
 
 
 def profiler_rows() -> bool:

@@ -150,7 +150,7 @@ def _places(tables: Tables) -> dict[int, list[Any]]:
 
     A running rank's events are read a moment after it was last seen, and may have ended by then.
     """
-    names = ["process", "op", "group", "where", "status", "async_op", "future_taken"]
+    names = ["process", "op", "group", "where", "status", "async_op", "future_taken", "dispatching"]
     events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
     running = {each.rank: each.seen_ns for each in tables.processes if each.life is Life.RUNNING}
     seen_ns = pl.col("process").replace_strict(running, default=None, return_dtype=pl.Int64)

@@ -95,6 +95,7 @@ class Draft(msgspec.Struct, kw_only=True, gc=False):
     error: str | None = None
     async_op: bool | None = None
     future_taken: bool = False
+    dispatching: bool = False
     site: str | None = None
     stack_id: Int64 | None = None
     user_site: str | None = None

@@ -34,6 +34,7 @@ from commlens.record.stacks import Stack
 from commlens.tables.job import Life, Process
 from commlens.tables.schemas import lines_of
 from commlens.tables.store import Marks
+from commlens.unseen import ways_in
 from commlens.wording import plural
 
 _LEAST_LEFT_ON_DISK = 300  # events; fewer are not worth opening the file again for
@@ -173,6 +174,7 @@ def _process(record: Record, life: Life) -> Process:
         rendezvous=header.rendezvous,
         set_up=record.set_up,
         lag_s=(header.keep_period_ns + header.beat_period_ns) / 1e9 * lags,
+        unseen=ways_in(header.unseen),
         is_silent=lags and not local and life is Life.KILLED,
     )
 

@@ -44,6 +44,8 @@ class _PackedCall(msgspec.Struct, array_like=True):
     input_splits: list[Int64] | None = None
     output_splits: list[Int64] | None = None
     stream: Int64 | None = None
+    exception_type: bytes | None = None
+    exception_site: bytes | None = None
 
 
 class _PackedGroup(msgspec.Struct, array_like=True):
@@ -142,6 +144,8 @@ class Definitions:
             "input_splits": packed.input_splits,
             "output_splits": packed.output_splits,
             "stream": packed.stream,
+            "exception_type": text(packed.exception_type),
+            "exception_site": text(packed.exception_site),
             "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from commlens.record import layout
 from commlens.record.decoding import Record
-from commlens.record.launches import TEXT_COLUMNS, unpack
+from commlens.record.launches import FLAG_COLUMNS, TEXT_COLUMNS, unpack
 
 Shapes = list[list[int]]
 
@@ -61,6 +61,10 @@ class Event:
     hidden_ns: int | None = None
     host: str | None = None
     unix_ns: int | None = None
+    dispatching: bool = False
+    waited: bool | None = None
+    exception_type: str | None = None
+    exception_site: str | None = None
 
 
 def events_of(record: Record) -> list[Event]:
@@ -87,7 +91,7 @@ def events_of(record: Record) -> list[Event]:
         for name in TEXT_COLUMNS:
             if fields[name] is not None:
                 fields[name] = launches.texts[fields[name]]
-        fields["future_taken"] = bool(fields["future_taken"])
+        fields |= {name: fields[name] == 1 for name in FLAG_COLUMNS if fields[name] is not None}
         fields["status"] = layout.STATUSES[fields["status"]]
         fields["timing"] = layout.TIMINGS[fields["timing"]]
         events.append(Event(**fields))

@@ -85,6 +85,7 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     ended_after_ns: int  # these three are of a process that did not mark its exit
     ended_before_ns: int
     signal: int
+    unseen: int  # bits, as in commlens.unseen
 
     @property
     def seen_ns(self) -> int:

@@ -117,12 +117,13 @@ def _holds(stamps: Words, mark: Mark) -> NDArray[np.bool_]:
 
 
 def without_events(image: Image) -> Image:
-    """A smaller image that has the same samples and set-up calls, and all definitions."""
+    """A smaller image with the same samples, set-up calls, phases, summaries and definitions."""
     stamps = stamps_of(image).copy()
     kinds = layout.KIND.of(stamps)
     sampled, sets_up = _holds(stamps, Mark.SAMPLES), _holds(stamps, Mark.SET_UP)
     defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
-    rows = np.flatnonzero(sampled | sets_up | defines)
+    of_steps = _holds(stamps, Mark.PHASE) | _holds(stamps, Mark.SUMMARY)
+    rows = np.flatnonzero(sampled | sets_up | of_steps | defines)
     smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
 
     def renumber(references: NDArray[np.uint32], chosen: NDArray[np.bool_]) -> None:

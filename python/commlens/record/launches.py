@@ -12,6 +12,8 @@ from commlens.record.layout import Cells
 from commlens.record.notes import apply_notes
 
 TEXT_COLUMNS = ("error", "algorithm", "protocol")
+FLAG_COLUMNS = ("future_taken", "dispatching", "waited")
+_CALL_MASK = np.uint32(2**layout.CALL_WIDTH - 1)
 _OFFSETS = {name: place[1] for name, place in (layout.EVENT.fields or {}).items()}
 FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
 _SOUND_FLAGS = (layout.STATUS.of(FLAGS) < len(layout.STATUSES)) & (
@@ -53,7 +55,7 @@ class Piece(NamedTuple):
 
 def calls_of(events: Cells) -> NDArray[np.uint32]:
     """It needs only their first three words."""
-    return events[:, 2].astype(np.uint32)
+    return events[:, 2].astype(np.uint32) & _CALL_MASK
 
 
 def sound_events(events: Cells, call_cells: Integers) -> Cells:
@@ -82,7 +84,7 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
     columns["process"] = Column.full(np.repeat([each.process for each in legends], lengths))
     has_steps = np.repeat([each.has_steps for each in legends], lengths)
     columns["step"] = Column(_field(words, "step").astype(np.int64), has_steps)
-    columns["call"] = calls = Column.full(_field(words, "call"))
+    columns["call"] = calls = Column.full(_field(words, "call") & _CALL_MASK)
     noted = any(len(piece.kernels) or piece.legend.errors for piece in pieces)
     columns |= {
         name: Column.null(count, writable=noted) for name in (*TEXT_COLUMNS, "channels", "ready_ns")
@@ -147,6 +149,14 @@ def _columns(words: layout.Words) -> dict[str, Column]:
         "seq": Column(integers("seq"), has(layout.HAS_SEQ)),
         "source": Column(integers("outcome"), has(layout.HAS_SOURCE)),
     }
+    stage = (_field(words, "call") >> layout.CALL_WIDTH).astype(np.int8)
+    waited = stage == layout.Stage.WAITED.value
+    # Whoever takes an op's future can wait on that, unseen.
+    waits_seen = waited | ((stage != layout.Stage.UNKNOWN.value) & ~has(layout.FUTURE_TAKEN))
+    columns["waited"] = Column(waited.view(np.int8), waits_seen)
+    columns["dispatching"] = Column.of_codes(
+        (stage == layout.Stage.DISPATCHING.value).view(np.int8)
+    )
     outcome = columns["source"]
     is_count = (outcome.values != layout.NO_CELL) & ~outcome.valid
     columns["forward"] = Column(

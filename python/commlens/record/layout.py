@@ -18,7 +18,7 @@ SUFFIX = ".commlens"
 MIRROR_SUFFIX = ".live"  # of the copy that version 1 kept for other hosts
 KEEPER_FD = 3  # by which a keeper has the record's memory
 MAGIC = b"\x89COMMLENS\r\n\x1a\n"
-VERSION = 2
+VERSION = 3
 HEADER_BYTES = 4096
 IDENTITY_AT = 256
 CELL_BYTES = 56
@@ -57,6 +57,7 @@ HEADER = np.dtype(
         ("ended_after_ns", "<i8"),
         ("ended_before_ns", "<i8"),
         ("signal", "<i4"),
+        ("unseen", "<u4"),
     ]
 )
 EVENT = np.dtype(
@@ -83,6 +84,27 @@ RANGE = np.dtype(
         ("op_round", "<i8"),
         ("optimizer", "<u4"),
         ("reserved", "V4"),
+    ]
+)
+PHASE = np.dtype(
+    [
+        ("stamp", "<u8"),
+        *((name, "<i8") for name in ("start_ns", "end_ns", "device_start_ns", "device_end_ns")),
+        ("thread", "<i4"),
+        ("optimizer_step", "<u4"),
+        ("phase", "u1"),
+        ("implied", "u1"),
+        ("reserved", "V6"),
+    ]
+)
+SUMMARY = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("end_ns", "<i8"),
+        ("updated_bytes", "<i8"),
+        ("optimizer", "<u4"),
+        ("events", "<u4"),
+        *((name, "<i8") for name in ("bytes", "reduced_bytes", "blocked_ns")),
     ]
 )
 SAMPLES = np.dtype(
@@ -199,12 +221,24 @@ class Mark(enum.IntEnum):
     RANGE = 1
     SAMPLES = 2
     SET_UP = 3
+    PHASE = 4
+    SUMMARY = 5
+
+
+class Stage(enum.IntEnum):
+    """How far the caller has got with an op. Before version 3 it is always unknown."""
+
+    UNKNOWN = 0
+    DISPATCHING = 1
+    UNWAITED = 2
+    WAITED = 3
 
 
 STATUSES = ("pending", "ok", "failed")
 TIMINGS = ("future", "observed", "device", "kernel", "launch")
 MOMENTS = ("start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
 ORIGINS = ("c10d", "graph", "nccl")
+PHASES = ("data", "forward", "backward", "optimizer")
 WAITING_FOR = (None, "gpu", "peer", "network")
 PENDING, OK, FAILED = range(len(STATUSES))
 
@@ -239,3 +273,4 @@ IS_TOTAL = Bits(3, 1)
 COUNT = Bits(3, 3)
 MARK = Bits(8, 4)
 NUMBER = Bits(16, 48)
+CALL_WIDTH = 30  # of an event's `call`, whose two highest bits are its stage

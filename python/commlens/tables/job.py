@@ -13,7 +13,7 @@ import polars as pl
 
 from commlens.errors import InputError
 from commlens.record.column import Integers
-from commlens.record.layout import Image, Pause, Sampling
+from commlens.record.layout import HEADER_BYTES, Image, Pause, Sampling
 from commlens.record.samples import Samples
 from commlens.record.set_up import SetUp
 from commlens.record.stacks import Stack
@@ -75,6 +75,7 @@ class Process:
     set_up: SetUp = SetUp()
     lag_s: float = 0  # how much of its end may be missing, if no last copy of its record was made
     is_silent: bool = False  # it counts as killed only since its file has stopped changing
+    unseen: tuple[str, ...] = ()  # ways of communicating that it uses, and that aren't recorded
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 
     def awake_s(self, from_ns: int, to_ns: int) -> float:
@@ -149,6 +150,12 @@ class Tables:
         """The named ranges of some of the processes."""
         frames = (read() for read in self.range_readers[slots])
         return pl.concat([pl.DataFrame(schema=RANGE_SCHEMA), *frames])
+
+    def from_images(self, read: Callable[[int, Image], pl.DataFrame]) -> pl.DataFrame:
+        """What `read` finds in each rank's record, beside its events. Other inputs have none."""
+        blank = read(0, np.zeros(HEADER_BYTES, np.uint8))
+        pairs = zip(self.processes, self.image_readers, strict=False)
+        return pl.concat([blank, *(read(process.rank, image()) for process, image in pairs)])
 
     def samples(self, slot: int) -> Samples | None:
         return Samples(self.image_readers[slot]()) if self.processes[slot].is_sampled else None

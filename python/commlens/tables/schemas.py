@@ -7,6 +7,7 @@ import msgspec
 import polars as pl
 
 from commlens.record.events import Event
+from commlens.record.launches import FLAG_COLUMNS
 
 FIELDS = tuple(each.name for each in fields(Event))
 
@@ -20,6 +21,7 @@ CALL_SCHEMA = pl.Schema(
     | _alike(pl.String(), "op", "variant", "origin", "backend", "device", "dtype", "reduce_op")
     | _alike(pl.String(), "group_id", "group", "site", "region")
     | _alike(pl.String(), "user_site", "purpose", "module", "thread", "where")
+    | _alike(pl.String(), "exception_type", "exception_site")
     | _alike(pl.Int64(), "stack_id", "stream")
     | _alike(pl.Boolean(), "async_op", "seq_aligned")
     | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")
@@ -30,7 +32,7 @@ LAUNCH_SCHEMA = pl.Schema(
     | _alike(pl.Int64(), "forward", "ready_ns", "hidden_ns")
     | _alike(pl.String(), "status", "timing", "error", "algorithm", "protocol")
     | _alike(pl.Int64(), "launch_ns", "start_ns", "end_ns", "blocked_start_ns", "blocked_end_ns")
-    | _alike(pl.Boolean(), "future_taken")
+    | _alike(pl.Boolean(), *FLAG_COLUMNS)
 )
 STACK_SCHEMA = pl.Schema({"stack_id": pl.Int64(), "stack": pl.List(pl.String)})
 STEP_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "step", "start_ns", "end_ns"))

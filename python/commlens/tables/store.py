@@ -9,7 +9,8 @@ import polars as pl
 
 from commlens.record import layout
 from commlens.record.column import Column, Integers
-from commlens.record.launches import TEXT_COLUMNS, Launches
+from commlens.record.launches import FLAG_COLUMNS, TEXT_COLUMNS, Launches
+from commlens.tables.schemas import LAUNCH_SCHEMA
 
 Excerpt = Callable[[], Launches]
 """Fetches some events. It can be pickled, and called on another machine."""
@@ -91,13 +92,11 @@ def frame_of_launches(launches: Launches) -> pl.DataFrame:
     def series(name: str, column: Column) -> pl.Series:
         is_text = name in _NAMES or name in TEXT_COLUMNS
         if len(column.valid) and not column.valid.any():  # so that no memory is touched
-            return pl.Series(name, dtype=pl.String if is_text else pl.Int64).clear(
-                len(column.valid)
-            )
+            return pl.Series(name, dtype=LAUNCH_SCHEMA[name]).clear(len(column.valid))
         values = pl.Series(name, column.values)
         values = values if column.valid.all() else values.set(pl.Series(~column.valid), None)
         if is_text:
             return pl.Series(name, _NAMES.get(name, launches.texts), pl.String).gather(values)
-        return values.cast(pl.Boolean) if name == "future_taken" else values
+        return values.cast(pl.Boolean) if name in FLAG_COLUMNS else values
 
     return pl.DataFrame([series(*item) for item in launches.columns.items()])

@@ -44,7 +44,7 @@ _SHARE_HEAD = ["ops", "bytes", "wait", "transfer", "blocked", "overlapped"]
 _REASONS = {
     "failed": "failed",
     "pending": "unfinished",
-    "untimed": "with only a launch",
+    "untimed": "that were not timed",
     "unnumbered": "that can't be matched across ranks",
     "peers_missing": "whose peers are missing or unusable",
     "mismatched": "whose ranks ran different ops",

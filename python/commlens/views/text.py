@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from commlens.wording import plural, time_text
 
-UPPER_BOUND_NOTE = "<= marks ops whose end was only seen when the caller waited for it."
+UPPER_BOUND_NOTE = "<= marks ops whose end was only seen later, as when the caller waited for it."
 _MAX_CELL = 40
 
 

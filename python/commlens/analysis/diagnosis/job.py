@@ -26,7 +26,7 @@ _ALIGNED_S = 0.25
 MAIN_THREAD = "MainThread"
 
 _LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing", "future_taken"]
-_LAUNCH_FIELDS += ["launch_ns", "start_ns", "end_ns", "blocked_start_ns"]
+_LAUNCH_FIELDS += ["launch_ns", "start_ns", "end_ns", "blocked_start_ns", "dispatching"]
 
 
 class Row(NamedTuple):

@@ -95,6 +95,9 @@ def _hold() -> pl.Expr:
         .then(None)
         .when(pl.col("status") == "failed")
         .then(_FAILED)
+        # As in the first message to a peer, which holds the host until that peer has come.
+        .when(pl.col("dispatching"))
+        .then(_BLOCKED)
         .when(unreached & ~message)
         .then(_IDLE)
         .when(unreached)

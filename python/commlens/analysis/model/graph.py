@@ -62,7 +62,7 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
     )
     arrival = begin[needs]
 
-    unseen = (timeline.events.future_taken & np.isnan(times.blocked_start))[event]
+    unseen = (timeline.events.unwatched & np.isnan(times.blocked_start))[event]
     end, behind = _queue(timeline, actions, block, unseen)
     seen_late = phases.seen_late[event]
     end = np.where(seen_late, arrival, end)

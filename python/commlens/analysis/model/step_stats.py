@@ -37,6 +37,7 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
 
     opens = np.diff(events.slot, prepend=-1) != 0
     resumes = np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
+    resumes |= events.unsampled | (np.roll(events.unsampled, 1) & ~opens)
     unfinished = (events.status != layout.OK) & ~events.is_message
     columns = {
         "step": actions.step[firsts],

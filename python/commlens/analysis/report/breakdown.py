@@ -108,6 +108,7 @@ def summarise_steps(summary: Summary, steps: RunSteps, ranks: int) -> Steps | No
 
 def _step_times(sums: pl.DataFrame, steps: RunSteps, ranks: int) -> dict[str, Any]:
     steady = steps.durations.filter(pl.col("step").is_in(steps.steady_numbers))
+    sums = sums.filter(unsampled=0)
     if (sums := sums.join(steady, on="step", maintain_order="left")).is_empty():
         return {}
     times = sums.select(**_per_rank(ranks * len(sums))).row(0, named=True)

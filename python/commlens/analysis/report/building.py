@@ -179,7 +179,7 @@ def _uses(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
         "failed",
         "pending",
         "launch_only",
-        "untimed",
+        "unsampled",
         "kernels_dropped",
         "^known_.*$",
     )

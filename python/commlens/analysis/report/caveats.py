@@ -10,6 +10,7 @@ from commlens.analysis.diagnosis.sentences import progress_text
 from commlens.analysis.diagnosis.stacks import about_sampling
 from commlens.analysis.timeline.clocks import Clock
 from commlens.tables.job import Life, Tables
+from commlens.unseen import GRAPHS
 from commlens.wording import plural, ranks_text, runs_text
 
 ABOUT_FINDINGS = "`commlens check`"  # how the warning begins that repeats the first finding
@@ -24,6 +25,7 @@ def find_caveats(
         *about_ddp(tables),
         *_about_ranks(tables),
         *_about_events(tables, uses),
+        *_about_unseen(tables),
         *_about_channels(tables),
         *_about_gaps(tables),
         *_about_clocks(clocks),
@@ -66,18 +68,19 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
         yield f"{on_ranks(pending, 'pending')} had not been seen to end"
     if len(untimed := uses.filter(pl.col("launch_only") > 0)):
         hint = (
-            ": NCCL is timed under `commlens run` or COMMLENS_DEVICE_TIMING=1, and "
-            "--nccl-plugin times what that can't"
+            ": NCCL is timed unless COMMLENS_DEVICE_TIMING=0, and --nccl-plugin also times "
+            "replayed graphs and ops that nobody waits for"
         )
         recorded = (tables.calls["origin"] == "c10d").any() and tables.step_source != "profiler"
         on_nccl = recorded and untimed["backend"].str.starts_with("nccl").any()
         which = on_ranks(untimed, "launch_only")
         yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
-    if len(untimed := uses.filter(pl.col("untimed") > 0)):
+    if len(unsampled := uses.filter(pl.col("unsampled") > 0)):
         yield (
-            f"{on_ranks(untimed, 'untimed')} were followed to their end but not timed: with "
-            "CUDA_DEVICE_MAX_CONNECTIONS below 8, timing events can cost a job its overlap. "
-            "--nccl-plugin times them without, and COMMLENS_DEVICE_TIMING=always in spite of that"
+            f"{on_ranks(unsampled, 'unsampled')} were followed to their end but not timed, so the "
+            "figures are of a sample of the steps. Where streams share a hardware queue, as with "
+            "CUDA_DEVICE_MAX_CONNECTIONS=1, timing every step can cost a job its overlap; "
+            "COMMLENS_DEVICE_TIMING=always does so all the same"
         )
     if len(dropped := uses.filter(pl.col("kernels_dropped") > 0)):
         yield (
@@ -88,6 +91,21 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
         yield (
             f"The numbers of {on_ranks(unaligned, 'events')} may not line up with other ranks': "
             "import commlens before init_process_group"
+        )
+
+
+def _about_unseen(tables: Tables) -> Iterator[str]:
+    by_way: dict[str, list[int]] = {}
+    for process in tables.processes:
+        for way in process.unseen:
+            by_way.setdefault(way, []).append(process.rank)
+    if (tables.calls["origin"] == "graph").any():
+        by_way.pop(GRAPHS, None)  # the plugin saw the replays
+    if by_way:
+        ranks = sorted({rank for some in by_way.values() for rank in some})
+        yield (
+            f"Communication that bypasses torch's ops is not recorded, and counts as work. In use "
+            f"on {ranks_text(ranks)}: {', '.join(by_way)}"
         )
 
 

@@ -45,7 +45,7 @@ class OpRow(OpKey):
     duration_s: float | None
     max_duration_s: float | None
     total_duration_s: float | None  # per rank; ops in flight together each count in full
-    upper_bound: bool  # some ends were only seen when the caller came to wait
+    upper_bound: bool  # some ends were only seen later, as when the caller came to wait
     wait_s: float | None
     queue_s: float | None
     transfer_s: float | None

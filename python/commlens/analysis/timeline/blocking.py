@@ -23,11 +23,13 @@ from commlens.record import layout
 
 _LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05  # a time slice, in an op that is far longer
 
-SEEN_BLOCKING = ~pl.col("async_op") | pl.col("blocked_start_ns").is_not_null()
+SEEN_BLOCKING = (
+    ~pl.col("async_op") | pl.col("dispatching") | pl.col("blocked_start_ns").is_not_null()
+)
 """The caller of an unfinished op is held up in it. Null if a file doesn't say."""
 
 MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
-"""Or it may be, unseen, as in DDP. How long a finished op held it up is `find_blocking`'s."""
+"""Or it may be, unseen, on its future. How long a finished op held it up is `find_blocking`'s."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,13 @@ def find_blocking(events: Events, times: Times, phases: Phases, step: Integers) 
 
 
 def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
-    """DDP waits on futures, unseen. It does so after its last launch, until all of them have ended.
+    """For waits on futures that were not seen, as DDP's in traces and in older records.
 
-    A burst is such ops of one forward pass or else one step, and without steps those that overlap.
-    The rank can't have been blocked before the last op of any kind that it came to, or was held by,
-    during the burst.
+    DDP waits after its last launch, until all of its buckets have ended. A burst is such ops of one
+    forward pass or else one step, and without steps those that overlap. The rank can't have been
+    blocked before the last op of any kind that it came to, or was held by, during the burst.
     """
-    unseen = events.future_taken & events.ok & np.isnan(times.blocked_start)
+    unseen = events.unwatched & events.ok & np.isnan(times.blocked_start)
     rows = np.flatnonzero(unseen & known(times.start + times.end))
     slot, own_step, end = events.slot[rows], step[rows], times.end[rows]
     if not len(rows):

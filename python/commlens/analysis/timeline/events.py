@@ -31,7 +31,12 @@ class Events:
         self.status = columns["status"].values
         self.timing = columns["timing"].values
         self.future_taken = columns["future_taken"].values != 0
+        # The caller may have waited on the future, and that was not seen.
+        self.unwatched = self.future_taken & ~columns["waited"].valid
         self.ok = self.status == layout.OK
+        # It was followed to its end on a GPU, in a step outside the sample that is timed.
+        observed = self.timing == layout.TIMINGS.index("observed")
+        self.unsampled = observed & self.ok & ~columns["start_ns"].valid
         firsts = columns["process"].values.searchsorted(arrays.ranks)
         self.slot = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(self)))
 

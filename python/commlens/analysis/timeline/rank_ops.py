@@ -23,7 +23,9 @@ class RankOps(NamedTuple):
     def of(cls, events: Events) -> "RankOps":
         calls, call = events.calls, events.call
         launch, start, end = (events.columns[name] for name in ("launch_ns", "start_ns", "end_ns"))
-        begin_ns = np.where(start.valid, start.values, launch.values)
+        begin_ns = np.select(
+            [start.valid, events.unsampled], [start.values, end.values], launch.values
+        )
         return cls(
             kind=events.lanes(lambda uses: (calls.phrase[uses.call], uses.peer)).ids,
             bytes=np.maximum(calls.bytes, 0)[call],

@@ -95,6 +95,7 @@ def _summed(groups: Groups, keys: dict[str, Integers], *sources: Values) -> Sums
 
 def _shared_values(timeline: Timeline) -> Values:
     yield "duration_s", timeline.phases.duration_s
+    yield "unsampled", timeline.events.unsampled
     yield "matched_s", np.where(timeline.matches.matched, timeline.phases.duration_s, 0)
     yield from ((name, getattr(timeline.blocking, name)) for name in UNIONS)
 
@@ -121,7 +122,6 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")
     observed = events.timing == layout.TIMINGS.index("observed")
-    yield "untimed", observed & events.ok & ~events.columns["start_ns"].valid
     by_kernel = events.timing == layout.TIMINGS.index("kernel")
     yield "kernels_dropped", events.columns["channels"].valid & events.ok & ~by_kernel
     yield "upper_bounds", observed & known(phases.duration_s) & events.calls.async_op[events.call]

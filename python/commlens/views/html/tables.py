@@ -21,7 +21,7 @@ MEANINGS = {
     "count": "how often it ran; a collective counts once, however many ranks took part",
     "total": "its time on one rank over the run; ops in flight together each count in full",
     "duration": "the mean time from its start to its end, on one rank. <= means that the end was "
-    "only seen when the caller came to wait",
+    "only seen later, as when the caller came to wait",
     "wait": "the part of that until the last rank had come",
     "queue": "the part spent behind other ops of the group",
     "transfer": "the part spent moving its own bytes",

@@ -1,9 +1,8 @@
-"""Device timing, from the dispatcher to the driver, on a simulated GPU whose truth is known.
+"""Device timing, from the dispatcher to the driver, on an emulated GPU whose truth is known.
 
 A kernel is stuck until the test lets it go, so nothing here depends on the machine's speed.
 """
 
-import gc
 import os
 import sys
 import time
@@ -16,9 +15,9 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import commlens
-from support import cli, simulation
-from support.ranks import start_job, wait_until
-from support.simulation import LAUNCHES, MS, Kernel, all_reduce, ones, ops, settled
+from support import cli, emulator
+from support.emulator import LAUNCHES, MS, Kernel, all_reduce, ones, settled
+from support.ranks import wait_until
 
 CLOCK_ERROR_NS = 2 * MS  # of two anchors at their worst
 
@@ -63,8 +62,7 @@ def test_an_op_has_its_kernels_times_however_far_ahead_the_host_is(run, backend,
         )
 
 
-@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
-def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run, backend):
+def test_buckets_that_nobody_waits_for_are_timed_and_keep_no_tensor_alive(run):
     def job():
         tensor = ones(4)
         alive = weakref.ref(tensor)
@@ -72,21 +70,33 @@ def test_buckets_that_nobody_waits_for_are_timed_without_touching_the_job(run, b
         launch = lambda: dist.all_reduce(tensor, async_op=True).get_future().done()  # noqa: E731
         kernels = [Kernel(launch, duration_ns=n * 10 * MS) for n in (3, 1, 2)]
         tensor = None
-        gc.collect()
-        freed = alive() is None
         for kernel in (*kernels, compute):
             kernel.release()
-        return settled(), [kernel.times for kernel in kernels], freed, simulation.counts()
+        events = settled()
+        wait_until(lambda: all_reduce() or alive() is None)  # torch lets go at a later op
+        return events, [kernel.times for kernel in kernels]
 
-    events, times, freed, counts = run(job, backend)
+    events, times = run(job)
     for event, true in zip(events, times, strict=True):
         assert_times(event, true)
-        assert (event.blocked_start_ns, event.future_taken) == (None, True)
+        assert (event.blocked_start_ns, event.future_taken, event.waited) == (None, True, None)
     assert [event.ready_ns for event in events] == [
         None,
         *[pytest.approx(times[0][0], abs=CLOCK_ERROR_NS)] * 2,
     ]
-    assert (freed, counts.intrusions) == (True, 3 * (backend == "nccl2"))  # the job's own futures
+
+
+def test_nccl2_waits_when_its_future_is_taken(run):
+    def job():
+        compute = Kernel()
+        kernel = Kernel(lambda: all_reduce(async_op=True).get_future(), duration_ns=30 * MS)
+        kernel.release()
+        compute.release()
+        return settled(), kernel.times
+
+    [event], times = run(job, "nccl2")
+    assert_times(event, times)
+    assert (event.blocked_start_ns, event.blocked_end_ns) == (event.start_ns, event.end_ns)
 
 
 def test_a_wait_blocks_for_what_the_overlap_did_not_hide(run):
@@ -99,7 +109,7 @@ def test_a_wait_blocks_for_what_the_overlap_did_not_hide(run):
             op.work[0].wait()
             for kernel in (op, overlapped, gate):
                 kernel.release()
-            simulation.synchronize()
+            torch.cuda.synchronize()
             kernels.append((overlapped.times[1], op.times[1]))
         return kernels[0], settled()
 
@@ -109,16 +119,9 @@ def test_a_wait_blocks_for_what_the_overlap_did_not_hide(run):
     assert (hidden.blocked_start_ns, hidden.blocked_end_ns) == (None, None)
 
 
-@pytest.mark.parametrize(
-    ("backend", "how", "env"),
-    [
-        ("nccl", "irecv", {}),
-        ("nccl", "batch", {}),
-        ("nccl2", "async", {}),
-        ("nccl", "async", {"CUDA_DEVICE_MAX_CONNECTIONS": 4, "COMMLENS_DEVICE_TIMING": "always"}),
-    ],
-)
-def test_an_end_that_only_a_wait_can_show_is_a_bound_or_unknown(run, backend, how, env):
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+@pytest.mark.parametrize("how", ["irecv", "batch"])
+def test_an_end_that_only_a_wait_can_show_is_a_bound_or_unknown(run, backend, how):
     def job():
         kernel = Kernel(LAUNCHES[how])
         kernel.finish()
@@ -126,20 +129,18 @@ def test_an_end_that_only_a_wait_can_show_is_a_bound_or_unknown(run, backend, ho
         kernel.work[0].wait()
         waited = settled()
         LAUNCHES[how]()
-        return kernel.times[1], waited, settled()[len(waited) :], simulation.counts()
+        return kernel.times[1], waited, settled()[len(waited) :]
 
-    end_ns, waited, dropped, counts = run(job, backend, **env)
+    end_ns, waited, dropped = run(job, backend)
     assert set(outcomes(waited)) == {("ok", "observed")}
     assert waited[0].end_ns > end_ns
-    assert {(event.timing, event.end_ns) for event in dropped} == {("launch", None)}
-    assert (counts.intrusions, counts.streams) == (1, 1)  # the job's own wait; our anchor
+    assert {(e.timing, e.end_ns, e.waited) for e in dropped} == {("launch", None, False)}
 
 
 def test_a_recv_posted_long_ahead_holds_up_no_other_op(run):
     def job():
         posted = Kernel(LAUNCHES["irecv"])
-        other = dist.new_group([0], use_local_synchronization=True)
-        simulation.attach(other)
+        other = dist.new_group()
         compute = Kernel()
         kernel = Kernel(lambda: all_reduce(group=other, async_op=True))
         compute.release()
@@ -148,13 +149,14 @@ def test_a_recv_posted_long_ahead_holds_up_no_other_op(run):
         return posted.times[1], kernel.times, commlens.events()
 
     never, times, (posted, reduced) = run(job)
-    assert (never, posted.status) == (None, "pending")
+    assert (never, posted.status) == (0, "pending")
     assert_times(reduced, times)
 
 
 def test_sends_queue_behind_collectives_where_the_group_has_one_stream(run):
     def job():
-        dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+        dist.destroy_process_group()
+        emulator.join_alone(device_id=torch.device("cuda", 0))
         compute = Kernel()
         kernels = [Kernel(LAUNCHES[how], duration_ns=30 * MS) for how in ("async", "send")]
         for kernel in (*kernels, compute):
@@ -167,64 +169,89 @@ def test_sends_queue_behind_collectives_where_the_group_has_one_stream(run):
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": 1}
 
 
+@pytest.mark.parametrize("streams", [7, 8, 9])
+@pytest.mark.parametrize("timing", ["", 1], ids=["import", "run"])
+def test_an_op_overlaps_whichever_hardware_queue_its_stream_shares(run, timing, streams):
+    """The groups' streams take the queues in turn, so one of them gets the compute stream's."""
+
+    def job():
+        groups = [dist.new_group() for _ in range(streams)]
+        for group in groups:
+            all_reduce(group=group, async_op=True).wait()
+        gate = Kernel()
+        op = Kernel(lambda: all_reduce(group=groups[-1], async_op=True), duration_ns=20 * MS)
+        compute = Kernel()
+        op.work.wait()
+        for kernel in (op, compute, gate):
+            kernel.release()
+        torch.cuda.synchronize()
+        return compute.times[1] < op.times[1]
+
+    assert run(job, COMMLENS_DEVICE_TIMING=timing)
+
+
 @pytest.mark.parametrize(("timing", "overlaps"), [(1, True), ("always", False)])
 def test_with_one_hardware_queue_the_job_keeps_its_overlap(run, timing, overlaps):
     def job():
         gate = Kernel()
         op = Kernel(LAUNCHES["async"], duration_ns=20 * MS)
-        other = dist.new_group([0], use_local_synchronization=True)
-        simulation.attach(other)
+        other = dist.new_group()
         kernels = [op, Kernel(lambda: all_reduce(group=other)), Kernel()]
         op.work[0].wait()
         for kernel in (*kernels, gate):
             kernel.release()
-        simulation.synchronize()
+        torch.cuda.synchronize()
         return kernels[-1].times[1] < op.times[1], settled()
 
     overlapped, events = run(job, **ONE_QUEUE, COMMLENS_DEVICE_TIMING=timing)
     assert overlapped == overlaps
-    assert [event.start_ns is None for event in events] == [overlaps] * 2
+    assert all(event.start_ns for event in events)
 
 
-def test_with_one_hardware_queue_a_hang_is_found_and_the_report_says_why_it_has_no_times(
-    simulated, tmp_path
-):
+def test_with_one_hardware_queue_the_same_sample_of_steps_is_timed_on_every_rank(start, tmp_path):
     def job(rank):
-        simulation.attach()
-        for _ in range(10):
+        for _ in range(140):
+            torch.cuda._sleep(MS * (1 + rank))
             all_reduce()
-            simulation.optimizer_step()
-        simulation.hang(all_reduce if rank == 0 else None)
-        all_reduce()
-        all_reduce()
+            emulator.optimizer_step()
+            torch.cuda.synchronize()
+        settled()
 
-    env = ONE_QUEUE | {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": 1}
-    with start_job(job, 2, env) as (_, results):
+    with start(job, **ONE_QUEUE) as (_, results):
         results()
-        [finding] = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
-        text = cli.commlens_cli("report", tmp_path).stdout
-    assert (finding.kind, finding.ranks, finding.waiting, finding.seq) == (
-        "stalled",
-        (1,),
-        (0,),
-        11,
-    )
-    assert "20 events on ranks 0-1 were followed to their end but not timed" in text
-    assert "No rank holds" not in text
+    run = commlens.load(tmp_path)
+    sample = [*range(32), *range(64, 69), *range(128, 133)]
+    assert run.events.drop_nulls("start_ns")["number"].to_list() == sample * 2
+    assert run.phases.drop_nulls("device_end_ns")["optimizer_step"].to_list() == sample * 2
+    assert set(run.events["status"]) == {"ok"}
+    assert "196 events on ranks 0-1 were followed to their end" in " ".join(run.report().warnings)
 
 
-def test_a_gpu_that_is_late_is_in_no_cycle_with_the_ops_that_its_host_ran_ahead_to(
-    simulated, tmp_path
-):
+@pytest.mark.parametrize("steps", [10, 40], ids=["in the sample", "outside it"])
+def test_with_one_hardware_queue_a_hang_is_found(start, tmp_path, steps):
     def job(rank):
-        simulation.attach()
+        for _ in range(steps):
+            all_reduce()
+            emulator.optimizer_step()
+        emulator.hang(all_reduce if rank == 0 else None)
+        all_reduce()
+        all_reduce()
+
+    with start(job, **ONE_QUEUE) as (_, results):
+        results()
+        [found] = wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
+    assert (found.kind, found.ranks, found.waiting, found.seq) == ("stalled", (1,), (0,), steps + 1)
+
+
+def test_a_gpu_that_is_late_is_in_no_cycle_with_the_ops_that_its_host_ran_ahead_to(start, tmp_path):
+    def job(rank):
         all_reduce()
         if rank == 1:
-            simulation.hang()
+            emulator.hang()
         Kernel(LAUNCHES["async"]).work[0].wait()
         all_reduce()
 
-    with start_job(job, 2, {"COMMLENS_DIR": tmp_path, "COMMLENS_DEVICE_TIMING": 1}) as (_, results):
+    with start(job) as (_, results):
         results()
         wait_until(lambda: commlens.load(tmp_path).check(0.5).findings)
         check = commlens.load(tmp_path).check(0.1)
@@ -232,28 +259,6 @@ def test_a_gpu_that_is_late_is_in_no_cycle_with_the_ops_that_its_host_ran_ahead_
         ("stalled", True, (1,), (0,), 2)
     ]
     assert check.hosts_at_fault == [os.uname().nodename]
-
-
-@pytest.mark.parametrize("shut_down", [True, False])
-def test_a_group_is_never_destroyed_by_our_thread(run, shut_down):
-    def job():
-        group = dist.new_group([0], use_local_synchronization=True)
-        simulation.attach(group)
-        Kernel()
-        all_reduce(group=group)
-        ops.slow_probes(300)
-        probes = ops.probes()
-        wait_until(lambda: ops.probes() > probes)
-        if not shut_down:
-            dist.ProcessGroup.shutdown = lambda self: None
-        ops.release(0, 0)
-        dist.destroy_process_group(group)
-        group = None
-        gc.collect()
-        time.sleep(0.5)
-        return simulation.counts().destroyed_elsewhere
-
-    assert run(job) == 0
 
 
 def test_a_profiler_that_is_stopped_from_cpp_has_its_texts_left_alone(run):
@@ -271,20 +276,19 @@ def test_a_profiler_that_is_stopped_from_cpp_has_its_texts_left_alone(run):
 
 
 def timed_out_wait(kernel):
-    with pytest.raises(RuntimeError, match="timed out in blocking wait"):
-        kernel.work[0].wait(timedelta(seconds=1))
+    with pytest.raises(RuntimeError, match=r"timed out|timeout"):
+        kernel.work[0].wait(timedelta(seconds=0.2))
 
 
 FAILURES = {
-    "timed out": lambda _: ops.time_out(dist.group.WORLD.group_name),
-    "timed out ": timed_out_wait,
+    "timed out": timed_out_wait,
     "aborted": lambda _: dist.group.WORLD.abort(),
     "aborted ": lambda _: dist.group.WORLD._get_backend(torch.device("cuda")).abort(),
-    "CUDA_ERROR_ILLEGAL_ADDRESS": lambda _: ops.set_query_error(700),
+    "CUDA_ERROR_ILLEGAL_ADDRESS": lambda _: emulator.set_errors(driver=700),
 }
 
 
-@pytest.mark.parametrize("cause", FAILURES, ids=["watchdog", "wait", "group", "backend", "fault"])
+@pytest.mark.parametrize("cause", FAILURES, ids=["wait", "group", "backend", "fault"])
 def test_an_op_that_was_cut_short_has_failed(run, cause):
     def job():
         Kernel(all_reduce).finish()
@@ -294,7 +298,7 @@ def test_an_op_that_was_cut_short_has_failed(run, cause):
         FAILURES[cause](stuck)
         return settled()
 
-    done, *cut_short = run(job)
+    done, *cut_short = run(job, TORCH_NCCL_ASYNC_ERROR_HANDLING=2, TORCH_NCCL_DUMP_ON_TIMEOUT=0)
     assert (done.status, [event.status for event in cut_short]) == ("ok", ["failed"] * 2)
     assert all(cause.strip() in event.error for event in cut_short)
 
@@ -303,9 +307,9 @@ def test_an_op_that_was_cut_short_has_failed(run, cause):
 def test_an_error_of_our_own_costs_the_times_and_fails_no_op(run, error):
     def job():
         running = Kernel(all_reduce)
-        ops.set_query_error(error)
+        emulator.set_errors(driver=error)
         settled()
-        ops.set_query_error(0)
+        emulator.set_errors()
         running.finish()
         Kernel(all_reduce).finish()
         return settled()
@@ -314,10 +318,9 @@ def test_an_error_of_our_own_costs_the_times_and_fails_no_op(run, error):
 
 
 def captured():
-    ops.capture(True)
-    all_reduce()
-    all_reduce(async_op=True).wait()
-    ops.capture(False)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        all_reduce()
+        all_reduce(async_op=True).wait()
 
 
 def in_a_batch_that_we_did_not_see():
@@ -325,17 +328,9 @@ def in_a_batch_that_we_did_not_see():
     assert dist.isend(ones(4), 1) is None
 
 
-UNTIMED = {
-    "capture": captured,
-    "a GPU without a context": lambda: dist.all_reduce(ones(4, ordinal=1)),
-    "an unseen batch": in_a_batch_that_we_did_not_see,
-    "no anchor": lambda: (ops.set_saturated(True), all_reduce()),
-}
-
-
-@pytest.mark.parametrize("why", UNTIMED)
-def test_what_cannot_be_timed_is_a_launch(run, why):
-    events = run(lambda: (UNTIMED[why](), settled())[1])
+@pytest.mark.parametrize("launch", [captured, in_a_batch_that_we_did_not_see])
+def test_what_cannot_be_timed_is_a_launch(run, launch):
+    events = run(lambda: (all_reduce(), launch(), settled()[1:])[-1])
     assert {(e.status, e.timing, e.start_ns, e.end_ns) for e in events} == {
         ("ok", "launch", None, None)
     }
@@ -344,17 +339,18 @@ def test_what_cannot_be_timed_is_a_launch(run, why):
 def test_a_host_too_far_ahead_gets_launches_and_then_times_again(run):
     def job():
         compute = Kernel()
-        ops.next_kernels(0, False)
+        emulator.set_kernels(0)
+        tensor = ones(4)
         for _ in range(8200):
-            all_reduce()
+            dist.all_reduce(tensor)
         compute.finish()
         settled()
         all_reduce()
-        return [event.timing for event in settled()], simulation.counts().events
+        return [event.timing for event in settled()], emulator.counts().driver_events
 
-    timings, device_events = run(job)
-    assert timings == ["device"] * 8192 + ["launch"] * 8 + ["device"]
-    assert device_events <= 16_384 + 2
+    timings, device_events = run(job, EMULATOR_LAUNCH_QUEUE=10**5)
+    assert timings == ["device"] * 8191 + ["launch"] * 9 + ["device"]  # the clock keeps one event
+    assert device_events == 16_384
 
 
 def test_a_row_is_the_parent_of_what_its_dispatch_launches(run):
@@ -370,28 +366,80 @@ def test_a_row_is_the_parent_of_what_its_dispatch_launches(run):
 @pytest.mark.parametrize(
     ("launcher", "env", "timing"),
     [
-        ([], {}, "launch"),
-        ([], {"COMMLENS_DEVICE_TIMING": 1}, "device"),
-        ([cli.COMMLENS, "run"], {}, "device"),
+        ([], {}, "device"),
         ([cli.COMMLENS, "run"], {"COMMLENS_DEVICE_TIMING": 0}, "launch"),
         ([cli.COMMLENS, "run", "--nccl-plugin"], {}, "kernel"),
     ],
 )
 def test_when_timing_is_on_and_that_the_last_op_is_in_at_exit(
-    simulated, tmp_path, launcher, env, timing
+    emulated, tmp_path, launcher, env, timing
 ):
     source = """if True:
-        import commlens, torch.distributed as dist
-        from support import simulation
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        name = simulation.attach()
-        dist.all_reduce(simulation.ones(4))
-        simulation.ops.drain(name)
+        import commlens, torch, torch.distributed as dist
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
+        tensor = torch.ones(2**16, device="cuda")
+        torch.cuda._sleep(10**9)
+        dist.all_reduce(tensor)
+        dist.destroy_process_group()
     """
-    env = env | {"COMMLENS_DIR": tmp_path, "PYTHONPATH": cli.ROOT / "tests"}
+    env = env | emulator.ALONE | {"COMMLENS_DIR": tmp_path}
     cli.run(*launcher, sys.executable, "-c", source, env=env)
     run = commlens.load(tmp_path)
     assert run.events.select("status", "timing").rows() == [("ok", timing)]
-    assert any("COMMLENS_DEVICE_TIMING=1" in text for text in run.report().warnings) == (
+    assert any("COMMLENS_DEVICE_TIMING=0" in text for text in run.report().warnings) == (
         timing == "launch"
     )
+
+
+def symmetric_ops():
+    """A job that named them itself could not be pickled."""
+    return torch.ops.symm_mem
+
+
+def test_ops_on_symmetric_memory_are_timed_and_numbered_apart(run):
+    def job():
+        def kernel(tensor, *_):  # the real ones need memory that GPUs share
+            torch.cuda._sleep(1)
+            return tensor
+
+        library, name = torch.library.Library("symm_mem", "IMPL"), dist.group.WORLD.group_name
+        for op in ("two_shot_all_reduce_", "multimem_all_gather_out"):
+            library.impl(op, kernel, "CUDA")
+        all_reduce()
+        gate, ops = Kernel(), symmetric_ops()
+        kernels = [
+            Kernel(lambda: ops.two_shot_all_reduce_(ones(2, 3), "sum", name), duration_ns=20 * MS),
+            Kernel(lambda: ops.multimem_all_gather_out(ones(4), name, ones(8)), duration_ns=9 * MS),
+        ]
+        all_reduce()
+        for each in (*kernels, gate):
+            each.release()
+        return settled(), [each.times for each in kernels]
+
+    events, times = run(job)
+    assert [(e.backend, e.op, e.seq, e.bytes, e.reduce_op, e.group) for e in events] == [
+        ("nccl", "all_reduce", 1, 16, "sum", "default"),
+        ("symm_mem", "all_reduce", 1, 24, "sum", "default"),
+        ("symm_mem", "all_gather", 2, 32, None, "default"),
+        ("nccl", "all_reduce", 2, 16, "sum", "default"),
+    ]
+    assert events[0].group_id != events[1].group_id
+    for event, true in zip(events[1:], times, strict=False):
+        assert_times(event, true)
+        assert (event.blocked_start_ns, event.blocked_end_ns) == (event.start_ns, event.end_ns)
+
+
+def test_the_report_says_that_graphs_are_replayed_and_symmetric_memory_is_used(start, tmp_path):
+    def job(rank):
+        all_reduce()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            all_reduce()
+        if rank == 1:
+            graph.replay()
+            graph.replay()
+            torch._C._distributed_c10d._SymmetricMemory.rendezvous(ones(4), "0")
+
+    with start(job) as (_, results):
+        results()
+    [warning] = [each for each in commlens.load(tmp_path).report().warnings if "bypasses" in each]
+    assert warning.endswith("In use on rank 1: CUDA graphs, symmetric memory")

@@ -7,8 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/optimizers.h"
 #include "hook/device_completion.h"
 #include "hook/hook.h"
+#include "hook/phases.h"
 #include "hook/streams.h"
 #include "nccl/plugin.h"
 #include "process/caller.h"
@@ -58,57 +60,6 @@ std::optional<py::memoryview> recordMemory() {
                                      static_cast<py::ssize_t>(storage.limitBytes()));
 }
 
-/// Null unless `dict` is one, and has the key. The reference is our own, since without a GIL
-/// another thread can replace the item meanwhile.
-py::object itemOf(py::handle dict, const char* key) {
-  PyObject* item =
-      PyDict_CheckExact(dict.ptr()) != 0 ? PyMapping_GetItemString(dict.ptr(), key) : nullptr;
-  if (item == nullptr) {
-    PyErr_Clear();
-  }
-  return py::reinterpret_steal<py::object>(item);
-}
-
-/// A copy of the first items of the list under `key`, if that is one.
-py::list headOf(py::handle dict, const char* key, py::ssize_t items) {
-  const py::object list = itemOf(dict, key);
-  return list && PyList_Check(list.ptr()) != 0
-             ? py::reinterpret_steal<py::list>(PyList_GetSlice(list.ptr(), 0, items))
-             : py::list();
-}
-
-/// ZeRO steps one optimizer several times, with other parameters in it each time. Each of those
-/// counts as an optimizer of its own. This runs none of the job's code.
-uint32_t identityOf(py::handle optimizer) {
-  const auto fields =
-      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(optimizer.ptr(), nullptr));
-  auto identity = reinterpret_cast<uintptr_t>(optimizer.ptr());
-  for (const py::handle group : headOf(fields, "param_groups", PY_SSIZE_T_MAX)) {
-    for (const py::handle parameter : headOf(group, "params", 1)) {
-      identity = (31 * identity) + reinterpret_cast<uintptr_t>(parameter.ptr());
-    }
-  }
-  return static_cast<uint32_t>(identity >> 4);  // objects are 16 bytes apart at least
-}
-
-/// Sets the global `stepped` to an object that dies when an optimizer is assigned in its place. It
-/// then declares that optimizer's step, and makes way for another such object.
-void watchSteppedOptimizer(py::handle globals) {
-  void (*on_replaced)(void*) = [](void* address) {
-    auto* dict = static_cast<PyObject*>(address);
-    const py::object optimizer = itemOf(dict, "stepped");
-    // Otherwise Python is shutting down, or another thread has stepped at the same instant.
-    if (optimizer && !optimizer.is_none() && PyCapsule_CheckExact(optimizer.ptr()) == 0) {
-      contained([&] {
-        const uint32_t identity = identityOf(optimizer);
-        watchSteppedOptimizer(dict);
-        declareOptimizerStep(identity);
-      });
-    }
-  };
-  globals["stepped"] = py::capsule(static_cast<const void*>(globals.ptr()), on_replaced);
-}
-
 /// For gc.callbacks.
 void onCollection(py::handle phase, py::handle /*details*/) {
   static int64_t start_ns = 0;  // collections don't overlap
@@ -143,6 +94,25 @@ py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, 
   return {[&writer, ticket](const std::optional<std::string>& error) {
     writer.endSetUp(ticket, record::nowNs(), error);
   }};
+}
+
+/// Gives a callable to take the place of the engine's run_backward(). It adds no frame to a stack.
+py::object watchedBackward(py::handle run_backward) {
+  static PyMethodDef definition{.ml_name = "run_backward",
+                                .ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(
+                                    +[](PyObject* original, PyObject* args, PyObject* kwargs) {
+                                      const BackwardScope scope;
+                                      return PyObject_Call(original, args, kwargs);
+                                    })),
+                                .ml_flags = METH_VARARGS | METH_KEYWORDS};
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, run_backward.ptr()));
+}
+
+/// As setattr(), which a type that is written in C refuses.
+void setTypeAttribute(const py::type& type, const char* name, py::handle value) {
+  auto* changed = reinterpret_cast<PyTypeObject*>(type.ptr());
+  py::handle(changed->tp_dict)[name] = value;
+  PyType_Modified(changed);
 }
 
 c10::Stream cudaStream(c10::StreamId id, c10::DeviceIndex gpu) {
@@ -181,8 +151,11 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("thread_starter", &threadStarter);
   module.def("on_collection", &onCollection);
   module.def("end_step", [] { Recorder::get().endStep(); });
-  module.def("watch_stepped_optimizer",
-             [](const py::dict& globals) { watchSteppedOptimizer(globals.inc_ref()); });
+  module.def("watch_stepped_optimizer", [](const py::dict& globals, py::handle address_of_tensor) {
+    python::watchSteppedOptimizer(globals.inc_ref().ptr(), address_of_tensor.inc_ref().ptr());
+  });
+  module.def("watched_backward", &watchedBackward);
+  module.def("note_unseen", [](uint32_t bits) { Recorder::get().noteUnseen(bits); });
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
@@ -203,7 +176,9 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("close_spans", &closeSpans, WithoutGil());
   module.def("reopen_spans", &reopenSpans, WithoutGil());
 
-  module.def("set_device_timing", &setDeviceTiming);
+  module.def("set_device_timing",
+             [](uint8_t level) { setDeviceTiming(static_cast<device::Level>(level)); });
+  module.def("set_type_attribute", &setTypeAttribute);
   module.def("stop_device_timing", &stopDeviceTiming, WithoutGil());
   module.def("check_bindings", [](const c10d::ProcessGroup& /*group*/) {});
   module.def("begin_batch", &beginBatch);

@@ -1,0 +1,187 @@
+#include "hook/phases.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <utility>
+
+#include "hook/streams.h"
+#include "hook/timers.h"
+#include "process/fault.h"
+#include "process/ranges.h"
+#include "process/recorder.h"
+#include "record/clock.h"
+
+namespace commlens {
+namespace {
+
+using record::Phase;
+
+struct PhaseThread {
+  std::optional<Edge> last_end;
+  std::optional<Edge> fsdp_forward;
+  bool forward_is_named = false;  // since the last backward pass
+  int open_steps = 0;
+  int nested_backwards = 0;
+  std::optional<record::SummaryBody> summary;
+};
+
+thread_local PhaseThread phase_thread;
+std::atomic<uint32_t> optimizer_steps = 0;
+
+Edge edgeHere() {
+  Edge edge{.ns = record::nowNs(), .autograd_nodes = at::sequence_number::peek()};
+  if (const std::optional<c10::Stream> stream = streamOfLatestGpu()) {
+    edge.on_gpu = true;
+    edge.timer = timerFor(stream->device_index());
+    if (edge.timer != nullptr && edge.timer->canMark(nativeHandle(*stream))) {
+      edge.mark =
+          edge.timer->mark(nativeHandle(*stream), roleOf(*stream), device::Precision::kPolled);
+    }
+  }
+  return edge;
+}
+
+/// Calls `write` with the record, at once or when the stream has come to the edge.
+template <typename Write>
+void whenPassed(const Edge& edge, Write write) {
+  const auto call = [write = std::move(write)] {
+    if (record::Writer* writer = Recorder::get().writerIfMade()) {
+      write(*writer);
+    }
+  };
+  edge.mark ? edge.timer->whenReached(edge.mark, call) : call();
+}
+
+void keepPhase(Phase phase, const Edge& start, const Edge& end, bool implied) {
+  const record::PhaseBody on_host{.start_ns = start.ns,
+                                  .end_ns = end.ns,
+                                  .thread = gettid(),
+                                  .step = optimizer_steps,
+                                  .phase = phase,
+                                  .implied = implied};
+  const bool is_marked = start.mark && end.mark && start.timer == end.timer;
+  whenPassed(is_marked ? end : Edge{}, [on_host, from = is_marked ? start.mark : nullptr,
+                                        to = end.mark](record::Writer& writer) {
+    record::PhaseBody body = on_host;
+    if (from && from->ns && to->ns) {
+      body.device_start_ns = *from->ns;
+      body.device_end_ns = std::max(to->nsAfter(from.get()), *from->ns);
+    }
+    writer.addPhase(body);
+  });
+}
+
+void keepSummary(record::SummaryBody summary, const Edge& end) {
+  const uint64_t step = optimizer_steps++;
+  record::Writer* made = Recorder::get().writerIfMade();
+  if (made == nullptr || !Recorder::get().enabled()) {
+    return;
+  }
+  made->sumLaunches(summary);
+  summary.end_ns = end.ns;
+  whenPassed(end, [=, mark = end.mark, on_gpu = end.on_gpu](record::Writer& writer) {
+    record::SummaryBody body = summary;
+    const std::optional<int64_t> device_ns = mark ? mark->ns : std::nullopt;
+    body.end_ns = device_ns.value_or(body.end_ns);
+    body.blocked_ns = on_gpu && !device_ns ? -1 : 0;
+    writer.addSummary(step, body);
+  });
+}
+
+/// The forward pass of a job that names none is all since the last phase, if that built a graph.
+void endUnnamedForward(Phase next, const Edge& edge) {
+  PhaseThread& thread = phase_thread;
+  if (const std::optional<Edge> start = std::exchange(thread.fsdp_forward, std::nullopt)) {
+    keepPhase(Phase::kForward, *start, edge, /*implied=*/true);
+  } else if (next == Phase::kBackward && !thread.forward_is_named && thread.last_end &&
+             thread.last_end->autograd_nodes != edge.autograd_nodes) {
+    keepPhase(Phase::kForward, *thread.last_end, edge, /*implied=*/true);
+  }
+}
+
+}  // namespace
+
+OpenPhase::OpenPhase(Phase phase) : phase_(phase) {
+  // An optimizer that wraps another steps once.
+  if ((phase == Phase::kOptimizer && phase_thread.open_steps++ > 0) || !mayKeepPhase()) {
+    return;
+  }
+  start_ = edgeHere();
+  endUnnamedForward(phase, *start_);
+}
+
+void OpenPhase::close() const {
+  PhaseThread& thread = phase_thread;
+  if (phase_ == Phase::kOptimizer) {
+    thread.open_steps = std::max(thread.open_steps - 1, 0);
+  }
+  const bool ends_step = phase_ == Phase::kOptimizer && thread.open_steps == 0;
+  if (phase_ != Phase::kData) {
+    thread.forward_is_named = phase_ == Phase::kForward;
+  }
+  if (start_ || ends_step) {
+    thread.last_end = edgeHere();
+    if (start_) {
+      keepPhase(phase_, *start_, *thread.last_end, /*implied=*/false);
+    }
+    if (ends_step) {
+      const auto summary = std::exchange(thread.summary, std::nullopt);
+      keepSummary(summary.value_or(record::SummaryBody{.updated_bytes = -1}), *thread.last_end);
+    }
+  } else if (phase_ != Phase::kOptimizer) {
+    thread.last_end.reset();
+  }
+}
+
+void beginFsdpForward() {
+  if (mayKeepPhase()) {
+    const Edge edge = edgeHere();
+    endUnnamedForward(Phase::kForward, edge);
+    phase_thread.fsdp_forward = edge;
+  }
+  phase_thread.forward_is_named = true;
+}
+
+void endFsdpForward() {
+  if (const std::optional<Edge> start = std::exchange(phase_thread.fsdp_forward, std::nullopt)) {
+    phase_thread.last_end = edgeHere();
+    keepPhase(Phase::kForward, *start, *phase_thread.last_end, /*implied=*/false);
+  }
+}
+
+BackwardScope::BackwardScope() : nested_(torch::autograd::get_current_graph_task_id() >= 0) {
+  using c10::impl::TorchDispatchModeKey;
+  using c10::impl::TorchDispatchModeTLS;
+  phase_thread.nested_backwards += static_cast<int>(nested_);
+  // torch.compile traces a backward pass by running it on fake tensors.
+  if (!nested_ && !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE)) {
+    contained([&] { phase_.emplace(Phase::kBackward); });
+  }
+}
+
+BackwardScope::~BackwardScope() {
+  phase_thread.nested_backwards -= static_cast<int>(nested_);
+  if (phase_) {
+    contained([&] { phase_->close(); });
+  }
+}
+
+bool isInNestedBackward() {
+  return phase_thread.nested_backwards > 0;
+}
+
+void summariseStep(uint32_t optimizer, int64_t updated_bytes) {
+  const record::SummaryBody summary{.updated_bytes = updated_bytes, .optimizer = optimizer};
+  if (phase_thread.open_steps > 0) {
+    phase_thread.summary = summary;
+    return;
+  }
+  phase_thread.last_end = edgeHere();
+  keepSummary(summary, *phase_thread.last_end);
+}
+
+}  // namespace commlens

@@ -1,0 +1,71 @@
+#include "hook/stream_wait.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "hook/streams.h"
+#include "process/fault.h"
+
+namespace commlens {
+
+Awaitable::Awaitable(device::Timer& timer, c10::Device device,
+                     std::shared_ptr<device::TimedOp> timed_op)
+    : timer(timer),
+      device(device),
+      timed_op(std::move(timed_op)),
+      end_is_timed(this->timed_op->end && this->timed_op->end->timed()) {}
+
+Awaitable::~Awaitable() {
+  if (!timed_op->ended()) {
+    contained([&] { timer.drop(timed_op); });
+  }
+}
+
+StreamWait::StreamWait(std::span<const AwaitablePtr> ops) {
+  device::Timer& timer = ops.back()->timer;
+  const c10::Stream stream = currentStream(ops.back()->device);
+  marks_.exposed = isComputeStream(stream);
+  for (const AwaitablePtr& op : ops) {
+    op->timed_op->report({.stage = record::Stage::kWaited});
+    if (op->timed_op->ended() || &op->timer != &timer) {
+      continue;
+    }
+    if (!marks_.exposed) {
+      putOnSideStream(stream, op->timed_op);
+    }
+    if (op->waited.test_and_set()) {
+      awaitOps(stream, {.by_stream = {{stream.id(), op->timed_op}}});
+    } else if (marks_.exposed || !op->end_is_timed) {
+      ops_.push_back(op);
+    }
+  }
+  if (!ops_.empty() && timer.canMark(nativeHandle(stream))) {
+    marks_.before = timer.mark(nativeHandle(stream), roleOf(stream));
+  }
+  for (const AwaitablePtr& op : ops_) {
+    op->timed_op->awaited = op->timed_op->awaited || marks_.exposed;
+  }
+  if (marks_.before && std::ranges::all_of(ops_, &Awaitable::end_is_timed)) {
+    post();
+  }
+}
+
+void StreamWait::end() {
+  if (marks_.before && !ops_.empty()) {
+    const auto role = marks_.exposed ? device::StreamRole::kCompute : device::StreamRole::kSide;
+    marks_.after = ops_.back()->timer.mark(marks_.before->stream, role);
+    if (marks_.after) {
+      post();
+    }
+  }
+}
+
+void StreamWait::post() {
+  for (const AwaitablePtr& op : ops_) {
+    marks_.for_this_op = op == ops_.back();
+    op->timer.addWait(op->timed_op, marks_);
+  }
+  ops_.clear();
+}
+
+}  // namespace commlens

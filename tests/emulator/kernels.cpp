@@ -1,0 +1,185 @@
+// Makes torch's CUDA ops compute. An op first runs as it is, which checks its arguments and
+// allocates its results, but its kernels are only counted. If it had any, torch's CPU version of
+// the op takes their place in the stream, on the same memory.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/library.h>
+
+#include <iostream>
+
+#include "device.h"
+
+namespace emulator {
+namespace {
+
+using torch::jit::Stack;
+
+constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
+
+class Muting {
+ public:
+  explicit Muting(int* count) : outer_(std::exchange(mutedLaunches(), count)) {}
+  Muting(const Muting&) = delete;
+  Muting& operator=(const Muting&) = delete;
+  ~Muting() { mutedLaunches() = outer_; }
+
+ private:
+  int* outer_;
+};
+
+template <typename Change>
+// NOLINTNEXTLINE(misc-no-recursion): lists nest two deep.
+c10::IValue mapTensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    return change(value.toTensor());
+  }
+  if (!value.isList()) {
+    return value;
+  }
+  c10::List<c10::IValue> changed(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) {
+    changed.push_back(mapTensors(item, change));
+  }
+  return changed;
+}
+
+/// Like a kernel's argument, it keeps no memory of the GPU's alive, and has a host value as of now.
+at::Tensor onCpu(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(),
+                                          tensor.options().device(c10::kCPU))
+                          : tensor.clone();
+}
+
+/// The numbers follow from the GPU's seed and from how many kernels have drawn from it.
+at::Generator generatorFor(const c10::IValue& given, c10::Device gpu) {
+  at::Generator theirs =
+      given.isNone() ? at::globalContext().defaultGenerator(gpu) : given.toGenerator();
+  return at::detail::createCPUGenerator(theirs.current_seed() + (theirs.get_offset() << 16));
+}
+
+Stack argumentsOnCpu(const c10::FunctionSchema& schema, Stack arguments, c10::Device gpu) {
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    c10::IValue& value = arguments[index];
+    if (schema.arguments()[index].name() == "generator") {
+      value = generatorFor(value, gpu);
+    } else {
+      value = value.isDevice() ? c10::Device(c10::kCPU) : mapTensors(value, onCpu);
+    }
+  }
+  return arguments;
+}
+
+std::vector<at::Tensor> tensorsIn(c10::ArrayRef<c10::IValue> values) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& value : values) {
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
+      if (item.isTensor()) {
+        tensors.push_back(item.toTensor());
+      }
+    }
+  }
+  return tensors;
+}
+
+void* currentStream(c10::Device gpu) {
+  const auto* guard = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+  return guard->getStreamNativeHandle(guard->getStream(gpu));
+}
+
+void compute(const c10::OperatorHandle& op, Stack stack, const std::vector<at::Tensor>& results) {
+  try {
+    const c10::AutoGradMode without_autograd(false);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    op.callBoxed(stack);
+    const std::vector<at::Tensor> computed = tensorsIn(stack);
+    for (size_t index = 0; index < results.size(); ++index) {
+      const at::Tensor& ours = computed.at(index);
+      if (results[index].defined() && ours.defined() && ours.numel() > 0 &&
+          ours.data_ptr() != results[index].data_ptr()) {
+        results[index].copy_(ours);
+      }
+    }
+  } catch (const std::exception& error) {
+    std::cerr << "emulator: " << op.operator_name() << " failed: " << error.what() << '\n';
+    controls().fault = kAssertion;
+  }
+}
+
+/// The host needs such an op's values, so it waits for its stream as it would on a GPU.
+void computeAtOnce(const c10::OperatorHandle& op, Stack& stack, c10::Device gpu) {
+  const Muting not_muted(nullptr);
+  const int error = synchronizeStream(currentStream(gpu));
+  TORCH_CHECK(error == 0, "CUDA error ", error, " while waiting for ", op.operator_name());
+  const size_t count = op.schema().arguments().size();
+  Stack own = argumentsOnCpu(op.schema(), torch::jit::pop(stack, count), gpu);
+  op.callBoxed(own);
+  for (const c10::IValue& value : own) {
+    stack.push_back(mapTensors(value, [&](const at::Tensor& tensor) { return tensor.to(gpu); }));
+  }
+}
+
+bool hostNeedsValues(const c10::OperatorHandle& op) {
+  // Indexing only needs them for a mask, and then calls nonzero.
+  return (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)) &&
+         op.schema().name() != "aten::index";
+}
+
+void runOp(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if ((keys & kBelow).highestPriorityTypeId() != c10::DispatchKey::CUDA) {
+    op.redispatchBoxed(keys & kBelow, stack);
+    return;
+  }
+  const c10::FunctionSchema& schema = op.schema();
+  const Stack arguments = torch::jit::last(*stack, schema.arguments().size()).vec();
+  const std::vector<at::Tensor> tensors = tensorsIn(arguments);
+  const c10::Device gpu = std::ranges::find_if(tensors, &at::Tensor::is_cuda)->device();
+  if (hostNeedsValues(op)) {
+    computeAtOnce(op, *stack, gpu);
+    return;
+  }
+  const bool crosses =
+      schema.name() == "aten::copy_" && !(tensors[0].is_cuda() && tensors[1].is_cuda());
+  if (mutedLaunches() != nullptr || crosses) {
+    op.redispatchBoxed(keys & kBelow, stack);
+    return;
+  }
+  int launches = 0;
+  {
+    const Muting muted(&launches);
+    op.redispatchBoxed(keys & kBelow, stack);
+  }
+  if (launches > 0) {
+    const c10::impl::ExcludeDispatchKeyGuard plain(
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    std::vector<at::Tensor> results = tensorsIn(torch::jit::last(*stack, schema.returns().size()));
+    for (at::Tensor& result : results) {
+      result = result.defined() ? onCpu(result) : result;
+    }
+    const Action action{.effect = [op, own = argumentsOnCpu(schema, arguments, gpu), results] {
+      compute(op, own, results);
+    }};
+    const int error = launch(currentStream(gpu), [action] { return Kernel{.action = action}; });
+    TORCH_CHECK(error == 0, "CUDA error ", error, " at the launch of ", op.operator_name());
+  }
+}
+
+[[maybe_unused]] const torch::Library* const kRegistered = [] {
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (op && name.getNamespace() == "aten" && !op->hasKernelForDispatchKey(kKey) &&
+        (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
+         (name.name == "aten::copy_" && name.overload_name.empty()))) {
+      library->impl(c10::toString(name).c_str(),
+                    torch::CppFunction::makeFromBoxedFunction<runOp>());
+    }
+  }
+  return library;
+}();
+
+}  // namespace
+}  // namespace emulator
