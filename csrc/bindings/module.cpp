@@ -98,13 +98,14 @@ py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, 
 
 /// Gives a callable to take the place of the engine's run_backward(). It adds no frame to a stack.
 py::object watchedBackward(py::handle run_backward) {
-  static PyMethodDef definition{.ml_name = "run_backward",
-                                .ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(
-                                    +[](PyObject* original, PyObject* args, PyObject* kwargs) {
-                                      const BackwardScope scope;
-                                      return PyObject_Call(original, args, kwargs);
-                                    })),
-                                .ml_flags = METH_VARARGS | METH_KEYWORDS};
+  const PyCFunctionWithKeywords call = [](PyObject* original, PyObject* args, PyObject* kwargs) {
+    const BackwardScope scope;
+    return PyObject_Call(original, args, kwargs);
+  };
+  static PyMethodDef definition{
+      .ml_name = "run_backward",
+      .ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
+      .ml_flags = METH_VARARGS | METH_KEYWORDS};
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, run_backward.ptr()));
 }
 

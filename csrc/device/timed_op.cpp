@@ -35,8 +35,8 @@ void TimedOp::settlePossibleWait() {
   }
   const bool passed = possible_wait->after->ns.has_value();
   if (!ended_ && (passed ? possible_wait->heldStream() : ++possible_wait->rounds_held == 2)) {
+    possible_wait->rounds_held = 0;
     wait = std::exchange(possible_wait, std::nullopt);
-    wait->rounds_held = 0;
   } else if (passed || ended_) {
     possible_wait.reset();
   }

@@ -158,7 +158,7 @@ std::optional<Position> positionIn(Memory& memory, const PyTracebackObject& entr
   const void* address = entry.tb_frame;
 #else
   const void* address = nullptr;
-  if (!load(memory, &entry.tb_frame->f_frame, address)) {
+  if (!load(memory, static_cast<const void*>(&entry.tb_frame->f_frame), address)) {
     return std::nullopt;
   }
 #endif

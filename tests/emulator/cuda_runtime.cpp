@@ -91,7 +91,7 @@ cudaError_t launchKernel(const void* kernel, void** arguments, void* stream) {
 /// Counting the GPUs is the first thing that torch does before it uses one.
 void loadKernels() {
   Dl_info own{};
-  dladdr(&sleep_kernel, &own);
+  dladdr(static_cast<const void*>(&sleep_kernel), &own);
   const auto library = std::filesystem::path(own.dli_fname).replace_filename("libkernels.so");
   if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr &&
       dlopen(library.c_str(), RTLD_NOW) == nullptr) {
