@@ -1,12 +1,15 @@
 """`check` on simulated jobs, whose faults are known."""
 
 import random
+import signal
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import commlens
+from commlens.record.layout import HEADER
 from support import fault_simulator as simulator
 from support.drawn_faults import ENDINGS, check, check_drawn, check_faulty
 
@@ -150,3 +153,23 @@ def test_a_rank_that_was_alive_after_a_connection_broke_did_not_break_it_by_dyin
     assert [(each.kind, each.ranks) for each in commlens.load(tmp_path).check().findings] == [
         blamed
     ]
+
+
+@pytest.mark.parametrize(
+    ("ends_with", "kind"), [(signal.SIGKILL, "dead"), (signal.SIGTERM, "missing")]
+)
+def test_a_stuck_rank_that_is_killed_died_first_however_soon_its_launcher_ends_the_rest(
+    writers, tmp_path, ends_with, kind
+):
+    ms = 10**6
+    for rank, (end_ms, number) in enumerate([(3010, signal.SIGTERM), (3000, ends_with)]):
+        writer = writers.open(tmp_path, rank=rank, world_size=2)
+        writer.run(seq=1)
+        if rank == 0:
+            writer.begin(seq=2, launch_ns=ms)
+        writer.leave(end_ms * ms)
+        header = np.memmap(writer.path, HEADER, "r+", shape=1)
+        header["ended_after_ns"] = header["ended_before_ns"] = end_ms * ms
+        header["signal"] = number
+    findings = commlens.load(tmp_path).check(2).findings
+    assert [(each.kind, each.ranks) for each in findings] == [(kind, (1,))]

@@ -113,8 +113,16 @@ def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) 
     # Ranks that one blow ends die a few milliseconds apart, with no gap after the first of them.
     is_first_alone = all(_died_later(job, rank, suspects[0]) for rank in suspects[1:])
 
+    def set_off_the_end(rank: int) -> bool:
+        """A launcher can ask the stuck ranks to end within the slack of this one's death."""
+        return (
+            first_stuck is not None
+            and _was_asked_after(job, first_stuck, rank)
+            and _died_later(job, first_stuck, rank)
+        )
+
     def follows_another(rank: int) -> bool:
-        if lag(rank, first_stuck) > -1:
+        if lag(rank, first_stuck) > -1 and not set_off_the_end(rank):
             return True
         if job.life(rank) is Life.KILLED:
             was_asked = job.processes[rank].signal in _REQUESTS
