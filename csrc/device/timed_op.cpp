@@ -161,8 +161,14 @@ void TimedOp::reportHold(std::optional<Wait>& hold) {
   hold.reset();
 }
 
+void TimedOp::forgetWaits() {
+  wait.reset();
+  possible_wait.reset();
+  join.reset();
+}
+
 void TimedOp::fail(std::string_view reason) {
-  wait = possible_wait = join = std::nullopt;
+  forgetWaits();
   if (!ended_) {
     finish({.status = Status::kFailed, .error = reason, .end_ns = record::nowNs()});
   }
@@ -170,7 +176,7 @@ void TimedOp::fail(std::string_view reason) {
 }
 
 void TimedOp::giveUp() {
-  wait = possible_wait = join = std::nullopt;
+  forgetWaits();
   if (!ended_) {
     finish({.status = Status::kOk, .timing = Timing::kLaunch});
   }

@@ -81,6 +81,7 @@ class TimedOp {
   void reportStart(Bound ahead);
   void reportEnd(Bound ahead, Bound found);
   void reportHold(std::optional<Wait>& hold);
+  void forgetWaits();
   void finish(const record::Update& update);
 
   std::optional<Bound> start_;
