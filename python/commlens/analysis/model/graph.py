@@ -25,6 +25,8 @@ exposed_s: how much of the wait was for the transfer.
 
 On a row that launches:
 call, peer, bytes, unseen (the wait for it is an estimate), matched.
+bucket: it is waited for through its future, as DDP's are.
+forward: how many passes DDP or FSDP had begun, or -1.
 launch_ns: when the host launched an op that a GPU runs later, and NEVER_NS for any other.
 least_s: the least time that the op took on any rank, which tells its transfer without comparing
     clocks. NaN if the rank that came last did not see it end.
@@ -63,7 +65,9 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
     arrival = begin[needs]
 
     unseen = (timeline.events.unwatched & np.isnan(times.blocked_start))[event]
-    end, behind = _queue(timeline, actions, block, unseen)
+    waited, forward = (timeline.events.columns[name].take(event) for name in ("waited", "forward"))
+    bucket = unseen | (timeline.events.future_taken[event] & waited.valid)
+    end, behind = _queue(timeline, actions, block, bucket)
     seen_late = phases.seen_late[event]
     end = np.where(seen_late, arrival, end)
     batched = _batched(actions.slot, begin, arrival, end, tied & timeline.events.is_message[event])
@@ -114,6 +118,8 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
             "peer": timeline.events.peer[event],
             "bytes": phases.bytes[event],
             "unseen": unseen,
+            "bucket": bucket,
+            "forward": np.where(forward.valid, forward.values, -1),
             "least_s": np.where(told, np.maximum(operations.min(own_s)[operations.ids], 0), np.nan),
             "matched": timeline.matches.matched[event],
             "operation": operations.firsts[operations.ids] - here,
@@ -126,7 +132,7 @@ def graph_of(timeline: Timeline, actions: Actions, sample: Sample, slots: Intege
 
 
 def _queue(
-    timeline: Timeline, actions: Actions, block: Integers, unseen: Flags
+    timeline: Timeline, actions: Actions, block: Integers, bucket: Flags
 ) -> tuple[Floats, Integers]:
     """When each op ended, and how far back the asynchronous one is that it had to follow."""
     events, event = timeline.events, actions.event
@@ -137,7 +143,7 @@ def _queue(
     order = by_lane(lane.ids)
     rows, lane_ids = rows[order], lane.ids[order]
     # DDP waits for all its buckets at once, so one that overtakes another gains nothing.
-    buckets = unseen[rows]
+    buckets = bucket[rows]
     end[rows[buckets]] = np.maximum(
         end[rows[buckets]], latest_earlier(lane_ids[buckets], end[rows[buckets]])
     )

@@ -172,7 +172,7 @@ def _communication(slowdown: Slowdown, suspect: Suspect, context: Context) -> tu
         advice = (
             "Launch it earlier, or with async_op=True, and wait only where its result is needed."
         )
-    if waste.unseen:
+    if waste.buckets:
         advice = "Accumulate more batches under no_sync(), or compress gradients with a comm hook."
     if context.hosts > 1:
         advice += " One slow host would look the same: `commlens bench --pairs` finds it."

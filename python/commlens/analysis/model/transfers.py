@@ -25,7 +25,7 @@ class Waste(NamedTuple):
     mend: Literal["drop", "fuse", "hide", "speed_up"]
     ops: float  # per rank and step: how often the ops are repeated, or how many there are
     exposed_s: float = 0  # likewise
-    unseen: bool = False  # they are DDP's buckets, which it already launches early
+    buckets: bool = False  # they are DDP's buckets, which it already launches early
 
 
 class Transfers:
@@ -62,10 +62,12 @@ class Transfers:
 
     def _repeats(self) -> Iterator[Suspect]:
         """DDP's buckets, reduced and waited for in each microbatch."""
-        is_bucket = (self._calls.reduces & ~self._calls.traced)[self._call] & self._column("unseen")
+        is_bucket = (self._calls.reduces & ~self._calls.traced)[self._call] & self._column("bucket")
         rows = np.flatnonzero(is_bucket & self._launches)
         waits = is_bucket & self._column("waits")
-        bursts = Groups.of(self._cells.ids[rows], (np.cumsum(waits) - waits)[rows])
+        forward = self._column("forward")
+        burst = np.where(forward >= 0, forward, np.cumsum(waits) - waits)
+        bursts = Groups.of(self._cells.ids[rows], burst[rows])
         signature = bursts.sum(hashed(self._call[rows])).astype(np.int64)
         same = Groups.of(self._cells.ids[rows[bursts.firsts]], signature)
         repeated = np.arange(bursts.count) != same.max(np.arange(bursts.count))[same.ids]
@@ -79,7 +81,7 @@ class Transfers:
         rows = np.flatnonzero(self._launches)
         call, size = self._call[rows], self._column("bytes")[rows]
         small = (size >= 0) & (size <= _SMALL_BYTES) & ~self._mended[rows]
-        small &= ~self._column("unseen")[rows] | self._calls.traced[call]
+        small &= ~self._column("bucket")[rows] | self._calls.traced[call]
         between_s = np.diff(np.cumsum(self._column("work_s"))[rows])
         joins = small[:-1] & small[1:] & (np.diff(self._calls.lane[call]) == 0)
         joins &= (np.diff(self._calls.op[call]) == 0) & (np.diff(self._cells.ids[rows]) == 0)
@@ -126,7 +128,7 @@ class Transfers:
                 "hide" if hides else "speed_up",
                 own.sum() / self._cells.count,
                 totals_s[kind],
-                bool(self._column("unseen")[launch[own]].all()),
+                bool(self._column("bucket")[launch[own]].all()),
             )
             rows = np.isin(np.arange(len(slot)), launch[own])
             yield self._suspect(rows, Change(transfer_s=added_s), _GAIN, waste)
