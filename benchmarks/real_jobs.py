@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import commlens
-from commlens.analysis.report.building import Report
+from commlens.analysis.stats.report import Report
 from targets import require_in_some_run
 
 OFFSETS_S = (0, 3, 7200)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import commlens
-from commlens.analysis.report.building import Report
+from commlens.analysis.stats.report import Report
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.ranks import run_job

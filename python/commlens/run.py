@@ -7,16 +7,16 @@ from pathlib import Path
 
 import polars as pl
 
-from commlens.analysis.diagnosis.check import STUCK_AFTER_S, check_job
-from commlens.analysis.diagnosis.findings import Check
-from commlens.analysis.report.building import Report, check_key, report_of
-from commlens.analysis.report.diff import Diff, compare
-from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
+from commlens.analysis.hangs.check import STUCK_AFTER_S, check_job
+from commlens.analysis.hangs.findings import Check
+from commlens.analysis.pipeline import Outcome, Pipeline
+from commlens.analysis.stats.diff import Diff, compare
+from commlens.analysis.stats.report import Report, check_key, report_of
 from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError
 from commlens.readers.bench_file import read_bench
 from commlens.readers.progress import showing_progress
-from commlens.readers.record_steps import read_phases, read_summaries
+from commlens.readers.record_steps import read_summaries
 from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
 from commlens.workers import Cluster, Threads, Workers
@@ -39,10 +39,10 @@ class Run:
         self._outcomes: dict[range | None, Outcome] = {}
 
     @cached_property
-    def _whole(self) -> WindowedAnalysis:
-        return WindowedAnalysis(self._tables, self._workers, self._window)
+    def _whole(self) -> Pipeline:
+        return Pipeline(self._tables, self._workers, self._window)
 
-    def _analysed(self, steps: range | None, last: int | None) -> tuple[WindowedAnalysis, Outcome]:
+    def _analysed(self, steps: range | None, last: int | None) -> tuple[Pipeline, Outcome]:
         analysis = self._whole.of_steps(steps, last)
         if (chosen := analysis.steps.chosen) not in self._outcomes:
             with showing_progress("Analysing", lambda: len(analysis.windows)) as tick:
@@ -62,7 +62,7 @@ class Run:
     @property
     def phases(self) -> pl.DataFrame:
         """When each rank loaded a batch, and ran its forward, backward and optimizer."""
-        return self._tables.from_images(read_phases)
+        return self._tables.phases()
 
     @property
     def optimizer_steps(self) -> pl.DataFrame:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from commlens.errors import InputError
-from commlens.monitor.looking import Monitor
+from commlens.monitor.monitor import Monitor
 from support import healthy_jobs
 from support.healthy_jobs import LONG_S, STUCK_AFTER_S, send_to_all
 from support.ranks import start_job

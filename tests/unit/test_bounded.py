@@ -10,7 +10,8 @@ import polars as pl
 import pytest
 
 import commlens
-from commlens.analysis.windows import digest, event_table
+from commlens.analysis import event_table
+from commlens.analysis.windows import digest
 from commlens.readers.sources import read_tables
 from commlens.views import exports
 from commlens.views.perfetto import write_perfetto

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 import commlens
 from commlens.monitor.follower import Follower
-from commlens.monitor.looking import Monitor
+from commlens.monitor.monitor import Monitor
 from commlens.monitor.pace import SlowerSteps
 from commlens.monitor.status import status_of
 from commlens.readers.record_file import Newest, open_record, read_record

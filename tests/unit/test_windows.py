@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import commlens
-from commlens.analysis.arrays import Groups, Runs, fresh_part
-from commlens.analysis.windows.sums import Pile, quantiles, sketch
+from commlens.analysis.arrays import Groups, Runs, non_overlapping_duration
+from commlens.analysis.windows.sums import SumAccumulator, quantiles, sketch
 from support import fault_simulator
 from support.cli import COMMLENS, commlens_cli, run
 from support.results import differences
@@ -124,7 +124,7 @@ def test_more_ranks_than_open_files(writers, tmp_path):
 @settings(max_examples=60)
 @given(st.lists(st.lists(st.floats(1e-9, 1e12), min_size=1, max_size=40), min_size=1, max_size=4))
 def test_a_sketchs_quantiles_are_within_its_bound(windows):
-    pile, shares = Pile(), [0, 0.01, 0.5, 0.9, 1]
+    pile, shares = SumAccumulator(), [0, 0.01, 0.5, 0.9, 1]
     for values in windows:
         rows = np.zeros(len(values), np.int64)
         pile.add(sketch({"key": np.array([7])}, rows, np.array(values), exact=False))
@@ -152,4 +152,4 @@ def test_groups_are_numbered_in_the_order_of_their_keys(rows, repeats):
 def test_fresh_parts_add_up_to_the_union(intervals):
     lane, start, end = np.array(intervals, np.int64).reshape(-1, 3).T
     covered = {(each, at) for each, low, high in intervals for at in range(low, high)}
-    assert fresh_part(lane, start * 1.0, end * 1.0).sum() == len(covered)
+    assert non_overlapping_duration(lane, start * 1.0, end * 1.0).sum() == len(covered)

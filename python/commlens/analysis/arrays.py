@@ -12,7 +12,7 @@ Flags = NDArray[np.bool_]
 Pairs = NDArray[np.complex128]
 
 _LONG_RUN = 8
-_LONG_LANE = 500  # rows, from which a call for each lane pays
+_LONG_KEY = 500  # rows, from which a call for each key pays
 
 
 class Groups:
@@ -145,62 +145,62 @@ def scattered(length: int, rows: Integers, values: NDArray[Any], fill: float = n
     return result
 
 
-def paired(lane: Integers, values: Floats) -> Pairs:
+def paired(key: Integers, values: Floats) -> Pairs:
     """NumPy sorts and searches complex numbers by one part, and then by the other."""
-    pairs = np.empty(len(lane), np.complex128)
-    pairs.real, pairs.imag = lane, values
+    pairs = np.empty(len(key), np.complex128)
+    pairs.real, pairs.imag = key, values
     return pairs
 
 
-def by_lane(lane: Integers) -> Integers:
+def stable_order(key: Integers) -> Integers:
     """A stable order. NumPy has a radix sort for 16 bits."""
-    small = len(lane) and lane.max() < 2**16
-    return np.argsort(lane.astype(np.uint16) if small else lane, kind="stable")
+    small = len(key) and key.max() < 2**16
+    return np.argsort(key.astype(np.uint16) if small else key, kind="stable")
 
 
-def in_order(lane: Integers, times: Floats) -> Integers | slice:
-    """By lane and time, which is quick where each lane's times are nearly in order."""
-    order: Integers | slice = slice(None) if (lane[1:] >= lane[:-1]).all() else by_lane(lane)
-    lane, times = lane[order], times[order]
-    if ((times[1:] >= times[:-1]) | (lane[1:] != lane[:-1])).all():
+def in_order(key: Integers, times: Floats) -> Integers | slice:
+    """By key and time, which is quick where each key's times are nearly in order."""
+    order: Integers | slice = slice(None) if (key[1:] >= key[:-1]).all() else stable_order(key)
+    key, times = key[order], times[order]
+    if ((times[1:] >= times[:-1]) | (key[1:] != key[:-1])).all():
         return order
-    finer = np.argsort(paired(lane, times), kind="stable")
+    finer = np.argsort(paired(key, times), kind="stable")
     return finer if isinstance(order, slice) else order[finer]
 
 
-def latest_earlier(lane: Integers, ends: Floats) -> Floats:
-    """How far the earlier rows of each row's lane reach; -inf for its first. Takes sorted lanes."""
-    opens = lane[1:] != lane[:-1]
+def latest_earlier(key: Integers, ends: Floats) -> Floats:
+    """How far the earlier rows of each row's key reach; -inf for its first. Takes sorted keys."""
+    opens = key[1:] != key[:-1]
     if not ((ends[1:] >= ends[:-1]) | opens).all():
         bounds = np.flatnonzero(opens) + 1
-        if len(bounds) < len(lane) // _LONG_LANE:
+        if len(bounds) < len(key) // _LONG_KEY:
             ends = np.concatenate(list(map(np.fmax.accumulate, np.split(ends, bounds))))
         else:
-            ends = np.maximum.accumulate(paired(lane, ends)).imag
+            ends = np.maximum.accumulate(paired(key, ends)).imag
     reach = np.empty(len(ends))
     reach[1:] = ends[:-1]
     reach[:1] = reach[1:][opens] = -np.inf
     return reach
 
 
-def last_until(lane: Integers, times: Floats, asked_lane: Integers, asked: Floats) -> Integers:
-    """For each time that is asked, the latest row of its lane that is no later; or -1."""
-    rows = np.arange(len(lane))[in_order(lane, times)]
-    found = paired(lane[rows], times[rows]).searchsorted(paired(asked_lane, asked), "right") - 1
-    return np.where((found >= 0) & (lane[rows[found]] == asked_lane), rows[found], -1)
+def last_until(key: Integers, times: Floats, asked_key: Integers, asked: Floats) -> Integers:
+    """For each time that is asked, the latest row of its key that is no later; or -1."""
+    rows = np.arange(len(key))[in_order(key, times)]
+    found = paired(key[rows], times[rows]).searchsorted(paired(asked_key, asked), "right") - 1
+    return np.where((found >= 0) & (key[rows[found]] == asked_key), rows[found], -1)
 
 
-def fresh_part(lane: Integers, start: Floats, end: Floats) -> Floats:
-    """How much of each interval the earlier ones of its lane leave uncovered; 0 for a null one.
+def non_overlapping_duration(key: Integers, start: Floats, end: Floats) -> Floats:
+    """How much of each interval the earlier ones of its key leave uncovered; 0 for a null one.
 
     So a sum is a union's length.
     """
-    lengths, rows = np.zeros(len(lane)), np.flatnonzero(end > start)
-    if len(rows) < len(lane):
-        lane, start, end = lane[rows], start[rows], end[rows]
-    order = in_order(lane, start)
+    lengths, rows = np.zeros(len(key)), np.flatnonzero(end > start)
+    if len(rows) < len(key):
+        key, start, end = key[rows], start[rows], end[rows]
+    order = in_order(key, start)
     start, end = start[order], end[order]
-    fresh = latest_earlier(lane[order], end)
+    fresh = latest_earlier(key[order], end)
     np.subtract(end, np.maximum(start, fresh, out=fresh), out=fresh)
     lengths[rows[order]] = np.maximum(fresh, 0, out=fresh)
     return lengths
@@ -230,19 +230,19 @@ def in_runs(flags: Flags, length: int) -> Flags:
 
 
 def covered(
-    lane: Integers, end: Floats, fresh: Floats, asked_lane: Integers, low: Floats, high: Floats
+    key: Integers, end: Floats, fresh: Floats, asked_key: Integers, low: Floats, high: Floats
 ) -> Floats:
-    """How much of each asked stretch the intervals of its lane cover. `fresh` is `fresh_part`'s."""
+    """How much of each asked span the intervals of its key cover, counting overlaps once."""
     rows = np.flatnonzero(fresh > 0)
     if not len(rows):
         return np.zeros(len(low))
-    rows = rows[in_order(lane[rows], end[rows])]
-    ends, sums = paired(lane[rows], end[rows]), np.append(0, np.cumsum(fresh[rows]))
+    rows = rows[in_order(key[rows], end[rows])]
+    ends, sums = paired(key[rows], end[rows]), np.append(0, np.cumsum(fresh[rows]))
 
     def until(time: Floats) -> Floats:
-        following = ends.searchsorted(paired(asked_lane, time))
+        following = ends.searchsorted(paired(asked_key, time))
         row = rows[following.clip(max=len(rows) - 1)]
-        is_ours = (following < len(rows)) & (lane[row] == asked_lane)
+        is_ours = (following < len(rows)) & (key[row] == asked_key)
         return np.asarray(sums[following] + ((time - end[row] + fresh[row]) * is_ours).clip(0))
 
     return (until(high) - until(low)).clip(0)

@@ -28,7 +28,7 @@ def export(
     attempt: AttemptNumber = None,
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
-    from commlens.analysis.windows.event_table import EventTables
+    from commlens.analysis.event_table import EventTables
     from commlens.commands.output import writing
     from commlens.readers.progress import showing_progress
     from commlens.readers.sources import read_tables

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import psutil
 
-from commlens.analysis.diagnosis.findings import Finding
+from commlens.analysis.hangs.findings import Finding
 from commlens.capture import settings
 from commlens.commands.on_finding import OnFinding
 from commlens.commands.supervisor import Hang, Orders
 from commlens.errors import InputError
-from commlens.monitor.looking import Look, Monitor
+from commlens.monitor.monitor import Monitor, Snapshot
 from commlens.views.diagnosis import check_text
 from commlens.views.live import item_json
 from commlens.views.text import printable
@@ -98,7 +98,7 @@ def _identity(hang: Finding) -> tuple[object, ...]:
     return hang.kind, hang.ranks, hang.group, hang.seq
 
 
-def _say(occasion: str, orders: Orders, look: Look) -> None:
+def _say(occasion: str, orders: Orders, look: Snapshot) -> None:
     if look.check and look.findings:
         source = printable(f"commlens check {shlex.quote(orders.directory)}")
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from commlens.commands.options import StuckAfter, seconds_option
 from commlens.errors import InputError
 
 if TYPE_CHECKING:
-    from commlens.monitor.looking import Look, Monitor
+    from commlens.monitor.monitor import Monitor, Snapshot
 
 _SHARE_OF_A_CORE = 0.5  # since the job may be on this host
 _RESTART_S = 30  # within which a launcher that lives on may have started the job again
@@ -29,7 +29,7 @@ def top(
     from rich.console import Console
     from rich.text import Text
 
-    from commlens.monitor.looking import Monitor
+    from commlens.monitor.monitor import Monitor
     from commlens.readers import progress
     from commlens.views.live import look_json, screen_text
     from commlens.views.text import printable
@@ -37,7 +37,7 @@ def top(
     console, monitor = Console(), Monitor(directory, stuck_after, share=_SHARE_OF_A_CORE)
     progress.enabled = False
 
-    def text_of(look: "Look") -> str:
+    def text_of(look: "Snapshot") -> str:
         size = console.size if console.is_terminal else (sys.maxsize, sys.maxsize)
         return look_json(look) if as_json else screen_text(look, *size)
 
@@ -60,7 +60,7 @@ def top(
         print(text)
 
 
-def _looks(monitor: "Monitor", interval_s: float) -> Iterator["Look | InputError"]:
+def _looks(monitor: "Monitor", interval_s: float) -> Iterator["Snapshot | InputError"]:
     """Until the job has ended for good."""
     alive_s, first = -math.inf, True
     while True:

@@ -35,7 +35,7 @@ def watch(
     from prometheus_client import CollectorRegistry
 
     from commlens.commands.on_finding import OnFinding
-    from commlens.monitor.looking import Monitor
+    from commlens.monitor.monitor import Monitor
     from commlens.readers import progress
     from commlens.views.live import item_json, item_text
     from commlens.views.metrics import LabelledByDirectory, Metrics

@@ -17,7 +17,7 @@ from commlens.readers.record_file import Newest, RecordFile, is_local
 from commlens.readers.records import open_records, read_attempt
 from commlens.readers.sources import Format, find_files
 from commlens.record import layout
-from commlens.tables.job import Life, Tables
+from commlens.tables.job import ProcessState, Tables
 
 _MOVING = (
     "cells",
@@ -46,7 +46,7 @@ class Follower:
         self.may_be_mixed = False  # with another job's records
         self._warnings: list[str] = []
         self.files: list[RecordFile] = []  # each as it was when it was last opened in full
-        self.lives: list[Life] = []
+        self.lives: list[ProcessState] = []
         self.attempt = 0  # how many have been followed
         self._headers = np.zeros(0, layout.HEADER)
         self._launched_s = self._beat_s = np.zeros(0)  # when each was last seen to
@@ -73,22 +73,22 @@ class Follower:
         beats = (headers["heartbeat_ns"] != before["heartbeat_ns"]) & (before["version"] > 0)
         self._beat_s[beats] = now_s
         switched = headers[_SWITCHED] != before[_SWITCHED]
-        alive = np.array([life is Life.RUNNING for life in self.lives])
+        alive = np.array([life is ProcessState.RUNNING for life in self.lives])
         quiet = now_s - self._beat_s > self.period_s + _JITTER_S
         doubtful = np.flatnonzero(
             switched | np.where(alive, quiet, beats | self._is_stopped())
         ).tolist()
-        for slot in doubtful:
-            self.files[slot] = file = reopened(self.files[slot])
-            self.lives[slot] = self._watcher.judge(file) or Life.RUNNING
+        for process_index in doubtful:
+            self.files[process_index] = file = reopened(self.files[process_index])
+            self.lives[process_index] = self._watcher.judge(file) or ProcessState.RUNNING
         if patient:
             known = self._watcher.observe(self.files)
             self.lives = [known[file.header.id] for file in self.files]
 
     @property
-    def states(self) -> dict[Life, int]:
+    def states(self) -> dict[ProcessState, int]:
         counts = Counter(self.lives)
-        counts[Life.NO_RECORD] = max(self.world_size - len(self.files), 0)
+        counts[ProcessState.NO_RECORD] = max(self.world_size - len(self.files), 0)
         return +counts
 
     @property
@@ -101,13 +101,13 @@ class Follower:
 
     @property
     def goes_on(self) -> bool:
-        return Life.RUNNING in self.lives or Life.STOPPED in self.lives
+        return ProcessState.RUNNING in self.lives or ProcessState.STOPPED in self.lives
 
     @property
     def may_restart(self) -> bool:
         """A rank has crashed, and its launcher isn't known to be gone."""
         return any(
-            (life is Life.KILLED or file.header.exit_code)
+            (life is ProcessState.KILLED or file.header.exit_code)
             and (not is_local(file.header) or os.path.exists(f"/proc/{file.header.parent_pid}"))
             for file, life in zip(self.files, self.lives, strict=True)
         )
@@ -115,7 +115,10 @@ class Follower:
     @property
     def still_s(self) -> float:
         """The longest that a rank which hasn't ended has been seen to launch no op."""
-        alive = [life in (Life.RUNNING, Life.STOPPED, Life.SAVED) for life in self.lives]
+        alive = [
+            life in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.SAVED)
+            for life in self.lives
+        ]
         now_s = time.monotonic()
         return float(now_s - self._launched_s[alive].min(initial=now_s))
 
@@ -125,38 +128,44 @@ class Follower:
         It is counted by their own heartbeats, so it stands still while they are suspended, and
         while their files are not being written.
         """
-        slots = self._live_slots(ranks)
-        return float(self._idle_ns[slots].min()) / 1e9 if slots else 0
+        process_indices = self._live_indices(ranks)
+        return float(self._idle_ns[process_indices].min()) / 1e9 if process_indices else 0
 
     def has_launched(self, ranks: Collection[int], within_s: float) -> bool:
         """Whether any of these that still runs was seen to launch an op so recently."""
-        return bool((self._launched_s[self._live_slots(ranks)] > time.monotonic() - within_s).any())
+        return bool(
+            (self._launched_s[self._live_indices(ranks)] > time.monotonic() - within_s).any()
+        )
 
-    def _live_slots(self, ranks: Collection[int]) -> list[int]:
+    def _live_indices(self, ranks: Collection[int]) -> list[int]:
         wanted = set(ranks)
         return [
-            slot
-            for slot, file in enumerate(self.files)
-            if file.header.rank in wanted and self.lives[slot] in (Life.RUNNING, Life.STOPPED)
+            process_index
+            for process_index, file in enumerate(self.files)
+            if file.header.rank in wanted
+            and self.lives[process_index] in (ProcessState.RUNNING, ProcessState.STOPPED)
         ]
 
-    def read(self, newest: Newest, slots: slice = slice(None)) -> Tables:
+    def read(self, newest: Newest, process_indices: slice = slice(None)) -> Tables:
         """Tails end where the records stood at the last refresh, so they all cover one stretch."""
         attempt = Attempt(twins=[] if newest.tail_only else list(map(reopened, self.records.twins)))
         for file, now in zip(
-            self.files[slots], self._headers[list(_MOVING)][slots].tolist(), strict=True
+            self.files[process_indices],
+            self._headers[list(_MOVING)][process_indices].tolist(),
+            strict=True,
         ):
             header = msgspec.structs.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
             attempt.files[header.rank] = dataclasses.replace(file, header=header)
         lives = {file.header.id: life for file, life in zip(self.files, self.lives, strict=True)}
         lives |= {
-            each.header.id: self._watcher.judge(each) or Life.RUNNING for each in attempt.twins
+            each.header.id: self._watcher.judge(each) or ProcessState.RUNNING
+            for each in attempt.twins
         }
         return read_attempt(attempt, lives, newest, list(self._warnings))
 
     def _is_stopped(self) -> list[bool]:
         """Such a process can be killed without a change in its header."""
-        return [life is Life.STOPPED for life in self.lives]
+        return [life is ProcessState.STOPPED for life in self.lives]
 
     def _list(self) -> set[str]:
         try:
@@ -183,7 +192,7 @@ class Follower:
         if {each.header.id for each in files}.isdisjoint(each.header.id for each in self.files):
             self.attempt += 1
             self._watcher = Watcher()
-        self.files, self.lives = files, [Life.RUNNING] * len(files)
+        self.files, self.lives = files, [ProcessState.RUNNING] * len(files)
         self.period_s = max(each.header.keep_period_ns for each in files) / 1e9
         self._headers = np.zeros(len(files), layout.HEADER)
         self._launched_s = np.full(len(files), time.monotonic())
@@ -193,7 +202,7 @@ class Follower:
     def _read_headers(self) -> np.ndarray:
         """Each is opened anew, since that is when a network file system looks for changes."""
         size, starts = layout.HEADER.itemsize, []
-        for slot, file in enumerate(self.files):
+        for process_index, file in enumerate(self.files):
             try:
                 descriptor = os.open(file.path, os.O_RDONLY)
                 try:
@@ -203,7 +212,7 @@ class Follower:
             except OSError:
                 start = b""
             whole = len(start) == size and start.startswith(layout.MAGIC)
-            starts.append(start if whole else self._headers[slot].tobytes())
+            starts.append(start if whole else self._headers[process_index].tobytes())
         return np.frombuffer(b"".join(starts), layout.HEADER)
 
 

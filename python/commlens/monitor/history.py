@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from commlens.analysis.model.findings import Slowdown
-from commlens.analysis.timeline.pace import SlowerFrom
-from commlens.monitor.news import SlowerStep, key_of
+from commlens.analysis.steps.pace import SlowerFrom
+from commlens.analysis.whatif.findings import Slowdown
+from commlens.monitor.alerts import SlowerStep, key_of
 from commlens.monitor.status import LiveStatus, StepParts
 from commlens.wording import time_text
 

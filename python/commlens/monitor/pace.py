@@ -5,8 +5,8 @@ from collections import deque
 import numpy as np
 
 from commlens.analysis.arrays import Floats
-from commlens.analysis.timeline.pace import SlowerFrom
-from commlens.analysis.windows.event_table import in_one_window
+from commlens.analysis.event_table import in_one_window
+from commlens.analysis.steps.pace import SlowerFrom
 from commlens.monitor.follower import Follower
 from commlens.readers.record_file import Newest
 
@@ -76,11 +76,13 @@ class Pace:
         self._wanted = _LEAST_EVENTS
 
     def catch_up(self, follower: Follower) -> None:
-        slot, events = next(((at, n) for at, n in enumerate(follower.events) if n), (0, 0))
+        process_index, events = next(((at, n) for at, n in enumerate(follower.events) if n), (0, 0))
         if events == self._events:
             return
         wanted = min(self._wanted + max(events - self._events, 0), _MOST_EVENTS)
-        tables = follower.read(Newest(wanted, tail_only=True), slice(slot, slot + 1))
+        tables = follower.read(
+            Newest(wanted, tail_only=True), slice(process_index, process_index + 1)
+        )
         steps, self._events = in_one_window(tables).steps, events
         if not steps.found or len(steps.steps) < _LEAST_STEPS:
             self._wanted = min(2 * self._wanted, _MOST_EVENTS) if tables.dropped else self._wanted
@@ -102,9 +104,9 @@ class Pace:
             if end_ns - length_s * 1e9 / 2 < self._end_ns:
                 continue
             is_warm = step >= steps.warmup or tables.dropped > 0
-            if not steps.has_marks and self.step is None:
+            if not steps.is_marked and self.step is None:
                 step += round(tables.dropped / self.events_per_step)
-            elif not steps.has_marks and self.step is not None:
+            elif not steps.is_marked and self.step is not None:
                 step = self.step + max(round((end_ns - self._end_ns) / 1e9 / length_s), 1)
             self.step, self._end_ns = step, end_ns
             if is_warm:

@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats
-from commlens.analysis.diagnosis.check import check_job
-from commlens.analysis.diagnosis.findings import Check
-from commlens.analysis.model.findings import Verdict
-from commlens.analysis.timeline.blocking import MAY_BLOCK
-from commlens.analysis.timeline.steps import RunSteps
-from commlens.analysis.windows.event_table import event_table, in_one_window
-from commlens.tables.job import Life, Tables
+from commlens.analysis.event_table import event_table, in_one_window
+from commlens.analysis.hangs.check import check_job
+from commlens.analysis.hangs.findings import Check
+from commlens.analysis.steps.run_steps import RunSteps
+from commlens.analysis.timeline.waits import MAY_BLOCK
+from commlens.analysis.whatif.findings import Verdict
+from commlens.tables.job import ProcessState, Tables
 
 RECENT_STEPS = 20
 LEAST_JUDGED = 3  # steps, for anything to be announced of them
@@ -23,7 +23,7 @@ LEAST_JUDGED = 3  # steps, for anything to be announced of them
 class RankStatus:
     rank: int
     host: str | None
-    state: Life
+    state: ProcessState
     step: int | None = None
     op: str | None = None  # the oldest that it is blocked in, or else its last
     group: str | None = None
@@ -77,7 +77,7 @@ def status_of(
     mean_busbw = pl.col("moved").filter(measured).sum() / (pl.col("moved") / pl.col("busbw")).sum()
     span_s = pl.col("end").max() - pl.col("begin").min()
     is_recent = (pl.col("step") >= pl.col("step").max() - steps_back).fill_null(True)
-    table = event_table(analysis, timeline).with_columns(blocked_s=timeline.blocking.blocked_s)
+    table = event_table(analysis, timeline).with_columns(blocked_s=timeline.waits.blocked_s)
     table = table.filter(is_recent)
     recent = table.group_by("process").agg(
         step=pl.col("step").max(),
@@ -88,7 +88,7 @@ def status_of(
         blocked=pl.when(span_s > 0).then(pl.col("blocked_s").sum() / span_s),
     )
     by_op = table.group_by("op").agg(busbw=mean_busbw).fill_nan(None).drop_nulls().sort("op")
-    if tables.dropped and not analysis.steps.has_marks:
+    if tables.dropped and not analysis.steps.is_marked:
         shifted = pl.col("step") - pl.col("step").max() + pl.lit(step_now, pl.Int64)
         recent = recent.with_columns(step=shifted)
     recent = recent.fill_nan(None)
@@ -106,7 +106,7 @@ def status_of(
             RankStatus(
                 process.rank,
                 process.host or None,
-                process.life,
+                process.state,
                 process.steps or step,
                 op,
                 group,
@@ -152,7 +152,9 @@ def _places(tables: Tables) -> dict[int, list[Any]]:
     """
     names = ["process", "op", "group", "where", "status", "async_op", "future_taken", "dispatching"]
     events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
-    running = {each.rank: each.seen_ns for each in tables.processes if each.life is Life.RUNNING}
+    running = {
+        each.rank: each.seen_ns for each in tables.processes if each.state is ProcessState.RUNNING
+    }
     seen_ns = pl.col("process").replace_strict(running, default=None, return_dtype=pl.Int64)
     began_ns = pl.coalesce("blocked_start_ns", "launch_ns")
     was_open = (began_ns <= seen_ns) & (seen_ns < pl.col("end_ns"))

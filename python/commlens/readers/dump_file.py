@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import msgspec
 
 from commlens.errors import InputError
+from commlens.readers.common import Instant, Shapes
 from commlens.readers.files import Tick, check_containers, naming, whole_content
-from commlens.readers.foreign import Instant, Shapes
 from commlens.record.fields import Int64
 
 MAX_MARKS = 100  # containers that are open at once

@@ -11,11 +11,11 @@ from pathlib import Path
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers import foreign
+from commlens.readers import common
 from commlens.readers.attempts import choose_attempt
+from commlens.readers.common import EventBuilder
 from commlens.readers.dump_file import Dump, Entry, read_dump
 from commlens.readers.files import Tick, rank_in_name
-from commlens.readers.foreign import Draft
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
 from commlens.record.stacks import Frame, Stack, library_in, stack_of
@@ -81,9 +81,9 @@ def read_dumps(
 
     stacks: dict[int, Stack] = {}
     by_rank = {each.rank: list(_drafts(each, members, stacks)) for each in ranks}
-    launches, calls = foreign.frames_of(by_rank)
+    launches, calls = common.frames_of(by_rank)
     unknown = Counter(
-        d.variant for own in by_rank.values() for d in own if d.op == foreign.UNKNOWN_OP
+        d.variant for own in by_rank.values() for d in own if d.op == common.UNKNOWN_OP
     )
     if unknown:
         name = str(unknown.most_common(1)[0][0])[:80]
@@ -100,13 +100,13 @@ def read_dumps(
         stacks=stacks,
         processes=tuple(map(_process, ranks)),
         world_size=world_size,
-        members={name: foreign.runs_of(each) for name, each in members.items()},
+        members={name: common.runs_of(each) for name, each in members.items()},
         warnings=tuple(warnings),
         reached=pl.DataFrame(list(_reached(ranks, members)), REACHED_SCHEMA, orient="row"),
     )
 
 
-def _add_caller(draft: Draft, entry: Entry, stacks: dict[int, Stack]) -> None:
+def _add_caller(draft: EventBuilder, entry: Entry, stacks: dict[int, Stack]) -> None:
     """A dump may have C++ frames among Python's."""
     sites = (f"{f.filename}:{f.line}" for f in entry.frames if not _PLUMBING.search(f.filename))
     frames = [
@@ -128,7 +128,7 @@ def _frame(file: str, line: int, function: str) -> Frame:
 
 
 def _members(listed: str | list[int]) -> list[int]:
-    members, whole = foreign.numbers_in(listed)
+    members, whole = common.numbers_in(listed)
     return (
         members
         if whole
@@ -213,7 +213,7 @@ def _process(rank: _Rank) -> Process:
 
 def _drafts(
     rank: _Rank, members: dict[str, Sequence[int]], stacks: dict[int, Stack]
-) -> Iterator[Draft]:
+) -> Iterator[EventBuilder]:
     # The ops of a batch are never updated. The entry that closes the batch is.
     batches = {
         _batch(entry): entry
@@ -225,9 +225,9 @@ def _drafts(
         backend, _, variant = entry.profiling_name.partition(":")
         if variant == "coalesced":
             continue
-        op = foreign.op_of(variant) or foreign.UNKNOWN_OP
+        op = common.op_of(variant) or common.UNKNOWN_OP
         name, group = entry.group_name, members.get(entry.group_name)
-        draft = Draft(
+        draft = EventBuilder(
             op=op,
             backend=backend,
             variant=variant.partition(" ")[0],
@@ -237,7 +237,7 @@ def _drafts(
             group_id=name,
             group=label_of(name, "".join(entry.process_group[1:2])),
             group_size=len(group) if group else None,
-            dtype=foreign.dtype_of(entry.input_dtypes or entry.output_dtypes),
+            dtype=common.dtype_of(entry.input_dtypes or entry.output_dtypes),
             input_shapes=entry.input_sizes,
             output_shapes=entry.output_sizes,
             launch_ns=entry.time_created_ns,
@@ -254,7 +254,7 @@ def _drafts(
                 continue
             numbered.add((name, draft.seq))
         if op == "all_to_all":
-            draft.input_splits = draft.output_splits = foreign.UNKNOWN_SPLITS
+            draft.input_splits = draft.output_splits = common.UNKNOWN_SPLITS
         draft.measure()
         _add_state(draft, batches.get(_batch(entry), entry))
         yield draft
@@ -264,7 +264,7 @@ def _batch(entry: Entry) -> tuple[str, int | None, int | None]:
     return entry.group_name, entry.collective_seq_id or entry.seq_id, entry.p2p_seq_id
 
 
-def _add_state(draft: Draft, entry: Entry) -> None:
+def _add_state(draft: EventBuilder, entry: Entry) -> None:
     """Gloo only ever retires an entry. Times are those at which a watchdog noticed."""
     if entry.state != "completed" and not entry.retired:
         draft.status, draft.timing = "pending", "future" if draft.device == "cpu" else "device"

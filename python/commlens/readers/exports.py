@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers import foreign
+from commlens.readers import common
 from commlens.readers.files import Tick, chunks_of, naming
 from commlens.record import layout
 from commlens.record.callers import caller_fields
@@ -161,7 +161,7 @@ def _tables(
             processes[-1].rank + 1, int(sizes["group_size"].fill_null(0).to_numpy().max())
         ),
         members={
-            name: foreign.runs_of(ranks) for name, size, ranks in sizes.rows() if len(ranks) == size
+            name: common.runs_of(ranks) for name, size, ranks in sizes.rows() if len(ranks) == size
         },
         steps=steps.with_columns(start_ns=null).select(*STEP_SCHEMA).sort("rank", "step"),
         warnings=tuple(warnings),

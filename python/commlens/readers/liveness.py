@@ -11,7 +11,7 @@ from commlens.errors import InputError
 from commlens.readers.record_file import RecordFile, is_local, open_record
 from commlens.record.header import Header
 from commlens.record.layout import Keeping, State
-from commlens.tables.job import Life
+from commlens.tables.job import ProcessState
 
 PATIENCE_S = 6  # three of a keeper's periods on a shared file system
 LONG_GONE_NS = 600 * 10**9  # by the wall clock; such a record is watched less patiently
@@ -31,9 +31,9 @@ class Watcher:
         self._beats: dict[str, tuple[int, float]] = {}  # by record: the last, and when it was new
         self._beating: set[str] = set()
 
-    def observe(self, files: Iterable[RecordFile]) -> dict[str, Life]:
+    def observe(self, files: Iterable[RecordFile]) -> dict[str, ProcessState]:
         """By record id. It takes up to `PATIENCE_S` if a process elsewhere has just died."""
-        lives: dict[str, Life] = {}
+        lives: dict[str, ProcessState] = {}
         unsure = list(files)
         while True:
             lives |= {file.header.id: life for file in unsure if (life := self.judge(file))}
@@ -43,21 +43,21 @@ class Watcher:
             time.sleep(_POLL_S)
             unsure = [reopened(file) for file in unsure]
 
-    def judge(self, file: RecordFile) -> Life | None:
+    def judge(self, file: RecordFile) -> ProcessState | None:
         """None until it has watched for long enough."""
         header = file.header
         if header.state != State.RUNNING:
-            return Life.EXITED if header.state == State.EXITED else Life.SAVED
+            return ProcessState.EXITED if header.state == State.EXITED else ProcessState.SAVED
         if header.keeping is Keeping.FINAL:
-            return Life.KILLED
+            return ProcessState.KILLED
         if is_local(header):
-            return Life.SAVED if file.is_copy else _ask_kernel(header)
+            return ProcessState.SAVED if file.is_copy else _ask_kernel(header)
         if header.keeping is Keeping.BEHIND:
-            return Life.SAVED
+            return ProcessState.SAVED
         # Some file systems give each host other inodes, so a file that changes is no copy.
-        still = Life.SAVED if file.is_copy else Life.KILLED
+        still = ProcessState.SAVED if file.is_copy else ProcessState.KILLED
         stopped = header.kept_ns - header.heartbeat_ns > _STOPPED_NS
-        moving = Life.STOPPED if stopped else Life.RUNNING
+        moving = ProcessState.STOPPED if stopped else ProcessState.RUNNING
         now_s, latest_ns = time.monotonic(), max(header.heartbeat_ns, header.kept_ns)
         beat_ns, since_s = self._beats.setdefault(header.id, (latest_ns, now_s))
         if latest_ns != beat_ns:
@@ -87,17 +87,17 @@ def _own_time_namespace_offset_ns() -> int:
     return 0
 
 
-def _ask_kernel(header: Header) -> Life:
+def _ask_kernel(header: Header) -> ProcessState:
     try:
         fields = Path(f"/proc/{header.pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return Life.KILLED
+        return ProcessState.KILLED
     started_ns = int(fields[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
     process_age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - started_ns
     reused = process_age_ns + _START_SLACK_NS < age_ns(header, header.created_ns)
     if reused or fields[0] in (b"Z", b"X"):
-        return Life.KILLED
-    return Life.STOPPED if fields[0] in (b"T", b"t") else Life.RUNNING
+        return ProcessState.KILLED
+    return ProcessState.STOPPED if fields[0] in (b"T", b"t") else ProcessState.RUNNING
 
 
 def reopened(file: RecordFile) -> RecordFile:

@@ -11,8 +11,8 @@ from pathlib import Path
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
+from commlens.readers.common import op_of
 from commlens.readers.files import Tick, naming, rank_in_name
-from commlens.readers.foreign import op_of
 from commlens.readers.log_lines import Line, LogScanner, rank_prefix
 from commlens.record.stacks import library_in
 from commlens.tables.groups import label_of

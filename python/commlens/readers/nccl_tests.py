@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from commlens.errors import InputError
-from commlens.readers.foreign import op_of
+from commlens.readers.common import op_of
 from commlens.tables.bench import SCHEMA, Bench, Measurement
 from commlens.tables.ops import OPS, bus_factor
 

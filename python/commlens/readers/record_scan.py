@@ -31,15 +31,15 @@ from commlens.record.image import without_events
 from commlens.record.launches import Piece
 from commlens.record.layout import Image
 from commlens.record.stacks import Stack
-from commlens.tables.job import Life, Process
+from commlens.tables.job import Process, ProcessState
 from commlens.tables.schemas import lines_of
-from commlens.tables.store import Marks
+from commlens.tables.store import SparseIndex
 from commlens.unseen import ways_in
 from commlens.wording import plural
 
 _LEAST_LEFT_ON_DISK = 300  # events; fewer are not worth opening the file again for
 
-Batch = Sequence[tuple[RecordFile, Life]]
+Batch = Sequence[tuple[RecordFile, ProcessState]]
 
 
 class Options(NamedTuple):
@@ -51,7 +51,7 @@ class Options(NamedTuple):
 class ScannedRecord(NamedTuple):
     process: Process
     events: Piece | OnDiskRecord
-    marks: Marks
+    marks: SparseIndex
     read_ranges: Callable[[], pl.DataFrame]
     read_image: Callable[[], Image]
     late_import: bool
@@ -101,8 +101,12 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
     return scan
 
 
-def _read(file: RecordFile, life: Life, options: Options) -> tuple[Record, ScannedRecord]:
-    path, final = file.path, not file.is_mirror and life in (Life.EXITED, Life.KILLED, Life.SAVED)
+def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Record, ScannedRecord]:
+    path, final = (
+        file.path,
+        not file.is_mirror
+        and life in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED),
+    )
     may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
     index = read_index(file) if may_stay else None
     source, record = _read_latest(file, life, options.newest) if index is None else (path, index)
@@ -116,11 +120,13 @@ def _read(file: RecordFile, life: Life, options: Options) -> tuple[Record, Scann
     is_in_memory = options.newest is None and isinstance(events, Piece)
     if is_in_memory and (process.is_sampled or record.set_up.last):
         image = without_events(record.image).view
-    marked = record.piece.events[:: Marks.stride(len(record))]
+    marked = record.piece.events[:: SparseIndex.stride(len(record))]
     return record, ScannedRecord(
         process=process,
         events=events,
-        marks=Marks(len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)),
+        marks=SparseIndex(
+            len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)
+        ),
         read_ranges=ranges,
         read_image=image,
         late_import=header.late_import,
@@ -129,10 +135,10 @@ def _read(file: RecordFile, life: Life, options: Options) -> tuple[Record, Scann
     )
 
 
-def _read_latest(file: RecordFile, life: Life, last: Newest | None) -> tuple[Path, Record]:
+def _read_latest(file: RecordFile, life: ProcessState, last: Newest | None) -> tuple[Path, Record]:
     """The kernel flushes a dead process's record, which then knows more than its mirror."""
     original = file.path.with_suffix("")
-    if file.is_mirror and (life is not Life.RUNNING or not file.path.exists()):
+    if file.is_mirror and (life is not ProcessState.RUNNING or not file.path.exists()):
         try:
             if (newer := open_record(original)).header.heartbeat_ns >= file.header.heartbeat_ns:
                 return original, read_record(newer, last)
@@ -141,26 +147,26 @@ def _read_latest(file: RecordFile, life: Life, last: Newest | None) -> tuple[Pat
     return file.path, read_record(file, last)
 
 
-def _process(record: Record, life: Life) -> Process:
+def _process(record: Record, life: ProcessState) -> Process:
     header = record.header
     lags = header.is_being_kept
     local = is_local(header)
     if (
         lags
         and local
-        and life is Life.RUNNING
+        and life is ProcessState.RUNNING
         and age_ns(header, header.seen_ns) > PATIENCE_S * 1e9
     ):
-        life = Life.SAVED
+        life = ProcessState.SAVED
     return Process(
         rank=header.rank,
         host=header.host,
         clock=f"{header.boot_id or header.host} {header.time_namespace_offset_ns}",
-        life=Life.EXITED if header.state == layout.State.EXITED else life,
+        state=ProcessState.EXITED if header.state == layout.State.EXITED else life,
         pid=header.pid,
         exit_code=header.exit_code,
         seen_ns=header.seen_ns,
-        end_error_s=_end_error_ns(header) / 1e9 if life is Life.KILLED and not lags else 0,
+        end_error_s=_end_error_ns(header) / 1e9 if life is ProcessState.KILLED and not lags else 0,
         is_end_exact=header.ended_before_ns > 0,
         signal=header.signal or None,
         suspended_ns=header.suspended_ns,
@@ -175,7 +181,7 @@ def _process(record: Record, life: Life) -> Process:
         set_up=record.set_up,
         lag_s=(header.keep_period_ns + header.beat_period_ns) / 1e9 * lags,
         unseen=ways_in(header.unseen),
-        is_silent=lags and not local and life is Life.KILLED,
+        is_silent=lags and not local and life is ProcessState.KILLED,
     )
 
 

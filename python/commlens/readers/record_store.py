@@ -17,7 +17,7 @@ from commlens.record.column import Integers
 from commlens.record.launches import Launches, Legend, Piece, oldest_first, sound_events, unpack
 from commlens.record.layout import Cells, Kind
 from commlens.record.zones import Zones
-from commlens.tables.store import NO_BOUND, Excerpt, Marks, frame_of_launches
+from commlens.tables.store import NO_BOUND, Excerpt, SparseIndex, frame_of_launches
 
 _NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
 
@@ -43,9 +43,11 @@ class _Order(NamedTuple):
 
 
 class RecordStore:
-    def __init__(self, records: Sequence[Piece | OnDiskRecord], marks: Sequence[Marks]) -> None:
+    def __init__(
+        self, records: Sequence[Piece | OnDiskRecord], marks: Sequence[SparseIndex]
+    ) -> None:
         self._records = records
-        self.marks = marks
+        self.index = marks
 
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
         return functools.partial(

@@ -1,5 +1,6 @@
 """From record files to the tables of one attempt."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from commlens.readers.files import Tick
 from commlens.readers.liveness import Watcher
 from commlens.readers.record_file import Newest, RecordFile, is_local, open_record
 from commlens.readers.record_scan import Batch, Options, Scan, scan_batch
+from commlens.readers.record_steps import read_phases
 from commlens.readers.record_store import RecordStore
 from commlens.record import layout
-from commlens.tables.job import Life, Process, Tables
+from commlens.tables.job import Process, ProcessState, Tables
 from commlens.tables.schemas import (
     CALL_SCHEMA,
     OPTIMIZER_SCHEMA,
@@ -54,7 +56,7 @@ def share_of(events: int, ranks: int) -> Newest:
 
 def read_attempt(
     chosen: Attempt,
-    lives: Mapping[str, Life],
+    lives: Mapping[str, ProcessState],
     newest: Newest | None,
     warnings: list[str],
     tick: Tick = lambda _: None,
@@ -82,7 +84,7 @@ def read_attempt(
     return _tables(scans(), [each.process for each in twins.records], warnings)
 
 
-def _batches(files: Sequence[RecordFile], lives: Mapping[str, Life]) -> Iterator[Batch]:
+def _batches(files: Sequence[RecordFile], lives: Mapping[str, ProcessState]) -> Iterator[Batch]:
     batch, size_bytes = [], 0
     for file in files:
         batch.append((file, lives[file.header.id]))
@@ -178,6 +180,10 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
             np.concatenate(whole.optimizer_steps), OPTIMIZER_SCHEMA, orient="row"
         ),
         range_readers=[record.read_ranges for record in records],
+        phase_readers=[
+            functools.partial(read_phases, record.process.rank, record.read_image)
+            for record in records
+        ],
         image_readers=[record.read_image for record in records],
         stacks=whole.stacks,
         progress=pl.DataFrame(whole.progress, schema=PROGRESS_SCHEMA, orient="row"),

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers import foreign
-from commlens.readers.foreign import UNKNOWN_SPLITS, Draft, Shapes
+from commlens.readers import common
+from commlens.readers.common import UNKNOWN_SPLITS, EventBuilder, Shapes
 from commlens.readers.trace_file import Span, Trace
 from commlens.readers.trace_kernels import function_of
 from commlens.readers.trace_ops import Rows, gather_rows
@@ -104,13 +104,13 @@ class TraceEvents:
             return self.groups.setdefault(WORLD, Group(WORLD, WORLD, world_size, range(world_size)))
         return None
 
-    def _from_our_row(self, span: Span) -> Draft:
+    def _from_our_row(self, span: Span) -> EventBuilder:
         """The profiler has no null, and takes lists and what comes late only as text."""
         fields = {name: value for name, value in span.args.items() if value != ""}
         for name in _LISTS:
             if isinstance(fields.get(name), str):
                 fields[name] = msgspec.json.decode(fields[name])
-        draft = msgspec.convert(fields | {"step": None}, Draft, strict=False)
+        draft = msgspec.convert(fields | {"step": None}, EventBuilder, strict=False)
         if draft.status not in layout.STATUSES or draft.timing not in layout.TIMINGS:
             raise InputError(f"a row has the status {draft.status!r} and timing {draft.timing!r}")
         # The row doesn't say whether its future was taken.
@@ -119,7 +119,7 @@ class TraceEvents:
         )
         return draft
 
-    def _place_in_time(self, own: dict[Rows, Draft]) -> None:
+    def _place_in_time(self, own: dict[Rows, EventBuilder]) -> None:
         """Our rows' own times are exact, but on another clock than the trace's."""
         gaps_ns = [
             self._trace.ns(op.ours.start_us) - draft.launch_ns
@@ -132,14 +132,14 @@ class TraceEvents:
                 if (time_ns := getattr(draft, name)) is not None:
                     setattr(draft, name, min(max(time_ns + offset_ns, 0), 2**62))
 
-    def _from_stock(self, op: Rows) -> Draft:
+    def _from_stock(self, op: Rows) -> EventBuilder:
         on_host = [span for span in op.backend if not span.name.startswith("nccl")]
         backend = on_host[0].name.partition(":")[0] if on_host else "nccl"
         direct = op.kind if op.is_direct else None
         backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
             backend = op.ours.name.removeprefix("commlens::").partition(":")[0]
-        draft = Draft(
+        draft = EventBuilder(
             op=op.op or "",
             backend=backend,
             variant=function_of(op.first.name).rpartition(":")[2],
@@ -192,7 +192,7 @@ class TraceEvents:
             self.groups[name] = group
         return self.groups[name]
 
-    def _with_kernels(self, draft: Draft, op: Rows) -> Draft:
+    def _with_kernels(self, draft: EventBuilder, op: Rows) -> EventBuilder:
         if op.kernels and draft.status != "failed":
             draft.start_ns = self._trace.ns(min(kernel.start_us for kernel in op.kernels))
             draft.end_ns = self._trace.ns(max(kernel.end_us for kernel in op.kernels))
@@ -217,7 +217,7 @@ def stream_of(kernel: Span) -> int | None:
 def _group(
     name: str, description: str | None, size: int | None, ranks: Any, world_size: int | None
 ) -> Group:
-    listed, whole = foreign.numbers_in(ranks)
+    listed, whole = common.numbers_in(ranks)
     members: tuple[int, ...] | range | None = None
     if whole and listed and len(listed) == (size or len(listed)) and max(listed) < MAX_RANKS:
         members, size = tuple(listed), len(listed)
@@ -240,7 +240,7 @@ def _shapes(value: Any, kind: Any) -> Shapes | None:
     with contextlib.suppress(msgspec.ValidationError):
         if kind == "TensorList":
             return msgspec.convert(value, Shapes) or None
-        if foreign.dtype_of([kind]):
+        if common.dtype_of([kind]):
             return [msgspec.convert(value, list[Int64])]
     return None
 
@@ -254,7 +254,7 @@ def _arguments(span: Span | None) -> list[tuple[Any, Any]]:
     )
 
 
-def _add_shapes(draft: Draft, op: Rows) -> None:
+def _add_shapes(draft: EventBuilder, op: Rows) -> None:
     schema, arguments = _SCHEMAS.get(draft.op, _Schema()), _arguments(op.dispatcher)
     if len(arguments) > schema.inputs:
         draft.input_shapes = _shapes(*arguments[schema.inputs])
@@ -264,20 +264,20 @@ def _add_shapes(draft: Draft, op: Rows) -> None:
         draft.input_shapes = [shape for each in inner for shape in _shapes(*each) or ()] or None
         if schema.inputs == schema.outputs:
             draft.output_shapes = draft.input_shapes
-    draft.dtype = foreign.dtype_of(kind for _, kind in inner or arguments)
+    draft.dtype = common.dtype_of(kind for _, kind in inner or arguments)
     if draft.op == "all_to_all" and len(draft.input_shapes or ()) <= 1:
         draft.input_splits = draft.output_splits = UNKNOWN_SPLITS
 
 
-def _add_library_shapes(draft: Draft, op: Span | None) -> None:
+def _add_library_shapes(draft: EventBuilder, op: Span | None) -> None:
     """Only an all-reduce's size follows from its first tensor, whatever the library."""
-    tensors = [each for each in _arguments(op) if foreign.dtype_of([each[1]])]
+    tensors = [each for each in _arguments(op) if common.dtype_of([each[1]])]
     if tensors and draft.op == "all_reduce":
         draft.input_shapes = draft.output_shapes = _shapes(*tensors[0])
-        draft.dtype = foreign.dtype_of([tensors[0][1]])
+        draft.dtype = common.dtype_of([tensors[0][1]])
 
 
-def _add_scalars(draft: Draft, span: Span | None, group: Group | None) -> None:
+def _add_scalars(draft: EventBuilder, span: Span | None, group: Group | None) -> None:
     values = span.args.get("Concrete Inputs") if span else None
     if span is None or not isinstance(values, list):
         return
@@ -307,12 +307,12 @@ def _add_scalars(draft: Draft, span: Span | None, group: Group | None) -> None:
 
 
 def _splits(listed: str | list[int] | None) -> list[int] | None:
-    numbers, whole = foreign.numbers_in(listed)
+    numbers, whole = common.numbers_in(listed)
     return (numbers or None) if whole else UNKNOWN_SPLITS
 
 
-def _add_metadata(draft: Draft, metadata: _Metadata) -> None:
-    draft.dtype = foreign.dtype_of([metadata.dtype]) or draft.dtype
+def _add_metadata(draft: EventBuilder, metadata: _Metadata) -> None:
+    draft.dtype = common.dtype_of([metadata.dtype]) or draft.dtype
     draft.group_size = draft.group_size or metadata.size
     if draft.input_shapes is None and metadata.given is not None:
         draft.input_shapes = [[metadata.given]]
@@ -329,8 +329,8 @@ def _add_metadata(draft: Draft, metadata: _Metadata) -> None:
         draft.seq = metadata.seq
 
 
-def _size_from_shapes(draft: Draft) -> int | None:
-    sizes = foreign.elements(draft.input_shapes), foreign.elements(draft.output_shapes)
+def _size_from_shapes(draft: EventBuilder) -> int | None:
+    sizes = common.elements(draft.input_shapes), common.elements(draft.output_shapes)
     part, whole = sizes if draft.op == "all_gather" else sizes[::-1]
     even = draft.op in ("all_gather", "reduce_scatter") and "base" in (draft.variant or "")
     return whole // part if even and part and whole and 0 < whole // part <= MAX_RANKS else None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from commlens.readers.foreign import UNKNOWN_OP, Draft
+from commlens.readers.common import UNKNOWN_OP, EventBuilder
 from commlens.readers.trace_events import TraceEvents
 from commlens.readers.trace_file import Trace
 from commlens.wording import plural
@@ -21,9 +21,9 @@ class Gaps:
     look_alikes: Counter[str]
     has_shapes: bool
     has_kernels: bool
-    from_c10d: Sequence[Draft]  # the other ops are kernels that something else launched
-    direct: Sequence[Draft]
-    undescribed: Sequence[Draft]  # kernels without the metadata that newer traces have
+    from_c10d: Sequence[EventBuilder]  # the other ops are kernels that something else launched
+    direct: Sequence[EventBuilder]
+    undescribed: Sequence[EventBuilder]  # kernels without the metadata that newer traces have
 
     @classmethod
     def of(cls, trace: Trace, events: TraceEvents) -> "Gaps":

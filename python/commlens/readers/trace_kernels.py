@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from commlens.readers.foreign import UNKNOWN_OP, op_of
+from commlens.readers.common import UNKNOWN_OP, op_of
 
 
 class KernelKind(NamedTuple):

@@ -5,7 +5,7 @@ import dataclasses
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from commlens.readers.foreign import UNKNOWN_OP, op_of
+from commlens.readers.common import UNKNOWN_OP, op_of
 from commlens.readers.trace_file import Launch, Span, Trace
 from commlens.readers.trace_kernels import KernelKind, kind_of
 

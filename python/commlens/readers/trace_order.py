@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from commlens.readers.foreign import Draft
+from commlens.readers.common import EventBuilder
 from commlens.tables.groups import WORLD
 
 _SLACK_NS = 1_000_000  # by which two traces' clocks may drift apart
@@ -14,7 +14,7 @@ _LEAST_TOGETHER = 0.95  # of the ops; a broadcast's root, say, need not wait for
 Stretch = tuple[int, bool]
 """A step and True, or in a trace without steps a cycle and False."""
 
-Placed = Mapping[int, Sequence[tuple[Stretch, Draft]]]
+Placed = Mapping[int, Sequence[tuple[Stretch, EventBuilder]]]
 """By rank, the ops that lie in a stretch."""
 
 
@@ -25,7 +25,7 @@ def guess_groups(placed: Placed, world_size: int) -> None:
     """
     if len(placed) < max(world_size, 2):
         return
-    lanes: dict[tuple[str, int], dict[int, list[Draft]]] = defaultdict(dict)
+    lanes: dict[tuple[str, int], dict[int, list[EventBuilder]]] = defaultdict(dict)
     for rank, own in placed.items():
         streams: dict[str, dict[int | None, int]] = defaultdict(dict)  # their ids differ by rank
         for _, draft in own:
@@ -42,15 +42,15 @@ def guess_groups(placed: Placed, world_size: int) -> None:
                 draft.measure()
 
 
-def _are_alike(sides: Sequence[Sequence[Draft]]) -> bool:
-    def sign(draft: Draft) -> object:
+def _are_alike(sides: Sequence[Sequence[EventBuilder]]) -> bool:
+    def sign(draft: EventBuilder) -> object:
         return draft.op, draft.op != "all_to_all" and draft.size_bytes
 
     sizes = {draft.group_size for side in sides for draft in side}
     return sizes <= {None, len(sides)} and len({tuple(map(sign, side)) for side in sides}) == 1
 
 
-def _ran_together(sides: Sequence[Sequence[Draft]]) -> bool:
+def _ran_together(sides: Sequence[Sequence[EventBuilder]]) -> bool:
     times_ns = np.array(
         [[(each.start_ns, each.end_ns) for each in side] for side in sides], np.int64
     )
@@ -65,7 +65,7 @@ def number_ops(placed: Placed) -> None:
 
     That can only be trusted where all ranks have as many ops there, and without steps the same.
     """
-    stretches: dict[tuple[Stretch, object], dict[int, list[Draft]]] = defaultdict(dict)
+    stretches: dict[tuple[Stretch, object], dict[int, list[EventBuilder]]] = defaultdict(dict)
     for rank, own in placed.items():
         for stretch, draft in own:
             if draft.origin == "trace" and draft.seq is None and draft.group_id is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from commlens.readers.foreign import Draft
+from commlens.readers.common import EventBuilder
 from commlens.readers.trace_file import Trace
 from commlens.readers.trace_ops import Rows
 from commlens.record.column import Integers
@@ -34,7 +34,7 @@ class Compute:
         intervals_ns = _union(self._trace, times_us.reshape(-1, 2))
         return int(np.diff(intervals_ns).sum()), int(self._busy_ns(intervals_ns).sum())
 
-    def describe(self, drafts: Sequence[Draft], rows: Sequence[Rows]) -> None:
+    def describe(self, drafts: Sequence[EventBuilder], rows: Sequence[Rows]) -> None:
         """Says of each op how much was hidden, when it blocked the GPU, and if it had to queue."""
         timed = [each for each in zip(drafts, rows, strict=True) if each[0].timing == "kernel"]
         timed.sort(key=lambda each: each[0].start_ns or 0)
@@ -51,7 +51,7 @@ class Compute:
             if 0 <= (draft.start_ns or 0) - before_ns < _QUEUED_NS:
                 draft.ready_ns = self._ready_ns(draft, op)
 
-    def _ready_ns(self, draft: Draft, op: Rows) -> int | None:
+    def _ready_ns(self, draft: EventBuilder, op: Rows) -> int | None:
         """An op follows the kernels that were launched before it."""
         correlation = op.kernels[0].args.get("correlation") if op.kernels else None
         if not isinstance(correlation, int) or not self._correlations.any():
@@ -61,7 +61,7 @@ class Compute:
         ready_ns = max(done_ns, draft.launch_ns)
         return ready_ns if ready_ns < (draft.start_ns or 0) - _QUEUED_NS else None
 
-    def _see_blocking(self, draft: Draft) -> None:
+    def _see_blocking(self, draft: EventBuilder) -> None:
         """A GPU is held up by an op from when it has nothing else to run until the op ends."""
         assert draft.start_ns is not None and draft.end_ns is not None
         compute_ns = self.intervals_ns

@@ -12,10 +12,10 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers import foreign
+from commlens.readers import common
 from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
+from commlens.readers.common import EventBuilder
 from commlens.readers.files import Tick, naming, rank_in_name
-from commlens.readers.foreign import Draft
 from commlens.readers.trace_events import Group, TraceEvents
 from commlens.readers.trace_file import Trace, read_trace
 from commlens.readers.trace_gaps import Gaps, describe_gaps
@@ -39,7 +39,7 @@ class _Cycle:
     process: tuple[str, int | str | None]
     first_ns: int
     last_ns: int
-    drafts: list[Draft]
+    drafts: list[EventBuilder]
     groups: dict[str, Group]
     steps: list[tuple[int, int, int]]  # with its start and end
     compute_ns: Integers  # disjoint intervals
@@ -104,7 +104,7 @@ def read_traces(
     by_rank = {
         rank: [draft for cycle in own for draft in cycle.drafts] for rank, own in run.items()
     }
-    launches, calls = foreign.frames_of(by_rank)
+    launches, calls = common.frames_of(by_rank)
     # The first step's work can't be told from its wait for the kernels that were set apart.
     early = {rank: own[0].gaps.early for rank, own in run.items()}
     launches = launches.with_columns(
@@ -121,7 +121,7 @@ def read_traces(
         processes=tuple(_process(own) for own in run.values()),
         world_size=world_size,
         members=_of_our_groups(calls, groups)
-        | {id: foreign.runs_of(ranks) for id, ranks in members.items()},
+        | {id: common.runs_of(ranks) for id, ranks in members.items()},
         warnings=(
             *warnings,
             *describe_gaps([cycle.gaps for cycle in cycles], len(run)),
@@ -172,7 +172,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
     )
 
 
-def _steps_of(trace: Trace, drafts: list[Draft]) -> list[tuple[int, int, int]]:
+def _steps_of(trace: Trace, drafts: list[EventBuilder]) -> list[tuple[int, int, int]]:
     steps = [
         (int(number), trace.ns(span.start_us), trace.ns(span.end_us))
         for span in trace.spans
@@ -235,7 +235,7 @@ def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
             draft.group_id = draft.group = draft.group_size = None
 
 
-def _placed(own: list[_Cycle]) -> list[tuple[Stretch, Draft]]:
+def _placed(own: list[_Cycle]) -> list[tuple[Stretch, EventBuilder]]:
     return [
         ((index if draft.step is None else draft.step, bool(cycle.steps)), draft)
         for index, cycle in enumerate(own)
@@ -249,7 +249,7 @@ def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[
     by_name = {group.id: group.members for group in groups}
     ours = calls.filter(pl.col("origin") != "trace").select("group_id", "group_size").drop_nulls()
     return {
-        group_id: foreign.runs_of(members)
+        group_id: common.runs_of(members)
         for group_id, size in ours.unique().rows()
         if (members := by_name.get("".join(group_id.split(":")[1:2]))) and len(members) == size
     }

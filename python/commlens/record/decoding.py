@@ -16,7 +16,7 @@ from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import cells_of, take_tail
 from commlens.record.launches import FLAGS, Legend, Piece, calls_of, oldest_first, sound_events
-from commlens.record.layout import Image, Kind, Mark
+from commlens.record.layout import Image, Kind, MarkerKind
 from commlens.record.notes import Progress, read_progress
 from commlens.record.set_up import SetUp, summarise_set_up
 from commlens.record.stacks import Stack
@@ -99,7 +99,7 @@ def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
     live, tail = take_tail(memory, header, last)
     stamps = tail[:, 0]
     kinds = layout.KIND.of(stamps)
-    timed = (kinds == Kind.MARK.value) & (layout.MARK.of(stamps) <= Mark.RANGE.value)
+    timed = (kinds == Kind.MARK.value) & (layout.MARK.of(stamps) <= MarkerKind.RANGE.value)
     # What the cursor stepped over is of an earlier lap.
     recent = (kinds != Kind.MARK.value) & (layout.NUMBER.of(stamps) >= header.events - len(tail))
     tail = tail[timed | (recent & (kinds != Kind.CLAIMED.value))]
@@ -136,11 +136,11 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
     kernels, links, marks = all_of(Kind.KERNEL), all_of(Kind.LINK), all_of(Kind.MARK)
     holds = layout.MARK.of(marks[:, 0])
 
-    def marks_of(mark: Mark, fields: np.dtype[Any]) -> NDArray[Any]:
+    def marks_of(mark: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
         return marks.compress(holds == mark.value, axis=0).view(fields)[:, 0]
 
-    steps, step_ends_ns = _step_ends(marks_of(Mark.STEPS, layout.STEPS))
-    ranges = marks_of(Mark.RANGE, layout.RANGE)
+    steps, step_ends_ns = _step_ends(marks_of(MarkerKind.STEPS, layout.STEPS))
+    ranges = marks_of(MarkerKind.RANGE, layout.RANGE)
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
@@ -148,7 +148,7 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         groups=groups,
         stacks=definitions.stacks,
         image=image,
-        set_up=summarise_set_up(marks_of(Mark.SET_UP, layout.SET_UP), definitions),
+        set_up=summarise_set_up(marks_of(MarkerKind.SET_UP, layout.SET_UP), definitions),
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,

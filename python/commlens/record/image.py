@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from commlens.record import layout
 from commlens.record.header import Header, check_size, parse_header
-from commlens.record.layout import Cells, Image, Kind, Mark, Words
+from commlens.record.layout import Cells, Image, Kind, MarkerKind, Words
 
 _OVER_NS = 10**9  # a process's threads go on a little after its exit mark
 
@@ -107,11 +107,11 @@ def mark_saved(image: Image) -> Image:
     return image
 
 
-def marks_of(image: Image, mark: Mark) -> Cells:
+def marks_of(image: Image, mark: MarkerKind) -> Cells:
     return cells_of(image)[_holds(stamps_of(image), mark)]
 
 
-def _holds(stamps: Words, mark: Mark) -> NDArray[np.bool_]:
+def _holds(stamps: Words, mark: MarkerKind) -> NDArray[np.bool_]:
     wanted = np.uint64(Kind.MARK | mark << layout.MARK.shift)
     return np.asarray(stamps & (layout.KIND.mask | layout.MARK.mask) == wanted)
 
@@ -120,9 +120,9 @@ def without_events(image: Image) -> Image:
     """A smaller image with the same samples, set-up calls, phases, summaries and definitions."""
     stamps = stamps_of(image).copy()
     kinds = layout.KIND.of(stamps)
-    sampled, sets_up = _holds(stamps, Mark.SAMPLES), _holds(stamps, Mark.SET_UP)
+    sampled, sets_up = _holds(stamps, MarkerKind.SAMPLES), _holds(stamps, MarkerKind.SET_UP)
     defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
-    of_steps = _holds(stamps, Mark.PHASE) | _holds(stamps, Mark.SUMMARY)
+    of_steps = _holds(stamps, MarkerKind.PHASE) | _holds(stamps, MarkerKind.SUMMARY)
     rows = np.flatnonzero(sampled | sets_up | of_steps | defines)
     smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
 

@@ -214,7 +214,7 @@ class Kind(enum.IntEnum):
     LINK = 7
 
 
-class Mark(enum.IntEnum):
+class MarkerKind(enum.IntEnum):
     """What a cell of the kind MARK holds. Version 1 has only steps."""
 
     STEPS = 0

@@ -11,7 +11,7 @@ from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
 from commlens.record.image import marks_of
-from commlens.record.layout import Image, Mark
+from commlens.record.layout import Image, MarkerKind
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Samples:
         self.until_ns, self.period_s = header.sampled_ns, header.sample_period_ns / 1e9
         definitions = Definitions(image, header.rank, header.events)
         self.stack = definitions.stack
-        cells = marks_of(image, Mark.SAMPLES).view(layout.SAMPLES)[:, 0]
+        cells = marks_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
         cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
 
         # A thread that has changed its name has several definitions.

@@ -12,7 +12,7 @@ from commlens.record import layout
 from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
 from commlens.record.image import marks_of
-from commlens.record.layout import Image, Mark
+from commlens.record.layout import Image, MarkerKind
 from commlens.record.stacks import Stack
 
 INIT, NEW_GROUP, DESTROY = "init_process_group", "new_group", "destroy_process_group"
@@ -60,7 +60,7 @@ def summarise_set_up(marks: NDArray[Any], definitions: Definitions) -> SetUp:
 
 def find_new_group(image: Image, place: int) -> SetUpCall | None:
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-    marks = marks_of(image, Mark.SET_UP).view(layout.SET_UP)[:, 0]
+    marks = marks_of(image, MarkerKind.SET_UP).view(layout.SET_UP)[:, 0]
     definitions = Definitions(image, header.rank, header.events)
     return next((_call(mark, definitions) for mark in marks[marks["place"] == place]), None)
 

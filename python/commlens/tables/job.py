@@ -22,6 +22,7 @@ from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
     FIELDS,
     OPTIMIZER_SCHEMA,
+    PHASE_SCHEMA,
     PROGRESS_SCHEMA,
     RANGE_SCHEMA,
     REACHED_SCHEMA,
@@ -30,7 +31,7 @@ from commlens.tables.schemas import (
     TOTAL_SCHEMA,
     frame_of,
 )
-from commlens.tables.store import NO_BOUND, FrameStore, Marks, Store, frame_of_launches
+from commlens.tables.store import NO_BOUND, FrameStore, SparseIndex, Store, frame_of_launches
 
 _YEAR_2001_NS = 10**18
 _STOPPED_S = 0.5  # without a heartbeat; csrc/record/heartbeat.h has the same limit
@@ -40,7 +41,7 @@ def _empty(schema: pl.Schema) -> Any:
     return field(default_factory=lambda: pl.DataFrame(schema=schema))
 
 
-class Life(str, enum.Enum):
+class ProcessState(str, enum.Enum):
     """What had become of a process when it was read."""
 
     RUNNING = "running"
@@ -56,7 +57,7 @@ class Process:
     rank: int
     host: str
     clock: str  # the same for processes that share one
-    life: Life = Life.SAVED
+    state: ProcessState = ProcessState.SAVED
     pid: int | None = None
     exit_code: int | None = None
     seen_ns: int | None = None  # its last sign of life
@@ -86,12 +87,12 @@ class Process:
     @property
     def is_live_copy(self) -> bool:
         """Its record ends while it ran, so it may have died since."""
-        return self.life is Life.SAVED and self.lag_s > 0
+        return self.state is ProcessState.SAVED and self.lag_s > 0
 
     @property
     def was_stopped(self) -> bool:
         """By a signal or a debugger, when it was last seen. Its heartbeat ends before its life."""
-        return self.life is Life.STOPPED or self.end_error_s > _STOPPED_S
+        return self.state is ProcessState.STOPPED or self.end_error_s > _STOPPED_S
 
     @property
     def is_sampled(self) -> bool:
@@ -127,6 +128,7 @@ class Tables:
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
     range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
+    phase_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # likewise
     image_readers: Sequence[Callable[[], Image]] = ()  # likewise, a record without its events
     twins: tuple[Process, ...] = ()  # that claim the rank of one of `processes`
     stacks: Mapping[int, Stack] = field(default_factory=dict)  # by the `stack_id` of a call
@@ -146,10 +148,15 @@ class Tables:
         """
         return self.store.frame()
 
-    def ranges(self, slots: slice = slice(None)) -> pl.DataFrame:
+    def ranges(self, process_indices: slice = slice(None)) -> pl.DataFrame:
         """The named ranges of some of the processes."""
-        frames = (read() for read in self.range_readers[slots])
+        frames = (read() for read in self.range_readers[process_indices])
         return pl.concat([pl.DataFrame(schema=RANGE_SCHEMA), *frames])
+
+    def phases(self, process_indices: slice = slice(None)) -> pl.DataFrame:
+        """When some of the processes loaded a batch, or ran forward, backward or an optimizer."""
+        frames = (read() for read in self.phase_readers[process_indices])
+        return pl.concat([pl.DataFrame(schema=PHASE_SCHEMA), *frames])
 
     def from_images(self, read: Callable[[int, Image], pl.DataFrame]) -> pl.DataFrame:
         """What `read` finds in each rank's record, beside its events. Other inputs have none."""
@@ -157,8 +164,12 @@ class Tables:
         pairs = zip(self.processes, self.image_readers, strict=False)
         return pl.concat([blank, *(read(process.rank, image()) for process, image in pairs)])
 
-    def samples(self, slot: int) -> Samples | None:
-        return Samples(self.image_readers[slot]()) if self.processes[slot].is_sampled else None
+    def samples(self, process_index: int) -> Samples | None:
+        return (
+            Samples(self.image_readers[process_index]())
+            if self.processes[process_index].is_sampled
+            else None
+        )
 
     def rank_processes(self) -> tuple[RankProcess, ...]:
         device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True)
@@ -201,14 +212,14 @@ class Tables:
 
     def in_batches(self, size: int) -> Iterator["Tables"]:
         """Each has about so many of the events, which come by process and then oldest first."""
-        marks = self.store.marks
+        marks = self.store.index
         lows, highs, room = np.zeros(len(marks), np.int64), np.zeros(len(marks), np.int64), size
-        for slot, own in enumerate(marks):
-            stride, at = Marks.stride(own.events), 0
+        for process_index, own in enumerate(marks):
+            stride, at = SparseIndex.stride(own.events), 0
             while at < len(own.numbers):
                 end = min(at + max(room // stride, 1), len(own.numbers))
-                lows[slot] = own.numbers[at]
-                highs[slot] = own.numbers[end] if end < len(own.numbers) else NO_BOUND
+                lows[process_index] = own.numbers[at]
+                highs[process_index] = own.numbers[end] if end < len(own.numbers) else NO_BOUND
                 room, at = room - (end - at) * stride, end
                 if room < stride:
                     yield self._between(lows, highs)
@@ -226,7 +237,7 @@ class Tables:
     @property
     def event_count(self) -> int:
         """Of those in the store, which need not be read for this."""
-        return sum(each.events for each in self.store.marks)
+        return sum(each.events for each in self.store.index)
 
     def with_hosts(self, launches: pl.LazyFrame) -> pl.LazyFrame:
         """Adds `host` and `unix_ns`. A trace may count its time from any instant."""

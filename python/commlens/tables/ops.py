@@ -16,8 +16,8 @@ class Side(enum.Enum):
 class Op(NamedTuple):
     bus_factor: float | None  # from algorithm bandwidth to bus bandwidth, as in nccl-tests
     per_peer: bool  # the factor is also multiplied by (n - 1) / n
-    gives: Side  # these must have started...
-    takes: Side  # ...before these can end
+    sources: Side  # these must have started...
+    destinations: Side  # ...before these can end
     sized_by: str | None = "input_shapes"  # the tensors whose size is the same on all ranks
 
 
@@ -56,9 +56,9 @@ def _on_side(side_of: Callable[[Op], Side]) -> pl.Expr:
     )
 
 
-ENDS_TOGETHER = where(lambda op: op.gives is op.takes is Side.ALL)
-GIVES = _on_side(lambda op: op.gives)
-TAKES = _on_side(lambda op: op.takes)
+ENDS_TOGETHER = where(lambda op: op.sources is op.destinations is Side.ALL)
+IS_SOURCE = _on_side(lambda op: op.sources)
+IS_DESTINATION = _on_side(lambda op: op.destinations)
 BUS_FACTOR = pl.col("op").replace_strict(
     {name: op.bus_factor for name, op in OPS.items()}, default=None, return_dtype=pl.Float64
 ) * pl.when(where(lambda op: op.per_peer)).then(1 - 1 / pl.col("group_size")).otherwise(1)

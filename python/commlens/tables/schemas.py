@@ -40,6 +40,12 @@ OPTIMIZER_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "round", "optimizer", "e
 RANGE_SCHEMA = pl.Schema(
     {"rank": pl.Int64(), "name": pl.String()} | _alike(pl.Int64(), "thread", "start_ns", "end_ns")
 )
+PHASE_SCHEMA = pl.Schema(
+    {"rank": pl.Int64(), "phase": pl.String()}
+    | _alike(pl.Int64(), "optimizer_step", "thread", "start_ns", "end_ns")
+    | _alike(pl.Int64(), "device_start_ns", "device_end_ns")
+    | {"implied": pl.Boolean()}
+)
 COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
 REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
 TOTAL_SCHEMA = pl.Schema(

@@ -19,7 +19,7 @@ NO_BOUND = 2**48  # above any event's number
 _NAMES = {"status": layout.STATUSES, "timing": layout.TIMINGS}
 
 
-class Marks(NamedTuple):
+class SparseIndex(NamedTuple):
     """The numbers and launches of some of a process's events, evenly spread from its first."""
 
     events: int
@@ -33,7 +33,7 @@ class Marks(NamedTuple):
 
 class Store(Protocol):
     @property
-    def marks(self) -> Sequence[Marks]:
+    def index(self) -> Sequence[SparseIndex]:
         """By process."""
 
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
@@ -59,10 +59,10 @@ class FrameStore:
         return np.split(self._launches[name].to_numpy(), self._firsts[1:-1])
 
     @functools.cached_property
-    def marks(self) -> Sequence[Marks]:
+    def index(self) -> Sequence[SparseIndex]:
         columns = zip(self._by_process("number"), self._by_process("launch_ns"), strict=True)
         return [
-            Marks(len(pair[0]), *(each[:: Marks.stride(len(each))] for each in pair))
+            SparseIndex(len(pair[0]), *(each[:: SparseIndex.stride(len(each))] for each in pair))
             for pair in columns
         ]
 

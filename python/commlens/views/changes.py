@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from commlens.analysis.report.building import SCREEN_ROWS
-from commlens.analysis.report.diff import Change, Diff, OpChange, OpTotalChange
+from commlens.analysis.stats.diff import Change, Diff, OpChange, OpTotalChange
+from commlens.analysis.stats.report import SCREEN_ROWS
 from commlens.views.text import columns_text, omitted_text, printable, warning_lines
 from commlens.wording import share_text, size_text, time_text
 

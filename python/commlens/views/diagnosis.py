@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from commlens.analysis.diagnosis.findings import Check, Finding, Place, Whereabouts
-from commlens.analysis.diagnosis.sentences import op_text
-from commlens.tables.job import Life, RankProcess
+from commlens.analysis.hangs.findings import Check, Finding, Place, RankStack
+from commlens.analysis.hangs.sentences import op_text
+from commlens.tables.job import ProcessState, RankProcess
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import hosts_text, plural, ranks_text, time_text
 
@@ -19,7 +19,7 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
     if not check.findings:
         parts.append(_all_clear(check))
-    elif _may_pass(check.findings[0]) and Life.RUNNING.value in check.states:
+    elif _may_pass(check.findings[0]) and ProcessState.RUNNING.value in check.states:
         parts.append(
             "The job is still running, and a long checkpoint or evaluation looks the same."
         )
@@ -58,7 +58,7 @@ def _all_clear(check: Check) -> str:
     )
     if check.idle_s is not None:
         sentence += f" But no rank has launched an op for {time_text(check.idle_s)}."
-    elif Life.RUNNING.value in check.states:
+    elif ProcessState.RUNNING.value in check.states:
         sentence += f" An op counts as stuck after {time_text(check.stuck_after_s)}."
     return sentence
 
@@ -72,7 +72,11 @@ def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
         yield f"  during:      {', '.join(f'{k} {v}' for k, v in during.items() if v is not None)}"
     # Where ranks are in the wrong op, the lines of those ops say more.
     if finding.stacks and finding.kind not in ("mismatch", "deadlock"):
-        label = "is now:" if finding.state in (Life.RUNNING, Life.STOPPED) else "last seen:"
+        label = (
+            "is now:"
+            if finding.state in (ProcessState.RUNNING, ProcessState.STOPPED)
+            else "last seen:"
+        )
         yield from _labelled(label, _stack_lines(finding.stacks, whole=False))
     if finding.kind not in ("mismatch", "deadlock"):
         yield from _listed("did last:", [last_text(place) for place in finding.last])
@@ -100,7 +104,7 @@ def _process_text(finding: Finding, processes: Sequence[RankProcess]) -> str:
     return f"{f', pid {pids[0]}' if pids else ''}{hosts and f' on {hosts}'}"
 
 
-def _stack_lines(stacks: Sequence[Whereabouts], *, whole: bool) -> Iterator[str]:
+def _stack_lines(stacks: Sequence[RankStack], *, whole: bool) -> Iterator[str]:
     for each in stacks if whole else stacks[:_STACKS]:
         yield f"{ranks_text(each.ranks)}, {each.thread}, for {time_text(each.for_s)} in"
         frames = each.outline if whole else each.outline[:_FRAMES]

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from commlens.analysis.diagnosis.findings import SCHEMA, Finding
-from commlens.analysis.model.findings import Slowdown, Verdict
-from commlens.monitor.looking import Look
-from commlens.monitor.news import Item
+from commlens.analysis.hangs.findings import SCHEMA, Finding
+from commlens.analysis.whatif.findings import Slowdown, Verdict
+from commlens.monitor.alerts import Item
+from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import RankStatus
-from commlens.tables.job import Life
+from commlens.tables.job import ProcessState
 from commlens.views.diagnosis import check_text, finding_text
 from commlens.views.text import columns_text, printable, printable_json
 from commlens.views.verdict import doubt_text, slowdown_lines, step_text
@@ -19,12 +19,12 @@ from commlens.wording import plural, rate_text, share_text, time_text
 _HEAD = ["rank", "host", "state", "op", "group", "line", "for", "step", "busbw", "waiting"]
 
 
-def screen_text(look: Look, width: int, height: int) -> str:
+def screen_text(look: Snapshot, width: int, height: int) -> str:
     status, check = look.status, look.check
     assert status is not None and check is not None
     head = f"{plural(look.world_size, 'rank')}: "
     head += ", ".join(
-        f"{count:,} {'without a record' if life is Life.NO_RECORD else life.value}"
+        f"{count:,} {'without a record' if life is ProcessState.NO_RECORD else life.value}"
         for life, count in look.states.items()
     )
     head += "."
@@ -50,7 +50,7 @@ def screen_text(look: Look, width: int, height: int) -> str:
     return "\n".join([opening, *(line[:width] for line in table)])
 
 
-def look_json(look: Look) -> str:
+def look_json(look: Snapshot) -> str:
     status = look.status
     assert status is not None
     fields = {
@@ -76,14 +76,14 @@ def item_json(item: Item) -> str:
     return printable_json(msgspec.json.encode(fields).decode())
 
 
-def item_text(item: Item, look: Look) -> str:
+def item_text(item: Item, look: Snapshot) -> str:
     if isinstance(item, Finding):
         return finding_text(item, look.check.processes if look.check else ())
     lines = slowdown_lines([item]) if isinstance(item, Slowdown) else [item.message]
     return "\n".join(map(printable, lines))
 
 
-def by_interest(look: Look) -> Callable[[RankStatus], tuple[bool, float]]:
+def by_interest(look: Snapshot) -> Callable[[RankStatus], tuple[bool, float]]:
     """Those at fault come first, and then those that wait least, as a slow rank does."""
     slowdowns = look.status.verdict.slowdowns if look.status else ()
     named = {rank for finding in look.findings for rank in finding.ranks}
@@ -107,7 +107,7 @@ def _cells(rank: RankStatus) -> list[str]:
     return [
         str(rank.rank),
         rank.host or "-",
-        state if rank.state is Life.RUNNING else f"{rank.state.value} {state}",
+        state if rank.state is ProcessState.RUNNING else f"{rank.state.value} {state}",
         rank.op or "-",
         rank.group or "-",
         (rank.where or "-").partition(" (")[0],

@@ -12,10 +12,10 @@ from pathlib import Path
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from commlens.analysis.model.suspects import Kind
-from commlens.monitor.looking import Look
+from commlens.analysis.whatif.suspects import Kind
+from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import LiveStatus
-from commlens.tables.job import Life
+from commlens.tables.job import ProcessState
 from commlens.views.live import by_interest
 from commlens.views.text import printable
 
@@ -30,7 +30,7 @@ class Metrics(Collector):
         self._metrics: list[Metric] = []
         self.update(None)
 
-    def update(self, look: Look | None) -> None:
+    def update(self, look: Snapshot | None) -> None:
         """None while there is no job."""
         self._metrics = [
             _gauge("look_timestamp_seconds", "When the records were last looked at.", time.time()),
@@ -73,13 +73,13 @@ def _gauges(
     return family
 
 
-def _of_look(look: Look) -> Iterator[Metric]:
+def _of_look(look: Snapshot) -> Iterator[Metric]:
     yield _gauge("attempt", "How many runs and restarts have been followed.", look.attempt)
     yield _gauges(
         "ranks",
         "Ranks by state.",
         ["state"],
-        {(each.value,): look.states.get(each, 0) for each in Life},
+        {(each.value,): look.states.get(each, 0) for each in ProcessState},
     )
     yield _gauge("step", "The last step that has ended.", look.step)
     yield _gauge("step_seconds", "The median of the last 20 steps.", look.step_s)
@@ -111,7 +111,7 @@ def _of_look(look: Look) -> Iterator[Metric]:
     )
 
 
-def _of_status(look: Look, status: LiveStatus) -> Iterator[Metric]:
+def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
     slowdowns = status.verdict.slowdowns
     # Where nothing could be judged, a zero would be an all-clear.
     kinds = typing.get_args(Kind) if status.verdict.judged_steps else ()

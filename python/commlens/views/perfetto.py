@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from commlens.analysis.timeline.clocks import Clock
+from commlens.analysis.ops.clocks import Clock
 from commlens.tables.ops import DIRECTION
 from commlens.views.text import printable_json
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from commlens.analysis.report.breakdown import Share, Steps
-from commlens.analysis.report.building import SCREEN_ROWS, Report
-from commlens.analysis.report.caveats import ABOUT_FINDINGS
-from commlens.analysis.report.ops import OpRow
+from commlens.analysis.stats.breakdown import Share, Steps
+from commlens.analysis.stats.caveats import ABOUT_FINDINGS
+from commlens.analysis.stats.ops import OpRow
+from commlens.analysis.stats.report import SCREEN_ROWS, Report
 from commlens.views.diagnosis import finding_text
 from commlens.views.text import (
     UPPER_BOUND_NOTE,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from commlens.analysis.model.findings import Slowdown
-from commlens.analysis.report.building import Report
+from commlens.analysis.stats.report import Report
+from commlens.analysis.whatif.findings import Slowdown
 from commlens.wording import size_text, time_text
 
 _LISTED = 3

@@ -3,7 +3,7 @@
 from typing import Any
 
 from commlens.errors import InputError
-from commlens.readers.foreign import ITEM_BYTES, elements
+from commlens.readers.common import ITEM_BYTES, elements
 from commlens.workloads.script import Call, Shapes
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce", "send", "recv")

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from commlens.analysis.diagnosis.check import check_job
-from commlens.analysis.windows.analysis import WindowedAnalysis
+from commlens.analysis.hangs.check import check_job
+from commlens.analysis.pipeline import Pipeline
 from commlens.errors import InputError
 from commlens.readers.sources import read_tables
 from commlens.tables.checkup import SCHEMA, Checkup, Machine, Trial
@@ -168,7 +168,7 @@ def _judge_times(result: Any) -> _Outcome:
 
 
 def _judge_late(records: Path) -> _Outcome:
-    analysis = WindowedAnalysis(read_tables([records], None))
+    analysis = Pipeline(read_tables([records], None))
     verdict = analysis.of_steps(range(2, PROBE_STEPS + 1), None).sum_up().verdict
     truth = f"rank 1 was {time_text(PROBE_DELAY_S)} late"
     if not verdict.slowdowns:

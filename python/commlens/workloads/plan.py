@@ -9,12 +9,12 @@ from typing import Any
 
 import polars as pl
 
-from commlens.analysis.diagnosis.check import check_job
+from commlens.analysis.event_table import EventTables, event_table, in_one_window
+from commlens.analysis.hangs.check import check_job
 from commlens.analysis.windows.digest import WHOLE_EVENTS, for_diagnosis
-from commlens.analysis.windows.event_table import EventTables, event_table, in_one_window
 from commlens.errors import InputError
 from commlens.tables.groups import DEFAULT, WORLD
-from commlens.tables.job import Life, Tables
+from commlens.tables.job import ProcessState, Tables
 from commlens.tables.ops import IS_MESSAGE, OPS
 from commlens.tables.store import frame_of_launches
 from commlens.wording import plural, ranks_text, runs_text
@@ -72,9 +72,9 @@ def make_plan(tables: Tables, backend: str | None, steps: range | None, *, reuse
         _refuse_size(count * min(len(steps), analysis.steps.count) // max(analysis.steps.count, 1))
         timeline = analysis.only_steps(steps)
         events = event_table(analysis, timeline)
-        if timeline.events.ok.all():  # then the rest of the run has no bearing on them
-            launches = frame_of_launches(timeline.events.launches)
-            running = tuple(replace(each, life=Life.SAVED) for each in tables.processes)
+        if timeline.ops.events.ok.all():  # then the rest of the run has no bearing on them
+            launches = frame_of_launches(timeline.ops.events.launches)
+            running = tuple(replace(each, state=ProcessState.SAVED) for each in tables.processes)
             tables = replace(tables.with_events(launches), processes=running)
     if steps is not None:
         events = events.filter(pl.col("step").is_between(steps.start, steps.stop - 1))

@@ -9,7 +9,7 @@ import polars as pl
 
 from commlens.analysis.causes.excess import Excess
 from commlens.analysis.causes.probes import UNSAMPLED
-from commlens.analysis.model.findings import CauseKind
+from commlens.analysis.whatif.findings import CauseKind
 from commlens.record.stacks import Frame, Stack, stack_of
 
 LEAST_SHARE = 0.1

@@ -9,7 +9,7 @@ _BUSIER = 2  # times as often as on like ranks
 _IS_HELPED = (pl.col("helper_busy") >= _BUSY).cast(pl.Float64)
 
 Excess = pl.DataFrame
-"""Rows by rank and time: `slot`, `kind`, `stack`, `module`, `thread`, and `excess_s`.
+"""Rows by rank and time: `process_index`, `kind`, `stack`, `module`, `thread`, and `excess_s`.
 
 `factor` is what a second of the row counts for: 1 on the slow side, and below 0 on the other.
 """
@@ -39,7 +39,9 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
     def part(share: pl.Expr, **columns: pl.Expr) -> Excess:
         rows = probes.with_columns(excess_s=pl.col("length_s") * pl.col("factor") * share)
         rows = rows.with_columns(thread=pl.lit(None, pl.String)).with_columns(**columns)
-        rows = rows.select("slot", "kind", "stack", "module", "thread", "excess_s", "factor")
+        rows = rows.select(
+            "process_index", "kind", "stack", "module", "thread", "excess_s", "factor"
+        )
         return rows.filter(pl.col("excess_s") != 0)
 
     return pl.concat(

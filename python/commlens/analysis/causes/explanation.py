@@ -8,8 +8,8 @@ from commlens.analysis.causes import sentences
 from commlens.analysis.causes.attribution import LEAST_SHARE, Culprit, find_culprits
 from commlens.analysis.causes.excess import excess_of, split_by_state
 from commlens.analysis.causes.probes import UNSAMPLED, Activity
-from commlens.analysis.model.contrasts import Spans
-from commlens.analysis.model.findings import Cause, DataLoading, Evidence, Slowdown, Verdict
+from commlens.analysis.whatif.contrasts import Spans
+from commlens.analysis.whatif.findings import Cause, DataLoading, Evidence, Slowdown, Verdict
 from commlens.tables.job import Tables
 
 _LEAST_SAMPLES = 10  # in the excess; at fewer, each is more than the least share
@@ -32,7 +32,7 @@ def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown
     if not activity.knows_of(spans):
         return slowdown
     probes, resolution_s = activity.probe(spans)
-    sampled = all(map(activity.is_sampled, spans["slot"].unique()))
+    sampled = all(map(activity.is_sampled, spans["process_index"].unique()))
     excess = excess_of(probes if sampled else _unsampled(probes), sampled=sampled)
     too_few = sampled and excess["excess_s"].sum() < _LEAST_SAMPLES * resolution_s
     culprits = [] if too_few else find_culprits(excess, activity.stacks, resolution_s)
@@ -72,7 +72,7 @@ def _data_loading(evidence: Evidence, activity: Activity) -> DataLoading | None:
     if evidence.all_work is None or evidence.all_work.is_empty():
         return None
     found = []
-    for spans in evidence.all_work.partition_by("slot"):
+    for spans in evidence.all_work.partition_by("process_index"):
         if not activity.knows_of(spans):
             return None
         probes, resolution_s = activity.probe(spans)

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
-from commlens.analysis.model.contrasts import Spans
-from commlens.analysis.model.graph import NEVER_NS
+from commlens.analysis.whatif.contrasts import Spans
+from commlens.analysis.whatif.graph import NEVER_NS
 from commlens.record.layout import NO_CELL
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack
@@ -50,13 +50,15 @@ class Activity:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._samples = functools.cache(tables.samples)
-        self._ranges = functools.cache(lambda slot: tables.ranges(slice(slot, slot + 1)))
+        self._ranges = functools.cache(
+            lambda process_index: tables.ranges(slice(process_index, process_index + 1))
+        )
         self.stacks: list[Stack] = []
         self._kinds: list[str] = []
         self._places: dict[Stack, int] = {}
 
-    def is_sampled(self, slot: int) -> bool:
-        return self._tables.processes[slot].is_sampled
+    def is_sampled(self, process_index: int) -> bool:
+        return self._tables.processes[process_index].is_sampled
 
     @property
     def has_kernels(self) -> bool:
@@ -64,13 +66,15 @@ class Activity:
 
     def knows_of(self, spans: Spans) -> bool:
         """Whether there is anything to look up."""
-        slot = spans["slot"][0]
+        process_index = spans["process_index"][0]
         on_gpu = (spans["launch_ns"] != NEVER_NS).any()
-        return self.is_sampled(slot) or on_gpu or not self._ranges(slot).is_empty()
+        return (
+            self.is_sampled(process_index) or on_gpu or not self._ranges(process_index).is_empty()
+        )
 
     def probe(self, spans: Spans) -> Probes:
         """Takes at least one span."""
-        spans = spans.sort("slot", "start_ns")
+        spans = spans.sort("process_index", "start_ns")
         work_s = spans["work_s"].to_numpy()
         gap_s = max(work_s.sum() / _PROBES, _LEAST_GAP_S)
         counts = np.ceil(work_s / gap_s).astype(np.int64)
@@ -79,15 +83,19 @@ class Activity:
         turn = np.arange(len(span)) - (np.cumsum(counts) - counts)[span] + 0.5
         after_ns = pl.Series((1e9 * turn * length_s).astype(np.int64))
         probes = spans[span].with_columns(length_s=length_s, at_ns=pl.col("start_ns") + after_ns)
-        by_rank = probes.partition_by("slot")
-        periods_s = [each.period_s for rank in by_rank if (each := self._samples(rank["slot"][0]))]
+        by_rank = probes.partition_by("process_index")
+        periods_s = [
+            each.period_s for rank in by_rank if (each := self._samples(rank["process_index"][0]))
+        ]
         resolution_s = 0 if self.has_kernels else max([gap_s, *periods_s])
         return Probes(pl.concat(map(self._look_up, by_rank)), resolution_s)
 
     def _look_up(self, probes: pl.DataFrame) -> pl.DataFrame:
-        slot, at_ns = probes["slot"][0], probes["at_ns"].to_numpy()
-        probes = probes.with_columns(**self._sampled(slot, at_ns), gpu_busy=self._gpu_busy(probes))
-        named, name = self._ranges(slot), pl.col("name")
+        process_index, at_ns = probes["process_index"][0], probes["at_ns"].to_numpy()
+        probes = probes.with_columns(
+            **self._sampled(process_index, at_ns), gpu_busy=self._gpu_busy(probes)
+        )
+        named, name = self._ranges(process_index), pl.col("name")
 
         def inside(some: pl.DataFrame) -> pl.Series:
             return _innermost(some, at_ns).is_not_null()
@@ -106,19 +114,21 @@ class Activity:
         return probes.with_columns(kind=kind, module=_innermost(passes, at_ns))
 
     def _gpu_busy(self, probes: pl.DataFrame) -> Floats:
-        kernels = self._tables.compute.filter(rank=self._tables.processes[probes["slot"][0]].rank)
+        kernels = self._tables.compute.filter(
+            rank=self._tables.processes[probes["process_index"][0]].rank
+        )
         intervals_ns = kernels.sort("start_ns").select("start_ns", "end_ns").to_numpy()
         at_ns = probes["at_ns"].to_numpy()
         half_ns = (probes["length_s"].to_numpy() * 1e9 / 2).astype(np.int64).clip(1)
         busy_ns = ranges.busy_within(intervals_ns, at_ns - half_ns, at_ns + half_ns)
         return np.asarray(busy_ns / (2 * half_ns))
 
-    def _sampled(self, slot: int, at_ns: Integers) -> dict[str, pl.Series]:
+    def _sampled(self, process_index: int, at_ns: Integers) -> dict[str, pl.Series]:
         stack, helper = np.full((2, len(at_ns)), UNSAMPLED)
         cpu, wait, helper_busy = np.zeros((3, len(at_ns)))
         names, named = [None], np.zeros(len(at_ns), np.int64)
-        samples = self._samples(slot)
-        lead = self._lead_thread(slot, samples) if samples else None
+        samples = self._samples(process_index)
+        lead = self._lead_thread(process_index, samples) if samples else None
         for thread in samples.threads if samples else ():
             assert samples is not None
             run = thread.start_ns.searchsorted(at_ns, "right") - 1
@@ -147,9 +157,9 @@ class Activity:
             "helper_name": helper_name
         }
 
-    def _lead_thread(self, slot: int, samples: Samples) -> ThreadRuns | None:
+    def _lead_thread(self, process_index: int, samples: Samples) -> ThreadRuns | None:
         """The one that makes most kinds of call. A job need not train on its main thread."""
-        calls = self._tables.calls.filter(rank=self._tables.processes[slot].rank)
+        calls = self._tables.calls.filter(rank=self._tables.processes[process_index].rank)
         counts = dict(calls.group_by("thread").len().rows())
         own = [each for each in samples.threads if not each.name.startswith("pt_")]
         return max(

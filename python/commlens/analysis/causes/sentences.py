@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from commlens.analysis.causes.attribution import Culprit
-from commlens.analysis.model.findings import Cause, Slowdown
+from commlens.analysis.whatif.findings import Cause, Slowdown
 from commlens.record.stacks import Frame
 from commlens.wording import time_text
 

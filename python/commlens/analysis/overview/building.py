@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
-from commlens.analysis.model.findings import ExcessWork
 from commlens.analysis.overview.ranks import describe_ranks, groups_by_rank, ops_by_rank
 from commlens.analysis.overview.steps import StepEvents, named_ranks, step_events, telling_steps
-from commlens.analysis.report.building import Report
-from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
+from commlens.analysis.pipeline import Outcome, Pipeline
+from commlens.analysis.stats.report import Report
+from commlens.analysis.whatif.findings import ExcessWork
 
 _MOST_CELLS, _MOST_COLUMNS, _MOST_TRAFFIC_ROWS = 1_000_000, 2000, 256
 
@@ -48,7 +48,7 @@ class Overview:
     steps: Iterator[StepEvents]  # the first is the one to open with
 
 
-def build_overview(analysis: WindowedAnalysis, outcome: Outcome, report: Report) -> Overview:
+def build_overview(analysis: Pipeline, outcome: Outcome, report: Report) -> Overview:
     excess, durations = outcome.verdict.excess, analysis.steps.durations
     known = np.unique(np.concatenate([durations["step"].to_numpy(), *outcome.steps]))
     known = known[(known >= 0) & analysis.steps.found]

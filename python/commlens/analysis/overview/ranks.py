@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from commlens.analysis.model.findings import ExcessWork
-from commlens.analysis.report.building import Report
-from commlens.analysis.windows.analysis import WindowedAnalysis
+from commlens.analysis.pipeline import Pipeline
+from commlens.analysis.stats.report import Report
+from commlens.analysis.whatif.findings import ExcessWork
 from commlens.analysis.windows.summary import Summary
 
 _MOST_OP_ROWS, _LEAST_PER_RANK, _MOST_PER_RANK = 60_000, 3, 30
@@ -13,12 +13,10 @@ _TIMES = ("duration_s", "wait_s", "transfer_s")
 OP_KEY = ("op", "group", "group_size", "where")
 
 
-def describe_ranks(
-    analysis: WindowedAnalysis, report: Report, excess: ExcessWork | None
-) -> pl.DataFrame:
+def describe_ranks(analysis: Pipeline, report: Report, excess: ExcessWork | None) -> pl.DataFrame:
     """A row per process. The work is per step, and null unless the model has judged the rank."""
     processes = report.processes
-    lives = [process.life.value for process in analysis.tables.processes]
+    lives = [process.state.value for process in analysis.tables.processes]
     adrift = {clock.rank for clock in report.clocks if clock.offset_s is None}
     ranks = pl.DataFrame(
         [
@@ -50,7 +48,7 @@ def describe_ranks(
     return ranks.join(judged, on="rank", how="left", maintain_order="left")
 
 
-def ops_by_rank(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
+def ops_by_rank(analysis: Pipeline, summary: Summary) -> pl.DataFrame:
     """Each rank's costliest ops, by line. A `typical_` time is the median of all that run it."""
     sums = summary.sums["uses"]
     counts = ["events", "upper_bounds", *_TIMES, *(f"known_{name}" for name in _TIMES)]
@@ -59,7 +57,7 @@ def ops_by_rank(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     means = {name: (pl.col(name).sum() / pl.col(f"known_{name}").sum()) for name in _TIMES}
     most = np.clip(_MOST_OP_ROWS // len(analysis.arrays.ranks), _LEAST_PER_RANK, _MOST_PER_RANK)
     return (
-        uses.with_columns(rank=analysis.arrays.ranks[sums.keys["slot"]])
+        uses.with_columns(rank=analysis.arrays.ranks[sums.keys["process_index"]])
         .group_by("rank", *OP_KEY)
         .agg(
             **{name: mean.fill_nan(None) for name, mean in means.items()},
@@ -75,7 +73,7 @@ def ops_by_rank(analysis: WindowedAnalysis, summary: Summary) -> pl.DataFrame:
     )
 
 
-def groups_by_rank(analysis: WindowedAnalysis) -> pl.DataFrame:
+def groups_by_rank(analysis: Pipeline) -> pl.DataFrame:
     """`rank`, `group_id`, `group` and `group_size`."""
     calls = analysis.tables.calls.select("rank", "group_id", "group", "group_size")
     groups = calls.drop_nulls("group").unique(["rank", "group_id"], maintain_order=True)

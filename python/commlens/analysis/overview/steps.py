@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.model.findings import ExcessWork, Slowdown
+from commlens.analysis.event_table import event_table
 from commlens.analysis.overview.critical_path import Stretch, critical_path
-from commlens.analysis.report.building import Report
-from commlens.analysis.windows.analysis import Outcome, WindowedAnalysis
-from commlens.analysis.windows.event_table import event_table
+from commlens.analysis.pipeline import Outcome, Pipeline
+from commlens.analysis.stats.report import Report
+from commlens.analysis.whatif.findings import ExcessWork, Slowdown
 
 _MOST_EVENTS, _LEAST_RANKS = 60_000, 8  # of one step
 _MOST_STEPS = 400  # of one window
@@ -62,7 +62,7 @@ def named_ranks(report: Report) -> list[int]:
 
 
 def step_events(
-    analysis: WindowedAnalysis, outcome: Outcome, report: Report, wanted: list[int]
+    analysis: Pipeline, outcome: Outcome, report: Report, wanted: list[int]
 ) -> Iterator[StepEvents]:
     """The `wanted` steps first, and then their neighbours, the nearest first."""
     named = named_ranks(report)
@@ -87,7 +87,7 @@ def step_events(
 
 
 def _steps_in(
-    analysis: WindowedAnalysis, outcome: Outcome, window: int, wanted: list[int]
+    analysis: Pipeline, outcome: Outcome, window: int, wanted: list[int]
 ) -> dict[int, pl.DataFrame]:
     """A step that goes on in the next window is in this one's margin."""
     own = outcome.steps[window]

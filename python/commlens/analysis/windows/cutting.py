@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from commlens.analysis.arrays import Floats, Integers, coalesce
-from commlens.analysis.timeline.building import Window
-from commlens.analysis.timeline.calls import RunArrays
-from commlens.analysis.timeline.clocks import rough_offsets
-from commlens.analysis.timeline.events import Events
-from commlens.analysis.timeline.matching import match_events
+from commlens.analysis.ops.calls import RunArrays
+from commlens.analysis.ops.clocks import rough_offsets
+from commlens.analysis.ops.events import Events
+from commlens.analysis.ops.matching import match_events
+from commlens.analysis.timeline.ops import Window
 from commlens.tables.job import Tables
-from commlens.tables.store import NO_BOUND, Excerpt, Marks
+from commlens.tables.store import NO_BOUND, Excerpt, SparseIndex
 from commlens.workers import Workers
 
 WHOLE_EVENTS = 1_000_000  # a run with no more is one window
@@ -30,7 +30,7 @@ class Windows:
         self, tables: Tables, arrays: RunArrays, steps: float, workers: Workers, size: int | None
     ) -> None:
         self._tables, self._arrays, self._workers = tables, arrays, workers
-        self._marks = tables.store.marks
+        self._marks = tables.store.index
         counts = np.array([marks.events for marks in self._marks])
         self._origins_ns = self._first_launches_ns()
         if size is None:
@@ -41,7 +41,7 @@ class Windows:
         if self._count == 1:
             return
 
-        self._strides = np.array([Marks.stride(count) for count in counts.tolist()])
+        self._strides = np.array([SparseIndex.stride(count) for count in counts.tolist()])
         self._lengths = np.array([len(marks.numbers) for marks in self._marks])
         self._firsts = np.cumsum(self._lengths) - self._lengths
         self._numbers = np.concatenate([*(marks.numbers for marks in self._marks), [NO_BOUND]])
@@ -88,9 +88,11 @@ class Windows:
 
     def between(self, lows: Integers, highs: Integers) -> Window:
         """Any of each process's events, by their numbers, and the few that follow."""
-        slot = int((highs - lows).argmax())
-        mark = self._marks[slot].numbers.searchsorted(lows[slot], "right") - 1
-        index = int(np.clip(self._cuts[slot].searchsorted(mark, "right") - 1, 0, self._count - 1))
+        process_index = int((highs - lows).argmax())
+        mark = self._marks[process_index].numbers.searchsorted(lows[process_index], "right") - 1
+        index = int(
+            np.clip(self._cuts[process_index].searchsorted(mark, "right") - 1, 0, self._count - 1)
+        )
         excerpt = self._tables.store.excerpt(lows, highs + _LEAST_MARGIN)
         return Window(excerpt, lows, highs, self._origins_at(index), is_whole=False)
 

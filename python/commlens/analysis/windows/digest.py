@@ -12,13 +12,13 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Flags, Groups, Integers
-from commlens.analysis.diagnosis.job import keys_of_calls
-from commlens.analysis.diagnosis.mismatches import balances_of, call_signs
-from commlens.analysis.timeline.all_to_all import parts_of
-from commlens.analysis.timeline.calls import RunArrays, arrays_of
-from commlens.analysis.timeline.events import Events
-from commlens.analysis.timeline.lanes import with_source
-from commlens.analysis.timeline.matching import Matches, match_events
+from commlens.analysis.hangs.job import keys_of_calls
+from commlens.analysis.hangs.mismatches import balances_of, call_signs
+from commlens.analysis.ops.all_to_all import parts_of
+from commlens.analysis.ops.calls import RunArrays, arrays_of
+from commlens.analysis.ops.events import Events
+from commlens.analysis.ops.matching import Matches, match_events
+from commlens.analysis.ops.sequence_keys import with_source
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, Excerpt, frame_of_launches
 from commlens.workers import Threads, Workers
@@ -26,12 +26,12 @@ from commlens.workers import Threads, Workers
 WHOLE_EVENTS = 400_000  # a run with no more is diagnosed as it is
 _SLICE_EVENTS, _NEWEST_EVENTS, _CONTEXT_EVENTS = 100_000, 150_000, 100_000
 _LEAST_OF_RANK, _MOST_CONTEXT_OPS = 48, 400
-_SUSPECTS, _SUSPECTS_OF_LANE = 100, 8
-_OPERATION = ["lane", "seq"]
+_SUSPECTS, _SUSPECTS_OF_SEQUENCE = 100, 8
+_OPERATION = ["sequence_key", "seq"]
 _RANGES = [(f"low_{name}", f"high_{name}") for name in ("sign", "key")]
 
 
-class Signs(NamedTuple):
+class CallSignatures(NamedTuple):
     """By call."""
 
     sign: Integers  # equal on all ranks of a sound operation
@@ -47,14 +47,16 @@ class Digest(NamedTuple):
     operations: pl.DataFrame  # on which its ranks differ, or whose other ranks are elsewhere
 
 
-def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> Signs:
+def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> CallSignatures:
     balances, calls = balances_of(parts), arrays.calls
     balance = np.zeros(len(tables.calls), np.int64)
     balance[balances["call"].to_numpy()] = balances["balance"].to_numpy()
-    lanes = pl.DataFrame({"lane": calls.lane, "rank": calls.rank})
-    seen = lanes.select(pl.col("rank").n_unique().over("lane")).to_series().to_numpy()
+    sequence_keys = pl.DataFrame({"sequence_key": calls.sequence_key, "rank": calls.rank})
+    seen = (
+        sequence_keys.select(pl.col("rank").n_unique().over("sequence_key")).to_series().to_numpy()
+    )
     has_peer = (calls.peer < 0) | np.isin(calls.peer, arrays.ranks)
-    return Signs(
+    return CallSignatures(
         call_signs(tables).to_numpy().view(np.int64),
         keys_of_calls(tables)["key"].to_numpy() * ~calls.is_message,
         balance,
@@ -62,7 +64,7 @@ def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> Signs:
     )
 
 
-def digest_of(events: Events, matches: Matches, is_own: Flags, signs: Signs) -> Digest:
+def digest_of(events: Events, matches: Matches, is_own: Flags, signs: CallSignatures) -> Digest:
     own, columns = np.flatnonzero(is_own), events.columns
     lasts = Groups.of(events.use.ids[own]).max(own)
     unfinished = own[~events.ok[own]]
@@ -71,7 +73,7 @@ def digest_of(events: Events, matches: Matches, is_own: Flags, signs: Signs) -> 
     end, blocked = columns["end_ns"], columns["blocked_start_ns"]
     usual = own[(events.ok & (columns["seq"].values > 1) & end.valid & blocked.valid)[own]]
     blocked_ns = (end.values[usual] - blocked.values[usual]).astype(np.float64)
-    longest = usual[Groups.of(events.slot[usual]).argmax(blocked_ns)]
+    longest = usual[Groups.of(events.process_index[usual]).argmax(blocked_ns)]
 
     picked = np.zeros(len(events), np.int8)
     picked[lasts], picked[unfinished], picked[longest] = 1, 2, 2
@@ -80,16 +82,18 @@ def digest_of(events: Events, matches: Matches, is_own: Flags, signs: Signs) -> 
     return Digest(frame, _open_operations(events, matches, is_own & matches.numbered, signs))
 
 
-def _lanes_of(events: Events, rows: Integers) -> Integers:
+def _sequence_keys_of(events: Events, rows: Integers) -> Integers:
     call = events.call[rows]
-    lane, source = events.calls.lane[call], events.columns["source"].take(rows)
+    sequence_key, source = events.calls.sequence_key[call], events.columns["source"].take(rows)
     return np.where(
-        source.valid & (events.calls.peer[call] < 0), with_source(lane, source.values), lane
+        source.valid & (events.calls.peer[call] < 0),
+        with_source(sequence_key, source.values),
+        sequence_key,
     )
 
 
 def _open_operations(
-    events: Events, matches: Matches, counted: Flags, signs: Signs
+    events: Events, matches: Matches, counted: Flags, signs: CallSignatures
 ) -> pl.DataFrame:
     operations, call = matches.operations, events.call
     first = call[operations.firsts]
@@ -101,7 +105,7 @@ def _open_operations(
     rows = np.flatnonzero(counted & is_open[operations.ids])
     call = call[rows]
     each = {
-        "lane": _lanes_of(events, rows),
+        "sequence_key": _sequence_keys_of(events, rows),
         "seq": events.columns["seq"].values[rows],
         "count": np.ones(len(rows), np.int64),
         "members": signs.members[call],
@@ -144,7 +148,7 @@ class Digests:
         """Without the newest events it shows whether something is wrong, but not always what."""
         frames = [self._thinned().drop("pinned"), *self._around_suspects]
         if with_newest:
-            marks = self._tables.store.marks
+            marks = self._tables.store.index
             lasts = np.array([each.numbers[-1:].sum() for each in marks])
             lows = (lasts - max(_NEWEST_EVENTS // len(marks), _LEAST_OF_RANK)).clip(0)
             frames.append(
@@ -167,15 +171,17 @@ class Digests:
         self._open = [operations.filter(~is_whole)]
         found = [operations.filter(differs & (is_whole | final)).with_columns(misfits=misfits)]
         if final:
-            # The first of a lane's last ops that some rank never launched.
+            # The first of a sequence_key's last ops that some rank never launched.
             run = pl.col("seq") - pl.int_range(pl.len())
-            unanswered = self._open[0].sort("seq").filter((run == run.max()).over("lane"))
-            found.append(unanswered.unique("lane", keep="first").with_columns(misfits=False))
-        kind = ["lane", "misfits", *_RANGES[0], *_RANGES[1]]
-        suspects = pl.concat([*self._suspects, *found]).sort("seq", "lane")
+            unanswered = self._open[0].sort("seq").filter((run == run.max()).over("sequence_key"))
+            found.append(
+                unanswered.unique("sequence_key", keep="first").with_columns(misfits=False)
+            )
+        kind = ["sequence_key", "misfits", *_RANGES[0], *_RANGES[1]]
+        suspects = pl.concat([*self._suspects, *found]).sort("seq", "sequence_key")
         suspects = suspects.unique(kind, keep="first", maintain_order=True)
         place = pl.int_range(pl.len())
-        suspects = suspects.filter(place.over("lane", "misfits") < _SUSPECTS_OF_LANE)
+        suspects = suspects.filter(place.over("sequence_key", "misfits") < _SUSPECTS_OF_SEQUENCE)
         self._suspects = [suspects.filter(place.over("misfits") < _SUSPECTS)]
 
     @functools.cached_property
@@ -196,21 +202,23 @@ def _near_suspects(
 ) -> pl.DataFrame:
     arrays, suspects, reach = shared
     events = Events(excerpt(), arrays)
-    lanes = _lanes_of(events, np.arange(len(events)))
-    rows = np.flatnonzero(np.isin(lanes, [lane for lane, _ in suspects]))
-    lanes, seqs, near = (
-        lanes[rows],
+    sequence_keys = _sequence_keys_of(events, np.arange(len(events)))
+    rows = np.flatnonzero(np.isin(sequence_keys, [sequence_key for sequence_key, _ in suspects]))
+    sequence_keys, seqs, near = (
+        sequence_keys[rows],
         events.columns["seq"].values[rows],
         np.zeros(len(rows), np.bool_),
     )
-    for lane, seq in suspects:
-        near |= (lanes == lane) & (seqs >= seq - reach) & (seqs <= seq + reach // 4 + 1)
+    for sequence_key, seq in suspects:
+        near |= (
+            (sequence_keys == sequence_key) & (seqs >= seq - reach) & (seqs <= seq + reach // 4 + 1)
+        )
     return frame_of_launches(events.launches.take(rows[near]))
 
 
 def _slices(tables: Tables) -> Iterator[Excerpt]:
     """Each has the same share of every process's events, so most ops are whole in one of them."""
-    marks = tables.store.marks
+    marks = tables.store.index
     size = max(_SLICE_EVENTS, _LEAST_OF_RANK * len(marks))
     count = -(-tables.event_count // size)
     firsts = np.array([each.numbers[:1].sum() for each in marks])
@@ -220,7 +228,7 @@ def _slices(tables: Tables) -> Iterator[Excerpt]:
         yield tables.store.excerpt(lows, highs if index < count - 1 else highs * 0 + NO_BOUND)
 
 
-def _digest_slice(shared: tuple[RunArrays, Signs], excerpt: Excerpt) -> Digest:
+def _digest_slice(shared: tuple[RunArrays, CallSignatures], excerpt: Excerpt) -> Digest:
     events = Events(excerpt(), shared[0])
     return digest_of(events, match_events(events), np.ones(len(events), np.bool_), shared[1])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Floats, Groups, Integers, by_lane
+from commlens.analysis.arrays import Floats, Groups, Integers, stable_order
 
 _DROPPED_BITS = 44  # of a float's 52: what is left, centred, is within 1/512 of it
 _LEAST_PILED = 200_000
@@ -26,7 +26,7 @@ class Sums:
         return pl.DataFrame(self.keys | self.values)
 
 
-class Pile:
+class SumAccumulator:
     """Adds up `Sums` of one kind, in memory that follows their distinct keys."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ def quantiles(sketched: Sums, rows: pl.DataFrame, shares: Sequence[float]) -> Fl
     row = found["row"].fill_null(count).to_numpy()[distinct.ids]
 
     order = np.argsort(sketched.keys["bits"])
-    order = order[by_lane(row[order])]
+    order = order[stable_order(row[order])]
     values = np.append(sketched.keys["bits"][order].view(np.float64), np.nan)
     passed = np.cumsum(sketched.values["weight"][order])
     sizes = np.bincount(row, sketched.values["weight"], count + 1)[:count, None]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from commlens.analysis.diagnosis.findings import Finding
-from commlens.analysis.diagnosis.sentences import op_text
+from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.hangs.sentences import op_text
 from commlens.analysis.overview.building import Overview
-from commlens.analysis.report.building import Report
-from commlens.analysis.report.caveats import ABOUT_FINDINGS
-from commlens.tables.job import Life
+from commlens.analysis.stats.caveats import ABOUT_FINDINGS
+from commlens.analysis.stats.report import Report
+from commlens.tables.job import ProcessState
 from commlens.views import verdict
 from commlens.views.diagnosis import last_text
 from commlens.views.html.payload import packed, run_payload, step_payloads
@@ -120,5 +120,8 @@ def _idle_ranks(finding: Finding, ranks: set[int]) -> Iterator[tuple[set[int], s
             ranks = ranks - ours
             yield ours, f"ran {op_text(side)}"
     if ranks:
-        unseen = {Life.NO_RECORD: "no record", Life.KILLED: "waiting for nobody, until killed"}
-        yield ranks, unseen.get(finding.state or Life.RUNNING, "waiting for nobody")
+        unseen = {
+            ProcessState.NO_RECORD: "no record",
+            ProcessState.KILLED: "waiting for nobody, until killed",
+        }
+        yield ranks, unseen.get(finding.state or ProcessState.RUNNING, "waiting for nobody")

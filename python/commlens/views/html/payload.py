@@ -11,7 +11,7 @@ import polars as pl
 from commlens.analysis.arrays import Floats
 from commlens.analysis.overview.building import Overview, StepMap
 from commlens.analysis.overview.steps import StepEvents
-from commlens.analysis.report.building import Report
+from commlens.analysis.stats.report import Report
 from commlens.views.text import printable
 from commlens.wording import group_text, runs_text
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from commlens.analysis.report.building import Report
-from commlens.analysis.report.ops import OpRow
+from commlens.analysis.stats.ops import OpRow
+from commlens.analysis.stats.report import Report
 from commlens.views.terminal import busbw_text, exposed_text
 from commlens.views.text import timed_text
 from commlens.wording import ranks_text, share_text, size_text

@@ -1,0 +1,113 @@
+"""What `check` returns. docs/reference/check.md says what each field means."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from commlens.tables.job import ProcessState, RankProcess
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op, and some ranks that are in it or did it last."""
+
+    ranks: tuple[int, ...]
+    op: str
+    group: str | None
+    seq: int | None
+    peer: int | None
+    site: str | None
+    step: int | None
+    status: str
+    age_s: float | None = None  # how long they have waited in it, or how long ago they left it
+    value: str | None = None  # of a mismatch's field
+    user_site: str | None = None
+    stack: tuple[str, ...] | None = None
+    purpose: str | None = None
+    module: str | None = None
+    thread: str | None = None
+    region: str | None = None
+    where: str | None = None  # the line, as the text has it
+    waits_for: tuple[int, ...] | None = None  # of a wait, where that is known
+
+
+@dataclass(frozen=True)
+class RankStack:
+    """A thread's stack, on some ranks that have the same."""
+
+    ranks: tuple[int, ...]
+    thread: str
+    for_s: float  # the shortest
+    frames: tuple[str, ...]  # the innermost first
+    outline: tuple[str, ...]  # the same, as the text has them
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where NCCL stopped moving."""
+
+    rank: int
+    channel: int
+    direction: str | None
+    peer: int | None
+    nccl_peer: int | None
+    steps: int | None
+    steps_done: int | None
+    waiting_for: str | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    ranks: tuple[int, ...]  # at fault
+    message: str
+    field: str | None = None
+    waiting: tuple[int, ...] = ()
+    suspected: bool = False
+    op: str | None = None
+    group: str | None = None
+    seq: int | None = None
+    site: str | None = None
+    state: ProcessState | None = None  # of the ranks at fault, if it is the same for all
+    waited_s: float | None = None  # the longest
+    sides: tuple[Place, ...] = ()
+    cycle: tuple[int, ...] = ()  # each waits for the next, and the last for the first
+    waits: tuple[Place, ...] = ()
+    last: tuple[Place, ...] = ()
+    ended_after: tuple[int, ...] = ()
+    link: Link | None = None
+    hosts: tuple[str, ...] = ()  # of the ranks at fault
+    step: int | None = None
+    region: str | None = None
+    user_site: str | None = None
+    advice: str | None = None  # the usual cause, and its mend
+    stacks: tuple[RankStack, ...] | None = None  # of the ranks at fault, if they were sampled
+    held_up: tuple[int, ...] = ()  # who waits, at fault or not, other than in the background
+    faulty_hosts: tuple[str, ...] = ()  # those of `hosts` that the evidence is against
+
+
+@dataclass(frozen=True)
+class Check:
+    schema: int
+    findings: tuple[Finding, ...]  # the root cause first
+    world_size: int
+    states: dict[str, tuple[int, ...]]  # ranks, by what had become of them
+    events: int
+    stuck_after_s: float
+    warnings: tuple[str, ...]
+    processes: tuple[RankProcess, ...] = ()
+    idle_s: float | None = None  # since any rank's last op, if that is long and some rank runs
+    stacks: tuple[RankStack, ...] | None = None  # of all ranks, if asked for or if they are idle
+    advice: str | None = None  # on how to learn more
+
+    @property
+    def hosts_at_fault(self) -> list[str]:
+        return sorted({host for finding in self.findings for host in finding.faulty_hosts})
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `commlens check --json` prints."""
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return result

@@ -1,0 +1,104 @@
+"""Where ranks are now, or were last seen, by their samples."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from commlens.analysis.hangs.findings import RankStack
+from commlens.analysis.hangs.job import Job
+from commlens.record.layout import Sampling
+from commlens.record.samples import Samples, ThreadRuns
+from commlens.record.stacks import Stack, stack_of
+from commlens.tables.job import ProcessState, Tables
+from commlens.wording import ranks_text
+
+_SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there
+_MOSTLY = 0.9  # of the time, since a loop that polls is now and then at another line
+_NO_SAMPLES = {
+    Sampling.OFF: "COMMLENS_SAMPLER turned it off",
+    Sampling.FORBIDDEN: "the kernel doesn't let the process read its own memory there",
+    Sampling.UNKNOWN_PYTHON: "commlens can't read the frames of that Python",
+}
+
+
+def about_sampling(tables: Tables) -> Iterator[str]:
+    for state, why in _NO_SAMPLES.items():
+        if ranks := [each.rank for each in tables.processes if each.sampling is state]:
+            yield f"The stack sampler was off on {ranks_text(ranks)}: {why}"
+    if ranks := [each.rank for each in tables.processes if each.sampling is Sampling.WITHOUT_WAITS]:
+        yield (
+            f"The kernel of {ranks_text(ranks)} doesn't count waits for a CPU, so they pass "
+            "for the code's own time"
+        )
+
+
+def find_whereabouts(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...]:
+    """Ranks in the same place are put together. Threads that launch ops come first."""
+    alike: dict[tuple[bool, str, object], list[tuple[int, Stack, float]]] = defaultdict(list)
+    for rank in ranks:
+        if samples := job.samples(rank):
+            row, exited = job.last_rows.get(rank), job.state(rank) is ProcessState.EXITED
+            since_ns = (row.end_ns or row.launch_ns) if row else 0
+            for thread in samples.threads:
+                aside = thread.name not in ("MainThread", row and row.thread)
+                found = _locate(samples, thread, since_ns, exited=exited)
+                # Libraries keep many threads that only wait.
+                if found and (found[0].user_frames or not aside):
+                    place = tuple((each.short_site, each.function) for each in found[0].frames)
+                    alike[aside, thread.name, place].append((rank, *found))
+    return tuple(
+        RankStack(
+            ranks=tuple(dict.fromkeys(rank for rank, _, _ in members)),
+            thread=name,
+            for_s=min(for_s for _, _, for_s in members),
+            frames=members[0][1].texts,
+            outline=tuple(members[0][1].outline()),
+        )
+        for (_, name, _), members in sorted(
+            alike.items(), key=lambda each: (each[0][0], len(each[1]))
+        )
+    )
+
+
+def _locate(
+    samples: Samples, thread: ThreadRuns, since_ns: int, *, exited: bool
+) -> tuple[Stack, float] | None:
+    """The deepest call that a thread has long been in, since its rank's last op, and how long."""
+    first = max(int(thread.start_ns.searchsorted(since_ns, "right")) - 1, 0)
+    cells = thread.stack[first:]
+    lengths_s = np.diff(thread.start_ns[first:], append=samples.until_ns).clip(0) / 1e9
+    if exited:
+        # Its last samples are of its teardown, so it is taken where it stood still before that.
+        long = np.flatnonzero(lengths_s >= _SETTLED_S)
+        if not len(long):
+            return None
+        cells, lengths_s = cells[: long[-1] + 1], lengths_s[: long[-1] + 1]
+    if samples.stack(int(cells[-1])) is None:
+        return None
+
+    distinct, which = np.unique(cells[::-1], return_inverse=True)
+    lengths_s, elapsed_s = lengths_s[::-1], np.cumsum(lengths_s[::-1])
+    stacks = [samples.stack(cell) for cell in distinct.tolist()]
+    # The newest sample may be a glimpse of another line.
+    lately = elapsed_s - lengths_s < _SETTLED_S / 4
+    now = stacks[np.bincount(which[lately], lengths_s[lately]).argmax()] or stacks[which[0]]
+    assert now is not None
+    shared = np.array([_shared_calls(now, each) for each in stacks])[which]
+    for depth in range(2 * len(now.frames), 0, -1):
+        inside = shared >= depth
+        left = np.cumsum(lengths_s * ~inside) > (1 - _MOSTLY) * np.maximum(elapsed_s, _SETTLED_S)
+        for_s = float(elapsed_s[inside & ~np.maximum.accumulate(left)].max(initial=0))
+        if for_s >= min(_SETTLED_S, elapsed_s[-1] / 2):
+            return stack_of(now.frames[-((depth + 1) // 2) :]), for_s
+    return now, float(lengths_s[0])
+
+
+def _shared_calls(one: Stack, other: Stack | None) -> int:
+    """Two for each outer frame that is the same, and one for the same function at another line."""
+    count = 0
+    for ours, theirs in zip(one.frames[::-1], other.frames[::-1] if other else (), strict=False):
+        if ours != theirs:
+            return count + ((ours.file, ours.function) == (theirs.file, theirs.function))
+        count += 2
+    return count

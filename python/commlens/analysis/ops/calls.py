@@ -1,0 +1,116 @@
+"""What is the same for all events of a call, or of a process, as arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from commlens.analysis.arrays import Flags, Floats, Integers
+from commlens.analysis.ops.all_to_all import summarise_calls
+from commlens.analysis.ops.sequence_keys import SEQUENCE_KEY
+from commlens.tables.groups import GIVEN_LABEL
+from commlens.tables.job import Tables
+from commlens.tables.ops import BUS_FACTOR, IS_DESTINATION, IS_MESSAGE, IS_SOURCE
+
+KIND = ["op", "backend", "group", "group_size", "dtype"]
+MAIN_THREAD = "MainThread"
+THREAD = pl.col("thread").str.replace(r"^pt_.*", MAIN_THREAD).fill_null(MAIN_THREAD)
+"""The thread that a call counts for. torch's own threads work for the main one."""
+
+
+@dataclass(frozen=True)
+class CallArrays:
+    """A row per call. A null integer is -1."""
+
+    rank: Integers
+    peer: Integers
+    bytes: Integers
+    parties: Integers  # how many events make an operation
+    bus_factor: Floats
+    exchanged: Floats  # the bytes of an all-to-all that cross between ranks
+    sends: Flags
+    receives: Flags
+    reduces: Flags  # as gradients are
+    broadcasts: Flags
+    is_source: Flags
+    is_destination: Flags
+    synchronizes: Flags  # those that take can't end before those that give have started
+    aligned: Flags
+    async_op: Flags
+    inline: Flags  # synchronous, on a GPU's default stream
+    on_host: Flags
+    thread: Integers  # by THREAD, so it is the same for one thread's name on all ranks
+    traced: Flags
+    in_layer: Flags  # a kernel of an inference engine's own, which each layer runs alike
+    # These only tell calls apart.
+    op: Integers
+    group: Integers
+    sequence_key: Integers  # but for a recv from any source
+    role_key: Integers  # by op and group size, which ranks of one role have in common
+    kind: Integers  # by KIND
+    line: Integers  # by duty and site
+    like: Integers  # by duty, backend and the label that the group was given
+    position_key: Integers  # by what marks its place in a step, but for its peer and size
+
+    @property
+    def is_message(self) -> Flags:
+        return self.sends | self.receives
+
+
+@dataclass(frozen=True)
+class RunArrays:
+    """What any window of a run needs to know of the whole."""
+
+    calls: CallArrays
+    ranks: Integers  # of the processes, in order
+    clocks: Integers  # by process; the lowest rank's is 0
+
+
+def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
+    def told_apart(*keys: str | pl.Expr) -> pl.Expr:
+        return pl.struct(*keys).hash().rank("dense").cast(pl.Int64)
+
+    calls = tables.calls.drop(pl.selectors.ends_with("_shapes", "_splits"))
+    calls = calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
+    calls = calls.join(summarise_calls(parts), on="call", how="left", maintain_order="left")
+    op = pl.col("op")
+    # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
+    synchronizes = ((pl.col("bytes") > 0) | (op == "barrier")).fill_null(op != "all_to_all")
+    synchronizes &= ~pl.col("has_empty_part").fill_null(op == "all_to_all")
+    synchronizes &= pl.col("origin") != "dump"  # whose times are when a watchdog noticed
+    columns = calls.select(
+        pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
+        "exchanged",
+        "async_op",
+        parties=pl.when(IS_MESSAGE).then(2).otherwise("group_size").fill_null(-1),
+        bus_factor=BUS_FACTOR,
+        sends=op == "send",
+        receives=op == "recv",
+        reduces=op.is_in(["all_reduce", "reduce_scatter"]),
+        broadcasts=op == "broadcast",
+        is_source=IS_SOURCE,
+        is_destination=IS_DESTINATION,
+        synchronizes=synchronizes,
+        aligned="seq_aligned",
+        inline=~pl.col("async_op") & (pl.col("stream") == 0) & (pl.col("origin") != "trace"),
+        on_host=pl.col("device") == "cpu",
+        thread=told_apart(THREAD),
+        traced=pl.col("origin") == "trace",
+        in_layer=(pl.col("origin") == "trace") & ~pl.col("backend").is_in(["nccl", "gloo", "mpi"]),
+        op=told_apart("op"),
+        group=told_apart("group_id"),
+        sequence_key=SEQUENCE_KEY,
+        kind=told_apart(*KIND),
+        role_key=told_apart("op", "group_size"),
+        line=told_apart("op", "group_size", "site"),
+        like=told_apart("op", "group_size", "backend", GIVEN_LABEL),
+        position_key=told_apart("op", "group_id", "site", "dtype"),
+    ).with_columns(pl.selectors.boolean().fill_null(False))
+    arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}
+
+    ranks = [process.rank for process in tables.processes]
+    return RunArrays(
+        CallArrays(**arrays), np.array(ranks, np.int64), np.array(tables.clocks, np.int64)
+    )

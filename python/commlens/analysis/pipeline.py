@@ -1,0 +1,190 @@
+"""A run, made ready to be analysed window by window."""
+
+import bisect
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import Integers
+from commlens.analysis.causes.explanation import explain
+from commlens.analysis.hangs.check import check_job
+from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.ops.all_to_all import parts_of
+from commlens.analysis.ops.calls import RunArrays, arrays_of
+from commlens.analysis.steps.boundaries import find_boundaries
+from commlens.analysis.steps.run_steps import RunSteps, find_steps
+from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.timeline.ops import Window
+from commlens.analysis.whatif.actions import Actions, actions_of
+from commlens.analysis.whatif.findings import Verdict
+from commlens.analysis.whatif.graph import Graph, graph_of
+from commlens.analysis.whatif.sampling import Sample, choose_sample, span_bounds
+from commlens.analysis.whatif.step_stats import WorkTable, step_stats_of, tabulate
+from commlens.analysis.whatif.verdict import Model
+from commlens.analysis.windows.cutting import Windows
+from commlens.analysis.windows.digest import CallSignatures, Digest, Digests, digest_of, signs_of
+from commlens.analysis.windows.summary import Summary, merge, summarise
+from commlens.record.layout import Pause
+from commlens.tables.job import Tables
+from commlens.tables.store import NO_BOUND
+from commlens.workers import InTurn, Threads, Workers
+
+
+class Outcome(NamedTuple):
+    summary: Summary
+    verdict: Verdict
+    digest: Tables  # with enough of the events to tell whether `check` has a finding
+    steps: list[Integers]  # in each window
+    findings: tuple[Finding, ...]
+
+
+class _Shared(NamedTuple):
+    arrays: RunArrays
+    steps: RunSteps
+    paused: bool  # some rank disabled its recording for a while
+    signs: CallSignatures | None = None
+
+
+class Pipeline:
+    def __init__(
+        self, tables: Tables, workers: Workers | None = None, window_events: int | None = None
+    ) -> None:
+        tables.require_events()
+        self.tables = tables
+        self._workers = workers = workers or Threads()
+        self._paused = any(process.pause is not Pause.NEVER for process in tables.processes)
+        self.parts = parts_of(tables)
+        self.arrays = arrays_of(tables, self.parts)
+        marks = find_boundaries(tables)
+        counts = np.array([each.events for each in tables.store.index])
+        marking = np.isin(np.arange(len(counts)), marks.process_index if marks else ())
+        lead = int(((counts > 0) * (1 + marking)).argmax())
+        highs = (np.arange(len(counts)) == lead) * NO_BOUND
+        shared = self.arrays, marks, tables.ranges(slice(lead, lead + 1))
+        [self.steps] = workers.map(find_steps, shared, [tables.store.excerpt(0 * highs, highs)])
+        steps = float(self.steps.count * self.steps.found)
+        if self.steps.source == "inferred":
+            steps *= 1 + tables.processes[lead].dropped / counts[lead]
+        self.windows = Windows(tables, self.arrays, steps, workers, window_events)
+        if isinstance(workers, Threads):
+            self._workers = workers.for_windows(self.windows.events_in_each)
+
+    def of_steps(self, steps: range | None, last: int | None) -> "Pipeline":
+        """The same, of only some steps."""
+        chosen = copy.copy(self)
+        chosen.steps = self.steps.choose(steps, last)
+        return chosen
+
+    def timeline(self, window: int = 0) -> Timeline:
+        return Timeline(self.arrays, self.steps, self.windows[window])
+
+    def judge(self, timeline: Timeline) -> Verdict:
+        """The model's verdict alone, from a timeline of the whole run."""
+        actions = actions_of(timeline, self.steps)
+        table = tabulate(step_stats_of(timeline, actions), self.steps, paused=self._paused)
+        return self._verdict(table, _graphs_of_run(timeline, actions, table))
+
+    def _verdict(self, table: WorkTable, graphs: list[Graph]) -> Verdict:
+        graph = pl.concat(graphs, rechunk=True) if graphs else None
+        model = Model(self.tables, self.arrays, self.steps, table)
+        return explain(self.tables, *model.judge(graph, choose_sample(table)))
+
+    def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
+        tables = self.tables
+        signs = None if len(self.windows) == 1 else signs_of(tables, self.parts, self.arrays)
+        shared = _Shared(self.arrays, self.steps, self._paused, signs)
+        digests, steps, graphs = Digests(tables, self.arrays, self._workers), [], []
+
+        def summaries() -> Iterator[Summary]:
+            for summary, digest, graph in self._workers.map(_analyse, shared, self.windows):
+                tick(1)
+                steps.append(summary.sums["steps"].keys["step"])
+                graphs.extend(graph)
+                if digest is not None:
+                    digests.add(digest)
+                yield summary
+
+        summary = merge(summaries())
+        table = tabulate(summary.stats, self.steps, paused=self._paused)
+        if len(self.windows) > 1:
+            # Which steps are worth replaying is only known now, so those are read again.
+            sample = choose_sample(table)
+            bounds = span_bounds(sample, summary.stats, len(self.arrays.ranks))
+            spans = (
+                (
+                    self.windows.between(*each),
+                    Sample(*(column[sample.span == span] for column in sample)),
+                )
+                for span, each in zip(np.unique(sample.span), bounds, strict=True)
+            )
+            graphs += self._workers.map(_graph_of_span, (shared, table.process_indices), spans)
+            tables = digests.excerpt(with_newest=False)
+        findings = check_job(tables).findings
+        if findings and len(self.windows) > 1:
+            findings = check_job(digests.excerpt(with_newest=True)).findings
+        # On a thread if the windows were, it gets the memory that they have freed.
+        local = self._workers if isinstance(self._workers, InTurn) else Threads()
+        [verdict] = local.map(self._verdict, table, [graphs])
+        return Outcome(summary, verdict, tables, steps, findings)
+
+    def only_steps(self, steps: range) -> Timeline:
+        """It reads only the windows that have those steps, which are found by bisection."""
+        if len(self.windows) == 1:
+            return self.timeline()
+        lows = np.full(len(self.arrays.ranks), NO_BOUND)
+        highs, timeline_of = np.zeros_like(lows), functools.lru_cache(1)(self.timeline)
+
+        def last_step(window: int) -> int:
+            timeline = timeline_of(window)
+            return int(timeline.ops.step[timeline.ops.own].max(initial=-1))
+
+        first = bisect.bisect_left(range(len(self.windows)), steps.start, key=last_step)
+        for timeline in map(timeline_of, range(first, len(self.windows))):
+            # With the step before, from which the first one's gaps are measured.
+            wanted = (timeline.ops.step >= steps.start - 1) & (timeline.ops.step < steps.stop)
+            np.minimum.at(
+                lows, timeline.ops.events.process_index[wanted], timeline.ops.events.number[wanted]
+            )
+            np.maximum.at(
+                highs,
+                timeline.ops.events.process_index[wanted],
+                timeline.ops.events.number[wanted] + 1,
+            )
+            if timeline.ops.step[timeline.ops.own].min(initial=steps.stop) >= steps.stop:
+                break
+        timeline_of.cache_clear()
+        return Timeline(
+            self.arrays, self.steps, self.windows.between(np.minimum(lows, highs), highs)
+        )
+
+
+def _analyse(shared: _Shared, window: Window) -> tuple[Summary, Digest | None, list[Graph]]:
+    """A window that is the whole run has its graph, and any other its digest."""
+    timeline = Timeline(shared.arrays, shared.steps, window)
+    actions = actions_of(timeline, shared.steps)
+    stats = step_stats_of(timeline, actions)
+    graphs = []
+    if window.is_whole:
+        table = tabulate(stats, shared.steps, paused=shared.paused)
+        graphs = _graphs_of_run(timeline, actions, table)
+    del actions
+    summary = summarise(timeline, stats, shared.steps, exact=window.is_whole)
+    digest = shared.signs and digest_of(
+        timeline.ops.events, timeline.ops.matches, timeline.ops.own, shared.signs
+    )
+    return summary, digest, graphs
+
+
+def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[Graph]:
+    sample = choose_sample(table)
+    return [graph_of(timeline, actions, sample, table.process_indices)] if len(sample.steps) else []
+
+
+def _graph_of_span(context: tuple[_Shared, Integers], span: tuple[Window, Sample]) -> Graph:
+    (shared, process_indices), (window, sample) = context, span
+    timeline = Timeline(shared.arrays, shared.steps, window)
+    return graph_of(timeline, actions_of(timeline, shared.steps), sample, process_indices)

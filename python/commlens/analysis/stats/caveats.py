@@ -1,0 +1,148 @@
+"""What a reader must know before trusting a run's figures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import polars as pl
+
+from commlens.analysis.hangs.bypass import about_ddp
+from commlens.analysis.hangs.findings import Finding, Link
+from commlens.analysis.hangs.sentences import progress_text
+from commlens.analysis.hangs.stacks import about_sampling
+from commlens.analysis.ops.clocks import Clock
+from commlens.tables.job import ProcessState, Tables
+from commlens.unseen import GRAPHS
+from commlens.wording import plural, ranks_text, runs_text
+
+ABOUT_FINDINGS = "`commlens check`"  # how the warning begins that repeats the first finding
+_LISTED_RANKS = 4
+
+
+def find_caveats(
+    tables: Tables, uses: pl.DataFrame, clocks: Iterable[Clock], findings: Sequence[Finding]
+) -> tuple[str, ...]:
+    return (
+        *_about_findings(findings),
+        *about_ddp(tables),
+        *_about_ranks(tables),
+        *_about_events(tables, uses),
+        *_about_unseen(tables),
+        *_about_channels(tables),
+        *_about_gaps(tables),
+        *_about_clocks(clocks),
+        *about_sampling(tables),
+    )
+
+
+def _about_findings(findings: Sequence[Finding]) -> Iterator[str]:
+    if findings:
+        verb = "suspects" if findings[0].suspected else "finds"
+        count = "a fault" if len(findings) == 1 else f"{len(findings):,} faults, the first"
+        yield f"{ABOUT_FINDINGS} {verb} {count}: {findings[0].message}"
+
+
+def _about_ranks(tables: Tables) -> Iterator[str]:
+    processes = tables.processes
+    if gaps := tables.absent_ranks:
+        yield (
+            f"There is no usable record of {runs_text('rank', gaps)}, so the ops that they were in "
+            "have no wait or transfer time"
+        )
+    for life in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.KILLED):
+        if unmarked := [process.rank for process in processes if process.state is life]:
+            yield f"There is no exit mark from {ranks_text(unmarked)}: {life.value}"
+    if failed := [process.rank for process in processes if process.exit_code]:
+        yield f"The exit status of {ranks_text(failed)} was not 0"
+
+
+def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
+    def on_ranks(some: pl.DataFrame, count: str) -> str:
+        ranks = some["rank"].unique().sort()
+        return f"{plural(int(some[count].sum()), 'event')} on {ranks_text(ranks)}"
+
+    if len(failed := uses.filter(pl.col("failed") > 0)):
+        row = (tables.launches["status"] == "failed").arg_true().head(1)
+        rank, op, error = tables.events(["rank", "op", "error"], row).row(0)
+        error = (error or "").partition("\n")[0][:200]
+        yield f"{on_ranks(failed, 'failed')} failed; {op} on rank {rank}: {error}"
+    if len(pending := uses.filter(pl.col("pending") > 0)):
+        yield f"{on_ranks(pending, 'pending')} had not been seen to end"
+    if len(untimed := uses.filter(pl.col("launch_only") > 0)):
+        hint = (
+            ": NCCL is timed unless COMMLENS_DEVICE_TIMING=0, and --nccl-plugin also times "
+            "replayed graphs and ops that nobody waits for"
+        )
+        recorded = (tables.calls["origin"] == "c10d").any() and tables.step_source != "profiler"
+        on_nccl = recorded and untimed["backend"].str.starts_with("nccl").any()
+        which = on_ranks(untimed, "launch_only")
+        yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
+    if len(unsampled := uses.filter(pl.col("unsampled") > 0)):
+        yield (
+            f"{on_ranks(unsampled, 'unsampled')} were followed to their end but not timed, so the "
+            "figures are of a sample of the steps. Where streams share a hardware queue, as with "
+            "CUDA_DEVICE_MAX_CONNECTIONS=1, timing every step can cost a job its overlap; "
+            "COMMLENS_DEVICE_TIMING=always does so all the same"
+        )
+    if len(dropped := uses.filter(pl.col("kernels_dropped") > 0)):
+        yield (
+            f"NCCL's kernel times were left out for {on_ranks(dropped, 'kernels_dropped')}, as "
+            "they may be other kernels'. Those events have the GPU's own marks, if any"
+        )
+    if len(unaligned := uses.filter(~pl.col("seq_aligned"))):
+        yield (
+            f"The numbers of {on_ranks(unaligned, 'events')} may not line up with other ranks': "
+            "import commlens before init_process_group"
+        )
+
+
+def _about_unseen(tables: Tables) -> Iterator[str]:
+    by_way: dict[str, list[int]] = {}
+    for process in tables.processes:
+        for way in process.unseen:
+            by_way.setdefault(way, []).append(process.rank)
+    if (tables.calls["origin"] == "graph").any():
+        by_way.pop(GRAPHS, None)  # the plugin saw the replays
+    if by_way:
+        ranks = sorted({rank for some in by_way.values() for rank in some})
+        yield (
+            f"Communication that bypasses torch's ops is not recorded, and counts as work. In use "
+            f"on {ranks_text(ranks)}: {', '.join(by_way)}"
+        )
+
+
+def _about_channels(tables: Tables) -> Iterator[str]:
+    """A rank's link that has been still for longest, or else the channels that never stopped."""
+    unfinished = tables.progress.filter(pl.col("status") != "ok")
+    if unfinished.is_empty():
+        return
+    events = tables.events(["rank", "number", "op", "group", "status"])
+    events = events.filter(pl.col("status") != "ok").drop("status")
+    unfinished = unfinished.join(events, on=["rank", "number"]).sort(
+        "rank", "number", "moved_ns", "channel", nulls_last=True
+    )
+    for some in unfinished.partition_by("rank")[:_LISTED_RANKS]:
+        first = some.row(0, named=True)
+        where = f"On rank {first['rank']}, NCCL had not finished {first['op']} on {first['group']}"
+        if first["direction"] is None:
+            channels = some.filter(number=first["number"])["channel"]
+            yield f"{where}: still running on channel {', '.join(map(str, channels))}"
+            continue
+        link = Link(*(first[name] for name in Link.__dataclass_fields__))
+        yield f"{where}: channel {link.channel} had {progress_text(link)}"
+
+
+def _about_gaps(tables: Tables) -> Iterator[str]:
+    if tables.dropped:
+        dumped = (tables.calls["origin"] == "dump").any()
+        setting = "TORCH_FR_BUFFER_SIZE" if dumped else "COMMLENS_BUFFER_MB"
+        yield (
+            f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
+            f"ranks are compared where all have a record. A larger {setting} keeps more"
+        )
+
+
+def _about_clocks(clocks: Iterable[Clock]) -> Iterator[str]:
+    if unknown := [clock.rank for clock in clocks if clock.offset_s is None]:
+        yield (
+            f"The clock of {ranks_text(unknown)} can't be aligned with the others: the ops don't "
+            "bound it from both sides, or contradict each other"
+        )

@@ -1,0 +1,88 @@
+"""Where each rank ended its steps, by the job's own marks or by its optimizer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.tables.job import ProcessState, Tables
+
+UNKNOWN_NS = -1
+
+
+@dataclass(frozen=True)
+class StepBoundaries:
+    """By process and then by step, each on its process's clock."""
+
+    source: str
+    count: int  # of the whole run, with the steps that a full record has dropped
+    process_index: Integers
+    step: Integers
+    start_ns: Integers  # only a trace has these
+    end_ns: Integers
+
+    def rows_of(self, process_index: int) -> slice:
+        return slice(*self.process_index.searchsorted([process_index, process_index + 1]).tolist())
+
+    def find(self, process_index: Integers, step: Integers) -> Integers:
+        """The rows of these steps, or -1."""
+        if not len(self.process_index):
+            return np.full(len(process_index), -1)
+        keys, wanted = (self.process_index << 36) + self.step, (process_index << 36) + step
+        rows = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+        return np.where(keys[rows] == wanted, rows, -1)
+
+
+def find_boundaries(tables: Tables) -> StepBoundaries | None:
+    if count := max(process.steps for process in tables.processes):
+        return _marks(tables, tables.step_source, count, tables.steps)
+    rounds = tables.optimizer_steps
+    counts = rounds.group_by("rank").len().filter(pl.col("len") > 1)
+    if counts.is_empty():
+        return None
+    lead = rounds.filter(rank=counts["rank"].min())
+    ends_step = _ends_step(lead["optimizer"].to_numpy())
+    # The rounds that a full record has dropped are taken to have been like the others.
+    dropped = round(max(lead["round"][0] - 1, 0) * ends_step.mean())
+    steps = lead.filter(ends_step).select(
+        "round", step=dropped + pl.int_range(pl.len(), dtype=pl.Int64)
+    )
+    ends = rounds.filter(pl.col("rank").is_in(_in_step_with(tables, lead))).join(steps, on="round")
+    ends = ends.with_columns(start_ns=pl.lit(None, pl.Int64))
+    return _marks(tables, "optimizer", dropped + len(steps), ends)
+
+
+def _ends_step(optimizer: Integers) -> Flags:
+    """By round. Optimizers that take turns, as a GAN's or ZeRO's do, make one step together."""
+    rounds = np.arange(len(optimizer))
+    ends = np.ones(len(optimizer), np.bool_)
+    each = Groups.of(optimizer)
+    if each.count == 1:
+        return ends
+    lasts = each.max(rounds)
+    stepped: set[int] = set()
+    for index, (one, following) in enumerate(zip(each.ids[:-1], each.ids[1:], strict=True)):
+        stepped.add(one)
+        replaced = lasts[one] < each.firsts[following]
+        ends[index] = following in stepped or replaced
+        if ends[index]:
+            stepped.clear()
+    return ends
+
+
+def _in_step_with(tables: Tables, lead: pl.DataFrame) -> list[int]:
+    """The ranks whose rounds are the lead's. One that was read or killed midway may be one off."""
+    lasts = dict(tables.optimizer_steps.group_by("rank").agg(pl.col("round").max()).rows())
+    ended = all(
+        each.state is ProcessState.EXITED and not each.exit_code for each in tables.processes
+    )
+    return [rank for rank, last in lasts.items() if abs(last - lead["round"][-1]) <= (not ended)]
+
+
+def _marks(tables: Tables, source: str, count: int, ends: pl.DataFrame) -> StepBoundaries:
+    ends = ends.filter(pl.col("step") < 2**36).sort("rank", "step")
+    ranks = np.array([process.rank for process in tables.processes])
+    columns = ends.select("step", pl.col("start_ns").fill_null(UNKNOWN_NS), "end_ns")
+    process_index = ranks.searchsorted(ends["rank"].to_numpy())
+    return StepBoundaries(source, count, process_index, *(each.to_numpy() for each in columns))

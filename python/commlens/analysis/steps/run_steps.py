@@ -1,0 +1,207 @@
+"""Finds a run's steps, and how long each took."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, mode
+from commlens.analysis.ops.calls import RunArrays
+from commlens.analysis.ops.events import Events
+from commlens.analysis.steps.boundaries import UNKNOWN_NS, StepBoundaries
+from commlens.analysis.steps.contents import StepContents
+from commlens.analysis.steps.pace import count_warmup
+from commlens.analysis.steps.period import find_period
+from commlens.analysis.steps.rank_ops import RankOps
+from commlens.errors import InputError
+from commlens.tables.store import Excerpt
+from commlens.wording import numbers_text
+
+_SLICE_OPS = 256
+
+
+@dataclass(frozen=True)
+class RunSteps:
+    """A run in which none are found is cut into slices instead, for the model to go by."""
+
+    source: str | None
+    count: int
+    marks: StepBoundaries  # of inferred steps and slices, the lead's only
+    lead_process: int  # whose ends tell the steps of the ranks that have none
+    steps: Integers  # those whose length is known, in order
+    lengths_s: Floats  # from one end to the next, unless starts are known
+    between_s: Floats  # the part of that before the step began
+    warmup: int  # the first step after the warm-up
+    microbatches: int | None = None
+    sure: bool = True
+    closing_line: int | None = None  # of the ops that end an inferred step, and begin none
+    chosen: range | None = None  # by the user
+
+    @property
+    def found(self) -> bool:
+        return self.source is not None
+
+    @property
+    def is_marked(self) -> bool:
+        return self.source not in (None, "inferred")
+
+    @property
+    def steady(self) -> Flags:
+        """Which of `steps` the figures are of: not the warm-up, unless nothing else was chosen."""
+        chosen = self.is_chosen(self.steps)
+        warm = chosen & (self.steps >= self.warmup)
+        return warm if warm.any() else chosen
+
+    @property
+    def steady_numbers(self) -> Integers:
+        return self.steps[self.steady]
+
+    def is_chosen(self, step: Integers) -> Flags:
+        if self.chosen is None:
+            return np.ones(len(step), np.bool_)
+        return (step >= self.chosen.start) & (step < self.chosen.stop)
+
+    @property
+    def durations(self) -> pl.DataFrame:
+        """Of the chosen steps, with the warm-up."""
+        wanted = self.is_chosen(self.steps) & self.found
+        return pl.DataFrame({"step": self.steps[wanted], "step_s": self.lengths_s[wanted]})
+
+    def choose(self, steps: range | None, last: int | None) -> "RunSteps":
+        """Those in a range, or the last few, or the last few in a range."""
+        if steps is None and last is None:
+            return self
+        if last is not None and last < 1:
+            raise InputError(f"the last {last} steps are none")
+        if steps is not None and steps.step != 1:
+            raise InputError(f"the steps of {steps} don't follow each other")
+        known = np.unique(self.marks.step)
+        if not self.found or not len(known):
+            raise InputError("no steps were found to choose from; mark them with commlens.step()")
+        wanted = known[dataclasses.replace(self, chosen=steps).is_chosen(known)][-(last or 0) :]
+        if not len(wanted):
+            raise InputError(f"the run has only {numbers_text('step', known.tolist())}")
+        return dataclasses.replace(self, chosen=range(wanted[0], wanted[-1] + 1))
+
+
+def find_steps(
+    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame], lead: Excerpt
+) -> RunSteps:
+    """From the job's marks if it has any, and from the lead's ranges and events."""
+    arrays, marks, ranges = shared
+    events = Events(lead(), arrays)
+    if not len(events):
+        none = np.zeros(0, np.int64)
+        marks = marks or StepBoundaries("", 0, none, none, none, none)
+        return _run_steps(marks.source or None, marks, int(marks.process_index[:1].sum()), None)
+    ops, process_index, sure, closing_line = (
+        RankOps.of(events),
+        int(events.process_index[0]),
+        True,
+        None,
+    )
+    if marks is None:
+        telling, last = np.flatnonzero(~arrays.calls.in_layer[events.call]), len(events) - 1
+        period = find_period(ops.take(telling)) if len(telling) else None
+        lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
+        lasts = telling[period.lasts] if period else lasts
+        ends_ns, steps = np.maximum.accumulate(ops.end_ns[lasts]), np.arange(len(lasts))
+        columns = (
+            np.full(len(steps), process_index),
+            steps,
+            np.full(len(steps), UNKNOWN_NS),
+            ends_ns,
+        )
+        marks = StepBoundaries("inferred", len(steps), *columns)
+        if period is None:
+            return _run_steps(None, marks, process_index, None)
+        sure, closing_line = period.sure, _closing_line(arrays.calls.line[events.call], lasts)
+    elif marks.source == "optimizer":
+        contents = StepContents(ops, marks.end_ns[marks.rows_of(process_index)], ranges)
+        marks = _with_skipped(marks, process_index, contents.skipped_ends_ns())
+    contents = StepContents(ops, marks.end_ns[marks.rows_of(process_index)], ranges)
+    found = _run_steps(marks.source, marks, process_index, contents)
+    if marks.source in ("marked", "optimizer"):
+        found = _by_the_gpu(found, ops, process_index)
+    return dataclasses.replace(found, sure=sure, closing_line=closing_line)
+
+
+def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
+    """A host that runs ahead marks a step before its GPU has come to the step's last op.
+
+    How far before changes from step to step, so then the lead's GPU gives the lengths.
+    """
+    own = steps.marks.rows_of(process_index)
+    numbers, marked_ns = steps.marks.step[own], steps.marks.end_ns[own]
+    reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
+    ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
+    if np.array_equal(ends_ns, marked_ns):
+        return steps
+    follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
+    lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
+    warmup = steps.warmup
+    if len(lengths_s) and numbers[0] == 0:
+        warmup = max(warmup, int(steps.steps[count_warmup(lengths_s)]))
+    between_s = np.minimum(steps.between_s, lengths_s)
+    return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s, warmup=warmup)
+
+
+def _closing_line(lines: Integers, lasts: Integers) -> int | None:
+    line = mode(lines[lasts])
+    return None if (lines[lasts[:-1] + 1] == line).any() else line
+
+
+def _with_skipped(marks: StepBoundaries, process_index: int, ends_ns: Integers) -> StepBoundaries:
+    """The other ranks get no end for a skipped step, and only leave its number out."""
+    if not len(ends_ns):
+        return marks
+    own = marks.rows_of(process_index)
+    places = marks.end_ns[own].searchsorted(ends_ns)
+    before = marks.step[own][places]
+    rows, renumbered = own.start + places, marks.step + before.searchsorted(marks.step, "right")
+    return StepBoundaries(
+        marks.source,
+        marks.count + len(ends_ns),
+        process_index=np.insert(marks.process_index, rows, process_index),
+        step=np.insert(renumbered, rows, before + np.arange(len(before))),
+        start_ns=np.insert(marks.start_ns, rows, UNKNOWN_NS),
+        end_ns=np.insert(marks.end_ns, rows, ends_ns),
+    )
+
+
+def _run_steps(
+    source: str | None, marks: StepBoundaries, process_index: int, contents: StepContents | None
+) -> RunSteps:
+    follows = (np.diff(marks.step, prepend=-2) == 1) & (
+        np.diff(marks.process_index, prepend=-1) == 0
+    )
+    starts_ns = np.where(marks.start_ns == UNKNOWN_NS, np.roll(marks.end_ns, 1), marks.start_ns)
+    timed = follows | (marks.start_ns != UNKNOWN_NS)
+    each = Groups.of(marks.step[timed])
+    steps = marks.step[timed][each.firsts]
+    lengths_s = each.sum((marks.end_ns - starts_ns)[timed] / 1e9) / each.sizes
+
+    between_s = np.zeros(len(steps))
+    if contents is not None:
+        own = marks.rows_of(process_index)
+        found_s = contents.between_s(by_optimizer=source == "optimizer")[follows[own]]
+        between_s[steps.searchsorted(marks.step[own][follows[own]])] = found_s
+        between_s = np.minimum(between_s, lengths_s)
+    # A record that begins late has no warm-up in it, but a profile's first steps can be one.
+    begins = source == "profiler" or (source is not None and 0 in marks.step[:1])
+    warm = count_warmup(lengths_s) if begins else 0
+    first = int(marks.step.min()) if len(marks.step) else 0
+    if begins and len(steps):
+        first = int(steps[warm])
+        if contents is not None and contents.settled:
+            first = max(first, int(marks.step[marks.rows_of(process_index)][contents.settled]))
+    lead_process = (
+        process_index
+        if process_index in marks.process_index
+        else int(marks.process_index[:1].sum())
+    )
+    microbatches = contents.microbatches if contents and source != "inferred" else None
+    return RunSteps(
+        source, marks.count, marks, lead_process, steps, lengths_s, between_s, first, microbatches
+    )

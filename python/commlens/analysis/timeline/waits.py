@@ -1,0 +1,132 @@
+"""When each rank's caller was held up, as opposed to communication that overlapped its work."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from commlens.analysis.arrays import (
+    Flags,
+    Floats,
+    Integers,
+    coalesce,
+    covered,
+    known,
+    last_until,
+    latest_earlier,
+    non_overlapping_duration,
+    only,
+)
+from commlens.analysis.ops.events import Events
+from commlens.analysis.ops.transfers import Times
+from commlens.analysis.timeline.ops import Ops
+from commlens.record import layout
+
+_LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05  # a time slice, in an op that is far longer
+
+SEEN_BLOCKING = (
+    ~pl.col("async_op") | pl.col("dispatching") | pl.col("blocked_start_ns").is_not_null()
+)
+"""The caller of an unfinished op is held up in it. Null if a file doesn't say."""
+
+MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
+"""Or it may be, unseen, on its future. How long a finished op held it up is `find_blocking`'s."""
+
+
+@dataclass(frozen=True)
+class Waits:
+    """The lengths are each event's part of its process's union of such intervals."""
+
+    held_from: Floats
+    held_to: Floats
+    estimated: Flags
+    blocked_s: Floats
+    for_peers_s: Floats  # blocked while waiting for another rank
+    exposed_s: Floats  # in flight, with no work going on beside it
+    in_flight_s: Floats
+    active_s: Floats  # in flight with every rank there
+
+
+def find_waits(ops: Ops) -> Waits:
+    events, times, transfers = ops.events, ops.times, ops.transfers
+    step = ops.step if ops.steps.found else np.full(len(ops), -1)
+    held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
+    estimated = np.zeros(len(events), np.bool_)
+    # Where only NCCL's plugin has times, a synchronous op on the default stream still blocks it.
+    if (by_kernel := events.timing == layout.TIMINGS.index("kernel")).any():
+        rows = np.flatnonzero(by_kernel & events.calls.inline[events.call] & np.isnan(held_to))
+        held_from[rows], held_to[rows] = times.start[rows], times.end[rows]
+    rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
+    estimated[rows] = True
+
+    process_index, arrival, seen_end = (
+        events.process_index,
+        transfers.arrival,
+        only(~transfers.seen_late, times.end),
+    )
+    landed = coalesce(seen_end, arrival)
+    blocked_s, in_flight_s = (
+        non_overlapping_duration(process_index, held_from, held_to),
+        non_overlapping_duration(process_index, times.start, landed),
+    )
+    exposed_s = blocked_s
+    if (hidden := events.columns["hidden_ns"]).valid.any():
+        alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
+        exposed_s = np.where(hidden.valid, alone_s, blocked_s)
+    elif (held_from < times.start).any() or events.future_taken.any():
+        # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
+        rows = np.flatnonzero(
+            (in_flight_s > 0) & ~((held_from <= times.start) & (held_to >= landed))
+        )
+        asked = process_index[rows], landed[rows] - in_flight_s[rows], landed[rows]
+        exposed_s = in_flight_s.copy()
+        exposed_s[rows] = covered(process_index, held_to, blocked_s, *asked)
+    return Waits(
+        held_from=held_from,
+        held_to=held_to,
+        estimated=estimated,
+        blocked_s=blocked_s,
+        for_peers_s=non_overlapping_duration(
+            process_index, held_from, np.minimum(held_to, transfers.all_ready)
+        ),
+        exposed_s=np.minimum(exposed_s, in_flight_s),
+        in_flight_s=in_flight_s,
+        active_s=non_overlapping_duration(process_index, arrival, seen_end),
+    )
+
+
+def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
+    """For waits on futures that were not seen, as DDP's in traces and in older records.
+
+    DDP waits after its last launch, until all of its buckets have ended. A burst is such ops of one
+    forward pass or else one step, and without steps those that overlap. The rank can't have been
+    blocked before the last op of any kind that it came to, or was held by, during the burst.
+    """
+    unseen = events.unwatched & events.ok & np.isnan(times.blocked_start)
+    rows = np.flatnonzero(unseen & known(times.start + times.end))
+    process_index, own_step, end = events.process_index[rows], step[rows], times.end[rows]
+    if not len(rows):
+        return rows, end, end
+    # A trace's row ends on Gloo's thread, which may first have let the caller launch its next op.
+    following = (rows + 1).clip(max=len(events) - 1)
+    next_s, call = times.ready[following], events.call[rows]
+    slack_s = np.minimum(_LATE_ROW_S, _LATE_ROW_SHARE * (end - times.start[rows]))
+    is_late = (events.calls.traced & events.calls.on_host)[call] & (
+        events.process_index[following] == process_index
+    )
+    is_late &= (next_s <= end) & (next_s > end - slack_s)
+    end = np.where(is_late, np.nextafter(next_s, -np.inf), end)
+    apart = times.start[rows] > latest_earlier(process_index, end)
+    new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(process_index, prepend=-1) != 0)
+    new_step |= np.diff(events.columns["forward"].values[rows], prepend=-1) != 0
+    # In a stock trace any op may be one that the caller waited for at once.
+    by_overlap = (own_step < 0) | events.calls.traced[events.call[rows]]
+    firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))
+    lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
+
+    latest = last_until(events.process_index, times.ready, events.process_index[lasts], burst_end)
+    # A wait that only begins after the burst, as for DDP's map of used parameters, rules out none.
+    seen_until = only(times.blocked_start[latest] < burst_end, times.blocked_end[latest])
+    free_until = np.fmax(times.ready[latest], seen_until)
+    held = (latest >= 0) & (free_until < burst_end) & (step[latest] == step[lasts])
+    return lasts[held], free_until[held], burst_end[held]

@@ -1,0 +1,115 @@
+"""How long each rank worked in each step. That is all that the model keeps of a whole long run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, Runs, hashed
+from commlens.analysis.steps.run_steps import RunSteps
+from commlens.analysis.timeline.building import Timeline
+from commlens.analysis.whatif.actions import Actions
+from commlens.record import layout
+
+RankStepStats = NDArray[Any]
+"""Rows of `_STATS`. A step that is in two windows has two for a rank."""
+
+_STATS = np.dtype(
+    [
+        ("step", np.int64),
+        ("first", np.int64),  # the number of the first event
+        ("process_index", np.int32),
+        ("events", np.int32),
+        ("work_s", np.float32),  # NaN if some of the step is not on record
+        ("signature", np.uint32),  # of which ops ran how often
+        ("linked", np.bool_),  # some op is
+        ("matched", np.bool_),  # all are
+    ]
+)
+
+
+def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
+    events, event, launches = timeline.ops.events, actions.event, actions.launches
+    own = timeline.ops.own[event]
+    cells = Runs.of(~own, actions.process_index, actions.step)
+    firsts = cells.firsts[own[cells.firsts]]
+
+    opens = np.diff(events.process_index, prepend=-1) != 0
+    resumes = np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
+    resumes |= events.unsampled | (np.roll(events.unsampled, 1) & ~opens)
+    unfinished = (events.status != layout.OK) & ~events.is_message
+    columns = {
+        "step": actions.step[firsts],
+        "process_index": actions.process_index[firsts],
+        "first": cells.min(np.where(launches, events.number[event], 2**62)),
+        "events": cells.sum(launches),
+        "work_s": cells.sum(np.where((resumes | unfinished)[event], np.nan, actions.work_s)),
+        "signature": cells.sum(hashed(events.calls.role_key)[events.call[event]] * launches)
+        % 2**32,
+        "linked": cells.max(timeline.ops.matches.linked[event]),
+        "matched": cells.min(timeline.ops.matches.matched[event]),
+    }
+    stats = np.zeros(len(firsts), _STATS)
+    for name, values in columns.items():
+        stats[name] = values[: len(stats)]
+    return stats
+
+
+@dataclass(frozen=True)
+class WorkTable:
+    """By step and rank, of the steps that can be judged and the ranks that take part in most."""
+
+    steps: Integers
+    process_indices: Integers
+    step_s: Floats
+    work_s: Floats
+    signature: Integers
+    events: Integers  # by step
+    follows: Flags  # by step: no other step with ops lies between it and the one before
+
+
+def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTable:
+    """A rank that `paused` its recording may have spent unrecorded time in ops."""
+    rows = Groups.of(stats["step"])
+    numbers, process_indices = (
+        stats["step"][rows.firsts],
+        int(stats["process_index"].max(initial=0)) + 1,
+    )
+    cell = rows.ids * process_indices + stats["process_index"]
+
+    def table(values: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(cell, values, len(numbers) * process_indices).reshape(
+            -1, process_indices
+        )
+
+    present = table(stats["events"]) > 0
+    active = _in_most_steps(present, np.asarray(table(stats["first"] == 0).any(axis=0)))
+    work_s, whole = table(stats["work_s"])[:, active], present[:, active].all(axis=1)
+    # A rank's first work in a step reaches back to its last op.
+    judged = whole & np.append(True, whole)[:-1] & ~np.isnan(work_s).any(axis=1)
+    judged &= np.isin(numbers, steps.steady_numbers) & (rows.sum(stats["linked"]) > 0)
+    if paused:
+        judged &= rows.sum(~stats["matched"]) == 0
+    judged &= active.sum() > 1
+    follows = np.append(False, judged)[:-1]
+    if steps.source == "profiler":
+        follows &= np.diff(numbers, prepend=0) == 1  # a trace has nothing of the steps between
+    return WorkTable(
+        steps=numbers[judged],
+        process_indices=np.flatnonzero(active),
+        step_s=steps.lengths_s[steps.steps.searchsorted(numbers[judged])],
+        work_s=work_s[judged],
+        signature=(table(stats["signature"])[judged][:, active] % 2**32).astype(np.int64),
+        events=rows.sum(stats["events"])[judged].astype(np.int64),
+        follows=follows[judged],
+    )
+
+
+def _in_most_steps(present: Flags, whole: Flags) -> Flags:
+    """By rank, from the step at which the records that are not `whole` have all begun."""
+    if not present.size:
+        return whole
+    firsts = present.argmax(axis=0)
+    late = present[int(max(np.median(firsts), firsts[~whole].max(initial=0))) :]
+    return np.asarray(2 * late.sum(axis=0) > len(late))
