@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from commlens.backends import backend_of
 from commlens.commands.options import AsJson, AttemptNumber, Backend, Nproc, Paths, range_option
 from commlens.errors import InputError
 from commlens.workloads.options import ReplayOptions
@@ -40,7 +41,7 @@ def replay(
         plan = make_plan(tables, backend, steps, reuse=reuse_tensors)
         if (size := place.size if place else nproc or tables.world_size) != tables.world_size:
             raise InputError(f"it has {tables.world_size:,} ranks, and not {size:,}")
-        tensor_bytes = 0 if plan.backend.startswith("nccl") else plan.scripts[0].tensor_bytes
+        tensor_bytes = 0 if backend_of(plan.backend).on_gpu else plan.scripts[0].tensor_bytes
         require_host_memory(tensor_bytes, place.local_size if place else size)
     except InputError as error:
         raise InputError(f"{paths[0]} can't be replayed: {error}") from error

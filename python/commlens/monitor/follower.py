@@ -17,7 +17,8 @@ from commlens.readers.record_file import Newest, RecordFile, is_local
 from commlens.readers.records import open_records, read_attempt
 from commlens.readers.sources import Format, find_files
 from commlens.record import layout
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 
 _MOVING = (
     "cells",

@@ -25,7 +25,8 @@ from commlens.monitor.pace import Pace
 from commlens.monitor.status import LEAST_JUDGED, RECENT_STEPS, LiveStatus, status_of
 from commlens.readers.record_file import Newest
 from commlens.readers.records import share_of
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 
 SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would mend
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory

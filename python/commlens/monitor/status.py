@@ -13,7 +13,8 @@ from commlens.analysis.hangs.findings import Check
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.waits import MAY_BLOCK
 from commlens.analysis.whatif.findings import Verdict
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 
 RECENT_STEPS = 20
 LEAST_JUDGED = 3  # steps, for anything to be announced of them

@@ -10,6 +10,7 @@ import msgspec
 import polars as pl
 
 from commlens.record.fields import Int64
+from commlens.tables.job import Advice
 from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA, frame_of
 
 Shapes = list[list[Int64]]
@@ -56,6 +57,12 @@ _DTYPE_OF: dict[str, str] = {alias: row[0] for row in _DTYPES for alias in (row[
 ITEM_BYTES: dict[str, int] = {row[0]: row[1] for row in _DTYPES}
 UNKNOWN_OP = "unknown"
 UNKNOWN_SPLITS: list[int] = []
+# For what commlens itself recorded, be it read from a record or from an export.
+RECORDER_ADVICE = Advice(
+    buffer_setting="COMMLENS_BUFFER_MB",
+    timing_gpu_ops="NCCL is timed unless COMMLENS_DEVICE_TIMING=0, and --nccl-plugin also times "
+    "replayed graphs and ops that nobody waits for",
+)
 
 
 class EventBuilder(msgspec.Struct, kw_only=True, gc=False):

@@ -20,7 +20,8 @@ from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
 from commlens.record.stacks import Frame, Stack, library_in, stack_of
 from commlens.tables.groups import label_of
-from commlens.tables.job import Process, Tables
+from commlens.tables.job import Advice, Tables
+from commlens.tables.process import Process
 from commlens.tables.schemas import REACHED_SCHEMA
 from commlens.tables.store import FrameStore
 from commlens.wording import plural
@@ -102,6 +103,7 @@ def read_dumps(
         world_size=world_size,
         members={name: common.runs_of(each) for name, each in members.items()},
         warnings=tuple(warnings),
+        advice=Advice(buffer_setting="TORCH_FR_BUFFER_SIZE"),
         reached=pl.DataFrame(list(_reached(ranks, members)), REACHED_SCHEMA, orient="row"),
     )
 

@@ -14,7 +14,8 @@ from commlens.record import layout
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
 from commlens.record.stacks import Frame, Stack, library_in, stack_of
-from commlens.tables.job import Process, Tables
+from commlens.tables.job import Advice, Tables
+from commlens.tables.process import Process
 from commlens.tables.schemas import CALL_SCHEMA, FIELDS, LAUNCH_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 
@@ -164,6 +165,7 @@ def _tables(
             name: common.runs_of(ranks) for name, size, ranks in sizes.rows() if len(ranks) == size
         },
         steps=steps.with_columns(start_ns=null).select(*STEP_SCHEMA).sort("rank", "step"),
+        advice=common.RECORDER_ADVICE if (calls["origin"] == "c10d").any() else Advice(),
         warnings=tuple(warnings),
     )
 

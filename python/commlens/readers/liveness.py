@@ -11,7 +11,7 @@ from commlens.errors import InputError
 from commlens.readers.record_file import RecordFile, is_local, open_record
 from commlens.record.header import Header
 from commlens.record.layout import Keeping, State
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 PATIENCE_S = 6  # three of a keeper's periods on a shared file system
 LONG_GONE_NS = 600 * 10**9  # by the wall clock; such a record is watched less patiently

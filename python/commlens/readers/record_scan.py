@@ -31,7 +31,7 @@ from commlens.record.image import without_events
 from commlens.record.launches import Piece
 from commlens.record.layout import Image
 from commlens.record.stacks import Stack
-from commlens.tables.job import Process, ProcessState
+from commlens.tables.process import Process, ProcessState
 from commlens.tables.schemas import lines_of
 from commlens.tables.store import SparseIndex
 from commlens.unseen import ways_in

@@ -9,6 +9,7 @@ import polars as pl
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import Attempt, choose_attempt, may_be_mixed, split_attempts
+from commlens.readers.common import RECORDER_ADVICE
 from commlens.readers.files import Tick
 from commlens.readers.liveness import Watcher
 from commlens.readers.record_file import Newest, RecordFile, is_local, open_record
@@ -16,7 +17,8 @@ from commlens.readers.record_scan import Batch, Options, Scan, scan_batch
 from commlens.readers.record_steps import read_phases
 from commlens.readers.record_store import RecordStore
 from commlens.record import layout
-from commlens.tables.job import Process, ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import Process, ProcessState
 from commlens.tables.schemas import (
     CALL_SCHEMA,
     OPTIMIZER_SCHEMA,
@@ -192,5 +194,6 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
         twins=tuple(twins),
         world_size=max(processes[0].world_size or 0, processes[-1].rank + 1),
         members=whole.members,
+        advice=RECORDER_ADVICE,
         warnings=tuple(warnings),
     )

@@ -23,7 +23,8 @@ from commlens.readers.trace_order import Stretch, guess_groups, number_ops
 from commlens.readers.trace_overlap import Compute
 from commlens.readers.trace_ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
-from commlens.tables.job import Process, Tables
+from commlens.tables.job import Advice, Tables
+from commlens.tables.process import Process
 from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 from commlens.wording import ranks_text
@@ -128,7 +129,8 @@ def read_traces(
             *_about_times(run),
         ),
         steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
-        step_source="profiler",
+        steps_are_sampled=True,
+        advice=Advice("profile with a schedule, and call the profiler's step()"),
         optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
         range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
         compute=pl.DataFrame(np.concatenate(compute), COMPUTE_SCHEMA, orient="row"),

@@ -1,7 +1,6 @@
 """The tables that every reader gives and every analysis takes."""
 
 import dataclasses
-import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +12,11 @@ import polars as pl
 
 from commlens.errors import InputError
 from commlens.record.column import Integers
-from commlens.record.layout import HEADER_BYTES, Image, Pause, Sampling
+from commlens.record.layout import HEADER_BYTES, Image
 from commlens.record.samples import Samples
-from commlens.record.set_up import SetUp
 from commlens.record.stacks import Stack
 from commlens.tables.log import Log
+from commlens.tables.process import Process, RankProcess
 from commlens.tables.schemas import (
     COMPUTE_SCHEMA,
     FIELDS,
@@ -32,81 +31,22 @@ from commlens.tables.schemas import (
     frame_of,
 )
 from commlens.tables.store import NO_BOUND, FrameStore, SparseIndex, Store, frame_of_launches
+from commlens.tables.traits import with_traits
 
 _YEAR_2001_NS = 10**18
-_STOPPED_S = 0.5  # without a heartbeat; csrc/record/heartbeat.h has the same limit
 
 
 def _empty(schema: pl.Schema) -> Any:
     return field(default_factory=lambda: pl.DataFrame(schema=schema))
 
 
-class ProcessState(str, enum.Enum):
-    """What had become of a process when it was read."""
-
-    RUNNING = "running"
-    STOPPED = "stopped"  # by a signal or a debugger
-    EXITED = "exited"
-    KILLED = "killed"
-    SAVED = "saved"  # all that there is, is a copy that was made at some time
-    NO_RECORD = "no_record"
-
-
 @dataclass(frozen=True)
-class Process:
-    rank: int
-    host: str
-    clock: str  # the same for processes that share one
-    state: ProcessState = ProcessState.SAVED
-    pid: int | None = None
-    exit_code: int | None = None
-    seen_ns: int | None = None  # its last sign of life
-    end_error_s: float = 0  # how much later than that a killed one may have died
-    is_end_exact: bool = False  # its keeper saw it die, and those two don't rest on a heartbeat
-    signal: int | None = None  # that killed it
-    suspended_ns: int = 0  # how long it has been stopped or frozen, in all
-    resumed_ns: int = 0  # when it last went on after that
-    unix_offset_ns: int = 0  # from its events' times to its host's Unix time
-    steps: int = 0  # that it has marked
-    dropped: int = 0  # events
-    pause: Pause = Pause.NEVER
-    sampling: Sampling | None = None  # None if its input can't have samples
-    world_size: int | None = None  # these two as it has them
-    rendezvous: str = ""
-    set_up: SetUp = SetUp()
-    lag_s: float = 0  # how much of its end may be missing, if no last copy of its record was made
-    is_silent: bool = False  # it counts as killed only since its file has stopped changing
-    unseen: tuple[str, ...] = ()  # ways of communicating that it uses, and that aren't recorded
-    hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
+class Advice:
+    """How a user gets more out of this kind of input. Each text completes a sentence of ours."""
 
-    def awake_s(self, from_ns: int, to_ns: int) -> float:
-        """The time in between, less all of it in which the process may have been suspended."""
-        suspended_ns = min(self.suspended_ns, self.resumed_ns - from_ns)
-        return max(to_ns - from_ns - suspended_ns * (from_ns < self.resumed_ns <= to_ns), 0) / 1e9
-
-    @property
-    def is_live_copy(self) -> bool:
-        """Its record ends while it ran, so it may have died since."""
-        return self.state is ProcessState.SAVED and self.lag_s > 0
-
-    @property
-    def was_stopped(self) -> bool:
-        """By a signal or a debugger, when it was last seen. Its heartbeat ends before its life."""
-        return self.state is ProcessState.STOPPED or self.end_error_s > _STOPPED_S
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.sampling in (Sampling.ON, Sampling.WITHOUT_WAITS)
-
-
-@dataclass(frozen=True)
-class RankProcess:
-    """What results say of a process."""
-
-    rank: int
-    host: str | None
-    pid: int | None
-    device: str | None  # of its ops, and a GPU if it used one
+    marking_steps: str = "mark them with commlens.step()"
+    buffer_setting: str | None = None  # a larger value of it keeps more events
+    timing_gpu_ops: str | None = None  # for ops on a GPU of which only the launch is known
 
 
 @dataclass(frozen=True)
@@ -118,13 +58,15 @@ class Tables:
     """
 
     store: Store
-    calls: pl.DataFrame
+    calls: pl.DataFrame  # `CALL_SCHEMA`, and the columns of tables/traits.py
     processes: tuple[Process, ...]  # by rank
     world_size: int
     members: Mapping[str, tuple[range, ...]]  # by group id, where they are known
     warnings: tuple[str, ...]  # about the input
     steps: pl.DataFrame = _empty(STEP_SCHEMA)  # without a start, one begins where the last ended
-    step_source: str = "marked"
+    # The steps are a profile's: they need not follow each other, and may begin with a warm-up.
+    steps_are_sampled: bool = False
+    advice: Advice = Advice()
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
     range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
@@ -138,6 +80,9 @@ class Tables:
     totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
     left_out: int = 0  # events that a digest has compared, and that the store lacks
     log: Log | None = None  # all that there is of a job that left only its log
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "calls", with_traits(self.calls))
 
     @cached_property
     def launches(self) -> pl.DataFrame:
@@ -188,12 +133,6 @@ class Tables:
     def require_events(self) -> None:
         if self.log:
             raise InputError("a log holds no events, so only `commlens check` reads one")
-
-    @property
-    def marking_advice(self) -> str:
-        if self.step_source == "profiler":
-            return "profile with a schedule, and call the profiler's step()"
-        return "mark them with commlens.step()"
 
     @property
     def absent_ranks(self) -> list[range]:

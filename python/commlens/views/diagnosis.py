@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from commlens.analysis.hangs.findings import Check, Finding, Place, RankStack
 from commlens.analysis.hangs.sentences import op_text
-from commlens.tables.job import ProcessState, RankProcess
+from commlens.tables.process import ProcessState, RankProcess
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import hosts_text, plural, ranks_text, time_text
 

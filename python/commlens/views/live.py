@@ -10,7 +10,7 @@ from commlens.analysis.whatif.findings import Slowdown, Verdict
 from commlens.monitor.alerts import Item
 from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import RankStatus
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.views.diagnosis import check_text, finding_text
 from commlens.views.text import columns_text, printable, printable_json
 from commlens.views.verdict import doubt_text, slowdown_lines, step_text

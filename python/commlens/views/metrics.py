@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from commlens.analysis.whatif.suspects import Kind
 from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import LiveStatus
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.views.live import by_interest
 from commlens.views.text import printable
 

@@ -14,8 +14,9 @@ from commlens.analysis.hangs.check import check_job
 from commlens.analysis.windows.digest import WHOLE_EVENTS, for_diagnosis
 from commlens.errors import InputError
 from commlens.tables.groups import DEFAULT, WORLD
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
 from commlens.tables.ops import IS_MESSAGE, OPS
+from commlens.tables.process import ProcessState
 from commlens.tables.store import frame_of_launches
 from commlens.wording import plural, ranks_text, runs_text
 from commlens.workloads.calls import call_of

@@ -4,7 +4,7 @@ from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.desyncs import Desync
 from commlens.analysis.hangs.job import Job, Row
 from commlens.record.set_up import DESTROY
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 _ONLY_RANK_0 = "A call under `if rank == 0`. Every rank of the group must make it."
 _UNUSED = (

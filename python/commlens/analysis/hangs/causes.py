@@ -17,7 +17,7 @@ from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.order_mismatches import OrderMismatch
 from commlens.analysis.hangs.waits import Wait
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 _MAX_SLIP_SEARCHES = 32
 

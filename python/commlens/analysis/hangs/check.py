@@ -20,7 +20,8 @@ from commlens.analysis.hangs.stacks import about_sampling, find_whereabouts
 from commlens.analysis.hangs.unmatched import find_unmatched
 from commlens.analysis.hangs.waits import Wait, find_waits
 from commlens.errors import InputError
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
 
 STUCK_AFTER_S = 10.0

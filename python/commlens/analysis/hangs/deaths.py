@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.waits import Wait
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 _TEARDOWN_S = 2.0  # how far apart ranks that raised the same exception may exit
 _SWEEP_S = 1.0  # how long a launcher takes to end all its ranks

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from commlens.tables.job import ProcessState, RankProcess
+from commlens.tables.process import ProcessState, RankProcess
 
 SCHEMA = 1
 

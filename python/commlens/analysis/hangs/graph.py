@@ -12,7 +12,7 @@ import polars as pl
 
 from commlens.analysis.hangs.job import Job, Row, actor_of
 from commlens.analysis.hangs.waits import Wait
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 
 @dataclass(eq=False)

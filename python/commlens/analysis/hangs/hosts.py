@@ -10,7 +10,7 @@ from commlens.analysis.hangs.deaths import had_long_waited
 from commlens.analysis.hangs.graph import PendingOp
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.waits import Wait
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.wording import hosts_text, ranks_text, runs_text
 
 _OF_ONE_RANK = ("dead", "missing", "stalled")

@@ -16,8 +16,9 @@ from commlens.analysis.ops.sequence_keys import COLLECTIVE_SEQUENCE_KEY, SEQUENC
 from commlens.record.layout import Pause
 from commlens.record.samples import Samples
 from commlens.record.stacks import Stack
-from commlens.tables.job import Process, ProcessState, Tables
+from commlens.tables.job import Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
+from commlens.tables.process import Process, ProcessState
 
 # How far apart two instants must be for their order to be known.
 _ONE_CLOCK_S = 0.025  # a busy host takes about this long to deliver a signal to all its ranks

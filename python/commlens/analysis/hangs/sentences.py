@@ -12,7 +12,7 @@ from commlens.analysis.hangs.unmatched import Unmatched
 from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.wording import hosts_text, plural, ranks_text, size_text, time_text
 
 _SIDES = 4

@@ -8,7 +8,7 @@ from commlens.analysis.hangs.sentences import error_text, op_text, subject
 from commlens.analysis.hangs.set_up_calls import ADVICE, SetUpCalls, grouped
 from commlens.analysis.hangs.set_up_mismatches import of_members, of_world
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP, SetUpCall
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.wording import ranks_text
 
 _SOON_S = 60  # after groups were made wrongly, within which any other trouble is put down to that

@@ -7,7 +7,7 @@ from commlens.analysis.hangs.findings import Finding, Place
 from commlens.analysis.hangs.mismatches import odd_ones
 from commlens.analysis.hangs.set_up_calls import SIDES, SetUpCalls, grouped
 from commlens.record.set_up import INIT, find_new_group
-from commlens.tables.job import Process
+from commlens.tables.process import Process
 from commlens.wording import plural, ranks_text
 
 

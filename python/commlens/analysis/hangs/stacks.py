@@ -10,7 +10,8 @@ from commlens.analysis.hangs.job import Job
 from commlens.record.layout import Sampling
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack, stack_of
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 from commlens.wording import ranks_text
 
 _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there

@@ -8,7 +8,7 @@ import polars as pl
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import odd_ones
 from commlens.record.layout import Pause
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 
 @dataclass(frozen=True)

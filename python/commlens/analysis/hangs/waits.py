@@ -6,7 +6,7 @@ import polars as pl
 
 from commlens.analysis.hangs.job import MAIN_THREAD, Job, Row, actor_of
 from commlens.analysis.timeline.waits import SEEN_BLOCKING
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 
 LEAST_LONG_S = 0.5  # of a rank that has since ended
 

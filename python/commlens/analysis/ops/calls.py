@@ -79,7 +79,7 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
     # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
     synchronizes = ((pl.col("bytes") > 0) | (op == "barrier")).fill_null(op != "all_to_all")
     synchronizes &= ~pl.col("has_empty_part").fill_null(op == "all_to_all")
-    synchronizes &= pl.col("origin") != "dump"  # whose times are when a watchdog noticed
+    synchronizes &= pl.col("times_exact")
     columns = calls.select(
         pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
         "exchanged",
@@ -94,11 +94,11 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         is_destination=IS_DESTINATION,
         synchronizes=synchronizes,
         aligned="seq_aligned",
-        inline=~pl.col("async_op") & (pl.col("stream") == 0) & (pl.col("origin") != "trace"),
+        inline=~pl.col("async_op") & (pl.col("stream") == 0) & pl.col("waits_seen"),
         on_host=pl.col("device") == "cpu",
         thread=told_apart(THREAD),
-        traced=pl.col("origin") == "trace",
-        in_layer=(pl.col("origin") == "trace") & ~pl.col("backend").is_in(["nccl", "gloo", "mpi"]),
+        traced=~pl.col("waits_seen"),
+        in_layer="is_engine_kernel",
         op=told_apart("op"),
         group=told_apart("group_id"),
         sequence_key=SEQUENCE_KEY,

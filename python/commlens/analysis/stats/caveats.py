@@ -9,7 +9,9 @@ from commlens.analysis.hangs.findings import Finding, Link
 from commlens.analysis.hangs.sentences import progress_text
 from commlens.analysis.hangs.stacks import about_sampling
 from commlens.analysis.ops.clocks import Clock
-from commlens.tables.job import ProcessState, Tables
+from commlens.backends import backend_of
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 from commlens.unseen import GRAPHS
 from commlens.wording import plural, ranks_text, runs_text
 
@@ -67,14 +69,9 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
     if len(pending := uses.filter(pl.col("pending") > 0)):
         yield f"{on_ranks(pending, 'pending')} had not been seen to end"
     if len(untimed := uses.filter(pl.col("launch_only") > 0)):
-        hint = (
-            ": NCCL is timed unless COMMLENS_DEVICE_TIMING=0, and --nccl-plugin also times "
-            "replayed graphs and ops that nobody waits for"
-        )
-        recorded = (tables.calls["origin"] == "c10d").any() and tables.step_source != "profiler"
-        on_nccl = recorded and untimed["backend"].str.starts_with("nccl").any()
-        which = on_ranks(untimed, "launch_only")
-        yield f"Only the launch is known of {which}{hint if on_nccl else ''}"
+        on_gpu = any(backend_of(name).on_gpu for name in untimed["backend"].unique())
+        hint = f": {advice}" if (advice := tables.advice.timing_gpu_ops) and on_gpu else ""
+        yield f"Only the launch is known of {on_ranks(untimed, 'launch_only')}{hint}"
     if len(unsampled := uses.filter(pl.col("unsampled") > 0)):
         yield (
             f"{on_ranks(unsampled, 'unsampled')} were followed to their end but not timed, so the "
@@ -99,7 +96,7 @@ def _about_unseen(tables: Tables) -> Iterator[str]:
     for process in tables.processes:
         for way in process.unseen:
             by_way.setdefault(way, []).append(process.rank)
-    if (tables.calls["origin"] == "graph").any():
+    if tables.calls["is_replayed"].any():
         by_way.pop(GRAPHS, None)  # the plugin saw the replays
     if by_way:
         ranks = sorted({rank for some in by_way.values() for rank in some})
@@ -132,8 +129,7 @@ def _about_channels(tables: Tables) -> Iterator[str]:
 
 def _about_gaps(tables: Tables) -> Iterator[str]:
     if tables.dropped:
-        dumped = (tables.calls["origin"] == "dump").any()
-        setting = "TORCH_FR_BUFFER_SIZE" if dumped else "COMMLENS_BUFFER_MB"
+        setting = tables.advice.buffer_setting or "buffer"
         yield (
             f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
             f"ranks are compared where all have a record. A larger {setting} keeps more"

@@ -27,7 +27,7 @@ from commlens.analysis.stats.traffic import (
 from commlens.analysis.whatif.findings import DataLoading, Slowdown, SlowGroup, SlowStep, Straggler
 from commlens.analysis.windows.summary import Summary
 from commlens.tables.bench import Bench
-from commlens.tables.job import RankProcess
+from commlens.tables.process import RankProcess
 
 SCHEMA = 1
 SCREEN_ROWS = 12

@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Flags, Groups, Integers
-from commlens.tables.job import ProcessState, Tables
+from commlens.tables.job import Tables
+from commlens.tables.process import ProcessState
 
 UNKNOWN_NS = -1
 
@@ -36,7 +37,8 @@ class StepBoundaries:
 
 def find_boundaries(tables: Tables) -> StepBoundaries | None:
     if count := max(process.steps for process in tables.processes):
-        return _marks(tables, tables.step_source, count, tables.steps)
+        source = "profiler" if tables.steps_are_sampled else "marked"
+        return _marks(tables, source, count, tables.steps)
     rounds = tables.optimizer_steps
     counts = rounds.group_by("rank").len().filter(pl.col("len") > 1)
     if counts.is_empty():

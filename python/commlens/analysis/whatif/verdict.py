@@ -134,9 +134,9 @@ class Model:
         if partial:
             return "some ops can't be matched across ranks"
         if not self._steps.found:
-            return f"no steps were found; {self._tables.marking_advice}"
+            return f"no steps were found; {self._tables.advice.marking_steps}"
         if not self._steps.sure:
-            return f"the steps are only a guess from the ops; {self._tables.marking_advice}"
+            return f"the steps are only a guess from the ops; {self._tables.advice.marking_steps}"
         if len(self._table.steps) < _LEAST_STEPS:
             return f"only {plural(len(self._table.steps), 'step')} could be judged"
         return None

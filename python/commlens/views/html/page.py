@@ -13,7 +13,7 @@ from commlens.analysis.hangs.sentences import op_text
 from commlens.analysis.overview.building import Overview
 from commlens.analysis.stats.caveats import ABOUT_FINDINGS
 from commlens.analysis.stats.report import Report
-from commlens.tables.job import ProcessState
+from commlens.tables.process import ProcessState
 from commlens.views import verdict
 from commlens.views.diagnosis import last_text
 from commlens.views.html.payload import packed, run_payload, step_payloads
