@@ -2,6 +2,8 @@
 
 GRAPHS = "CUDA graphs"
 SYMMETRIC_MEMORY = "symmetric memory"
+BARE_BACKEND = "a bare backend"
+STORE = "a store"
 
 WAYS: dict[str, tuple[str, ...]] = {
     GRAPHS: (),
@@ -24,8 +26,11 @@ WAYS: dict[str, tuple[str, ...]] = {
     "NCCL's Python bindings": ("nccl.", "cupyx.distributed", "cupy.cuda.nccl"),
     "mpi4py": ("mpi4py.MPI",),
     "Horovod": ("horovod.",),
+    BARE_BACKEND: (),
+    STORE: (),
 }
-"""With how the names of their modules begin. A record has a bit for each, in this order."""
+"""Each way, with the prefixes of the modules whose import shows it. One without any is noted when
+it is used. A record has a bit for each, in this order, so a new one goes last."""
 
 
 def bit_of(way: str) -> int:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import commlens
 from support.cli import source_of
+from support.unseen import unseen_ways
 
 PARAMETER_BYTES = 4 * (8 * 8 + 8)
 
@@ -146,3 +147,22 @@ def test_the_report_names_a_library_that_communicates_unseen_only_if_it_loads(ru
     warnings = commlens.load(tmp_path / "records").report().warnings
     [warning] = [each for each in warnings if "bypasses" in each]
     assert warning.endswith("In use on rank 1: DeepEP")
+
+
+def test_a_call_on_a_bare_backend_is_noted_and_then_costs_nothing(run_job, tmp_path):
+    def job(rank):
+        dist.new_group().barrier().wait()
+        alone = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        alone.barrier().wait()
+        values = torch.ones(2)
+        if rank < 2:
+            bare = dist.ProcessGroupGloo(dist.FileStore(str(tmp_path / "store"), 2), rank, 2)
+            if rank == 0:
+                bare.allreduce([values]).wait()
+            else:
+                dist.all_reduce(values, group=bare)
+        dist.barrier()
+        return values.tolist(), unseen_ways(), "send" in vars(dist.ProcessGroupGloo)
+
+    noted = ([2, 2], ("a bare backend",), False)
+    assert run_job(job, 3) == [noted, noted, ([1, 1], (), True)]
