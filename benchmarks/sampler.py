@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 import commlens  # noqa: F401
-from commlens.readers.record_file import read_image
+from commlens.readers.records.file import read_image
 from commlens.record.image import without_events
-from commlens.record.samples import Samples
+from commlens.record.samples import samples_of
 from targets import require_in_some_run
 from tiny_ops import at_depth
 
@@ -62,7 +62,7 @@ def run() -> dict[str, bool]:
 
     # New stacks only get rarer, so the second half's growth bounds that of the rest of the hour.
     hour_mib = (sizes[0] + (sizes[1] - sizes[0]) * (3600 / half_s - 1)) / 2**20
-    rate = 1 / Samples(image).period_s
+    rate = 1 / samples_of(image).period_s
     print(
         f"{rate:.0f} looks a second take {share:.2%} of a core, and {hour_mib:.2f} MiB in an hour"
     )

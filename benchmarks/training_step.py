@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 import commlens
-from commlens.readers.record_file import open_record
+from commlens.readers.records.file import open_record
 from paired import Difference, Rounds, typical_us
 from targets import require
 

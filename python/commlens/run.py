@@ -14,9 +14,8 @@ from commlens.analysis.stats.diff import Diff, compare
 from commlens.analysis.stats.report import Report, check_key, report_of
 from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError
-from commlens.readers.bench_file import read_bench
+from commlens.readers.bench.reader import read_bench
 from commlens.readers.progress import showing_progress
-from commlens.readers.record_steps import read_summaries
 from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
 from commlens.workers import Cluster, Threads, Workers
@@ -67,7 +66,7 @@ class Run:
     @property
     def optimizer_steps(self) -> pl.DataFrame:
         """What each step of an optimizer updated, and what was communicated since the last."""
-        return self._tables.from_images(read_summaries)
+        return self._tables.step_summaries()
 
     @property
     def progress(self) -> pl.DataFrame:

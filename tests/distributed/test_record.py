@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import commlens
-from commlens.readers.record_file import open_record
+from commlens.readers.records.file import open_record
 from commlens.record.layout import State
 from support import cli
 from support.ranks import join_world, start_job, wait_until

@@ -11,7 +11,7 @@ import pytest
 
 import commlens
 from commlens.errors import InputError
-from commlens.readers.record_file import open_record
+from commlens.readers.records.file import open_record
 from commlens.record.layout import Keeping
 from support import cli
 from support.ranks import wait_until

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import commlens
-from commlens.readers.record_file import open_record
+from commlens.readers.records.file import open_record
 from support import cli
 from support.hosts import cluster, launch
 from support.ranks import wait_until

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
 TRAIN = """
     import os, signal, subprocess, time, torch, torch.distributed as dist
     from pathlib import Path
-    from commlens.readers.record_file import open_record
+    from commlens.readers.records.file import open_record
     dist.init_process_group("gloo")
     job, host = os.environ["SLURM_JOB_ID"], os.uname().nodename
     with open(f"asked-{job}-{host}", "w") as asked:

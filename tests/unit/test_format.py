@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from commlens.readers.record_file import open_record, read_record
+from commlens.readers.records.file import open_record, read_record
 from commlens.record.events import events_of
 from support.cli import ROOT
 

@@ -14,7 +14,7 @@ from commlens.monitor.follower import Follower
 from commlens.monitor.monitor import Monitor
 from commlens.monitor.pace import SlowerSteps
 from commlens.monitor.status import status_of
-from commlens.readers.record_file import Newest, open_record, read_record
+from commlens.readers.records.file import Newest, open_record, read_record
 from commlens.readers.sources import read_tables
 from commlens.record.events import events_of
 from commlens.record.layout import HEADER, Pause, Sampling

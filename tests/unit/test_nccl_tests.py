@@ -5,7 +5,7 @@ import random
 import pytest
 
 import commlens
-from commlens.readers.bench_file import read_bench
+from commlens.readers.bench.reader import read_bench
 from support import traces
 from support.cli import shared_data
 from support.garbling import garbled

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commlens.readers.record_file import open_record, read_record
+from commlens.readers.records.file import open_record, read_record
 from commlens.record.image import without_events
-from commlens.record.samples import Samples
+from commlens.record.samples import samples_of
 
 MS = 10**6
 SMALL = 2**18
@@ -52,7 +52,7 @@ def test_a_run_begins_halfway_between_two_looks(writers, gaps_and_stacks):
             writer.run()
 
     image = written(writers, write).image
-    for samples in map(Samples, (image, without_events(image))):
+    for samples in map(samples_of, (image, without_events(image))):
         assert [thread.name for thread in samples.threads] == ["thread 1", "thread 2"]
         assert runs_of(samples) == changes(looks)
         assert samples.until_ns == times_ms[-1] * MS
@@ -74,7 +74,7 @@ def test_samples_take_an_eighth_and_the_newest_stay(writers, random, functions):
     record = written(writers, write, limit_bytes=SMALL)
     assert (len(record), record.dropped) == (2, 0)
     assert len(without_events(record.image)) <= 4096 + SMALL / 8 + 1000
-    runs = runs_of(Samples(record.image))
+    runs = runs_of(samples_of(record.image))
     assert 14 <= len(runs) < len(looks) / 2 and runs == changes(looks)[-len(runs) :]
 
 
@@ -86,7 +86,7 @@ def test_events_that_wrap_leave_the_samples_whole(writers):
 
     record = written(writers, write, limit_bytes=SMALL)
     assert record.dropped and not record.damaged
-    assert runs_of(Samples(record.image)) == [(10 * n + 5, [1, n]) for n in range(20)]
+    assert runs_of(samples_of(record.image)) == [(10 * n + 5, [1, n]) for n in range(20)]
 
 
 def test_a_stack_that_does_not_change_takes_no_more_room(writers):
@@ -96,7 +96,7 @@ def test_a_stack_that_does_not_change_takes_no_more_room(writers):
 
     short, long = (written(writers, lambda w, n=n: write(w, n)).image for n in (2, 20_000))
     assert len(without_events(short)) == len(without_events(long))
-    [thread] = Samples(long).threads
+    [thread] = samples_of(long).threads
     assert (*thread.cpu_share, *thread.wait_share) == pytest.approx((0.2, 0.6))
 
 
@@ -109,7 +109,7 @@ def test_damage_loses_stacks_and_raises_nothing(writers, random):
     image = without_events(written(writers, write).image)
     for _ in range(20):
         image[random.randrange(4096, len(image))] = random.randrange(256)
-    samples = Samples(without_events(image))
+    samples = samples_of(without_events(image))
     for index, thread in enumerate(samples.threads):
         assert (np.diff(thread.start_ns) >= 0).all()
         assert all(len(lines) <= 256 for _, lines in runs_of(samples, index))

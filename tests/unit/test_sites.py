@@ -14,10 +14,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from commlens.readers.record_file import open_record, read_record
+from commlens.readers.records.file import open_record, read_record
 from commlens.record.events import events_of
 from commlens.record.layout import Sampling
-from commlens.record.samples import Samples
+from commlens.record.samples import samples_of
 from support import cli, native
 
 VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
@@ -96,7 +96,7 @@ def test_an_unknown_python_has_no_stacks_and_no_samples(build, tmp_path):
 
 def sampled_frames(path):
     """Each run of samples, as its stack's frames and its seconds."""
-    samples = Samples(read_record(open_record(path)).image)
+    samples = samples_of(read_record(open_record(path)).image)
     for thread in samples.threads:
         lengths_s = np.diff(thread.start_ns, append=samples.until_ns) / 1e9
         for cell, length_s in zip(thread.stack.tolist(), lengths_s, strict=True):

@@ -12,7 +12,7 @@ from commlens.errors import InputError
 @contextlib.contextmanager
 def writing(output: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
     """Takes - for standard output. It never overwrites what commlens reads."""
-    from commlens.readers.record_file import has_magic
+    from commlens.readers.records.file import has_magic
     from commlens.readers.sources import find_files
 
     try:

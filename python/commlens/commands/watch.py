@@ -93,7 +93,7 @@ def _serve(address: str, registry: "CollectorRegistry") -> None:
 
 
 def _check_textfile(path: Path) -> None:
-    from commlens.readers.record_file import has_magic
+    from commlens.readers.records.file import has_magic
 
     if path.exists() and (not path.is_file() or has_magic(path)):
         raise InputError(f"{path} is a record or no plain file, and won't be overwritten")

@@ -23,8 +23,8 @@ from commlens.monitor.follower import Follower
 from commlens.monitor.history import History
 from commlens.monitor.pace import Pace
 from commlens.monitor.status import LEAST_JUDGED, RECENT_STEPS, LiveStatus, status_of
-from commlens.readers.record_file import Newest
-from commlens.readers.records import share_of
+from commlens.readers.records.file import Newest
+from commlens.readers.records.reader import share_of
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 

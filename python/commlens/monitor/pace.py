@@ -8,7 +8,7 @@ from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import in_one_window
 from commlens.analysis.steps.pace import SlowerFrom
 from commlens.monitor.follower import Follower
-from commlens.readers.record_file import Newest
+from commlens.readers.records.file import Newest
 
 # The short ones notice a clear change soon, and the long ones a small change in a noisy job.
 _WINDOWS = (12, 18, 50, 150)

@@ -1,6 +1,7 @@
 """Where a process's threads were over time, as its sampler saw it."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
 from commlens.record.image import marks_of
 from commlens.record.layout import Image, MarkerKind
+from commlens.record.stacks import Stack
 
 
 @dataclass(frozen=True)
@@ -25,29 +27,36 @@ class ThreadRuns:
     wait_share: NDArray[np.float64]  # ready to run, but without a CPU
 
 
+@dataclass(frozen=True)
 class Samples:
-    def __init__(self, image: Image) -> None:
-        header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-        self.until_ns, self.period_s = header.sampled_ns, header.sample_period_ns / 1e9
-        definitions = Definitions(image, header.rank, header.events)
-        self.stack = definitions.stack
-        cells = marks_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
-        cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
+    """The stack samples of one process, by thread."""
 
-        # A thread that has changed its name has several definitions.
-        defined, which = np.unique(cells["thread"], return_inverse=True)
-        ids, names = np.full(len(defined), -1), {}
-        for index, cell in enumerate(defined.tolist()):
-            with contextlib.suppress(DamagedError):
-                ids[index], names[index] = definitions.thread(cell)
-        order = np.argsort(ids[which], kind="stable")
-        self.threads = [
-            _runs(names[which[rows[-1]]], cells[rows])
-            for rows in np.split(order, np.flatnonzero(np.diff(ids[which][order])) + 1)
-            if len(rows)
-            and which[rows[-1]] in names
-            and layout.COUNT.of(cells["stamp"][rows]).any()
-        ]
+    threads: list[ThreadRuns]
+    until_ns: int  # when the last sample was taken
+    period_s: float
+    stack: Callable[[int], Stack | None]  # looks up an entry of `ThreadRuns.stack`
+
+
+def samples_of(image: Image) -> Samples:
+    """Decodes the samples in a record."""
+    header = parse_header(image[: layout.HEADER_BYTES].tobytes())
+    definitions = Definitions(image, header.rank, header.events)
+    cells = marks_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
+    cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
+
+    # A thread that has changed its name has several definitions.
+    defined, which = np.unique(cells["thread"], return_inverse=True)
+    ids, names = np.full(len(defined), -1), {}
+    for index, cell in enumerate(defined.tolist()):
+        with contextlib.suppress(DamagedError):
+            ids[index], names[index] = definitions.thread(cell)
+    order = np.argsort(ids[which], kind="stable")
+    threads = [
+        _runs(names[which[rows[-1]]], cells[rows])
+        for rows in np.split(order, np.flatnonzero(np.diff(ids[which][order])) + 1)
+        if len(rows) and which[rows[-1]] in names and layout.COUNT.of(cells["stamp"][rows]).any()
+    ]
+    return Samples(threads, header.sampled_ns, header.sample_period_ns / 1e9, definitions.stack)
 
 
 def _runs(name: str, cells: NDArray[np.void]) -> ThreadRuns:

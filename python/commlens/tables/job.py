@@ -12,8 +12,8 @@ import polars as pl
 
 from commlens.errors import InputError
 from commlens.record.column import Integers
-from commlens.record.layout import HEADER_BYTES, Image
 from commlens.record.samples import Samples
+from commlens.record.set_up import SetUpCall
 from commlens.record.stacks import Stack
 from commlens.tables.log import Log
 from commlens.tables.process import Process, RankProcess
@@ -27,6 +27,7 @@ from commlens.tables.schemas import (
     REACHED_SCHEMA,
     STACK_SCHEMA,
     STEP_SCHEMA,
+    SUMMARY_SCHEMA,
     TOTAL_SCHEMA,
     frame_of,
 )
@@ -69,9 +70,12 @@ class Tables:
     advice: Advice = Advice()
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)
-    range_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # by process
-    phase_readers: Sequence[Callable[[], pl.DataFrame]] = ()  # likewise
-    image_readers: Sequence[Callable[[], Image]] = ()  # likewise, a record without its events
+    # These fetch more about one process when it is asked for. An input that lacks it has none.
+    range_readers: Sequence[Callable[[], pl.DataFrame]] = ()
+    phase_readers: Sequence[Callable[[], pl.DataFrame]] = ()
+    summary_readers: Sequence[Callable[[], pl.DataFrame]] = ()
+    sample_readers: Sequence[Callable[[], Samples]] = ()
+    new_group_readers: Sequence[Callable[[int], SetUpCall | None]] = ()
     twins: tuple[Process, ...] = ()  # that claim the rank of one of `processes`
     stacks: Mapping[int, Stack] = field(default_factory=dict)  # by the `stack_id` of a call
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
@@ -103,18 +107,19 @@ class Tables:
         frames = (read() for read in self.phase_readers[process_indices])
         return pl.concat([pl.DataFrame(schema=PHASE_SCHEMA), *frames])
 
-    def from_images(self, read: Callable[[int, Image], pl.DataFrame]) -> pl.DataFrame:
-        """What `read` finds in each rank's record, beside its events. Other inputs have none."""
-        blank = read(0, np.zeros(HEADER_BYTES, np.uint8))
-        pairs = zip(self.processes, self.image_readers, strict=False)
-        return pl.concat([blank, *(read(process.rank, image()) for process, image in pairs)])
+    def step_summaries(self) -> pl.DataFrame:
+        """What each step of an optimizer updated, and what was communicated since the last."""
+        frames = (read() for read in self.summary_readers)
+        return pl.concat([pl.DataFrame(schema=SUMMARY_SCHEMA), *frames])
 
     def samples(self, process_index: int) -> Samples | None:
-        return (
-            Samples(self.image_readers[process_index]())
-            if self.processes[process_index].is_sampled
-            else None
-        )
+        """Where a process's threads were over time, if it was sampled."""
+        is_sampled = self.processes[process_index].is_sampled
+        return self.sample_readers[process_index]() if is_sampled else None
+
+    def new_group_call(self, process_index: int, place: int) -> SetUpCall | None:
+        """A process's call of new_group at one of the places in its `set_up.groups`."""
+        return self.new_group_readers[process_index](place)
 
     def rank_processes(self) -> tuple[RankProcess, ...]:
         device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True)

@@ -46,6 +46,10 @@ PHASE_SCHEMA = pl.Schema(
     | _alike(pl.Int64(), "device_start_ns", "device_end_ns")
     | {"implied": pl.Boolean()}
 )
+SUMMARY_SCHEMA = pl.Schema(
+    _alike(pl.Int64(), "rank", "optimizer_step", "optimizer", "end_ns", "updated_bytes")
+    | _alike(pl.Int64(), "events", "bytes", "reduced_bytes", "blocked_ns")
+)
 COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
 REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
 TOTAL_SCHEMA = pl.Schema(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from commlens.analysis.hangs.findings import Finding, Place
 from commlens.analysis.hangs.mismatches import odd_ones
 from commlens.analysis.hangs.set_up_calls import SIDES, SetUpCalls, grouped
-from commlens.record.set_up import INIT, find_new_group
+from commlens.record.set_up import INIT
 from commlens.tables.process import Process
 from commlens.wording import plural, ranks_text
 
@@ -71,7 +71,7 @@ def of_members(set_up: SetUpCalls) -> tuple[Finding, float] | None:
                 for each in firsts
                 for process_index in alike[tables.processes[each].set_up.packed_groups]
             ]
-            if call := find_new_group(tables.image_readers[firsts[0]](), place):
+            if call := tables.new_group_call(firsts[0], place):
                 calls[
                     tuple(
                         sorted(

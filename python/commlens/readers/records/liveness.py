@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from commlens.errors import InputError
-from commlens.readers.record_file import RecordFile, is_local, open_record
+from commlens.readers.records.file import RecordFile, is_local, open_record
 from commlens.record.header import Header
 from commlens.record.layout import Keeping, State
 from commlens.tables.process import ProcessState

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers import nccl_tests
+from commlens.readers.bench import nccl_tests
 from commlens.readers.files import naming, refuse_utf16, whole_content
 from commlens.tables.bench import SCHEMA, Bench
 

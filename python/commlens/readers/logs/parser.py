@@ -1,4 +1,4 @@
-"""From the log of a job that timed out to what it says of each rank.
+"""Parses the log of a job that timed out into what it says of each rank.
 
 The wordings are those of ProcessGroupNCCL from torch 2.1 on, of Gloo, and of torchrun's summary.
 """
@@ -8,18 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import polars as pl
-
-from commlens.errors import InputError, nothing_usable
+from commlens.errors import InputError
 from commlens.readers.common import op_of
-from commlens.readers.files import Tick, naming, rank_in_name
-from commlens.readers.log_lines import Line, LogScanner, rank_prefix
+from commlens.readers.files import Tick, rank_in_name
+from commlens.readers.logs.lines import Line, LogScanner, rank_prefix
 from commlens.record.stacks import library_in
 from commlens.tables.groups import label_of
-from commlens.tables.job import Tables
 from commlens.tables.log import Counts, Log, Timeout
-from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA
-from commlens.tables.store import FrameStore
 
 MOST_RANKS = 2**20
 _MOST_TIMEOUTS = 64  # of one rank
@@ -59,36 +54,9 @@ _NO_RANK = "Some of Gloo's timeouts don't say which rank they are of"
 _FOLDED = "Ray folded like lines into one, so ranks may only seem silent: set RAY_DEDUP_LOGS=0"
 
 
-def read_logs(
-    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
-) -> Tables:
-    if attempt not in (None, 1):
-        raise InputError("attempts can't be told apart in a log; cut out the one that you want")
-    reader = _Reader()
-    for path in paths:
-        try:
-            with naming(path):
-                reader.read(path, tick)
-        except InputError as error:
-            warnings.append(str(error))
-    log = reader.finish(warnings)
-    if not (log.timeouts or log.counts or log.size_error or log.named_absent or log.cut_off):
-        more = f", nor can {len(paths) - 1:,} more" * (len(paths) > 1)
-        raise nothing_usable(
-            [
-                *warnings,
-                f"{paths[0]} can't be used{more}: it is not a commlens record, a profiler trace or "
-                "a Flight Recorder dump, and has no line of NCCL or Gloo about a timeout",
-            ]
-        )
-    store, calls = (
-        FrameStore(pl.DataFrame(schema=LAUNCH_SCHEMA), []),
-        pl.DataFrame(schema=CALL_SCHEMA),
-    )
-    return Tables(store, calls, (), log.world_size, {}, tuple(warnings), log=log)
+class LogParser:
+    """Collects what the lines of one or more files say, by a handler for each kind of line."""
 
-
-class _Reader:
     def __init__(self) -> None:
         self._log = Log()
         self._handlers: dict[bytes, Callable[[Line, int | None], None]] = {

@@ -11,9 +11,9 @@ import msgspec
 from commlens.errors import InputError
 from commlens.readers import common
 from commlens.readers.common import UNKNOWN_SPLITS, EventBuilder, Shapes
-from commlens.readers.trace_file import Span, Trace
-from commlens.readers.trace_kernels import function_of
-from commlens.readers.trace_ops import Rows, gather_rows
+from commlens.readers.traces.file import Span, Trace
+from commlens.readers.traces.kernels import function_of
+from commlens.readers.traces.ops import Rows, gather_rows
 from commlens.record import layout
 from commlens.record.fields import MAX_RANKS, Int64, Size
 from commlens.tables.groups import WORLD, label_of

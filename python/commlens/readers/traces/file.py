@@ -15,7 +15,7 @@ import msgspec
 from commlens.errors import InputError
 from commlens.readers.common import Instant
 from commlens.readers.files import Tick, check_containers, chunks_of, naming
-from commlens.readers.trace_kernels import function_of, kind_of, looks_like_communication
+from commlens.readers.traces.kernels import function_of, kind_of, looks_like_communication
 from commlens.record.fields import Int64, Size
 from commlens.tables import ranges
 

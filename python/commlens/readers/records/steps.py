@@ -1,7 +1,5 @@
 """The phases of a record's steps, and the summary of each."""
 
-from collections.abc import Callable
-
 import numpy as np
 import polars as pl
 
@@ -10,8 +8,8 @@ from commlens.record.image import marks_of
 from commlens.record.layout import Image, MarkerKind
 
 
-def read_phases(rank: int, read_image: Callable[[], Image]) -> pl.DataFrame:
-    cells = marks_of(read_image(), MarkerKind.PHASE).view(layout.PHASE)[:, 0]
+def read_phases(rank: int, image: Image) -> pl.DataFrame:
+    cells = marks_of(image, MarkerKind.PHASE).view(layout.PHASE)[:, 0]
     cells = cells[cells["phase"] < len(layout.PHASES)]
     names = "optimizer_step", "thread", "start_ns", "end_ns", "device_start_ns", "device_end_ns"
     columns = {

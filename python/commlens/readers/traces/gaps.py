@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from commlens.readers.common import UNKNOWN_OP, EventBuilder
-from commlens.readers.trace_events import TraceEvents
-from commlens.readers.trace_file import Trace
+from commlens.readers.traces.events import TraceEvents
+from commlens.readers.traces.file import Trace
 from commlens.wording import plural
 
 _LISTED = 3

@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from commlens.readers.common import UNKNOWN_OP, op_of
-from commlens.readers.trace_file import Launch, Span, Trace
-from commlens.readers.trace_kernels import KernelKind, kind_of
+from commlens.readers.traces.file import Launch, Span, Trace
+from commlens.readers.traces.kernels import KernelKind, kind_of
 
 _HOST_BACKENDS = ("gloo:", "mpi:")
 

@@ -14,8 +14,9 @@ from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
 from commlens.readers.attempts import choose_attempt
 from commlens.readers.common import EventBuilder
-from commlens.readers.dump_file import Dump, Entry, read_dump
-from commlens.readers.files import Tick, rank_in_name
+from commlens.readers.dumps.file import Dump, Entry, read_dump
+from commlens.readers.files import rank_in_name
+from commlens.readers.protocol import Request
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
 from commlens.record.stacks import Frame, Stack, library_in, stack_of
@@ -46,20 +47,21 @@ class _Rank:
         return max((entry.time_created_ns for entry in self.dump.entries[-1:]), default=0)
 
 
-def read_dumps(
-    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
-) -> Tables:
+def read_dumps(paths: Sequence[Path], request: Request) -> Tables:
+    warnings = request.warnings
     dumps = {}
     for path in paths:
         try:
-            dumps[path] = read_dump(path, tick)
+            dumps[path] = read_dump(path, request.tick)
         except InputError as error:
             warnings.append(str(error))
     if not (ranks := list(_with_ranks(dumps, warnings))):
         raise nothing_usable(warnings)
     runs = _split_runs(ranks)
     began_ns = [max(each.last_ns for each in run) for run in runs]
-    ranks = sorted(runs[choose_attempt(began_ns, attempt, warnings)], key=lambda each: each.rank)
+    ranks = sorted(
+        runs[choose_attempt(began_ns, request.attempt, warnings)], key=lambda each: each.rank
+    )
 
     listed = {
         name: known

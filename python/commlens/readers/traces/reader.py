@@ -16,19 +16,20 @@ from commlens.readers import common
 from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
 from commlens.readers.common import EventBuilder
 from commlens.readers.files import Tick, naming, rank_in_name
-from commlens.readers.trace_events import Group, TraceEvents
-from commlens.readers.trace_file import Trace, read_trace
-from commlens.readers.trace_gaps import Gaps, describe_gaps
-from commlens.readers.trace_order import Stretch, guess_groups, number_ops
-from commlens.readers.trace_overlap import Compute
-from commlens.readers.trace_ranges import optimizer_rounds, ranges_of
+from commlens.readers.protocol import Request
+from commlens.readers.traces.events import Group, TraceEvents
+from commlens.readers.traces.file import Trace, read_trace
+from commlens.readers.traces.gaps import Gaps, describe_gaps
+from commlens.readers.traces.order import Stretch, guess_groups, number_ops
+from commlens.readers.traces.overlap import Compute
+from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
 from commlens.tables.job import Advice, Tables
 from commlens.tables.process import Process
 from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 from commlens.wording import ranks_text
-from commlens.workers import InTurn, Threads, Workers
+from commlens.workers import InTurn, Threads
 
 
 @dataclass
@@ -64,15 +65,10 @@ def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
         return str(error)
 
 
-def read_traces(
-    paths: Sequence[Path],
-    warnings: list[str],
-    attempt: int | None,
-    tick: Tick,
-    workers: Workers | None,
-) -> Tables:
+def read_traces(paths: Sequence[Path], request: Request) -> Tables:
+    warnings = request.warnings
     sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
-    workers = workers or Threads()
+    workers = request.workers or Threads()
     if isinstance(workers, Threads):
         text_bytes = sum(
             size * (_INFLATION if path.suffix == ".gz" else 1)
@@ -80,12 +76,12 @@ def read_traces(
         )
         workers = workers.for_python(text_bytes / _BYTES_PER_MS * (len(paths) > 1))
     here = isinstance(workers, InTurn)
-    cycles, shared = [], (len(paths) == 1, tick if here else None)
+    cycles, shared = [], (len(paths) == 1, request.tick if here else None)
     results = workers.map(
         _read_cycle, shared, (path if here else path.absolute() for path in paths)
     )
     for path, size, result in zip(paths, sizes, results, strict=True):
-        tick(0 if here else size)
+        request.tick(0 if here else size)
         if isinstance(result, str):
             warnings.append(result.replace(str(path.absolute()), str(path), 1))
         else:
@@ -94,7 +90,7 @@ def read_traces(
         raise nothing_usable(warnings)
     runs = _split_runs(cycles)
     began_ns = [min(own[0].first_ns for own in run.values()) for run in runs]
-    run = dict(sorted(runs[choose_attempt(began_ns, attempt, warnings)].items()))
+    run = dict(sorted(runs[choose_attempt(began_ns, request.attempt, warnings)].items()))
     cycles = [cycle for own in run.values() for cycle in own]
     _forget_lone_guesses(cycles)
     world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)

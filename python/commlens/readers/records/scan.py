@@ -11,8 +11,7 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError
-from commlens.readers.liveness import PATIENCE_S, age_ns
-from commlens.readers.record_file import (
+from commlens.readers.records.file import (
     Newest,
     RecordFile,
     is_local,
@@ -21,8 +20,9 @@ from commlens.readers.record_file import (
     read_index,
     read_record,
 )
-from commlens.readers.record_ranges import optimizer_rounds, ranges_frame, read_ranges
-from commlens.readers.record_store import OnDiskRecord
+from commlens.readers.records.liveness import PATIENCE_S, age_ns
+from commlens.readers.records.ranges import optimizer_rounds, ranges_frame, read_ranges
+from commlens.readers.records.store import OnDiskRecord
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.decoding import Record

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from commlens.readers.trace_file import Trace
+from commlens.readers.traces.file import Trace
 from commlens.tables.ranges import OPTIMIZER
 from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
 

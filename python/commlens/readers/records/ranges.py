@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.readers.record_file import Newest, open_record, read_record
+from commlens.readers.records.file import Newest, open_record, read_record
 from commlens.record.column import Integers
 from commlens.tables.schemas import RANGE_SCHEMA
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlens.readers.common import EventBuilder
-from commlens.readers.trace_file import Trace
-from commlens.readers.trace_ops import Rows
+from commlens.readers.traces.file import Trace
+from commlens.readers.traces.ops import Rows
 from commlens.record.column import Integers
 from commlens.tables.ranges import busy_within
 

@@ -1,6 +1,5 @@
 """From record files to the tables of one attempt."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -8,14 +7,16 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError, nothing_usable
-from commlens.readers.attempts import Attempt, choose_attempt, may_be_mixed, split_attempts
+from commlens.readers.attempts import choose_attempt
 from commlens.readers.common import RECORDER_ADVICE
 from commlens.readers.files import Tick
-from commlens.readers.liveness import Watcher
-from commlens.readers.record_file import Newest, RecordFile, is_local, open_record
-from commlens.readers.record_scan import Batch, Options, Scan, scan_batch
-from commlens.readers.record_steps import read_phases
-from commlens.readers.record_store import RecordStore
+from commlens.readers.protocol import Request
+from commlens.readers.records.attempts import Attempt, may_be_mixed, split_attempts
+from commlens.readers.records.details import RecordDetails
+from commlens.readers.records.file import Newest, RecordFile, is_local, open_record
+from commlens.readers.records.liveness import Watcher
+from commlens.readers.records.scan import Batch, Options, Scan, scan_batch
+from commlens.readers.records.store import RecordStore
 from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import Process, ProcessState
@@ -34,22 +35,16 @@ _SMALL_BYTES = 2**21  # on which threads would only contend for the GIL
 _MOST_TEXT_BYTES = 2**22  # of rows that have yet to become a frame, which takes a third of that
 
 
-def read_records(
-    paths: Sequence[Path],
-    warnings: list[str],
-    attempt: int | None,
-    budget: int | None,
-    tick: Tick,
-    workers: Workers | None,
-) -> Tables:
-    """With a `budget` of events, each rank gives its share of them: its newest.
+def read_records(paths: Sequence[Path], request: Request) -> Tables:
+    """With a budget of events, each rank gives its share of them: its newest.
 
-    With `workers`, they read the files, and the events of a process that has ended stay there.
+    With workers, they read the files, and the events of a process that has ended stay there.
     """
-    chosen = _choose_attempt(open_records(paths, warnings), attempt, warnings)
+    warnings = request.warnings
+    chosen = _choose_attempt(open_records(paths, warnings), request.attempt, warnings)
     lives = Watcher().observe([*chosen.files.values(), *chosen.twins])
-    newest = None if budget is None else share_of(budget, len(chosen.files))
-    return read_attempt(chosen, lives, newest, warnings, tick, workers)
+    newest = None if request.budget is None else share_of(request.budget, len(chosen.files))
+    return read_attempt(chosen, lives, newest, warnings, request.tick, request.workers)
 
 
 def share_of(events: int, ranks: int) -> Newest:
@@ -174,6 +169,7 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
     calls, totals = call_rows.frame(), total_rows.frame()
     steps = pl.DataFrame(np.concatenate(whole.steps), ["rank", "step", "end_ns"], orient="row")
     processes = tuple(record.process for record in records)
+    details = [RecordDetails(record.process.rank, record.read_image) for record in records]
     return Tables(
         store=RecordStore(events, [record.marks for record in records]),
         calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(astray, counts))),
@@ -182,11 +178,10 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
             np.concatenate(whole.optimizer_steps), OPTIMIZER_SCHEMA, orient="row"
         ),
         range_readers=[record.read_ranges for record in records],
-        phase_readers=[
-            functools.partial(read_phases, record.process.rank, record.read_image)
-            for record in records
-        ],
-        image_readers=[record.read_image for record in records],
+        phase_readers=[each.phases for each in details],
+        summary_readers=[each.summaries for each in details],
+        sample_readers=[each.samples for each in details],
+        new_group_readers=[each.new_group for each in details],
         stacks=whole.stacks,
         progress=pl.DataFrame(whole.progress, schema=PROGRESS_SCHEMA, orient="row"),
         totals=totals if all(record.is_counted for record in records) else totals.clear(),

@@ -1,4 +1,4 @@
-"""Reads back the events that `commlens export` wrote as Parquet or JSON Lines."""
+"""Turns exported events back into the tables of one attempt."""
 
 import io
 import re
@@ -9,7 +9,9 @@ import polars as pl
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
+from commlens.readers.exports import PARQUET_MAGIC
 from commlens.readers.files import Tick, chunks_of, naming
+from commlens.readers.protocol import Request
 from commlens.record import layout
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
@@ -19,7 +21,6 @@ from commlens.tables.process import Process
 from commlens.tables.schemas import CALL_SCHEMA, FIELDS, LAUNCH_SCHEMA, STEP_SCHEMA
 from commlens.tables.store import FrameStore
 
-PARQUET_MAGIC = b"PAR1"
 _MORE = {"stack": pl.List(pl.String), "host": pl.String(), "unix_ns": pl.Int64()}
 _SCHEMA = pl.Schema({name: (LAUNCH_SCHEMA | CALL_SCHEMA | _MORE)[name] for name in FIELDS})
 _NEEDED = ("rank", "number", "op", "backend", "launch_ns", "status", "timing")
@@ -30,18 +31,17 @@ _BATCH_ROWS = 200_000
 _SAME_CLOCK_NS = 10**6
 
 
-def read_exports(
-    paths: Sequence[Path], warnings: list[str], attempt: int | None, tick: Tick
-) -> Tables:
-    if attempt not in (None, 1):
-        raise InputError(f"there is no attempt {attempt}: an export holds one")
+def read_exports(paths: Sequence[Path], request: Request) -> Tables:
+    warnings = request.warnings
+    if request.attempt not in (None, 1):
+        raise InputError(f"there is no attempt {request.attempt}: an export holds one")
     stacks: dict[int, Stack] = {}
     parts: list[tuple[pl.DataFrame, pl.DataFrame]] = []
     seen: dict[int, Path] = {}
     for path in paths:
         try:
             with naming(path):
-                own = [_split(batch, stacks) for batch in _batches(path, tick)]
+                own = [_split(batch, stacks) for batch in _batches(path, request.tick)]
         except InputError as error:
             warnings.append(str(error))
             continue

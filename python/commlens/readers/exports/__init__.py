@@ -1,0 +1,34 @@
+"""Reads back the events that `commlens export` wrote as Parquet or JSON Lines."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from commlens.readers.protocol import Candidate, Reader, Request, WriteOnlyError
+from commlens.tables.job import Tables
+
+PARQUET_MAGIC = b"PAR1"
+_KEYS = re.compile(rb'\{[^\n]*?"group_id"\s*:')
+_FIRST_KEYS = (b'"rank"', b'"algorithm"')  # as we write them, and once a tool has sorted them
+
+
+class ExportReader(Reader):
+    """Also knows the exports that can't be read back, so that no other reader takes them."""
+
+    name = "export"
+    is_by_product = True
+
+    def recognise(self, file: Candidate) -> bool:
+        text = file.start.lstrip()
+        if text.startswith(b"rank,op,"):
+            raise WriteOnlyError("a CSV export can't be read back; export as Parquet or JSON Lines")
+        if text.startswith(b'{"writtenBy":"commlens"'):
+            raise WriteOnlyError("it is a timeline for Perfetto, which can't be read back")
+        if file.start.startswith(PARQUET_MAGIC):
+            return True
+        return bool(_KEYS.match(text)) and text[1:].lstrip().startswith(_FIRST_KEYS)
+
+    def read(self, paths: Sequence[Path], request: Request) -> Tables:
+        from commlens.readers.exports.reader import read_exports
+
+        return read_exports(paths, request)

@@ -1,0 +1,31 @@
+"""Fetches what a record holds beside its events, when an analysis asks for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from commlens.readers.records.steps import read_phases, read_summaries
+from commlens.record.layout import Image
+from commlens.record.samples import Samples, samples_of
+from commlens.record.set_up import SetUpCall, find_new_group
+
+
+@dataclass(frozen=True)
+class RecordDetails:
+    """Its methods are one process's readers in `Tables`. They can be pickled for a worker."""
+
+    rank: int
+    read_image: Callable[[], Image]
+
+    def phases(self) -> pl.DataFrame:
+        return read_phases(self.rank, self.read_image())
+
+    def summaries(self) -> pl.DataFrame:
+        return read_summaries(self.rank, self.read_image())
+
+    def samples(self) -> Samples:
+        return samples_of(self.read_image())
+
+    def new_group(self, place: int) -> SetUpCall | None:
+        return find_new_group(self.read_image(), place)
