@@ -121,10 +121,13 @@ gpu-kit:
 	$(PYTHON) -m pip install --quiet --target $(GPU_KIT)/site --only-binary :all: \
 		--python-version $(GPU_KIT_PYTHON) $(GPU_KIT_PACKAGES)
 
-benchmark: hook $(VENV)/.frameworks
+benchmark: hook $(VENV)/.frameworks emulator
 	failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
-	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
+	done; \
+	BUILD=$(BUILD)/cuda $(WITH_EMULATOR) $(BUILD)/cuda/venv/bin/python benchmarks/gpu_jobs.py \
+		|| failed="$$failed gpu_jobs"; \
+	test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
 
 lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/ruff check
