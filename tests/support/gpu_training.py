@@ -1,6 +1,6 @@
 """Runs a `GpuJob` on the emulated GPU, with torch's own DDP, FSDP2, DTensor and pipelining.
 
-Tensors are tiny, so that the hosts need little CPU. The GPU's time is in sleep kernels.
+Tensors are small, so that the hosts need little CPU. The GPU's time is in sleep kernels.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from support.drawn_gpu_jobs import LAYERS, SIZE, STUCK_S
 WARM_UP = 3  # steps, in which NCCL connects, DDP rebuilds its buckets and DTensor fills its caches
 
 _FOR_EVER_S = 600
-_WIDTH, _ROWS = 32, 64
+_WIDTH, _ROWS = 96, 192  # for ops of 72 KiB. On real links a smaller one's time is all latency.
 _BYTES = 2 * _WIDTH * _WIDTH * 4  # of a layer's weights, and as many of a microbatch's activations
 _OPTIMIZER_SHARE = 0.04  # of the compute
 
