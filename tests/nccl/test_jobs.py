@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import os
 import runpy
-import socket
 import statistics
 import sys
 import time
@@ -99,8 +98,7 @@ def launch(gpu, tmp_path_factory):
             pytest.skip(f"{NEEDS[job]} is not installed")
         if backend == "nccl2" and not hasattr(dist, "ProcessGroupNCCL2"):
             pytest.skip("this torch has no nccl2")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        [port] = ranks.free_ports(1)
         size, records = 4 if job == "megatron_core" else 2, tmp_path_factory.mktemp(job)
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size}
         env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "BACKEND": backend}

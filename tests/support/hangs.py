@@ -3,7 +3,6 @@
 import datetime
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commlens
 from support.hung_jobs import FOR_EVER_S, STUCK_S, started
-from support.ranks import wait_until
+from support.ranks import free_ports, wait_until
 
 
 def experts(skipping):
@@ -172,13 +171,6 @@ def joining(rank=lambda rank: rank, size=lambda rank: 3, port=lambda rank: 0):
     return job
 
 
-def free_ports():
-    with socket.socket() as one, socket.socket() as other:
-        for each in (one, other):
-            each.bind(("127.0.0.1", 0))
-        return f"{one.getsockname()[1]} {other.getsockname()[1]}"
-
-
 class Hang(NamedTuple):
     job: Callable[[int], None]
     kind: str
@@ -257,7 +249,8 @@ def checks_of(hang, directory):
         hang.job(rank)
         os._exit(0)
 
-    with started(directory, to_the_end, hang.size, join=not hang.joins, PORTS=free_ports()) as job:
+    ports = " ".join(map(str, free_ports(2)))
+    with started(directory, to_the_end, hang.size, join=not hang.joins, PORTS=ports) as job:
 
         def settled():
             if not job.findings():

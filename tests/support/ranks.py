@@ -12,6 +12,7 @@ import marshal
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
 import tempfile
 import time
 import traceback
@@ -40,6 +41,15 @@ def pickled(job):
     buffer = io.BytesIO()
     _JobPickler(buffer).dump(job)
     return buffer.getvalue()
+
+
+def free_ports(count):
+    """Different ports on loopback, none of which is in use now."""
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
 
 
 def join_world(rank, size, meeting_place, timeout_s=60, backend="gloo"):

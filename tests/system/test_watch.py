@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 import urllib.parse
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from support import cli
-from support.ranks import start_job, wait_until
+from support.ranks import free_ports, start_job, wait_until
 
 RULES = cli.ROOT / "examples/alerts.yml"
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is missing")
@@ -34,8 +33,7 @@ def started(stack, *command, **options):
 
 
 def start_prometheus(stack, directory, target):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_ports(1)[0]}"
     configuration = {
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
         "rule_files": [str(RULES)],
