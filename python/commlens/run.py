@@ -7,12 +7,11 @@ from pathlib import Path
 
 import polars as pl
 
-from commlens.analysis.hangs.check import STUCK_AFTER_S, check_job
+from commlens.analysis.hangs.check import STUCK_AFTER_S
 from commlens.analysis.hangs.findings import Check
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
 from commlens.analysis.stats.report import Report, check_key, report_of
-from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError
 from commlens.readers.bench.reader import read_bench
 from commlens.readers.progress import showing_progress
@@ -118,9 +117,7 @@ class Run:
         With `stacks`, it also says where every rank is.
         """
         with showing_progress("Comparing the ranks"):
-            return check_job(
-                for_diagnosis(self._tables, self._workers), stuck_after_s, stacks=stacks
-            )
+            return self._whole.check(stuck_after_s, stacks=stacks)
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,8 +12,10 @@ import polars as pl
 
 from commlens.analysis.arrays import Integers
 from commlens.analysis.causes.explanation import explain
-from commlens.analysis.hangs.check import check_job
-from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.hangs.check import STUCK_AFTER_S, check_job
+from commlens.analysis.hangs.findings import Check, Finding
+from commlens.analysis.hangs.job import Job
+from commlens.analysis.hangs.logs import check_log
 from commlens.analysis.ops.all_to_all import parts_of
 from commlens.analysis.ops.calls import RunArrays, arrays_of
 from commlens.analysis.steps.boundaries import find_boundaries
@@ -26,8 +29,16 @@ from commlens.analysis.whatif.sampling import Sample, choose_sample, span_bounds
 from commlens.analysis.whatif.step_stats import WorkTable, step_stats_of, tabulate
 from commlens.analysis.whatif.verdict import Model
 from commlens.analysis.windows.cutting import Windows
-from commlens.analysis.windows.digest import CallSignatures, Digest, Digests, digest_of, signs_of
+from commlens.analysis.windows.digest import (
+    CallSignatures,
+    Digest,
+    Digests,
+    digest_of,
+    for_diagnosis,
+    signs_of,
+)
 from commlens.analysis.windows.summary import Summary, merge, summarise
+from commlens.errors import InputError
 from commlens.record.layout import Pause
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND
@@ -46,41 +57,85 @@ class _Shared(NamedTuple):
     arrays: RunArrays
     steps: RunSteps
     paused: bool  # some rank disabled its recording for a while
-    signs: CallSignatures | None = None
+    signs: CallSignatures | None = None  # if the run has several windows
+    tables: Tables | None = None  # if it has one, whose timeline then serves `check` too
 
 
 class Pipeline:
     def __init__(
         self, tables: Tables, workers: Workers | None = None, window_events: int | None = None
     ) -> None:
-        tables.require_events()
-        self.tables = tables
-        self._workers = workers = workers or Threads()
+        self.tables, self._window_events = tables, window_events
+        self._given_workers = workers or Threads()
         self._paused = any(process.pause is not Pause.NEVER for process in tables.processes)
         self.parts = parts_of(tables)
         self.arrays = arrays_of(tables, self.parts)
+
+    @functools.cached_property
+    def steps(self) -> RunSteps:
+        tables = self.tables
         marks = find_boundaries(tables)
         counts = np.array([each.events for each in tables.store.index])
         marking = np.isin(np.arange(len(counts)), marks.process_index if marks else ())
         lead = int(((counts > 0) * (1 + marking)).argmax())
         highs = (np.arange(len(counts)) == lead) * NO_BOUND
         shared = self.arrays, marks, tables.ranges(slice(lead, lead + 1))
-        [self.steps] = workers.map(find_steps, shared, [tables.store.excerpt(0 * highs, highs)])
-        steps = float(self.steps.count * self.steps.found)
+        [steps] = self._given_workers.map(
+            find_steps, shared, [tables.store.excerpt(0 * highs, highs)]
+        )
+        return steps
+
+    @functools.cached_property
+    def windows(self) -> Windows:
+        tables = self.tables
+        tables.require_events()
+        steps, lead = float(self.steps.count * self.steps.found), self.steps.lead_process
         if self.steps.source == "inferred":
-            steps *= 1 + tables.processes[lead].dropped / counts[lead]
-        self.windows = Windows(tables, self.arrays, steps, workers, window_events)
-        if isinstance(workers, Threads):
-            self._workers = workers.for_windows(self.windows.events_in_each)
+            steps *= 1 + tables.processes[lead].dropped / tables.store.index[lead].events
+        return Windows(tables, self.arrays, steps, self._given_workers, self._window_events)
+
+    @functools.cached_property
+    def _workers(self) -> Workers:
+        """Those for the windows, of which only a few fit in memory at a time."""
+        workers, events = self._given_workers, self.windows.events_in_each
+        return workers.for_windows(events) if isinstance(workers, Threads) else workers
 
     def of_steps(self, steps: range | None, last: int | None) -> "Pipeline":
         """The same, of only some steps."""
         chosen = copy.copy(self)
-        chosen.steps = self.steps.choose(steps, last)
+        chosen.windows, chosen.steps = self.windows, self.steps.choose(steps, last)
         return chosen
 
     def timeline(self, window: int = 0) -> Timeline:
         return Timeline(self.arrays, self.steps, self.windows[window])
+
+    def diagnosed(self) -> Timeline:
+        """The timeline that `check` needs: of a short run all ops, and of a long one a digest."""
+        return self._of_digest(
+            for_diagnosis(self.tables, self.arrays, self.parts, self._given_workers)
+        )
+
+    def _of_digest(self, digest: Tables) -> Timeline:
+        window = Windows(digest, self.arrays, 0, InTurn(), NO_BOUND)[0]
+        return Timeline(self.arrays, self.steps, dataclasses.replace(window, is_whole=False))
+
+    def check(
+        self,
+        stuck_after_s: float = STUCK_AFTER_S,
+        *,
+        stacks: bool = False,
+        timeline: Timeline | None = None,
+    ) -> Check:
+        """Finds hangs, mismatches and dead ranks. With `stacks`, it says where every rank is.
+
+        A caller that already has a `timeline` of the whole run, or `diagnosed()`, passes it.
+        """
+        if not 0 < stuck_after_s < float("inf"):
+            raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
+        if self.tables.log:
+            return check_log(self.tables.log, self.tables.warnings, stuck_after_s)
+        job = Job(self.tables, timeline or self.diagnosed())
+        return check_job(job, stuck_after_s, stacks=stacks)
 
     def judge(self, timeline: Timeline) -> Verdict:
         """The model's verdict alone, from a timeline of the whole run."""
@@ -96,14 +151,20 @@ class Pipeline:
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables
         signs = None if len(self.windows) == 1 else signs_of(tables, self.parts, self.arrays)
-        shared = _Shared(self.arrays, self.steps, self._paused, signs)
+        shared = _Shared(self.arrays, self.steps, self._paused, signs, None if signs else tables)
+        # Work that follows the windows gets the memory that they have freed, if it is on a thread.
+        local = self._workers if isinstance(self._workers, InTurn) else Threads()
+        workers = self._workers if signs else local
+        findings: tuple[Finding, ...] = ()
         digests, steps, graphs = Digests(tables, self.arrays, self._workers), [], []
 
         def summaries() -> Iterator[Summary]:
-            for summary, digest, graph in self._workers.map(_analyse, shared, self.windows):
+            nonlocal findings
+            for summary, digest, graph, found in workers.map(_analyse, shared, self.windows):
                 tick(1)
                 steps.append(summary.sums["steps"].keys["step"])
                 graphs.extend(graph)
+                findings += found
                 if digest is not None:
                     digests.add(digest)
                 yield summary
@@ -123,11 +184,9 @@ class Pipeline:
             )
             graphs += self._workers.map(_graph_of_span, (shared, table.process_indices), spans)
             tables = digests.excerpt(with_newest=False)
-        findings = check_job(tables).findings
-        if findings and len(self.windows) > 1:
-            findings = check_job(digests.excerpt(with_newest=True)).findings
-        # On a thread if the windows were, it gets the memory that they have freed.
-        local = self._workers if isinstance(self._workers, InTurn) else Threads()
+            if self.check(timeline=self._of_digest(tables)).findings:
+                newest = self._of_digest(digests.excerpt(with_newest=True))
+                findings = self.check(timeline=newest).findings
         [verdict] = local.map(self._verdict, table, [graphs])
         return Outcome(summary, verdict, tables, steps, findings)
 
@@ -162,9 +221,12 @@ class Pipeline:
         )
 
 
-def _analyse(shared: _Shared, window: Window) -> tuple[Summary, Digest | None, list[Graph]]:
-    """A window that is the whole run has its graph, and any other its digest."""
+def _analyse(
+    shared: _Shared, window: Window
+) -> tuple[Summary, Digest | None, list[Graph], tuple[Finding, ...]]:
+    """A window that is the whole run has its graph and findings, and any other its digest."""
     timeline = Timeline(shared.arrays, shared.steps, window)
+    findings = check_job(Job(shared.tables, timeline)).findings if shared.tables else ()
     actions = actions_of(timeline, shared.steps)
     stats = step_stats_of(timeline, actions)
     graphs = []
@@ -176,7 +238,7 @@ def _analyse(shared: _Shared, window: Window) -> tuple[Summary, Digest | None, l
     digest = shared.signs and digest_of(
         timeline.ops.events, timeline.ops.matches, timeline.ops.own, shared.signs
     )
-    return summary, digest, graphs
+    return summary, digest, graphs, findings
 
 
 def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[Graph]:

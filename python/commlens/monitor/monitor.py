@@ -13,10 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from commlens.analysis.hangs.check import check_job
 from commlens.analysis.hangs.findings import Check, Finding
+from commlens.analysis.pipeline import Pipeline
 from commlens.analysis.steps.pace import SlowerFrom
-from commlens.analysis.windows.digest import for_diagnosis
 from commlens.errors import InputError, warn
 from commlens.monitor.alerts import AlertDeduplicator, Item, SlowerStep
 from commlens.monitor.follower import Follower
@@ -25,7 +24,6 @@ from commlens.monitor.pace import Pace
 from commlens.monitor.status import LEAST_JUDGED, RECENT_STEPS, LiveStatus, status_of
 from commlens.readers.records.file import Newest
 from commlens.readers.records.reader import share_of
-from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
 SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would mend
@@ -211,20 +209,22 @@ class _Attempt:
         settled = now == self._checked and not is_still and not self._has_waits
         if urgent or (self._checking.is_due and not settled):
             with self._checking.doing(least_pause_s=min(still_s, stuck_after_s) / 8):
-                tables = for_diagnosis(follower.read(share_of(_CHECKED_EVENTS, len(lives))))
-                self._diagnosis, self._checked = self._check(tables), now
+                tables = follower.read(share_of(_CHECKED_EVENTS, len(lives)))
+                self._diagnosis, self._checked = self._check(Pipeline(tables)), now
 
     @property
     def _has_waits(self) -> bool:
         findings = self._diagnosis.findings if self._diagnosis else ()
         return self._follower.goes_on and any(each.waited_s for each in findings)
 
-    def _check(self, tables: Tables) -> Check:
-        check = check_job(tables, self._stuck_after_s)
+    def _check(self, analysis: Pipeline) -> Check:
+        timeline = analysis.diagnosed()
+        check = analysis.check(self._stuck_after_s, timeline=timeline)
         is_all = self._stuck_after_s <= SURE_AFTER_S or not self._follower.goes_on
         if is_all or any(map(_is_for_good, check.findings)):
             return check
-        sure = tuple(filter(_is_for_good, check_job(tables, SURE_AFTER_S).findings))
+        early = analysis.check(SURE_AFTER_S, timeline=timeline)
+        sure = tuple(filter(_is_for_good, early.findings))
         said = {each.message for each in sure}
         others = (each for each in check.findings if each.message not in said)
         return dataclasses.replace(check, findings=(*sure, *others))

@@ -8,7 +8,6 @@ import polars as pl
 
 from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import event_table, in_one_window
-from commlens.analysis.hangs.check import check_job
 from commlens.analysis.hangs.findings import Check
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.waits import MAY_BLOCK
@@ -64,8 +63,9 @@ def status_of(
     step_now: int | None = None,
 ) -> LiveStatus:
     """`step_now` numbers steps that are inferred from only the end of a record."""
-    check, analysis = check_job(tables, stuck_after_s), in_one_window(tables)
+    analysis = in_one_window(tables)
     timeline = analysis.timeline()
+    check = analysis.check(stuck_after_s, timeline=timeline)
     lately = analysis.of_steps(None, steps_back) if len(analysis.steps.durations) else analysis
     steps = lately.steps
     step_s = (

@@ -14,7 +14,6 @@ from typing import Any
 
 import msgspec
 
-from commlens.analysis.hangs.check import check_job
 from commlens.analysis.pipeline import Pipeline
 from commlens.errors import InputError
 from commlens.readers.sources import read_tables
@@ -183,7 +182,7 @@ def _judge_late(records: Path) -> _Outcome:
 
 def _judge_stuck(records: Path) -> _Outcome:
     until_s = time.monotonic() + _STUCK_LIMIT_S
-    while not (findings := check_job(read_tables([records], None), _STUCK_AFTER_S).findings):
+    while not (findings := Pipeline(read_tables([records], None)).check(_STUCK_AFTER_S).findings):
         if time.monotonic() > until_s:
             return False, "rank 1 was stuck, and check finds nothing"
         time.sleep(_STUCK_AFTER_S / 2)

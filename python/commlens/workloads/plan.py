@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from commlens.analysis.event_table import EventTables, event_table, in_one_window
-from commlens.analysis.hangs.check import check_job
-from commlens.analysis.windows.digest import WHOLE_EVENTS, for_diagnosis
+from commlens.analysis.pipeline import Pipeline
+from commlens.analysis.windows.digest import WHOLE_EVENTS
 from commlens.errors import InputError
 from commlens.tables.groups import DEFAULT, WORLD
 from commlens.tables.job import Tables
@@ -119,7 +119,7 @@ def _refuse_size(events: int) -> None:
 def _refuse_faults(tables: Tables, events: pl.DataFrame) -> None:
     blocked = pl.col("blocked_start").is_not_null() | ~IS_MESSAGE
     unfinished = events.filter(pl.col("status") != "ok", blocked)
-    for finding in check_job(for_diagnosis(tables)).findings:
+    for finding in Pipeline(tables).check().findings:
         about = events.filter(
             pl.col("group") == pl.lit(finding.group), pl.col("seq") >= (finding.seq or 0)
         )

@@ -12,15 +12,12 @@ from commlens.analysis.hangs.causes import Cause, Causes
 from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, RankStack
 from commlens.analysis.hangs.hosts import about_records, across_hosts, faulty_hosts
 from commlens.analysis.hangs.job import Job, Row
-from commlens.analysis.hangs.logs import check_log
 from commlens.analysis.hangs.mismatches import find_mismatches
 from commlens.analysis.hangs.order_mismatches import find_order_mismatches
 from commlens.analysis.hangs.set_up import with_set_up
 from commlens.analysis.hangs.stacks import about_sampling, find_whereabouts
 from commlens.analysis.hangs.unmatched import find_unmatched
 from commlens.analysis.hangs.waits import Wait, find_waits
-from commlens.errors import InputError
-from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
 
@@ -29,15 +26,9 @@ _MAX_FINDINGS = 100
 _ORDER = ("mismatch", "dead", "failed", "deadlock", "stalled", "missing")
 
 
-def check_job(
-    tables: Tables, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False
-) -> Check:
+def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False) -> Check:
     """With `stacks`, it also says where every rank is."""
-    if not stuck_after_s > 0 or stuck_after_s == float("inf"):
-        raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
-    if tables.log:
-        return check_log(tables.log, tables.warnings, stuck_after_s)
-    job = Job(tables)
+    tables = job.tables
     mismatches = find_mismatches(job)
     reorderings = list(find_order_mismatches(job))
     waits = find_waits(job, stuck_after_s)
@@ -132,12 +123,11 @@ def _stuck(job: Job, idle_s: float | None, stuck_after_s: float) -> Iterator[Fin
         )
 
 
-def _about_op(job: Job, row: Row | None, *, infer: bool = True) -> dict[str, Any]:
+def _about_op(job: Job, row: Row | None) -> dict[str, Any]:
     if row is None:
         return {}
     names = ("op", "group", "seq", "site", "user_site", "region")
-    step = job.step_of(row) if infer or job.has_step_marks else None
-    return {name: getattr(row, name) for name in names} | {"step": step}
+    return {name: getattr(row, name) for name in names} | {"step": job.step_of(row)}
 
 
 def _last_places(job: Job, ranks: Iterable[int]) -> tuple[Place, ...]:
@@ -182,9 +172,6 @@ def _finding(
         blockers = {rank for pending in pending_ops for rank in pending.blocked_on}
         return dataclasses.replace(place, waits_for=tuple(sorted(blockers)))
 
-    about = _about_op(job, cause.row)
-    if cause.desync and not job.has_step_marks:
-        about["step"] = cause.desync.step
     lives = {job.state(rank) for rank in cause.ranks}
     ages_s = [waits[rank].age_s for rank in held]
     sides = cause.mismatch.sides if cause.mismatch else {}
@@ -195,7 +182,7 @@ def _finding(
         field=cause.mismatch.field if cause.mismatch else "network" if cause.between else None,
         waiting=tuple(sorted(waiting)),
         suspected=cause.suspected,
-        **about,
+        **_about_op(job, cause.row),
         state=lives.pop() if len(lives) == 1 else None,
         waited_s=max((age_s for age_s in ages_s if age_s is not None), default=None),
         sides=tuple(
@@ -235,7 +222,7 @@ def _places(job: Job, events: Iterable[tuple[Row, float | None]]) -> tuple[Place
                     name: getattr(row, name)
                     for name in ("peer", "purpose", "module", "thread", "where")
                 },
-                **_about_op(job, row, infer=False),
+                **_about_op(job, row),
             )
         )
     return tuple(places)

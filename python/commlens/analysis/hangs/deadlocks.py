@@ -86,8 +86,7 @@ def find_desync_in_cycle(
         else:  # in its first round; rank 0 is likelier to have made a call of its own
             slipped = now > 1 and not rounds and at_fault != [0] and opens_round(history, looped)
         if slipped:
-            counts, step = (now, now + 1), job.step_of(sides[short][0])
-            return Desync("count", sides[short], sides[long], at_fault, counts, usual, step=step)
+            return Desync("count", sides[short], sides[long], at_fault, (now, now + 1), usual)
     return None
 
 

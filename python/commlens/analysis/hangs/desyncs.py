@@ -30,7 +30,6 @@ class Desync:
     left_out: int | None = None  # ops, where later ones show that
     new_side: list[Row] | None = None  # if one side's call had never been made before
     ran_forward: bool = False  # the short side had, since its last backward pass
-    step: int | None = None
     agreed: Row | None = None  # the op before
 
 
@@ -104,7 +103,6 @@ class _Comparison:
             left_out=left_out,
             new_side=new_side,
             ran_forward=self._ran_forward(short, at),
-            step=self._step(sides[short][0], count),
             agreed=self._row(short, at - 1) if at else None,
         )
 
@@ -124,18 +122,6 @@ class _Comparison:
 
     def _row(self, side: int, at: int) -> Row:
         return self._job.rows(self._job.events[[int(self._pair[side].indexes[at])]])[0]
-
-    def _step(self, row: Row, count: Count) -> int | None:
-        """Where steps are only inferred, none is shorter than a round of the loop."""
-        job, step = self._job, self._job.step_of(row)
-        if (
-            job.has_step_marks
-            or not count.usual
-            or self._pair[0].first_seq > 1
-            or not job.tables.stacks
-        ):
-            return step
-        return count.rounds if step is None else min(step, count.rounds)
 
     def _ran_forward(self, side: int, at: int) -> bool:
         """By what came before the op, since one that has failed has lost its count."""

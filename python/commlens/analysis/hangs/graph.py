@@ -10,7 +10,7 @@ from functools import cached_property
 
 import polars as pl
 
-from commlens.analysis.hangs.job import Job, Row, actor_of
+from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.waits import Wait
 from commlens.tables.process import ProcessState
 
@@ -146,8 +146,10 @@ class Graph:
         for pending in self.pending_ops:
             for rank in pending.absent:
                 if rank in self.pending_op_of:
-                    owing = last_threads.get((pending.row.sequence_key, rank), pending.row.thread)
-                    if actor_of(owing) != actor_of(self._waits[rank].row.thread):
+                    owing = last_threads.get(
+                        (pending.row.sequence_key, rank), pending.row.actor_thread
+                    )
+                    if owing != self._waits[rank].row.actor_thread:
                         pending.on_other_thread.add(rank)
 
     def _read_sequences(self, rows: list[Row]) -> None:
@@ -167,7 +169,7 @@ class Graph:
         same = job.events.join(wanted, on=["sequence_key", "seq"], how="semi", nulls_equal=True)
         # Nobody saw an untimed op end, except in a dump.
         launched = (pl.col("timing") == "launch") & pl.col("seq").is_not_null()
-        same = same.filter((pl.col("status") != "ok") | (launched & ~pl.col("dumped")))
+        same = same.filter((pl.col("status") != "ok") | (launched & pl.col("times_exact")))
         self._unfinished = {
             (row.sequence_key, row.seq, row.rank): row
             for row in job.rows(same.sort("index").reverse())

@@ -1,37 +1,39 @@
-"""A job's events and processes, laid out for the questions that a diagnosis asks."""
+"""A job's ops and processes, laid out for the questions that a diagnosis asks.
+
+Matching, clocks and steps are the timeline's, so `check` and `report` agree on all three.
+"""
 
 import dataclasses
 import itertools
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
-from commlens.analysis.hangs.step_numbers import StepNumbers
-from commlens.analysis.ops.clocks import offsets_by_ends
-from commlens.analysis.ops.sequence_keys import COLLECTIVE_SEQUENCE_KEY, SEQUENCE_KEY, with_source
+from commlens.analysis.ops.calls import MAIN_THREAD, THREAD
+from commlens.analysis.timeline.building import Timeline
+from commlens.record.column import Column
 from commlens.record.layout import Pause
 from commlens.record.samples import Samples
 from commlens.record.stacks import Stack
 from commlens.tables.job import Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
-from commlens.tables.process import Process, ProcessState
+from commlens.tables.process import ProcessState
+from commlens.tables.store import frame_of_launches
 
 # How far apart two instants must be for their order to be known.
 _ONE_CLOCK_S = 0.025  # a busy host takes about this long to deliver a signal to all its ranks
-_ALIGNED_S = 0.25
-
-MAIN_THREAD = "MainThread"
+_ALIGNED_S = 0.25  # between hosts, where a lost connection also takes a while to be noticed
 
 _LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing", "future_taken"]
 _LAUNCH_FIELDS += ["launch_ns", "start_ns", "end_ns", "blocked_start_ns", "dispatching"]
 
 
 class Row(NamedTuple):
-    """An event."""
+    """One rank's part in one op."""
 
     rank: int
     number: int
@@ -52,14 +54,15 @@ class Row(NamedTuple):
     region: str | None
     process: int
     size_bytes: int | None
-    step: int | None
     error: str | None
     device: str | None
     launch_ns: int
     start_ns: int | None
     end_ns: int | None
     status: str
-    sequence_key: int
+    sequence_key: int  # the same for ops that are numbered together
+    position: int  # in `Job.events`, and in the timeline's `ops`
+    actor_thread: str  # by `THREAD`
 
     @property
     def is_message(self) -> bool:
@@ -79,12 +82,8 @@ class Row(NamedTuple):
         return is_timeout(self.error)
 
 
-def actor_of(thread: str | None) -> str:
-    """The thread that an op counts for. torch's own threads work for the main one."""
-    return MAIN_THREAD if not thread or thread.startswith("pt_") else thread
-
-
 def is_timeout(error: str | None) -> bool:
+    """Whether an error says that the op was given up on, in Gloo's words or in NCCL's."""
     return any(word in (error or "").lower() for word in ("timed out", "timeout"))
 
 
@@ -102,39 +101,49 @@ def keys_of_calls(tables: Tables) -> pl.DataFrame:
     )
 
 
-class Job:
-    """`events` has a few columns of every event, and `rows` gives more of some."""
+class _ClockReading(NamedTuple):
+    local_ns: int
+    aligned_s: float  # the same instant, on the timeline's clock
+    error_s: float
 
-    def __init__(self, tables: Tables) -> None:
-        self.tables = tables
+
+class Job:
+    """One attempt of a job, as a diagnosis reads it.
+
+    `events` has a few columns of each of the timeline's ops, and `rows` gives more of some.
+    """
+
+    def __init__(self, tables: Tables, timeline: Timeline) -> None:
+        self.ops = ops = timeline.ops
+        launches = frame_of_launches(ops.events.launches)
+        left_out = tables.event_count - len(launches)
+        self.tables = tables = tables.with_events(launches, left_out=left_out)
         calls = tables.calls.select(
             "rank",
             "async_op",
-            "peer",
-            "tag",
+            "times_exact",
             message=IS_MESSAGE,
             sends=pl.col("op") == "send",
             together=ENDS_TOGETHER,
-            dumped=pl.col("origin") == "dump",
             on_host=pl.col("device").eq_missing("cpu"),
             group=pl.col("group_id").hash(),
+            # A rank can only be called absent from an op if all of the group number theirs alike.
             aligned=(pl.col("seq_aligned") & pl.col("group_id").is_not_null())
             .all()
             .over("group_id"),
-            sequence_key=SEQUENCE_KEY,
         )
-        launches = tables.launches
-        events = launches.select(_LAUNCH_FIELDS).hstack(calls[launches["call"]])
-        events = events.with_row_index("index")
-        if launches["source"].is_null().all():
-            self.events = events
-        else:
-            source = pl.lit(launches["source"])
-            sequence_key = pl.when(source.is_null()).then("sequence_key")
-            self.events = events.with_columns(
-                peer=pl.coalesce("peer", source),
-                sequence_key=sequence_key.otherwise(with_source(pl.col("sequence_key"), source)),
+        self.threads = tables.calls.select(THREAD).to_series()  # by call
+        peer = pl.Series(ops.events.peer)
+        self.events = (
+            launches.select(_LAUNCH_FIELDS)
+            .hstack(calls[launches["call"]])
+            .with_row_index("index")
+            .with_columns(
+                peer=pl.when(peer >= 0).then(peer),
+                sequence_key=pl.Series(ops.numbering.sequences.ids, dtype=pl.Int64),
+                operation=ops.numbering.operations.ids,
             )
+        )
 
         # A process can have another rank in a later world.
         newest = self.events.filter(pl.col("process").ne_missing(pl.col("process").shift(-1)))
@@ -149,31 +158,28 @@ class Job:
 
     def rows(self, events: pl.DataFrame) -> list[Row]:
         """Takes some of `events`, whose `status` may have been corrected."""
-        names = (name.removeprefix("size_") for name in Row._fields[:-2])
-        more = self.tables.events(names, events["index"])
-        return list(
-            map(Row._make, more.hstack(events.select("status", "sequence_key")).iter_rows())
+        names = (name.removeprefix("size_") for name in Row._fields[:-4])
+        own = events.select(
+            "status", "sequence_key", "index", actor_thread=self.threads.gather(events["call"])
         )
+        return list(map(Row._make, self.tables.events(names, own["index"]).hstack(own).iter_rows()))
 
     @cached_property
     def last_rows(self) -> dict[int, Row]:
+        """The op that each rank launched last."""
         return {row.rank: row for row in self.rows(self.events[self._newest])}
 
     @cached_property
     def counts(self) -> pl.DataFrame:
         """The `count` of ops that a `rank` has launched in a `sequence_key`."""
-        null = pl.lit(None, pl.Int64)
-        group = pl.col("group_id").hash()
-        reached = self.tables.reached.with_columns(tag=null, peer=null, message=False, sends=False)
-        reached = reached.with_columns(group=group, sequence_key=COLLECTIVE_SEQUENCE_KEY)
         names = ["sequence_key", "rank", "message", "sends", "peer", "group", "seq"]
+        parts = [self.events.select("aligned", *names).filter("aligned").drop("aligned")]
+        if len(reached := self.tables.reached):
+            groups = parts[0].filter(~pl.col("message")).drop("rank", "seq").unique("group")
+            reached = reached.with_columns(group=pl.col("group_id").hash())
+            parts.append(reached.join(groups, on="group").select(names))
         return (
-            pl.concat(
-                [
-                    self.events.select("aligned", *names).filter("aligned").drop("aligned"),
-                    reached.select(names),
-                ]
-            )
+            pl.concat(parts)
             .group_by("sequence_key", "rank")
             .agg(pl.col("message", "sends", "peer", "group").first(), count=pl.col("seq").max())
         )
@@ -190,18 +196,19 @@ class Job:
 
     @property
     def has_step_marks(self) -> bool:
-        return self._steps.marks is not None
+        return self.ops.steps.is_marked
 
     def step_of(self, row: Row) -> int | None:
-        return (
-            row.step
-            if row.step is not None
-            else self._steps.at(self._process_indices[row.process], row.launch_ns)
-        )
+        """The step that the report has an op in, unless that number is only a guess.
 
-    @cached_property
-    def _steps(self) -> StepNumbers:
-        return StepNumbers(self.tables)
+        Inferred steps are counted from a record's first event, so that must be the job's first.
+        """
+        steps = self.ops.steps
+        counted = steps.found and steps.sure and not self.tables.dropped
+        if not (steps.is_marked or (counted and self.tables.stacks)):
+            return None
+        step = int(self.ops.step[row.position])
+        return step if step >= 0 else None
 
     @cached_property
     def _process_indices(self) -> dict[int, int]:
@@ -256,23 +263,20 @@ class Job:
         """By sequence_key and rank, the thread that launched the latest op."""
         events = self.events.filter(pl.col("sequence_key").is_in(list(sequence_keys)))
         last = events.unique(["sequence_key", "rank"], keep="last")
-        threads = self.tables.calls["thread"].gather(last["call"])
+        threads = self.threads.gather(last["call"])
         return dict(zip(last.select("sequence_key", "rank").rows(), threads, strict=True))
 
     def is_in_background(self, row: Row) -> bool:
         """Whether its thread runs beside a main thread that launches at least as many ops."""
-        if (actor := actor_of(row.thread)) == MAIN_THREAD:
+        thread = row.actor_thread
+        if thread == MAIN_THREAD:
             return False
-        ops = self._ops_by_actor
-        return ops[row.rank, MAIN_THREAD] >= ops[row.rank, actor]
+        return self._ops_by_thread[row.rank, MAIN_THREAD] >= self._ops_by_thread[row.rank, thread]
 
     @cached_property
-    def _ops_by_actor(self) -> Counter[tuple[int, str]]:
-        threads = self.tables.calls["thread"].gather(self.events["call"])
-        counts: Counter[tuple[int, str]] = Counter()
-        for rank, thread, count in self.events.group_by("rank", thread=threads).len().rows():
-            counts[rank, actor_of(thread)] += count
-        return counts
+    def _ops_by_thread(self) -> Counter[tuple[int, str]]:
+        counts = self.events.group_by("rank", thread=self.threads.gather(self.events["call"])).len()
+        return Counter({(rank, thread): count for rank, thread, count in counts.rows()})
 
     def members(self, row: Row) -> list[int]:
         """Of the op's group, as far as they are known."""
@@ -293,8 +297,8 @@ class Job:
 
     def time_s(self, rank: int, local_ns: int) -> float:
         """On one clock for all ranks, to within `slack_s`."""
-        process = self.processes[rank]
-        return self._wall_s(process, local_ns) - self._offsets_s.get(process.clock, 0)
+        origin_ns, origin_s, _ = self._clocks[self.processes[rank].clock]
+        return origin_s + (local_ns - origin_ns) / 1e9
 
     def end_s(self, rank: int) -> float:
         return self.time_s(rank, self.processes[rank].seen_ns or 0)
@@ -306,7 +310,7 @@ class Job:
         clocks = {each.clock for each in both}
         if len(clocks) == 1:
             return lag_s + _ONE_CLOCK_S
-        return lag_s + (_ALIGNED_S if clocks <= self._offsets_s.keys() else math.inf)
+        return lag_s + max(_ALIGNED_S, sum(self._clocks[clock].error_s for clock in clocks))
 
     def hosts_of(self, ranks: Iterable[int]) -> list[str]:
         return sorted({self.processes[r].host for r in ranks if r in self.processes} - {""})
@@ -324,35 +328,24 @@ class Job:
         on_them = sum(len(self.ranks_by_host[host]) for host in hosts)
         return hosts if on_them == len(ranks) < len(self.processes) else []
 
-    def _wall_s(self, process: Process, local_ns: int) -> float:
-        return (local_ns + self._wall_offsets_ns[process.clock]) / 1e9
-
     @cached_property
-    def _wall_offsets_ns(self) -> dict[str, int]:
-        """Less a common origin, which a float couldn't hold to the microsecond."""
-        processes = self.tables.processes
-        origin_ns = processes[0].unix_offset_ns
-        return {process.clock: process.unix_offset_ns - origin_ns for process in processes}
+    def _clocks(self) -> dict[str, _ClockReading]:
+        """Each clock at the job's end, which is where a diagnosis compares times.
 
-    @cached_property
-    def _offsets_s(self) -> dict[str, float]:
-        """How far each wall clock is off, by the last collectives that ranks left together."""
-        clocks = list(self._wall_offsets_ns)
-        if len(clocks) == 1:
-            return {}
-        ranks = (process.rank for process in self.tables.processes)
-        clock_of = dict(zip(ranks, self.tables.clocks, strict=True))
-        walls_s = {number: ns / 1e9 for number, ns in enumerate(self._wall_offsets_ns.values())}
-        ends = (
-            self.events.filter("aligned", "together", pl.col("end_ns").is_not_null(), status="ok")
-            .filter(pl.col("seq") > pl.col("seq").max().over("sequence_key") - 8)
-            .with_columns(clock=pl.col("process").replace_strict(clock_of, return_dtype=pl.Int64))
-            .select(
-                "clock",
-                match=pl.struct("sequence_key", "seq").hash(),
-                time=pl.col("end_ns") / 1e9
-                + pl.col("clock").replace_strict(walls_s, return_dtype=pl.Float64),
-            )
-        )
-        found = zip(clocks, offsets_by_ends(ends, len(clocks)).tolist(), strict=True)
-        return {clock: offset_s for clock, offset_s in found if not math.isnan(offset_s)}
+        One that no op ties to the others is placed by its host's wall clock.
+        """
+        ops, processes = self.ops, {each.clock: each for each in self.tables.processes}
+        if len(processes) == 1:
+            return {
+                name: _ClockReading(each.seen_ns or 0, 0, 0) for name, each in processes.items()
+            }
+        numbers, last_ns = np.arange(len(processes)), np.zeros(len(processes), np.int64)
+        np.maximum.at(last_ns, ops.clock, ops.events.columns["launch_ns"].values)
+        [aligned_s] = ops.clocks.align(numbers, Column.full(last_ns))
+        errors_s = ops.clocks.errors_s(numbers)
+        base, pairs = errors_s.argmin(), zip(last_ns.tolist(), processes.values(), strict=True)
+        walls_ns = [local_ns + process.unix_offset_ns for local_ns, process in pairs]
+        by_wall_s = aligned_s[base] + np.array([ns - walls_ns[base] for ns in walls_ns]) / 1e9
+        times_s = np.where(np.isfinite(errors_s), aligned_s, by_wall_s)
+        readings = map(_ClockReading, last_ns.tolist(), times_s.tolist(), errors_s.tolist())
+        return dict(zip(processes, readings, strict=True))

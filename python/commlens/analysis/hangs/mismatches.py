@@ -61,7 +61,7 @@ def find_mismatches(job: Job) -> list[Mismatch]:
     calls = _comparable(job.tables)
     events = job.events.filter("aligned", pl.col("seq").is_not_null())
     events = events.select(
-        "index", "sequence_key", "seq", "call", "rank", "status", "message", "sends"
+        "index", "operation", "sequence_key", "seq", "call", "rank", "message", "sends"
     )
     found = [
         *_of_collectives(job, events.filter(~pl.col("message")), calls),
@@ -117,7 +117,7 @@ def _comparable(tables: Tables) -> pl.DataFrame:
         "reduce_op",
         "root",
         "bytes",
-        "backend",
+        "exact_recv_size",
         dtype=pl.when(sized).then("dtype"),
         shapes=pl.when(sized).then(shapes),
         uneven=uneven.fill_null(True),
@@ -151,11 +151,11 @@ def _of_collectives(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iter
     signs = calls.select(pl.struct(_COMPARED).hash()).to_series()
     events = events.with_columns(sign=signs.gather(events["call"]))
     suspects = (
-        events.group_by("sequence_key", "seq")
+        events.group_by("operation")
         .agg(low=pl.col("sign").min(), high=pl.col("sign").max())
         .filter(pl.col("low") != pl.col("high"))
     )
-    some = events.join(suspects, on=["sequence_key", "seq"], how="semi")
+    some = events.join(suspects, on="operation", how="semi")
     some = some.hstack(calls.select(_COMPARED)[some["call"]])
     differing = pl.coalesce(
         pl.when(pl.col(name).drop_nulls().n_unique() > 1).then(pl.lit(name)) for name in _COMPARED
@@ -231,7 +231,7 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
     """What one rank sends to another must be what that one expects."""
     events = events.filter(calls["op"].eq("all_to_all").gather(events["call"]))
     uneven = events.filter(calls["uneven"].gather(events["call"]))
-    events = events.join(uneven, on=["sequence_key", "seq"], how="semi")
+    events = events.join(uneven, on="operation", how="semi")
     if events.is_empty():
         return
     parts = parts_of(job.tables, pl.col("call").is_in(events["call"].unique().implode()))
@@ -276,9 +276,11 @@ def _compare_parts(job: Job, members: pl.DataFrame, parts: pl.DataFrame) -> Mism
 
 def _of_messages(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[Mismatch]:
     """Gloo and MPI let a recv have room to spare."""
-    events = events.hstack(calls.select("bytes", "dtype", "backend", "layout")[events["call"]])
-    pairs = events.filter("sends").join(events.filter(~pl.col("sends")), on=["sequence_key", "seq"])
-    exact = pl.col("backend").str.starts_with("nccl") & (pl.col("bytes") != pl.col("bytes_right"))
+    events = events.hstack(
+        calls.select("bytes", "dtype", "exact_recv_size", "layout")[events["call"]]
+    )
+    pairs = events.filter("sends").join(events.filter(~pl.col("sends")), on="operation")
+    exact = pl.col("exact_recv_size") & (pl.col("bytes") != pl.col("bytes_right"))
     misfit = (pl.col("bytes") > pl.col("bytes_right")) | exact
     field = pl.when(pl.col("dtype") != pl.col("dtype_right")).then(pl.lit("dtype"))
     crossed = (pl.col("bytes") == pl.col("bytes_right")) & (

@@ -9,12 +9,13 @@ import polars as pl
 from commlens.analysis.hangs import alignment
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.sequences import Sequence, sequences_of
+from commlens.analysis.ops.calls import THREAD
 
 _EXAMINED = 16  # pairs of calls
 # An op with a root is often called from one line there and from another elsewhere, as is a barrier.
 _SYMMETRIC = pl.col("op").is_in(["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
-# Pools' threads take any task, and torch's own work for the main one.
-_THREAD = pl.col("thread").str.replace(r"^pt_.*", "MainThread").str.replace(r"_\d+$", "")
+# The threads of a pool take any task, so they count as one.
+_POOL = THREAD.str.replace(r"_\d+$", "")
 
 
 class OrderMismatch(NamedTuple):
@@ -27,7 +28,7 @@ def find_order_mismatches(job: Job) -> Iterator[OrderMismatch]:
     """The first in each group."""
     if not job.tables.stacks:
         return
-    calls = job.tables.calls.with_columns(job.call_keys["key"], thread=_THREAD)
+    calls = job.tables.calls.with_columns(job.call_keys["key"], thread=_POOL)
     events = job.events.filter("aligned", ~pl.col("message"), pl.col("seq").is_not_null())
     events = events.select("index", "sequence_key", "seq", "rank", "call")
     threads = list(_of_threads(job, events, calls))

@@ -171,7 +171,7 @@ def _slipped(job: Job, desync: Desync) -> str:
         told = f"{short} left out {ops}, {counted}, which {long} ran, and went on to {next_call}"
     if desync.agreed is None:
         return told
-    step = job.step_of(desync.agreed) if job.has_step_marks else desync.step if fewer else None
+    step = job.step_of(desync.agreed)
     during = "" if step is None else f"in step {step}, "
     agreed = desync.agreed
     return f"{told}. They last agreed {during}at collective #{agreed.seq} on {agreed.group}"

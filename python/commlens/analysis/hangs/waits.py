@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from commlens.analysis.hangs.job import MAIN_THREAD, Job, Row, actor_of
+from commlens.analysis.hangs.job import Job, Row
+from commlens.analysis.ops.calls import MAIN_THREAD
 from commlens.analysis.timeline.waits import SEEN_BLOCKING
 from commlens.tables.process import ProcessState
 
@@ -39,9 +40,8 @@ def find_waits(job: Job, stuck_after_s: float, *, idle_too: bool = False) -> dic
     if events.is_empty():
         return {}
     events = events.join(_rank_figures(job), on="process").filter(rank=pl.col("newest_rank"))
-    threads = job.tables.calls["thread"].gather(events["call"])
-    others = [each for each in threads.unique() if actor_of(each) != MAIN_THREAD]
-    events = events.with_columns(hold=_hold(), aside=threads.is_in(others).fill_null(False))
+    aside = job.threads.gather(events["call"]) != MAIN_THREAD
+    events = events.with_columns(hold=_hold(), aside=aside)
     # Where several threads of a rank wait, the main one's wait is what holds the job up.
     is_sure = pl.col("hold") <= _FUTURE
     events = events.drop_nulls("hold").sort(~is_sure, "aside", "hold", "number")
@@ -94,7 +94,7 @@ def _hold() -> pl.Expr:
     listener = message & on_host & pl.col("overtaken")  # on a thread of its own
     waits_seen = pl.col("async_op").is_not_null() & (on_host | (pl.col("timing") == "device"))
     # A host launches far ahead of its GPU, which may still be busy with earlier work.
-    is_followed = ~on_host & ~pl.col("dumped") & (pl.col("timing") != "launch")
+    is_followed = ~on_host & pl.col("times_exact") & (pl.col("timing") != "launch")
     unreached = is_followed & pl.all_horizontal(pl.col("start_ns", "blocked_start_ns").is_null())
     return (
         pl.when(listener)

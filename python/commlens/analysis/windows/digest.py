@@ -14,14 +14,13 @@ import polars as pl
 from commlens.analysis.arrays import Flags, Groups, Integers
 from commlens.analysis.hangs.job import keys_of_calls
 from commlens.analysis.hangs.mismatches import balances_of, call_signs
-from commlens.analysis.ops.all_to_all import parts_of
-from commlens.analysis.ops.calls import RunArrays, arrays_of
+from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.matching import Matches, match_events
 from commlens.analysis.ops.sequence_keys import with_source
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, Excerpt, frame_of_launches
-from commlens.workers import Threads, Workers
+from commlens.workers import Workers
 
 WHOLE_EVENTS = 400_000  # a run with no more is diagnosed as it is
 _SLICE_EVENTS, _NEWEST_EVENTS, _CONTEXT_EVENTS = 100_000, 150_000, 100_000
@@ -233,12 +232,12 @@ def _digest_slice(shared: tuple[RunArrays, CallSignatures], excerpt: Excerpt) ->
     return digest_of(events, match_events(events), np.ones(len(events), np.bool_), shared[1])
 
 
-def for_diagnosis(tables: Tables, workers: Workers | None = None) -> Tables:
-    """The tables themselves if they are small, and otherwise all that `check_job` needs of them."""
-    if tables.log or tables.event_count <= WHOLE_EVENTS:
+def for_diagnosis(
+    tables: Tables, arrays: RunArrays, parts: pl.DataFrame, workers: Workers
+) -> Tables:
+    """The tables themselves if they are small, and otherwise all that a diagnosis needs of them."""
+    if tables.event_count <= WHOLE_EVENTS:
         return tables
-    parts, workers = parts_of(tables), workers or Threads()
-    arrays = arrays_of(tables, parts)
     digests, shared = Digests(tables, arrays, workers), (arrays, signs_of(tables, parts, arrays))
     for digest in workers.map(_digest_slice, shared, _slices(tables)):
         digests.add(digest)
