@@ -54,3 +54,8 @@ def known_backend(name: str) -> Backend | None:
 def backend_of(name: str) -> Backend:
     """Returns the traits of any backend: those of its row, or else the defaults."""
     return known_backend(name) or Backend(name)
+
+
+def default_backend(*, on_gpu: bool) -> Backend:
+    """Returns the backend that torch itself picks for a GPU, or for the host: the first row."""
+    return next(backend for backend in BACKENDS if backend.on_gpu == on_gpu)

@@ -97,4 +97,4 @@ def test_a_number_that_the_groups_rule_out_is_no_rank(tmp_path, name):
 
 def test_an_op_that_is_not_known_is_kept_and_counted(tmp_path):
     run = load(tmp_path, [dump([entry(0, "shuffle", 1, state="completed")])] * 3)
-    assert len(run.events) == 3 and "can't be told of 3 events: shuffle" in run.warnings[0]
+    assert len(run.events) == 3 and "3 events is not recognised: shuffle" in run.warnings[0]

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from commlens.backends import BACKENDS
+
 
 def _positive(seconds: float) -> float:
     if not 0 < seconds < math.inf:
@@ -59,7 +61,10 @@ Nproc = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, max=1024, help="Start this many ranks on this machine."),
 ]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="gloo, nccl or mpi.")]
+Backend = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help=f"One of {', '.join(each.name for each in BACKENDS)}."),
+]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Read and analyse on this Dask cluster.")
 ]

@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +13,7 @@ import polars as pl
 from commlens.record.fields import Int64
 from commlens.tables.job import Advice
 from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA, frame_of
+from commlens.wording import plural
 
 Shapes = list[list[Int64]]
 Instant = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -57,6 +59,9 @@ _DTYPE_OF: dict[str, str] = {alias: row[0] for row in _DTYPES for alias in (row[
 ITEM_BYTES: dict[str, int] = {row[0]: row[1] for row in _DTYPES}
 UNKNOWN_OP = "unknown"
 UNKNOWN_SPLITS: list[int] = []
+NO_RANK = "it doesn't say which rank it belongs to; put rank-N into its name"
+# A warning lists this many names, and cuts each to this length, since a kernel's can fill a screen.
+LISTED, NAME_CHARACTERS = 3, 80
 # For what commlens itself recorded, be it read from a record or from an export.
 RECORDER_ADVICE = Advice(
     buffer_setting="COMMLENS_BUFFER_MB",
@@ -164,6 +169,13 @@ def runs_of(ranks: Sequence[int]) -> tuple[range, ...]:
         if len(run) == len(ranks) and list(run) == list(ranks):
             return (run,)
     return tuple(range(rank, rank + 1) for rank in ranks)
+
+
+def about_unknown_ops(events: Iterable[EventBuilder]) -> Iterator[str]:
+    """Yields a warning if some events have a name that is of no op that we know."""
+    if unknown := Counter(event.variant for event in events if event.op == UNKNOWN_OP):
+        names = ", ".join(str(name)[:NAME_CHARACTERS] for name, _ in unknown.most_common(LISTED))
+        yield f"The op of {plural(unknown.total(), 'event')} is not recognised: {names}"
 
 
 def frames_of(by_rank: dict[int, list[EventBuilder]]) -> tuple[pl.DataFrame, pl.DataFrame]:

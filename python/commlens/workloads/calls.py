@@ -2,25 +2,22 @@
 
 from typing import Any
 
+from commlens.backends import backend_of
 from commlens.errors import InputError
 from commlens.readers.common import ITEM_BYTES, elements
 from commlens.workloads.script import Call, Shapes
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce", "send", "recv")
 _OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
-_LACKS = {
-    "gloo": ("float8", "uint16", "uint32", "uint64"),
-    "mpi": ("float8", "float16", "bfloat16", "bool"),
-}
 
 
 def call_of(event: dict[str, Any], group: int, members: list[int], backend: str) -> Call:
     """Where the shapes can't be had, flat tensors move the same bytes."""
-    op, size = event["op"], len(members)
+    op, size, traits = event["op"], len(members), backend_of(backend)
     dtype = event["dtype"] if event["dtype"] in ITEM_BYTES else "uint8"
     item_bytes, reduce_op = ITEM_BYTES[dtype], event["reduce_op"] or "sum"
     if backend != event["backend"]:
-        dtype = _OF_SIZE[item_bytes] if dtype.startswith(_LACKS.get(backend, ())) else dtype
+        dtype = _OF_SIZE[item_bytes] if dtype.startswith(traits.missing_dtypes) else dtype
     if reduce_op in ("premul_sum", "unknown") or (
         reduce_op == "avg" and backend != event["backend"]
     ):
@@ -37,12 +34,12 @@ def call_of(event: dict[str, Any], group: int, members: list[int], backend: str)
     if any(extent < 0 for shape in inputs + outputs for extent in shape) or whole < 0:
         raise InputError(f"rank {event['rank']}'s {op} has a negative size")
     if op in _IN_PLACE:
-        several = len(inputs) > 1 and (op != "all_reduce" or backend == "mpi")
+        several = len(inputs) > 1 and (op != "all_reduce" or not traits.coalesces_all_reduce)
         inputs, outputs = flat if several or _count(inputs) != whole else inputs, ()
     elif op in ("all_gather", "reduce_scatter"):
         parts, wholes = (inputs, outputs) if op == "all_gather" else (outputs, inputs)
         listed = len(parts) == 1 and len(wholes) == size and _count(wholes) == whole
-        if listed and len(set(wholes)) > 1 and not backend.startswith("nccl"):
+        if listed and len(set(wholes)) > 1 and not traits.uneven_parts:
             raise InputError(f"it has an uneven {op}, which {backend} can't run")
         if not listed and not (
             len(parts) == len(wholes) == 1 and _count(wholes) == size * _count(parts) == whole

@@ -15,13 +15,13 @@ from typing import Any
 import msgspec
 
 from commlens.analysis.pipeline import Pipeline
+from commlens.backends import BACKENDS, backend_of
 from commlens.errors import InputError
 from commlens.readers.sources import read_tables
 from commlens.tables.checkup import SCHEMA, Checkup, Machine, Trial
 from commlens.wording import ranks_text, time_text
 from commlens.workloads.options import PROBE_DELAY_S, PROBE_LIMIT_S, PROBE_STEPS
 
-BACKENDS = ("gloo", "nccl", "mpi")
 _TIME_SHARE = 0.05  # by which two timings of an op may differ
 _DELAY_SHARE = 0.3  # likewise a delay and its cost, on a machine that may be busy
 _STUCK_AFTER_S, _STUCK_LIMIT_S = 1.0, 20
@@ -58,23 +58,26 @@ def _trials(machine: Machine, named: Sequence[str] | None) -> Iterator[Trial]:
     if "COMMLENS_DISABLE" in machine.environment:
         yield Trial(None, "settings", "skipped", "COMMLENS_DISABLE is set, and is ignored here")
     yield Trial(None, "build", "passed", "the hook is compiled for this torch, and loads")
-    for backend in named or BACKENDS:
+    for backend in named or [each.name for each in BACKENDS]:
         if lack := _lack(machine, backend):
             yield Trial(backend, "all", "failed" if named else "skipped", lack)
             continue
         yield from _try_backend(backend, backend, {})
-        if backend.startswith("nccl"):
+        if backend_of(backend).has_profiler_plugin:
             yield from _try_backend(f"{backend} with the plugin", backend, {"NCCL_PLUGIN": "1"})
 
 
 def _lack(machine: Machine, backend: str) -> str | None:
-    if backend.startswith("nccl") and "nccl" in machine.backends:
+    traits = backend_of(backend)
+    if traits.on_gpu and traits.name in machine.backends:
         if machine.rocm:
             return "commlens times nothing on ROCm"
         return None if machine.gpus else "torch sees no GPU"
     if backend not in machine.backends:
         return "this torch was built without it"
-    return "mpirun is not on PATH" if backend == "mpi" and not shutil.which("mpirun") else None
+    if traits.launcher and not shutil.which(traits.launcher):
+        return f"{traits.launcher} is not on PATH"
+    return None
 
 
 def _try_backend(name: str, backend: str, settings: dict[str, str]) -> Iterator[Trial]:
@@ -114,8 +117,8 @@ def _two_ranks(
     env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "commlens.workloads.probe", backend, str(directory)]
     places = [{"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
-    if backend == "mpi":
-        command, places = ["mpirun", "-n", "2", *command], [{"RANK": ""}]
+    if launcher := backend_of(backend).launcher:
+        command, places = [launcher, "-n", "2", *command], [{"RANK": ""}]
     ranks = []
     with (directory / "log").open("wb") as log:
         try:

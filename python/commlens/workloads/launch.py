@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from commlens.backends import backend_of
 from commlens.capture import settings
 from commlens.errors import InputError
 from commlens.readers import progress
@@ -39,8 +40,8 @@ def run_ranks(
         progress.enabled &= place.rank == 0
         with showing_progress(f"Running on {size:,} ranks"):
             return _run_rank(workload, argument_of(place.rank), place, backend)
-    if backend == "mpi":
-        raise InputError("the mpi backend needs mpirun, and not --nproc")
+    if backend and (launcher := backend_of(backend).launcher):
+        raise InputError(f"the {backend} backend needs {launcher}, and not --nproc")
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once
     context.set_forkserver_preload([workload])
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import commlens
+from commlens.backends import BACKENDS
 from commlens.capture import loader
 
 _SETTINGS = ("COMMLENS_", "NCCL_", "TORCH_NCCL_", "CUDA_", "GLOO_")
@@ -26,7 +27,7 @@ def _about_torch() -> dict[str, Any]:
     import torch.distributed as dist
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    backends = ["gloo", "nccl", "mpi"] if dist.is_available() else []
+    backends = [each.name for each in BACKENDS] if dist.is_available() else []
     backends = [name for name in backends if dist.is_backend_available(name)]
     nccl: Any = torch.cuda.nccl.version() if "nccl" in backends else None
     return {

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 import commlens
+from commlens.backends import backend_of
 from commlens.capture import settings
 from commlens.workloads.options import PROBE_DELAY_S, PROBE_LIMIT_S, PROBE_STEPS, Place
 from commlens.workloads.world import World, all_gather_flat, joined
@@ -94,7 +95,7 @@ def stay_away() -> None:
 def main(backend: str, directory: Path) -> None:
     signal.alarm(PROBE_LIMIT_S)  # in case the doctor is killed
     rank = (settings.launcher_place() or (0,))[0]
-    if backend.startswith("nccl") and torch.cuda.device_count() < 2:
+    if backend_of(backend).on_gpu and torch.cuda.device_count() < 2:
         # Two ranks can share a GPU if NCCL takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"doctor-{rank}", NCCL_IB_DISABLE="1")
     with joined(Place(rank, 2, rank, 2, str(directory / "store")), backend) as world:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from commlens.backends import backend_of, default_backend
 from commlens.capture import controls
 from commlens.errors import InputError, warn
 from commlens.wording import plural, size_text
@@ -38,7 +39,9 @@ class World:
 
     @cached_property
     def _control(self) -> Any:
-        return dist.new_group(backend=None if self.backend == "mpi" else "gloo")
+        if backend_of(self.backend).launcher:  # then there is no store for another backend to use
+            return dist.new_group()
+        return dist.new_group(backend=default_backend(on_gpu=False).name)
 
     def require_memory(self, tensor_bytes: int) -> None:
         if self.device.type == "cpu":
@@ -130,7 +133,7 @@ def unrecorded() -> Iterator[None]:
 @contextlib.contextmanager
 def joined(place: Place, backend: str | None) -> Iterator[World]:
     backend = backend or _default_backend(place)
-    on_gpu = backend.startswith("nccl")
+    on_gpu = backend_of(backend).on_gpu
     if not dist.is_backend_available(backend) or (on_gpu and not torch.cuda.is_available()):
         raise InputError(
             f"the {backend} backend is not available here; choose another with --backend"
@@ -141,7 +144,7 @@ def joined(place: Place, backend: str | None) -> Iterator[World]:
             device := torch.device("cuda", place.local_rank % torch.cuda.device_count())
         )
     options: dict[str, Any] = {}
-    if backend != "mpi":
+    if not backend_of(backend).launcher:
         options = {"init_method": _rendezvous(place), "rank": place.rank, "world_size": place.size}
     dist.init_process_group(backend, **options)
     yield World(place, backend, device)
@@ -150,14 +153,14 @@ def joined(place: Place, backend: str | None) -> Iterator[World]:
 
 def _default_backend(place: Place) -> str:
     if (gpus := torch.cuda.device_count()) >= place.local_size:
-        return "nccl"
+        return default_backend(on_gpu=True).name
     if place.rank == 0:
         warn(
             f"this runs on Gloo and the CPU, and says nothing of NCCL: torch sees "
             f"{plural(gpus, 'GPU')} for {plural(place.local_size, 'rank')}. "
             "Choose a backend with --backend"
         )
-    return "gloo"
+    return default_backend(on_gpu=False).name
 
 
 def _rendezvous(place: Place) -> str:

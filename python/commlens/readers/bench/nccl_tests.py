@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from commlens.errors import InputError
-from commlens.readers.common import op_of
+from commlens.readers.common import dtype_of, op_of
 from commlens.tables.bench import SCHEMA, Bench, Measurement
 from commlens.tables.ops import OPS, bus_factor
 
@@ -17,7 +17,6 @@ _NOISE = re.compile(r"\x1b\[[\d;]*m|(?<![\w.-])[\w.-]+:\d+:\d+ \[\d+\] [^\n]*?NC
 _PROGRAM = re.compile(r"\b([a-z_]{3,20})_perf")
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\b")
 _ROW = re.compile(r"(?<!\S)(\d{1,18})\s+(\d{1,18})\s+([a-z]\w*)\s(.*)")
-_DTYPES = {"float": "float32", "double": "float64", "half": "float16"}
 _LEAST_EXACT = 1.0  # GB/s; below it, the two decimals that are printed say too little
 
 
@@ -52,7 +51,7 @@ def parse_nccl_tests(text: str, file_name: str) -> Bench:
         time_s = statistics.median_low(each.time_s for each in runs)
         results.append(next(each for each in runs if each.time_s == time_s))
     dtype = programs[0].rows[0].get("type", "float")
-    return Bench(SCHEMA, "nccl", sizes[0], _DTYPES.get(dtype, dtype), tuple(results))
+    return Bench(SCHEMA, "nccl", sizes[0], dtype_of([dtype]) or dtype, tuple(results))
 
 
 def _programs(text: str) -> list[_Program]:

@@ -3,13 +3,14 @@
 import functools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
+from commlens.backends import known_backend
 from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
 from commlens.readers.attempts import choose_attempt
@@ -20,12 +21,11 @@ from commlens.readers.protocol import Request
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS
 from commlens.record.stacks import Frame, Stack, library_in, stack_of
-from commlens.tables.groups import label_of
+from commlens.tables.groups import DEFAULT_DESCRIPTION, label_of
 from commlens.tables.job import Advice, Tables
 from commlens.tables.process import Process
 from commlens.tables.schemas import REACHED_SCHEMA
 from commlens.tables.store import FrameStore
-from commlens.wording import plural
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
 _NUMBER = re.compile(r"\d+")
@@ -79,20 +79,13 @@ def read_dumps(paths: Sequence[Path], request: Request) -> Tables:
     members: dict[str, Sequence[int]] = {name: each for name, each in listed.items() if name}
     for each in ranks:
         for entry in each.dump.entries:
-            if entry.process_group[1:] == ["default_pg"]:
+            if entry.process_group[1:] == [DEFAULT_DESCRIPTION]:
                 members.setdefault(entry.group_name, range(world_size))
 
     stacks: dict[int, Stack] = {}
     by_rank = {each.rank: list(_drafts(each, members, stacks)) for each in ranks}
     launches, calls = common.frames_of(by_rank)
-    unknown = Counter(
-        d.variant for own in by_rank.values() for d in own if d.op == common.UNKNOWN_OP
-    )
-    if unknown:
-        name = str(unknown.most_common(1)[0][0])[:80]
-        warnings.append(
-            f"Which op it is can't be told of {plural(unknown.total(), 'event')}: {name}"
-        )
+    warnings += common.about_unknown_ops(event for own in by_rank.values() for event in own)
     if (launches["status"] == "pending").any():
         warnings.append(
             "A dump doesn't say how long an op had been pending, so a hang is only suspected"
@@ -161,8 +154,7 @@ def _with_ranks(dumps: dict[Path, Dump], warnings: list[str]) -> Iterator[_Rank]
             elif len(dumps) == 1:
                 yield _Rank(min(ranks), path, dumps[path])
             else:
-                cause = "it doesn't say which rank it is of; put rank-N into its name"
-                warnings.append(f"{path} can't be used: {cause}")
+                warnings.append(f"{path} can't be used: {common.NO_RANK}")
 
 
 def _possible_ranks(dump: Dump, files: int) -> tuple[Collection[int], bool]:
@@ -171,8 +163,8 @@ def _possible_ranks(dump: Dump, files: int) -> tuple[Collection[int], bool]:
     Gloo lists one group alone, without a name, and that may be another rank's view of a subgroup.
     """
     groups = [set(found) for each in dump.pg_config.values() if (found := _members(each.ranks))]
-    if groups and "" not in dump.pg_config and (common := set.intersection(*groups)):
-        return common, len(common) == 1
+    if groups and "" not in dump.pg_config and (shared := set.intersection(*groups)):
+        return shared, len(shared) == 1
     highest = max(map(max, groups), default=0)
     return range(max(highest + 1, files) * 64 if groups else _MOST_ABSENT + files), False
 
@@ -237,7 +229,7 @@ def _drafts(
             variant=variant.partition(" ")[0],
             origin="dump",
             rank=rank.rank,
-            device="cpu" if backend == "gloo" else "cuda",
+            device=_device_of(backend),
             group_id=name,
             group=label_of(name, "".join(entry.process_group[1:2])),
             group_size=len(group) if group else None,
@@ -262,6 +254,13 @@ def _drafts(
         draft.measure()
         _add_state(draft, batches.get(_batch(entry), entry))
         yield draft
+
+
+@functools.lru_cache(maxsize=64)
+def _device_of(backend: str) -> str:
+    """The Flight Recorder was made for GPUs, so a backend without a row is taken to run on one."""
+    known = known_backend(backend)
+    return "cpu" if known and not known.on_gpu else "cuda"
 
 
 def _batch(entry: Entry) -> tuple[str, int | None, int | None]:

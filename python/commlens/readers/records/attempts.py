@@ -252,9 +252,7 @@ def may_be_mixed(chosen: Attempt, attempts: Sequence[Attempt]) -> bool:
 
 def _distinct(files: Iterable[RecordFile]) -> Iterable[RecordFile]:
     """Of the copies of one record, the latest."""
-    by_age = sorted(
-        files, key=lambda file: (file.header.events, file.header.heartbeat_ns, not file.is_mirror)
-    )
+    by_age = sorted(files, key=lambda file: (file.header.events, file.header.heartbeat_ns))
     return {file.header.id: file for file in by_age}.values()
 
 

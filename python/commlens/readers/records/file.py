@@ -36,10 +36,6 @@ class RecordFile:
     inode: int
 
     @property
-    def is_mirror(self) -> bool:
-        return self.header.version == 1 and self.header.copy_round > 0
-
-    @property
     def is_copy(self) -> bool:
         """Taken while the process lived, and written by nobody since."""
         return self.header.is_being_kept and self.header.inode != self.inode
@@ -105,12 +101,9 @@ def read_index(file: RecordFile) -> Record | None:
         return decode_index(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def read_image(name: str | Path) -> Image:
-    """Without its events. A mirror goes when its process exits."""
-    path = Path(name)
-    gone = path.suffix == layout.MIRROR_SUFFIX and not path.exists()
-    file = open_record(path.with_suffix("") if gone else path)
-    return without_events(read_record(file, Newest(0)).image)
+def read_image(path: str | Path) -> Image:
+    """Reads all of a record but its events."""
+    return without_events(read_record(open_record(Path(path)), Newest(0)).image)
 
 
 def _open_memory(file: RecordFile) -> BinaryIO | None:

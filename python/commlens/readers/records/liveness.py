@@ -104,6 +104,4 @@ def reopened(file: RecordFile) -> RecordFile:
     """Opened anew, since that is when a network file system looks for changes."""
     with contextlib.suppress(InputError):
         return open_record(file.path)
-    with contextlib.suppress(InputError):  # a mirror goes when its process exits
-        return open_record(file.path.with_suffix("")) if file.is_mirror else file
     return file

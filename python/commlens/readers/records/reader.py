@@ -13,7 +13,7 @@ from commlens.readers.files import Tick
 from commlens.readers.protocol import Request
 from commlens.readers.records.attempts import Attempt, may_be_mixed, split_attempts
 from commlens.readers.records.details import RecordDetails
-from commlens.readers.records.file import Newest, RecordFile, is_local, open_record
+from commlens.readers.records.file import Newest, RecordFile, open_record
 from commlens.readers.records.liveness import Watcher
 from commlens.readers.records.scan import Batch, Options, Scan, scan_batch
 from commlens.readers.records.store import RecordStore
@@ -92,17 +92,18 @@ def _batches(files: Sequence[RecordFile], lives: Mapping[str, ProcessState]) -> 
 
 
 def open_records(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]:
-    """A mirror stands in for another host's record, which may be stale or still blank."""
-    files, mirrored = [], set()
-    for path in sorted(paths, key=lambda path: path.suffix != layout.MIRROR_SUFFIX):
+    """Reads the headers, and warns of the files that can't be used.
+
+    Format 1 kept a second copy for other hosts. Either of the two serves if the other is damaged.
+    """
+    files, problems = [], {}
+    for path in paths:
         try:
-            if path not in mirrored:
-                files.append(file := open_record(path))
-                if file.is_mirror and not is_local(file.header):
-                    mirrored.add(path.with_suffix(""))
+            files.append(open_record(path))
         except InputError as error:
-            if path.suffix != layout.MIRROR_SUFFIX or not path.with_suffix("").exists():
-                warnings.append(str(error))
+            problems[str(path).removesuffix(layout.MIRROR_SUFFIX)] = str(error)
+    opened = {str(file.path).removesuffix(layout.MIRROR_SUFFIX) for file in files}
+    warnings += [problem for name, problem in problems.items() if name not in opened]
     if not files:
         raise nothing_usable(warnings)
     return files

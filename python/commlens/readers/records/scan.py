@@ -15,7 +15,6 @@ from commlens.readers.records.file import (
     Newest,
     RecordFile,
     is_local,
-    open_record,
     read_image,
     read_index,
     read_record,
@@ -102,21 +101,18 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
 
 
 def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Record, ScannedRecord]:
-    path, final = (
-        file.path,
-        not file.is_mirror
-        and life in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED),
-    )
+    path = file.path
+    final = life in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED)
     may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
     index = read_index(file) if may_stay else None
-    source, record = _read_latest(file, life, options.newest) if index is None else (path, index)
+    record = read_record(file, options.newest) if index is None else index
     events: Piece | OnDiskRecord = record.piece
     header, process = record.header, _process(record, life)
     ranges = functools.partial(ranges_frame, header.rank, record.ranges, record.range_names)
     if record.zones is not None:
         events = OnDiskRecord(path, header.record_bytes, record.zones, record.piece.legend)
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
-    image: Callable[[], Image] = functools.partial(read_image, str(source))
+    image: Callable[[], Image] = functools.partial(read_image, str(path))
     is_in_memory = options.newest is None and isinstance(events, Piece)
     if is_in_memory and (process.is_sampled or record.set_up.last):
         image = without_events(record.image).view
@@ -133,18 +129,6 @@ def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Recor
         generation=max((group.generation for group in record.groups), default=0),
         is_counted=bool(record.totals) or not header.events,
     )
-
-
-def _read_latest(file: RecordFile, life: ProcessState, last: Newest | None) -> tuple[Path, Record]:
-    """The kernel flushes a dead process's record, which then knows more than its mirror."""
-    original = file.path.with_suffix("")
-    if file.is_mirror and (life is not ProcessState.RUNNING or not file.path.exists()):
-        try:
-            if (newer := open_record(original)).header.heartbeat_ns >= file.header.heartbeat_ns:
-                return original, read_record(newer, last)
-        except InputError:
-            pass  # its host went down with it
-    return file.path, read_record(file, last)
 
 
 def _process(record: Record, life: ProcessState) -> Process:

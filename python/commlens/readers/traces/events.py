@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from commlens.backends import backend_of, default_backend
 from commlens.errors import InputError
 from commlens.readers import common
 from commlens.readers.common import UNKNOWN_SPLITS, EventBuilder, Shapes
-from commlens.readers.traces.file import Span, Trace
+from commlens.readers.traces.file import HOST_ROWS, Span, Trace
 from commlens.readers.traces.kernels import function_of
 from commlens.readers.traces.ops import Rows, gather_rows
 from commlens.record import layout
@@ -19,6 +20,7 @@ from commlens.record.fields import MAX_RANKS, Int64, Size
 from commlens.tables.groups import WORLD, label_of
 
 _KERNEL = re.compile(r"_(RING|TREE|NVLS_TREE|NVLS|COLLNET_[A-Z]+|PAT)_(LL128|LL|SIMPLE)")
+_GPU_BACKEND = default_backend(on_gpu=True).name
 _LISTS = ("input_shapes", "output_shapes", "input_splits", "output_splits")
 _TIMES = ("launch_ns", "ready_ns", *layout.MOMENTS)
 
@@ -133,8 +135,10 @@ class TraceEvents:
                     setattr(draft, name, min(max(time_ns + offset_ns, 0), 2**62))
 
     def _from_stock(self, op: Rows) -> EventBuilder:
-        on_host = [span for span in op.backend if not span.name.startswith("nccl")]
-        backend = on_host[0].name.partition(":")[0] if on_host else "nccl"
+        on_host = [span for span in op.backend if span.name.startswith(HOST_ROWS)]
+        # Old traces have no row of the backend's own for an op on a GPU.
+        own_rows = on_host or op.backend
+        backend = backend_of(own_rows[0].name).name if own_rows else _GPU_BACKEND
         direct = op.kind if op.is_direct else None
         backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
@@ -144,7 +148,7 @@ class TraceEvents:
             backend=backend,
             variant=function_of(op.first.name).rpartition(":")[2],
             launch_ns=self._trace.ns(op.first.start_us),
-            device="cuda" if direct or backend.startswith("nccl") else "cpu",
+            device="cuda" if direct or backend_of(backend).on_gpu else "cpu",
         )
         described = op.described
         metadata = (

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from commlens.backends import BACKENDS
 from commlens.errors import InputError
 from commlens.readers.common import Instant
 from commlens.readers.files import Tick, check_containers, chunks_of, naming
@@ -23,7 +24,11 @@ MAX_PART_BYTES = 64 * 2**20  # of one event, or of all that is before or after t
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*\{")
 _LOOK_BACK_BYTES, _TRIES = 2**15, 3
-_KEPT = ("c10d::", "commlens::", "gloo:", "mpi:", "nccl", "record_param_comms", "ProfilerStep#")
+# A backend's own rows are named as in "gloo:all_reduce". Those of a GPU backend's variants
+# and of its library begin with its name too.
+HOST_ROWS = tuple(f"{backend.name}:" for backend in BACKENDS if not backend.on_gpu)
+_GPU_ROWS = tuple(backend.name for backend in BACKENDS if backend.on_gpu)
+_KEPT = ("c10d::", "commlens::", "record_param_comms", "ProfilerStep#", *HOST_ROWS, *_GPU_ROWS)
 _RANGES = (ranges.OPTIMIZER, ranges.LOADER, *ranges.FORWARD)
 _BACKWARD = "autograd::engine::evaluate_function"
 _LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module|Graph)*Launch")

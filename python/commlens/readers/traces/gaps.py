@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from commlens.readers.common import UNKNOWN_OP, EventBuilder
+from commlens.readers.common import LISTED, NAME_CHARACTERS, EventBuilder, about_unknown_ops
 from commlens.readers.traces.events import TraceEvents
 from commlens.readers.traces.file import Trace
 from commlens.wording import plural
-
-_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,10 @@ def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
     if count := sum(each.unreadable for each in gaps):
         yield f"{plural(count, 'row')} left out, for want of a time or a duration that is a number"
     if look_alikes := sum((each.look_alikes for each in gaps), Counter()):
-        names = ", ".join(name[:80] for name, _ in look_alikes.most_common(_LISTED))
+        names = ", ".join(name[:NAME_CHARACTERS] for name, _ in look_alikes.most_common(LISTED))
         yield (
             f"{plural(look_alikes.total(), 'kernel')} counted as compute may be communication, by "
-            f"the name: {names}{', ...' * (len(look_alikes) > _LISTED)}"
+            f"the name: {names}{', ...' * (len(look_alikes) > LISTED)}"
         )
 
 
@@ -93,7 +91,6 @@ def _unknown(gaps: Sequence[Gaps]) -> Iterator[str]:
         yield f"The traces don't give the size of {plural(count, 'event')}"
     if count := untimed[True]:
         yield f"The traces have no kernel for {plural(count, 'op')}: add ProfilerActivity.CUDA"
-    drafts = (draft for each in gaps for draft in (*each.from_c10d, *each.direct))
-    if unknown := Counter(draft.variant for draft in drafts if draft.op == UNKNOWN_OP):
-        names = ", ".join(str(name)[:80] for name, _ in unknown.most_common(_LISTED))
-        yield f"Which op it is can't be told of {plural(unknown.total(), 'event')}: {names}"
+    yield from about_unknown_ops(
+        draft for each in gaps for draft in (*each.from_c10d, *each.direct)
+    )

@@ -5,11 +5,14 @@ import dataclasses
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+from commlens.backends import backend_of, known_backend
 from commlens.readers.common import UNKNOWN_OP, op_of
-from commlens.readers.traces.file import Launch, Span, Trace
+from commlens.readers.traces.file import HOST_ROWS, Launch, Span, Trace
 from commlens.readers.traces.kernels import KernelKind, kind_of
 
-_HOST_BACKENDS = ("gloo:", "mpi:")
+# How many waiting calls a backend's row is tried against. Gloo has two threads by default, so only
+# the oldest few can overtake each other.
+_OVERTAKING = 4
 
 
 @dataclass(eq=False)
@@ -18,7 +21,7 @@ class Rows:
     dispatcher: Span | None = None  # c10d::
     ours: Span | None = None
     metadata: Span | None = None  # record_param_comms
-    backend: list[Span] = field(default_factory=list)  # gloo:, mpi: or nccl:
+    backend: list[Span] = field(default_factory=list)  # the backend's own, such as gloo:send
     kernels: list[Span] = field(default_factory=list)
 
     def add(self, span: Span) -> None:
@@ -61,7 +64,7 @@ def gather_rows(trace: Trace) -> tuple[list[Rows], list[Span]]:
     """In the order of their launch; and the kernels that were launched before the profile began."""
     by_thread: dict[int | str, list[Rows]] = defaultdict(list)
     for span in trace.spans:
-        if span.name.startswith(("ProfilerStep#", *_HOST_BACKENDS)):
+        if span.name.startswith(("ProfilerStep#", *HOST_ROWS)):
             continue
         ops = by_thread[span.thread]
         inside = bool(ops) and span.start_us < ops[-1].first.end_us
@@ -101,13 +104,15 @@ def _attach_host_rows(trace: Trace, launched: list[Rows]) -> list[Rows]:
     open_calls: dict[str | None, deque[Rows]] = defaultdict(deque)
     latest, orphans = None, []
     for span in trace.spans:
-        if not span.name.startswith(_HOST_BACKENDS):
+        if not span.name.startswith(HOST_ROWS):
             continue
         while calls and calls[0].first.start_us <= span.start_us:
             latest = calls.popleft()
-            on_gloo = span.name.startswith("gloo:") and latest.op == "reduce_scatter"
+            is_renamed = (
+                latest.op == "reduce_scatter" and backend_of(span.name).reduce_scatter_is_all_reduce
+            )
             if not latest.backend and "monitored" not in latest.first.name:
-                open_calls["all_reduce" if on_gloo else latest.op].append(latest)
+                open_calls["all_reduce" if is_renamed else latest.op].append(latest)
         if queue := open_calls[op_of(span.name)]:
             _take_fitting(queue, span).add(span)
         elif latest and (latest.ours or latest.op == "reduce_scatter"):
@@ -120,7 +125,7 @@ def _attach_host_rows(trace: Trace, launched: list[Rows]) -> list[Rows]:
 def _take_fitting(queue: deque[Rows], span: Span) -> Rows:
     """Two threads can start their ops in either order, so shapes decide among the oldest."""
     shapes = span.args.get("Input Dims")
-    for _, op in zip(range(4), queue, strict=False):
+    for _, op in zip(range(_OVERTAKING), queue, strict=False):
         arguments = op.dispatcher and op.dispatcher.args.get("Input Dims")
         if shapes and isinstance(arguments, list) and shapes in arguments:
             queue.remove(op)
@@ -149,7 +154,7 @@ def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> lis
                 count -= 1
                 owners = [ops[count]] if ops[count].op else []
             # A batch's ops are launched together, after the last of them.
-            if not owners and kind and kind.backend == "nccl":
+            if not owners and kind and known_backend(kind.backend):
                 while count and _awaits_kernel(ops[count - 1]):
                     count -= 1
                     owners.append(ops[count])
@@ -163,5 +168,5 @@ def _attach_kernels(trace: Trace, by_thread: dict[int | str, list[Rows]]) -> lis
 
 
 def _awaits_kernel(op: Rows) -> bool:
-    on_host = any(span.name.startswith(_HOST_BACKENDS) for span in op.backend)
+    on_host = any(span.name.startswith(HOST_ROWS) for span in op.backend)
     return bool(op.op) and not op.kernels and not on_host

@@ -24,6 +24,7 @@ from commlens.readers.traces.order import Stretch, guess_groups, number_ops
 from commlens.readers.traces.overlap import Compute
 from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
+from commlens.record.fields import MAX_RANKS
 from commlens.tables.job import Advice, Tables
 from commlens.tables.process import Process
 from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
@@ -142,8 +143,8 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         0 if alone else None,
     )
     if (rank := next((rank for rank in ranks if rank is not None), None)) is None:
-        raise InputError("it doesn't say which rank it is of; put rank-N into its name")
-    if not 0 <= rank < (trace.document.job.world_size or 2**24):
+        raise InputError(common.NO_RANK)
+    if not 0 <= rank < (trace.document.job.world_size or MAX_RANKS):
         raise InputError(f"its rank, {rank}, is outside its world")
     steps, compute = _steps_of(trace, events.drafts), Compute(trace)
     compute.describe(events.drafts, events.rows)
