@@ -71,7 +71,10 @@ RECORDER_ADVICE = Advice(
 
 
 class EventBuilder(msgspec.Struct, kw_only=True, gc=False):
-    """The fields are those of `LAUNCH_SCHEMA` and `CALL_SCHEMA`."""
+    """One event, whose fields a reader fills in as it learns them.
+
+    The fields are those of `LAUNCH_SCHEMA` and `CALL_SCHEMA`. `frames_of` makes the tables.
+    """
 
     op: str
     backend: str
@@ -142,28 +145,31 @@ class EventBuilder(msgspec.Struct, kw_only=True, gc=False):
 
 
 def op_of(name: str) -> str | None:
+    """Finds our name of an op in any of torch's, NCCL's or a kernel's names for it."""
     plain = name.lower().replace("_", "")
     return next((op for part, op in _OPS.items() if part in plain), None)
 
 
 def dtype_of(names: Iterable[Any]) -> str | None:
-    """Passes over the types of arguments that aren't tensors."""
+    """Returns the dtype that these names have in common. Other arguments' types are ignored."""
     known = {_DTYPE_OF.get(name.lower()) for name in names if isinstance(name, str)} - {None}
     return "mixed" if len(known) > 1 else next(iter(known), None)
 
 
 def elements(shapes: Shapes | None) -> int | None:
+    """Counts the elements. Only 64 dimensions count, so that no file can make this take long."""
     return sum(math.prod(shape[:64]) for shape in shapes) if shapes else None
 
 
 def numbers_in(listed: str | Sequence[int] | None) -> tuple[list[int], bool]:
-    """Of a list that may be text, and whether that is all of them: torch cuts long ones."""
+    """Returns the numbers of a list that may be text, and False if torch has cut it short."""
     if not isinstance(listed, str):
         return list(listed or ()), listed is not None
     return [int(number) for number in re.findall(r"\d{1,15}", listed)], "..." not in listed
 
 
 def runs_of(ranks: Sequence[int]) -> tuple[range, ...]:
+    """Packs ranks as `Tables.members` has them: in one range if they are evenly spaced."""
     if len(ranks) > 1 and ranks[1] > ranks[0]:
         run = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
         if len(run) == len(ranks) and list(run) == list(ranks):
@@ -179,9 +185,9 @@ def about_unknown_ops(events: Iterable[EventBuilder]) -> Iterator[str]:
 
 
 def frames_of(by_rank: dict[int, list[EventBuilder]]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The launches and the calls."""
-    drafts = list(itertools.chain.from_iterable(by_rank.values()))
-    events = frame_of(drafts, pl.Schema(LAUNCH_SCHEMA | CALL_SCHEMA))
+    """Makes a table of launches and one of calls, from each rank's events in their order."""
+    builders = list(itertools.chain.from_iterable(by_rank.values()))
+    events = frame_of(builders, pl.Schema(LAUNCH_SCHEMA | CALL_SCHEMA))
     events = events.with_columns(where=pl.coalesce("where", pl.col("site").str.replace(".*/", "")))
     processes = [rank for rank, own in by_rank.items() for _ in own]
     key = pl.struct(pl.col(*CALL_SCHEMA).hash()).hash()

@@ -11,14 +11,15 @@ from pathlib import Path
 from commlens.errors import InputError
 
 Tick = Callable[[int], None]
-"""Is told how many more bytes have been read from disk."""
+"""A callback for the progress bar, which takes how many more bytes were read from disk."""
 
 MAX_INFLATION = 400  # traces deflate to between a 10th and a 40th
-MAX_WHOLE_BYTES = 256 * 2**20  # of a file that is not streamed
+# A file that is not streamed takes many times its size once it is decoded.
+MAX_WHOLE_BYTES = 256 * 2**20
 # Each list or dict takes some 100 bytes once it is decoded, and in a real file at least 20 before.
 MAX_CONTAINERS, _FREE_CONTAINERS, _BYTES_PER_CONTAINER = 10_000_000, 500_000, 8
-_FREELY_INFLATED = 4 * 2**20
-_CHUNK_BYTES = 2**20
+_FREELY_INFLATED = 4 * 2**20  # so little is harmless, however well it was compressed
+_CHUNK_BYTES = 2**20  # large enough that Python's cost for each chunk doesn't show
 _GZIP = b"\x1f\x8b"
 
 
@@ -42,7 +43,7 @@ def naming(path: Path) -> Iterator[None]:
 def chunks_of(
     path: Path, tick: Tick | None = None, size: int = _CHUNK_BYTES
 ) -> Generator[bytes, None, None]:
-    """Of the content, which is inflated if need be."""
+    """Yields a file's content in chunks, inflated if it is gzipped."""
     with path.open("rb") as file:
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         total = position = 0
@@ -57,6 +58,7 @@ def chunks_of(
 
 
 def whole_content(path: Path, tick: Tick | None = None) -> bytearray:
+    """Reads a file that can't be streamed, within the limit for those."""
     data = bytearray()
     for chunk in chunks_of(path, tick):
         data += chunk
@@ -79,7 +81,7 @@ def check_containers(data: bytes | bytearray, openers: bytes) -> None:
 
 
 def rank_in_name(path: Path) -> int | None:
-    """As in `rank-3.json`, `rank3/trace.json` or `nccl_trace_rank_3`."""
+    """Finds a rank in a path such as `rank-3.json`, `rank3/trace.json` or `trace_rank_3`."""
     for name in (path.name, path.parent.name):
         if found := re.search(r"rank[-_ =]?(\d{1,7})(?!\d)", name, re.IGNORECASE):
             return int(found[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from commlens.readers.files import Tick
 
-_QUIET_S = 1.0
+_QUIET_S = 1.0  # work that ends sooner would only make a bar flicker
 
 enabled = False
 """Only commands set it, so that a program that calls `commlens.load` prints nothing."""

@@ -1,3 +1,5 @@
+"""An array of integers with nulls, which needs no Polars."""
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Sorts out the cells of an image."""
+"""Decodes a record's bytes into its events, calls, steps and ranges."""
 
 import contextlib
 import dataclasses
@@ -23,8 +23,9 @@ from commlens.record.stacks import Stack
 from commlens.record.zones import Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
-_HEAD_WORDS, _PART_ZONES = 3, 256
-_FEW = 500
+_HEAD_WORDS = 3  # an event's stamp, launch and call, which is all that an index needs
+_PART_ZONES = 256  # are indexed at a time, which keeps under 4 MiB of the file in memory
+_FEW = 500  # references; for fewer, a set is quicker than NumPy's calls
 _NO_ROWS = np.zeros(0, np.int64)
 _IS_TOTAL = int(layout.IS_TOTAL.mask)
 _HAS_FAILED = layout.STATUS.of(FLAGS) == layout.FAILED
@@ -33,6 +34,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Record:
+    """One process's record, decoded. Its events are still packed, in `piece`."""
+
     header: Header
     piece: Piece  # all its events
     calls: list[dict[str, Any]]
@@ -58,13 +61,13 @@ class Record:
 
 
 def decode(header: Header, image: Image, last: int | None = None) -> Record:
-    """With `last`, only that many of the newest events are read, and all unfinished ones."""
+    """Decodes an image. With `last`, it takes only so many new events, and all unfinished ones."""
     cells = cells_of(image)
     return _decode(header, image, cells, _events_among(cells, header, last))
 
 
 def decode_index(memory: mmap.mmap) -> Record:
-    """Of a record that no longer changes. Its events have only their stamp, launch and call.
+    """Indexes a record that no longer changes. Events get only their stamp, launch and call.
 
     It is read in parts, whose pages are given back, so the file is never in memory as a whole.
     """
@@ -91,7 +94,7 @@ def decode_index(memory: mmap.mmap) -> Record:
 
 
 def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
-    """Only the newest events as of `header`, and the steps and ranges among them.
+    """Decodes only the newest events as of `header`, and the steps and ranges among them.
 
     Their definitions are read from the live record, where they stay for as long as the events do.
     The result has no samples, totals or set-up.
@@ -117,7 +120,7 @@ def _events_among(cells: layout.Cells, header: Header, last: int | None) -> layo
 
 
 def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cells) -> Record:
-    """`found` are the events, and `cells` hold at least the marks, notes and totals."""
+    """`found` are the events, and `cells` hold at least the markers, notes and totals."""
     count = len(cells_of(image))
     kinds = cells[:, 0].astype(np.uint8) & np.uint8(layout.KIND.mask)
     present = np.bincount(kinds, minlength=len(Kind)).tolist()
@@ -133,14 +136,14 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
     legend = Legend(header.rank, header.steps > 0, np.array(list(calls), np.int64), errors)
     events = sound_events(found, legend.call_cells)
     groups = list(definitions.groups.values())
-    kernels, links, marks = all_of(Kind.KERNEL), all_of(Kind.LINK), all_of(Kind.MARK)
-    holds = layout.MARK.of(marks[:, 0])
+    kernels, links, markers = all_of(Kind.KERNEL), all_of(Kind.LINK), all_of(Kind.MARK)
+    holds = layout.MARK.of(markers[:, 0])
 
-    def marks_of(mark: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
-        return marks.compress(holds == mark.value, axis=0).view(fields)[:, 0]
+    def markers_of(kind: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
+        return markers.compress(holds == kind.value, axis=0).view(fields)[:, 0]
 
-    steps, step_ends_ns = _step_ends(marks_of(MarkerKind.STEPS, layout.STEPS))
-    ranges = marks_of(MarkerKind.RANGE, layout.RANGE)
+    steps, step_ends_ns = _step_ends(markers_of(MarkerKind.STEPS, layout.STEPS))
+    ranges = markers_of(MarkerKind.RANGE, layout.RANGE)
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
@@ -148,7 +151,7 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         groups=groups,
         stacks=definitions.stacks,
         image=image,
-        set_up=summarise_set_up(marks_of(MarkerKind.SET_UP, layout.SET_UP), definitions),
+        set_up=summarise_set_up(markers_of(MarkerKind.SET_UP, layout.SET_UP), definitions),
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,
@@ -180,9 +183,9 @@ def _resolve(cells: list[int], read: Callable[[int], _T]) -> dict[int, _T]:
 def _step_ends(cells: NDArray[Any]) -> tuple[Integers, Integers]:
     if not len(cells):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    slots = np.arange(cells["end_ns"].shape[1])
-    filled = slots < layout.COUNT.of(cells["stamp"])[:, None]
-    steps = (layout.NUMBER.of(cells["stamp"])[:, None] + slots)[filled]
+    offsets = np.arange(cells["end_ns"].shape[1])
+    filled = offsets < layout.COUNT.of(cells["stamp"])[:, None]
+    steps = (layout.NUMBER.of(cells["stamp"])[:, None] + offsets)[filled]
     order = np.argsort(steps, kind="stable")
     return steps[order], cells["end_ns"][filled][order]
 

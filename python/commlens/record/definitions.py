@@ -101,6 +101,8 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, as one rank recorded it."""
+
     id: str
     label: str
     rank: int  # the writer's global rank
@@ -111,7 +113,10 @@ class Group:
 
 
 class Definitions:
-    """Every method raises `DamagedError`. Together they read each cell at most once."""
+    """Decodes the calls, groups, stacks and texts of one record, by the cell where each begins.
+
+    Every method may raise `DamagedError`. Together they read each cell at most once.
+    """
 
     def __init__(self, image: Image, rank: int, events: int) -> None:
         self._cells = image[layout.HEADER_BYTES :].data

@@ -9,7 +9,7 @@ from commlens.errors import InputError
 from commlens.record import layout
 from commlens.record.fields import Int64, Size, text
 
-MAX_RECORD_BYTES = 16 * 2**30
+MAX_RECORD_BYTES = 16 * 2**30  # the most that COMMLENS_BUFFER_MB allows
 _READING_NS = 20_000_000  # for which a thread may be held up between reading the two clocks
 _NAMES = layout.HEADER.names or ()
 
@@ -39,7 +39,10 @@ _IDENTITY = msgspec.msgpack.Decoder(_Identity)
 
 
 class Header(msgspec.Struct, frozen=True, gc=False):
-    """The fields of `_Identity` in their order, and then those of `layout.HEADER`."""
+    """Who wrote a record, how far it has got, and what became of its process.
+
+    It has the fields of `_Identity` in their order, and then those of `layout.HEADER`.
+    """
 
     id: str
     rank: int
@@ -82,7 +85,7 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     beat_period_ns: int  # from here on, 0 means that it isn't known
     suspended_ns: int
     resumed_ns: int
-    ended_after_ns: int  # these three are of a process that did not mark its exit
+    ended_after_ns: int  # these three are of a process that did not record its exit
     ended_before_ns: int
     signal: int
     unseen: int  # bits, as in commlens.unseen

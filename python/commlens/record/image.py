@@ -10,11 +10,11 @@ from commlens.record import layout
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.layout import Cells, Image, Kind, MarkerKind, Words
 
-_OVER_NS = 10**9  # a process's threads go on a little after its exit mark
+_OVER_NS = 10**9  # a process's threads go on a little after it has recorded its exit
 
 
 def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
-    """A copy in which every event is whole, and has its definitions; or a view, if it is over.
+    """Returns a copy in which every event is whole, or a view if the process has ended.
 
     The writer announces bytes in a cell's stamp only after it has written them, and changes the
     stamp before it reuses them. So a cell is good if it had the same owner before and after the
@@ -41,7 +41,7 @@ def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
 
 
 def take_tail(memory: mmap.mmap, header: Header, events: int) -> tuple[Image, Cells]:
-    """A view of the whole record, and a copy of the last cells that `header` knows of.
+    """Returns a view of the whole record, and a copy of the last cells that `header` knows of.
 
     Those hold about so many events, and take the same time however long the record is.
     """
@@ -107,12 +107,12 @@ def mark_saved(image: Image) -> Image:
     return image
 
 
-def marks_of(image: Image, mark: MarkerKind) -> Cells:
-    return cells_of(image)[_holds(stamps_of(image), mark)]
+def markers_of(image: Image, kind: MarkerKind) -> Cells:
+    return cells_of(image)[_holds(stamps_of(image), kind)]
 
 
-def _holds(stamps: Words, mark: MarkerKind) -> NDArray[np.bool_]:
-    wanted = np.uint64(Kind.MARK | mark << layout.MARK.shift)
+def _holds(stamps: Words, kind: MarkerKind) -> NDArray[np.bool_]:
+    wanted = np.uint64(Kind.MARK | kind << layout.MARK.shift)
     return np.asarray(stamps & (layout.KIND.mask | layout.MARK.mask) == wanted)
 
 

@@ -22,7 +22,7 @@ _SOUND_FLAGS = (layout.STATUS.of(FLAGS) < len(layout.STATUSES)) & (
 
 
 class Launches(NamedTuple):
-    """Each column has a row per event, by process and then oldest first.
+    """Unpacked events. Each column has a row per event, by process and then oldest first.
 
     `call` indexes a list of calls, the `TEXT_COLUMNS` index `texts`, and `status` and `timing`
     index the layout's names. `source` replaces the call's `peer` where it is valid.
@@ -54,12 +54,12 @@ class Piece(NamedTuple):
 
 
 def calls_of(events: Cells) -> NDArray[np.uint32]:
-    """It needs only their first three words."""
+    """Returns the cell of each event's call. It needs only their first three words."""
     return events[:, 2].astype(np.uint32) & _CALL_MASK
 
 
 def sound_events(events: Cells, call_cells: Integers) -> Cells:
-    """Those with a known call, status and timing."""
+    """Drops the events whose call, status or timing is damaged."""
     if not len(call_cells):
         return events[:0]
     calls = calls_of(events)

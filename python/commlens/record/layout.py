@@ -23,9 +23,9 @@ HEADER_BYTES = 4096
 IDENTITY_AT = 256
 CELL_BYTES = 56
 CELL_WORDS = CELL_BYTES // 8
-NO_CELL = 2**32 - 1
-MICROSECONDS_FLAG = 2**47
-WHOLE_SHARE = 15
+NO_CELL = 2**32 - 1  # a reference to nothing
+MICROSECONDS_FLAG = 2**47  # set in a time offset that was too long for nanoseconds
+WHOLE_SHARE = 15  # a sample's share of a CPU has four bits
 
 HEADER = np.dtype(
     [
@@ -175,6 +175,8 @@ LINK = np.dtype(
 
 
 class State(enum.IntEnum):
+    """What the process itself last wrote about its state. A killed one stays RUNNING."""
+
     RUNNING = 0
     EXITED = 1
     SAVED = 2
@@ -190,12 +192,16 @@ class Keeping(enum.IntEnum):
 
 
 class Pause(enum.IntEnum):
+    """Whether the job has ever switched the recording off, and whether it is off now."""
+
     NEVER = 0
     EARLIER = 1
     NOW = 2
 
 
 class Sampling(enum.IntEnum):
+    """Whether the stack sampler runs, or else why not."""
+
     ON = 1
     WITHOUT_WAITS = 2  # the kernel doesn't count the time that a thread waits for a CPU
     FORBIDDEN = 3
@@ -204,6 +210,8 @@ class Sampling(enum.IntEnum):
 
 
 class Kind(enum.IntEnum):
+    """What a cell holds. It is in the lowest bits of the stamp."""
+
     EMPTY = 0
     EVENT = 1
     DEFINITION = 2

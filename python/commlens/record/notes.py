@@ -12,7 +12,9 @@ from commlens.record.fields import text
 ABANDONED = "NCCL's communicator was aborted before the op had finished"
 _DEVICE, _KERNEL, _LAUNCH = map(layout.TIMINGS.index, ("device", "kernel", "launch"))
 _CLOCKS_NS = 2_000_000  # how far apart two readings of the GPU's clock can land on the host's
-_MARK_NS = 30_000  # what a stream takes to get from a mark to a kernel and on to the next mark
+_CUDA_EVENT_NS = 30_000  # a stream takes this from a CUDA event to a kernel, and on to the next one
+# By this share a kernel's length may differ from the time between its CUDA events, since the two
+# are taken by different timers.
 _AGREEING_SHARE = 0.05
 
 
@@ -35,7 +37,7 @@ class Progress(NamedTuple):
 def apply_notes(
     notes: NDArray[Any], rows: Integers, columns: dict[str, Column], texts: list[str | None]
 ) -> None:
-    """Takes the row of each note's event."""
+    """Refines the events' columns by the notes. `rows` has the row of each note's event."""
     ready = layout.IS_READY.of(notes["stamp"]) != 0
     columns["ready_ns"].put(rows[ready], notes["start_ns"][ready])
     known = ~ready & (layout.STATUS.of(notes["stamp"]) < len(layout.STATUSES))
@@ -47,14 +49,14 @@ def apply_notes(
         columns[name].put(rows, len(texts) + index)
         texts += [text(value).lower() or None for value in names.tolist()]
 
-    # Marks on the streams decide whether an op has ended. Without them NCCL's word is all there is.
+    # CUDA events decide whether an op has ended. Without them, NCCL's word is all there is.
     status, outcome = columns["status"].values[rows], layout.STATUS.of(kernels["stamp"])
     doubtful = layout.IS_DOUBTFUL.of(kernels["stamp"]) != 0
-    unmarked = (columns["timing"].values[rows] == _LAUNCH) & (status != layout.FAILED)
+    untimed = (columns["timing"].values[rows] == _LAUNCH) & (status != layout.FAILED)
     refined = (status == layout.OK) & (outcome == layout.OK) & _agree(kernels, rows, columns)
     running = (status == layout.PENDING) & (outcome == layout.PENDING) & (kernels["start_ns"] != 0)
     refined |= running & ~doubtful & columns["start_ns"].valid[rows]
-    taken = np.where(unmarked, ~doubtful | (outcome == layout.FAILED), refined)
+    taken = np.where(untimed, ~doubtful | (outcome == layout.FAILED), refined)
     kernels, rows, outcome = kernels[taken], rows[taken], outcome[taken]
 
     columns["status"].put(rows, outcome)
@@ -68,16 +70,16 @@ def apply_notes(
 
 
 def _agree(kernels: NDArray[Any], rows: Integers, columns: dict[str, Column]) -> NDArray[np.bool_]:
-    """Whether each kernel can be the one that ran between its event's marks.
+    """Whether each kernel can be the one that ran between its op's two CUDA events.
 
-    NCCL's proxy may notice a kernel late, so one that is only later than the marks passes, unless
+    NCCL's proxy may notice a kernel late, so one that is only later than those passes, unless
     there is reason to doubt it.
     """
     start, end = (columns[name].take(rows) for name in ("start_ns", "end_ns"))
     exact = columns["timing"].values[rows] == _DEVICE
-    late_ns, marked_ns = kernels["end_ns"] - end.values, end.values - start.values
-    longer_ns = kernels["end_ns"] - kernels["start_ns"] - marked_ns
-    allowed_ns = np.maximum(_MARK_NS, _AGREEING_SHARE * marked_ns)
+    late_ns, timed_ns = kernels["end_ns"] - end.values, end.values - start.values
+    longer_ns = kernels["end_ns"] - kernels["start_ns"] - timed_ns
+    allowed_ns = np.maximum(_CUDA_EVENT_NS, _AGREEING_SHARE * timed_ns)
     fits = (kernels["start_ns"] >= start.values - _CLOCKS_NS) & (longer_ns <= allowed_ns)
     fits = np.where(exact, fits & (late_ns >= -_CLOCKS_NS), fits | ~start.valid)
     same = exact & (late_ns <= _CLOCKS_NS) & (longer_ns >= -allowed_ns)
@@ -86,7 +88,7 @@ def _agree(kernels: NDArray[Any], rows: Integers, columns: dict[str, Column]) ->
 
 
 def read_progress(kernel_cells: layout.Cells, link_cells: layout.Cells) -> list[Progress]:
-    """There are only as many as the process has connections."""
+    """Lists how far NCCL had got. There are only as many rows as the process has connections."""
     if not len(kernel_cells) and not len(link_cells):
         return []
     kernels, links = kernel_cells.view(layout.KERNEL)[:, 0], link_cells.view(layout.LINK)[:, 0]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from commlens.record.stacks import Stack
 
 
-class _Sign(NamedTuple):
-    """A frame that gives a purpose away."""
+class _Rule(NamedTuple):
+    """A kind of frame that shows what an op is for."""
 
     purpose: str
     file: str  # how it begins, from its package's name
@@ -22,29 +22,29 @@ _FSDP1, _ZERO = "torch/distributed/fsdp/_runtime_utils.py", "deepspeed/runtime/z
 _BACKWARD = "torch/autograd/graph.py", "_engine_run_backward", "all_reduce"
 
 # The first that fits counts: a checkpoint sends objects, and a pipeline's stage may be sharded.
-_SIGNS = (
-    _Sign("checkpoint", "torch/distributed/checkpoint/"),
-    _Sign("fsdp_unshard", _FSDP2, "foreach_all_gather"),
-    _Sign("fsdp_reduce", _FSDP2, "foreach_reduce"),
-    _Sign("fsdp_unshard", _FSDP1, "_unshard"),
-    _Sign("fsdp_reduce", _FSDP1, "_reduce_grad"),
-    _Sign("ddp_join", "torch/distributed/algorithms/join.py"),
-    _Sign("ddp_join", _DDP, "_check_global_requires_backward_grad_sync"),
-    _Sign("ddp_unused", *_BACKWARD, dtype="int32", innermost=True),
-    _Sign("ddp_bucket", *_BACKWARD, innermost=True),
-    _Sign("ddp_bucket", "torch/distributed/algorithms/ddp_comm_hooks/"),
-    _Sign("ddp_buffers", _DDP, "_buffers"),
-    _Sign("ddp_setup", _DDP, "__init__"),
-    _Sign("ddp_setup", _DDP, "_pre_forward", innermost=True),
-    _Sign("batch_norm", "torch/nn/modules/_functions.py"),
-    _Sign("grad_norm", "torch/nn/utils/clip_grad.py"),
-    _Sign("dtensor", "torch/distributed/tensor/"),
-    _Sign("pipeline", "torch/distributed/pipelining/", op="send"),
-    _Sign("pipeline", "torch/distributed/pipelining/", op="recv"),
-    _Sign("object", "torch/distributed/distributed_c10d.py", "_object"),
-    _Sign("checkpoint", "", "save_checkpoint"),
-    _Sign("zero_gather", _ZERO, op="all_gather"),
-    _Sign("zero_reduce", _ZERO, "ipg_grads"),
+_RULES = (
+    _Rule("checkpoint", "torch/distributed/checkpoint/"),
+    _Rule("fsdp_unshard", _FSDP2, "foreach_all_gather"),
+    _Rule("fsdp_reduce", _FSDP2, "foreach_reduce"),
+    _Rule("fsdp_unshard", _FSDP1, "_unshard"),
+    _Rule("fsdp_reduce", _FSDP1, "_reduce_grad"),
+    _Rule("ddp_join", "torch/distributed/algorithms/join.py"),
+    _Rule("ddp_join", _DDP, "_check_global_requires_backward_grad_sync"),
+    _Rule("ddp_unused", *_BACKWARD, dtype="int32", innermost=True),
+    _Rule("ddp_bucket", *_BACKWARD, innermost=True),
+    _Rule("ddp_bucket", "torch/distributed/algorithms/ddp_comm_hooks/"),
+    _Rule("ddp_buffers", _DDP, "_buffers"),
+    _Rule("ddp_setup", _DDP, "__init__"),
+    _Rule("ddp_setup", _DDP, "_pre_forward", innermost=True),
+    _Rule("batch_norm", "torch/nn/modules/_functions.py"),
+    _Rule("grad_norm", "torch/nn/utils/clip_grad.py"),
+    _Rule("dtensor", "torch/distributed/tensor/"),
+    _Rule("pipeline", "torch/distributed/pipelining/", op="send"),
+    _Rule("pipeline", "torch/distributed/pipelining/", op="recv"),
+    _Rule("object", "torch/distributed/distributed_c10d.py", "_object"),
+    _Rule("checkpoint", "", "save_checkpoint"),
+    _Rule("zero_gather", _ZERO, op="all_gather"),
+    _Rule("zero_reduce", _ZERO, "ipg_grads"),
 )
 _WORDS = {
     "checkpoint": "for a checkpoint",
@@ -69,16 +69,16 @@ _WORDS = {
 def purpose_of(stack: Stack, op: str, dtype: str | None) -> str | None:
     """Only the frames inside the user's innermost count: a layer's own op is not its wrapper's."""
     frames = stack.frames[: stack.user_frames[0]] if stack.user_frames else stack.frames
-    for sign in _SIGNS:
-        if sign.op in (None, op) and sign.dtype in (None, dtype):
-            for frame in frames[: 1 if sign.innermost else None]:
-                if frame.short_file.startswith(sign.file) and sign.function in frame.function:
-                    return sign.purpose
+    for rule in _RULES:
+        if rule.op in (None, op) and rule.dtype in (None, dtype):
+            for frame in frames[: 1 if rule.innermost else None]:
+                if frame.short_file.startswith(rule.file) and rule.function in frame.function:
+                    return rule.purpose
     return None
 
 
 def call_text(op: str, purpose: str | None, module: str | None, where: str | None) -> str:
-    """As in "all_gather (the unshard of layers.3) at train.py:41"."""
+    """Describes a call, as in "all_gather (the unshard of layers.3) at train.py:41"."""
     name = f"module {module}" if module and module.isdecimal() else module or "an FSDP module"
     words = f" ({_WORDS[purpose].format(module=name)})" if purpose else ""
     return f"{op}{words}{f' at {where}' if where else ''}"

@@ -11,7 +11,7 @@ from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
-from commlens.record.image import marks_of
+from commlens.record.image import markers_of
 from commlens.record.layout import Image, MarkerKind
 from commlens.record.stacks import Stack
 
@@ -41,7 +41,7 @@ def samples_of(image: Image) -> Samples:
     """Decodes the samples in a record."""
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
     definitions = Definitions(image, header.rank, header.events)
-    cells = marks_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
+    cells = markers_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
     cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
 
     # A thread that has changed its name has several definitions.

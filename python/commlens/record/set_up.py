@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from commlens.record import layout
 from commlens.record.definitions import DamagedError, Definitions
 from commlens.record.header import parse_header
-from commlens.record.image import marks_of
+from commlens.record.image import markers_of
 from commlens.record.layout import Image, MarkerKind
 from commlens.record.stacks import Stack
 
@@ -19,6 +19,8 @@ INIT, NEW_GROUP, DESTROY = "init_process_group", "new_group", "destroy_process_g
 
 
 class SetUpCall(NamedTuple):
+    """One call that makes or destroys a process group, with its site and outcome."""
+
     op: str
     address: str | None
     world_size: int
@@ -38,7 +40,7 @@ class SetUpCall(NamedTuple):
 
 
 class SetUp(NamedTuple):
-    """A rank of a large job makes thousands of groups, so only this much is kept of its calls."""
+    """A summary of a process's set-up calls, since a rank of a large job makes thousands."""
 
     last: SetUpCall | None = None
     packed_groups: bytes = b""  # one object for all ranks that made the same
@@ -49,20 +51,20 @@ class SetUp(NamedTuple):
         return dict(struct.iter_unpack("<qq", self.packed_groups))
 
 
-def summarise_set_up(marks: NDArray[Any], definitions: Definitions) -> SetUp:
+def summarise_set_up(markers: NDArray[Any], definitions: Definitions) -> SetUp:
     """Takes cells of `layout.SET_UP`, oldest first."""
-    if not len(marks):
+    if not len(markers):
         return SetUp()
-    counted = marks[marks["place"] != 0]
+    counted = markers[markers["place"] != 0]
     groups = np.column_stack([counted["place"], counted["members"]]).tobytes()
-    return SetUp(_call(marks[-1], definitions), _shared(groups))
+    return SetUp(_call(markers[-1], definitions), _shared(groups))
 
 
 def find_new_group(image: Image, place: int) -> SetUpCall | None:
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-    marks = marks_of(image, MarkerKind.SET_UP).view(layout.SET_UP)[:, 0]
+    markers = markers_of(image, MarkerKind.SET_UP).view(layout.SET_UP)[:, 0]
     definitions = Definitions(image, header.rank, header.events)
-    return next((_call(mark, definitions) for mark in marks[marks["place"] == place]), None)
+    return next((_call(marker, definitions) for marker in markers[markers["place"] == place]), None)
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,17 +72,17 @@ def _shared(groups: bytes) -> bytes:
     return groups
 
 
-def _call(mark: Any, definitions: Definitions) -> SetUpCall | None:
-    call, caller, error = mark["uses"].tolist()
+def _call(marker: Any, definitions: Definitions) -> SetUpCall | None:
+    call, caller, error = marker["uses"].tolist()
     try:
-        status = layout.STATUSES[layout.STATUS.of(mark["stamp"])]
+        status = layout.STATUSES[layout.STATUS.of(marker["stamp"])]
         return SetUpCall(
             *definitions.set_up(call),
             *definitions.caller(caller)[:3],
-            place=int(mark["place"]),
+            place=int(marker["place"]),
             status=status,
-            start_ns=int(mark["start_ns"]),
-            end_ns=None if status == "pending" else int(mark["end_ns"]),
+            start_ns=int(marker["start_ns"]),
+            end_ns=None if status == "pending" else int(marker["end_ns"]),
             error=definitions.text(error) if status == "failed" else None,
         )
     except (DamagedError, IndexError):

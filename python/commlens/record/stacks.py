@@ -14,6 +14,8 @@ _WRAPPER = re.compile(r"^[_<]|wrap|^inner$|^decorat")
 
 
 class Frame(NamedTuple):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
@@ -42,7 +44,7 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack:
-    """Make one with `stack_of`."""
+    """A Python call stack. Make one with `stack_of`, so that equal stacks are shared."""
 
     frames: tuple[Frame, ...]  # the innermost first
 
@@ -52,14 +54,14 @@ class Stack:
 
     @functools.cached_property
     def id(self) -> int:
-        """The same in every process."""
+        """A hash of the frames, which is the same in every process."""
         return int.from_bytes(
             hashlib.blake2b(repr(self.frames).encode(), digest_size=7).digest(), "big"
         )
 
     @functools.cached_property
     def user_frames(self) -> tuple[int, ...]:
-        """Their places in `frames`."""
+        """The positions in `frames` of the user's own code."""
         # Libraries also run code from strings, so that is the user's only in `python -c`.
         outer = [frame.short_file for frame in self.frames[-2:]]
         typed = outer[-1:] == ["<string>"] and not outer[0].startswith("multiprocessing/")
@@ -121,6 +123,6 @@ _shared = functools.lru_cache(maxsize=4096)(Stack)
 
 
 def library_in(path: str) -> str | None:
-    """For a file of which only the path is known."""
+    """Returns a library file's path from its package's name on, or None for the user's file."""
     found = re.fullmatch(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python3\.\d+t?)/(.+)", path)
     return found[1] if found else path if path.startswith("<frozen") else None

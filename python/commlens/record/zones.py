@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from commlens.record import layout
 from commlens.record.column import Integers
 
+# Shorter zones would make the index large, and longer ones would read much that is not wanted.
 _LEAST_CELLS, _MOST_CELLS = 16, 256
 
 
 class Zones(NamedTuple):
-    """The lowest and highest number in each stretch of `length` cells."""
+    """The lowest and highest number in each run of `length` cells."""
 
     length: int
     lows: Integers

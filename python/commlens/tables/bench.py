@@ -8,13 +8,16 @@ import msgspec
 import numpy as np
 
 SCHEMA = 1
-SLOW_SHARE = 0.7  # of what is usual
+# A device or link is slow below this share of the usual rate. Healthy ones scatter less.
+SLOW_SHARE = 0.7
 
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The time and bandwidth of one op at one size, as a row of nccl-tests has them."""
+
     op: str
     bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
     count: int  # elements, as in nccl-tests: of one rank's part, where there are parts
@@ -37,6 +40,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class Skew:
+    """The times of an op on uneven shards: padded to one size, and as one op for each rank."""
+
     op: str
     bytes: int  # of all shards, without padding
     ratio: float  # of the largest shard to the others
@@ -47,6 +52,8 @@ class Skew:
 
 @dataclass(frozen=True)
 class Pair:
+    """The bandwidth between two ranks."""
+
     ranks: tuple[int, int]
     bytes: int
     bytes_per_s: float
@@ -67,6 +74,8 @@ class Network:
 
 @dataclass(frozen=True)
 class Device:
+    """The compute rate of one rank's GPU or CPU."""
+
     rank: int
     host: str
     workload: str
@@ -77,6 +86,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Bench:
+    """The whole result of a benchmark. docs/reference/bench.md explains the fields."""
+
     schema: int
     backend: str
     world_size: int
@@ -97,7 +108,7 @@ class Bench:
         return dataclasses.asdict(self)
 
     def busbw_at(self, op: str, size_bytes: int) -> float | None:
-        """Between two measured sizes on logarithmic scales, and null beyond twice their range."""
+        """Interpolates on logarithmic scales. It gives None beyond twice the measured range."""
         name = "send_recv" if op in ("send", "recv") else op
         points = sorted(
             (each.bytes, each.busbw_bytes_per_s) for each in self.results if each.op == name

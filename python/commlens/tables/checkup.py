@@ -9,6 +9,8 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class Machine:
+    """The versions, devices and settings that a bug report needs."""
+
     commlens: str
     python: str
     platform: str
@@ -27,6 +29,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Trial:
+    """The outcome of one check on one backend."""
+
     backend: str | None
     name: str
     status: str  # "passed", "failed" or "skipped"
@@ -36,6 +40,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Checkup:
+    """The whole result of `commlens doctor`."""
+
     schema: int
     passed: bool
     machine: Machine

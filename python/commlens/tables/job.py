@@ -34,6 +34,7 @@ from commlens.tables.schemas import (
 from commlens.tables.store import NO_BOUND, FrameStore, SparseIndex, Store, frame_of_launches
 from commlens.tables.traits import with_traits
 
+# An earlier time counts from a boot or a profile's start, and is no Unix time.
 _YEAR_2001_NS = 10**18
 
 
@@ -52,10 +53,12 @@ class Advice:
 
 @dataclass(frozen=True)
 class Tables:
-    """One attempt of a job.
+    """All that is known of one attempt of a job, in the same form for every format.
 
-    What repeats stays in `calls` until it is asked for: an all-gather over 1,000 ranks has 1,000
-    shapes, and a run may have millions of them.
+    An event is one rank's part in one op. It has a row in `launches`, with its times and status,
+    which points to a row in `calls`, with its op, group, shapes and site. What repeats stays in
+    `calls` until it is asked for: an all-gather over 1,000 ranks has 1,000 shapes, and a run may
+    have millions of them.
     """
 
     store: Store
@@ -131,7 +134,7 @@ class Tables:
 
     @cached_property
     def stack_frames(self) -> pl.DataFrame:
-        """`stack_id` and `stack`."""
+        """A table of each `stack_id` and its `stack`, as text."""
         rows = [{"stack_id": key, "stack": stack.texts} for key, stack in self.stacks.items()]
         return frame_of(rows, STACK_SCHEMA)
 
@@ -155,10 +158,10 @@ class Tables:
         return sum(process.dropped for process in self.processes)
 
     def in_batches(self, size: int) -> Iterator["Tables"]:
-        """Each has about so many of the events, which come by process and then oldest first."""
-        marks = self.store.index
-        lows, highs, room = np.zeros(len(marks), np.int64), np.zeros(len(marks), np.int64), size
-        for process_index, own in enumerate(marks):
+        """Yields the job in parts of about `size` events, by process and then oldest first."""
+        indexes = self.store.index
+        lows, highs, room = np.zeros(len(indexes), np.int64), np.zeros(len(indexes), np.int64), size
+        for process_index, own in enumerate(indexes):
             stride, at = SparseIndex.stride(own.events), 0
             while at < len(own.numbers):
                 end = min(at + max(room // stride, 1), len(own.numbers))
@@ -180,7 +183,7 @@ class Tables:
 
     @property
     def event_count(self) -> int:
-        """Of those in the store, which need not be read for this."""
+        """How many events the store has. They need not be read for this."""
         return sum(each.events for each in self.store.index)
 
     def with_hosts(self, launches: pl.LazyFrame) -> pl.LazyFrame:

@@ -8,12 +8,16 @@ import polars as pl
 
 
 class Side(enum.Enum):
+    """Which ranks of a group send an op's data, or receive it."""
+
     NOBODY = enum.auto()
     ALL = enum.auto()
     ROOT = enum.auto()
 
 
 class Op(NamedTuple):
+    """The traits of one kind of op: how its bandwidth counts, and who waits for whom."""
+
     bus_factor: float | None  # from algorithm bandwidth to bus bandwidth, as in nccl-tests
     per_peer: bool  # the factor is also multiplied by (n - 1) / n
     sources: Side  # these must have started...

@@ -22,6 +22,11 @@ class ProcessState(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Process:
+    """One process of a job: its rank, host and clock, and how it ended if it has.
+
+    Most fields are known only from a record, and keep their defaults for other inputs.
+    """
+
     rank: int
     host: str
     clock: str  # the same for processes that share one
@@ -59,7 +64,7 @@ class Process:
 
     @property
     def was_stopped(self) -> bool:
-        """By a signal or a debugger, when it was last seen. Its heartbeat ends before its life."""
+        """Whether a signal or a debugger had stopped it when it was last seen."""
         return self.state is ProcessState.STOPPED or self.end_error_s > _STOPPED_S
 
     @property
@@ -69,7 +74,7 @@ class Process:
 
 @dataclass(frozen=True)
 class RankProcess:
-    """What results say of a process."""
+    """The few facts about a process that results and their JSON show."""
 
     rank: int
     host: str | None

@@ -13,7 +13,7 @@ MODULE_PASS = r"^FSDP::(?:forward|backward) \((.*)\)$"
 
 
 def busy_within(intervals_ns: Integers, from_ns: Integers, to_ns: Integers) -> Integers:
-    """How much of each stretch some disjoint intervals cover, which are in order."""
+    """Measures how much of each span some sorted, disjoint intervals cover."""
     totals_ns = np.append(0, np.cumsum(np.diff(intervals_ns).ravel()))
     starts_ns = np.append(intervals_ns[:, 0], 2**62)
 

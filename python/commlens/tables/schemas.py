@@ -66,7 +66,7 @@ PROGRESS_SCHEMA = pl.Schema(
 
 
 def frame_of(rows: list[Any], schema: pl.Schema) -> pl.DataFrame:
-    """From dicts or structs, through JSON: Polars takes nested Python lists 20 times slower."""
+    """Makes a table of dicts or structs via JSON: Polars takes nested lists 20 times slower."""
     return frame_of_lines(lines_of(rows), schema)
 
 

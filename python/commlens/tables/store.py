@@ -28,13 +28,16 @@ class SparseIndex(NamedTuple):
 
     @classmethod
     def stride(cls, events: int) -> int:
+        """About 256 entries, but dense enough to cut a long run finely, and never every event."""
         return min(max(events // 256, 4), 64)
 
 
 class Store(Protocol):
+    """Holds a run's events, in memory or in their files, and gives them out in parts."""
+
     @property
     def index(self) -> Sequence[SparseIndex]:
-        """By process."""
+        """An index of each process's events, from which a run is cut into parts."""
 
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
         """Each process's events from its low number up to, and without, its high one."""

@@ -1,1 +1,1 @@
-"""`bench` and `replay`: the parts that communicate themselves."""
+"""The jobs that commlens runs itself, for `bench`, `replay` and `doctor`."""

@@ -16,12 +16,13 @@ from commlens.workloads.pairs import measure_pairs
 from commlens.workloads.world import World, unrecorded
 
 _IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
-_BRIEF_S = 0.05  # of one op, after which a brief sweep tries no larger size
+_BRIEF_S = 0.05  # a brief sweep ends once an op takes this long, so that a slow link costs little
 
 
 def run(world: World, options: BenchOptions) -> Bench:
     dtype = getattr(torch, options.dtype)
     padding = min(options.skew_ratio or 1, world.size)
+    # An input, an output and the expected result are held at once.
     world.require_memory(int(3 * padding * max(options.sizes_bytes)))
     step = prepare_step(world, options.model) if options.flops else None
     trials = Trials(world, dtype)

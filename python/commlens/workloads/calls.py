@@ -12,7 +12,7 @@ _OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 def call_of(event: dict[str, Any], group: int, members: list[int], backend: str) -> Call:
-    """Where the shapes can't be had, flat tensors move the same bytes."""
+    """Makes an event's call. Where its shapes are unknown, flat tensors move the same bytes."""
     op, size, traits = event["op"], len(members), backend_of(backend)
     dtype = event["dtype"] if event["dtype"] in ITEM_BYTES else "uint8"
     item_bytes, reduce_op = ITEM_BYTES[dtype], event["reduce_op"] or "sum"

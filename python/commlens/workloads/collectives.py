@@ -8,16 +8,20 @@ import torch.distributed as dist
 
 from commlens.workloads.world import World, all_gather_flat, reduce_scatter_flat, unrecorded
 
+# Test data repeats after this many elements: a prime, so that a shifted part shows, and small, so
+# that narrow floats hold it.
 _PERIOD = 61
 
 
 class Trial(NamedTuple):
+    """One op that is ready to run, with the tensors in which its result is checked."""
+
     run: Callable[[], object]
     results: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]]  # with what each should be
     after_check: Callable[[], object] = lambda: None
 
     def count_wrong(self, world: World) -> int:
-        """Runs it once. Narrow floats round their sums."""
+        """Runs the op once, and counts the wrong elements on all ranks. Narrow floats may round."""
         with unrecorded():
             self.run()
         wrong = 0
@@ -29,7 +33,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """Each method takes the elements of the whole array."""
+    """Makes a `Trial` of each op. A method takes the number of elements in the whole array."""
 
     def __init__(self, world: World, dtype: torch.dtype) -> None:
         self._world, self._dtype = world, dtype

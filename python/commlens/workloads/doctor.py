@@ -22,16 +22,17 @@ from commlens.tables.checkup import SCHEMA, Checkup, Machine, Trial
 from commlens.wording import ranks_text, time_text
 from commlens.workloads.options import PROBE_DELAY_S, PROBE_LIMIT_S, PROBE_STEPS
 
-_TIME_SHARE = 0.05  # by which two timings of an op may differ
+_TIME_SHARE = 0.05  # by which two timings of an op may differ, as one includes Python's call
 _DELAY_SHARE = 0.3  # likewise a delay and its cost, on a machine that may be busy
+# The probe's steps take under 0.1 s, so a second is a hang. The limit allows for a busy machine.
 _STUCK_AFTER_S, _STUCK_LIMIT_S = 1.0, 20
-_LOG_CHARACTERS = 4000
+_LOG_CHARACTERS = 4000  # enough for the traceback at the end of the ranks' output
 
 _Outcome = tuple[bool, str]
 
 
 def examine(backends: Sequence[str] | None, tell: Callable[[Trial], None]) -> Checkup:
-    """`tell` hears of each trial as it ends. A backend that is named must be there."""
+    """Runs all checks, and calls `tell` as each ends. A backend that is named must be there."""
     machine = _describe_machine()
     trials = []
     for trial in _trials(machine, backends):
@@ -191,6 +192,6 @@ def _judge_stuck(records: Path) -> _Outcome:
         time.sleep(_STUCK_AFTER_S / 2)
     found = findings[0]
     frames = [frame for each in found.stacks or () for frame in each.frames]
-    placed = any(frame.endswith(" stay_away") for frame in frames)
+    placed = any(frame.endswith(" get_stuck") for frame in frames)
     where = "and where it is" if placed else "but has no sample of its stack"
     return found.ranks == (1,), f"rank 1 was stuck; check names {ranks_text(found.ranks)}, {where}"

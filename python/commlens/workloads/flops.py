@@ -19,13 +19,15 @@ from commlens.workloads.world import World, slowest_s
 
 
 class Step(NamedTuple):
+    """A piece of compute to time, and the floating-point operations in it."""
+
     name: str
     run: Callable[[], object]
     flop: int
 
 
 def prepare_step(world: World, model: str | None) -> Step:
-    """It is run once, so that a model that doesn't work is refused before the long part."""
+    """Makes the step and runs it once, so that a broken model is refused before the long part."""
     try:
         name, run = (
             (model, _training_step(model, world.device)) if model else _product(world.device)

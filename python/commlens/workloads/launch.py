@@ -21,7 +21,7 @@ from commlens.workloads.options import Place
 
 
 def launcher_place(nproc: int | None) -> Place | None:
-    """Null if we are to start the ranks ourselves."""
+    """Returns the rank that a launcher gave this process, or None if we start the ranks."""
     place = settings.launcher_place()
     if place and nproc and place[1] > 1:
         raise InputError("--nproc starts ranks by itself, so leave it out under a launcher")

@@ -6,7 +6,7 @@ from pathlib import Path
 from commlens.errors import InputError
 from commlens.wording import plural, size_text
 
-PROCESS_BYTES = 100 * 2**20  # beside its tensors
+PROCESS_BYTES = 100 * 2**20  # what a forked rank needs beside its tensors
 _SCRATCH = 2  # backends copy what they are given
 
 

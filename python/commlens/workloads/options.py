@@ -9,6 +9,8 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 
 @dataclass(frozen=True)
 class BenchOptions:
+    """The flags of `commlens bench`, once they have been checked."""
+
     ops: list[str]
     sizes_bytes: list[int]
     dtype: str
@@ -23,6 +25,8 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class ReplayOptions:
+    """The flags of `commlens replay` that each rank needs."""
+
     warmup: int
     replays: int
     reuse_tensors: bool
@@ -41,5 +45,6 @@ class Place(NamedTuple):
     store_file: str | None = None
 
 
-# Of the job that `commlens doctor` runs.
+# The job that `commlens doctor` runs has enough steps for a verdict, and a delay well above a busy
+# machine's noise. It ends itself at the limit, in case the doctor is killed.
 PROBE_STEPS, PROBE_DELAY_S, PROBE_LIMIT_S = 20, 0.05, 120

@@ -8,8 +8,8 @@ from commlens.workloads.options import BenchOptions
 from commlens.workloads.pairing import Round, plan_rounds, usual_rate
 from commlens.workloads.world import World, slowest_s
 
-_PAIR_BYTES = 16 * 2**20
-_RETESTS = 32
+_PAIR_BYTES = 16 * 2**20  # large enough that bandwidth counts, and not latency
+_RETESTS = 32  # bounds the time if many pairs seem slow
 
 
 def measure_pairs(

@@ -20,14 +20,16 @@ from commlens.tables.process import ProcessState
 from commlens.tables.store import frame_of_launches
 from commlens.wording import plural, ranks_text, runs_text
 from commlens.workloads.calls import call_of
-from commlens.workloads.script import Action, Call, Lap, Replayed, Script
+from commlens.workloads.script import Action, Call, Replayed, ReplayTimes, Script
 
-MAX_EVENTS = 5_000_000
+MAX_EVENTS = 5_000_000  # each becomes a Python object in a script, so this bounds the memory
 _DETAILS = ["input_shapes", "output_shapes", "input_splits", "output_splits", "reduce_op", "tag"]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What every rank is to do in a replay, and the figures of the run that it is compared with."""
+
     backend: str
     scripts: list[Script]  # by rank
     operations: int
@@ -35,20 +37,21 @@ class Plan:
     recorded_iteration_s: float | None
     warnings: tuple[str, ...]
 
-    def result(self, laps: list[list[Lap]], *, kept_gaps: bool) -> Replayed:
-        """`laps` are by rank and replay. As in the report, the first step has no time."""
-        replay_s = [max(lap.total_s for lap in each) for each in zip(*laps, strict=True)]
-        ends_s = [lap.step_ends_s[: self.steps] for own in laps for lap in own]
+    def result(self, replays: list[list[ReplayTimes]], *, kept_gaps: bool) -> Replayed:
+        """`replays` are by rank and replay. As in the report, the first step has no time."""
+        replay_s = [max(times.total_s for times in each) for each in zip(*replays, strict=True)]
+        ends_s = [times.step_ends_s[: self.steps] for own in replays for times in own]
         steps_s = [(ends[-1] - ends[0]) / (len(ends) - 1) for ends in ends_s if len(ends) > 1]
         rates = [
             script.bus_bytes / busy_s
-            for script, own in zip(self.scripts, laps, strict=True)
-            if script.bus_bytes and (busy_s := fmean(lap.total_s - lap.gaps_s for lap in own)) > 0
+            for script, own in zip(self.scripts, replays, strict=True)
+            if script.bus_bytes
+            and (busy_s := fmean(times.total_s - times.gaps_s for times in own)) > 0
         ]
         return Replayed(
             schema=1,
             backend=self.backend,
-            world_size=len(laps),
+            world_size=len(replays),
             operations=self.operations,
             steps=self.steps,
             kept_gaps=kept_gaps,
@@ -155,7 +158,7 @@ def _whole_ops(events: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         raise InputError("none of its ops can be matched across ranks")
     if left_out := len(events) - len(whole):
         warnings.append(
-            f"{plural(left_out, 'event')} are left out, as their peers' are not recorded"
+            f"{plural(left_out, 'event')} are left out, as their peer ranks' are not recorded"
         )
     return whole
 
@@ -251,7 +254,7 @@ def _actions(events: pl.DataFrame, calls: dict[Any, Call]) -> list[Action]:
 
 
 def _refuse_deadlock(events: pl.DataFrame, actions: list[list[Action]], backend: str) -> None:
-    """One backend may let a send return early that another holds until its recv has come."""
+    """One backend may let a send return early that another holds until its recv is posted."""
     operation_of = {
         (rank, number): op
         for rank, number, op in events.select("rank", "number", "operation").rows()
@@ -282,16 +285,18 @@ def _refuse_deadlock(events: pl.DataFrame, actions: list[list[Action]], backend:
 def _most_held(actions: list[Action], *, reuse: bool) -> int:
     held: Counter[int] = Counter()
     most: Counter[int] = Counter()
-    rooms: dict[int, list[int]] = {}
+    buffers: dict[int, list[int]] = {}
     now_bytes = most_bytes = 0
     for action in actions:
         if action.call:
-            rooms[action.number] = action.call.rooms_bytes
-            held.update(rooms[action.number])
-            for room in rooms[action.number]:
-                most[room] = max(most[room], held[room])
-            most_bytes = max(most_bytes, now_bytes := now_bytes + sum(rooms[action.number]))
+            buffers[action.number] = action.call.buffers_bytes
+            held.update(buffers[action.number])
+            for buffer_bytes in buffers[action.number]:
+                most[buffer_bytes] = max(most[buffer_bytes], held[buffer_bytes])
+            most_bytes = max(most_bytes, now_bytes := now_bytes + sum(buffers[action.number]))
         if action.kind in ("run", "wait"):
-            held.subtract(rooms[action.number])
-            now_bytes -= sum(rooms.pop(action.number))
-    return sum(room * count for room, count in most.items()) if reuse else most_bytes
+            held.subtract(buffers[action.number])
+            now_bytes -= sum(buffers.pop(action.number))
+    return (
+        sum(buffer_bytes * count for buffer_bytes, count in most.items()) if reuse else most_bytes
+    )

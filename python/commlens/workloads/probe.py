@@ -1,6 +1,6 @@
 """The small job that `commlens doctor` runs on two ranks: `python -m` this, with its arguments.
 
-Step 0 tries some ops. In the later steps rank 1 is late, and at the end it is stuck.
+Step 0 tries some ops. In the later steps rank 1 is a straggler, and at the end it is stuck.
 """
 
 import json
@@ -22,9 +22,10 @@ from commlens.capture import settings
 from commlens.workloads.options import PROBE_DELAY_S, PROBE_LIMIT_S, PROBE_STEPS, Place
 from commlens.workloads.world import World, all_gather_flat, joined
 
-_ELEMENTS = 2**16
+_ELEMENTS = 2**16  # small enough to be quick on any backend
+# Rank 0 waits this long in each timed op, so that a timer's own error is a small share of it.
 _TIMED_OPS, _TIMED_DELAY_S = 5, 0.1
-_WORK_S = 0.02
+_WORK_S = 0.02  # of compute in each step, so that the straggler's delay is not all there is
 
 
 def _try_ops(world: World) -> dict[str, Any]:
@@ -84,11 +85,11 @@ def _profiler_rows(world: World, tensor: torch.Tensor) -> list[str]:
     return [row.key for row in profiler.key_averages() if row.key.startswith("commlens::")]
 
 
-def come_late() -> None:
+def straggle() -> None:
     time.sleep(PROBE_DELAY_S)
 
 
-def stay_away() -> None:
+def get_stuck() -> None:
     time.sleep(PROBE_LIMIT_S)
 
 
@@ -106,7 +107,7 @@ def main(backend: str, directory: Path) -> None:
             commlens.step()
             time.sleep(_WORK_S)
             if rank == 1:
-                come_late()
+                straggle()
             dist.all_reduce(tensor)
             world.synchronize()
         commlens.step()
@@ -114,7 +115,7 @@ def main(backend: str, directory: Path) -> None:
         unfinished.write_text(json.dumps(results))
         unfinished.rename(directory / f"{rank}.json")
         if rank == 1:
-            stay_away()
+            get_stuck()
         dist.all_reduce(tensor)
         world.synchronize()
 

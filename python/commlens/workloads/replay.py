@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import commlens
 from commlens.workloads.options import ReplayOptions
-from commlens.workloads.script import Action, Call, Lap, Script
+from commlens.workloads.script import Action, Call, ReplayTimes, Script
 from commlens.workloads.world import (
     World,
     all_gather_flat,
@@ -21,28 +21,28 @@ from commlens.workloads.world import (
 )
 
 _CALL_S = 0.0001  # a recorded gap includes Python's way into and out of an op, which is paid again
-_OVERSLEEP_S = 0.001
+_OVERSLEEP_S = 0.001  # by which a sleep may overrun
 
 
-def run(world: World, task: tuple[Script, ReplayOptions]) -> list[list[Lap]]:
-    """By rank and replay. Warm-up is not recorded."""
+def run(world: World, task: tuple[Script, ReplayOptions]) -> list[list[ReplayTimes]]:
+    """Replays this rank's script, and returns all ranks' times. The warm-up is not recorded."""
     script, options = task
     world.require_memory(script.tensor_bytes)
     player = _Player(world, script, reuse=options.reuse_tensors)
     with unrecorded():
         for _ in range(options.warmup):
             player.play(keep_gaps=False, marks_steps=False)
-    laps = []
+    replays = []
     with contextlib.ExitStack() as profiling:
         for number in range(options.replays):
             if number not in options.profiled[1:]:  # or the trace would have that op too
                 world.line_up()
             if number in options.profiled[:1]:
                 profiling.enter_context(commlens.profile(options.profile_directory))
-            laps.append(player.play(keep_gaps=options.keep_gaps, marks_steps=True))
+            replays.append(player.play(keep_gaps=options.keep_gaps, marks_steps=True))
             if number == options.profiled.stop - 1:
                 profiling.close()
-    return world.gather(laps)
+    return world.gather(replays)
 
 
 class _Player:
@@ -61,7 +61,7 @@ class _Player:
                 for group in self._groups:
                     dist.all_reduce(torch.zeros(1, device=world.device), group=group)
 
-    def play(self, *, keep_gaps: bool, marks_steps: bool) -> Lap:
+    def play(self, *, keep_gaps: bool, marks_steps: bool) -> ReplayTimes:
         began_s = free_s = time.monotonic()
         gaps_s, step_ends_s = 0.0, []
         for action in self._actions:
@@ -85,16 +85,16 @@ class _Player:
                     commlens.step()
             free_s = time.monotonic()
         self._world.synchronize()
-        return Lap(time.monotonic() - began_s, gaps_s, step_ends_s)
+        return ReplayTimes(time.monotonic() - began_s, gaps_s, step_ends_s)
 
     def _take_tensors(self, action: Action) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         call = action.call
         assert call is not None
         buffers = self._buffers[action.number] = [
-            self._spare[room].pop()
-            if self._spare[room]
-            else torch.zeros(room, dtype=torch.uint8, device=self._world.device)
-            for room in call.rooms_bytes
+            self._spare[buffer_bytes].pop()
+            if self._spare[buffer_bytes]
+            else torch.zeros(buffer_bytes, dtype=torch.uint8, device=self._world.device)
+            for buffer_bytes in call.buffers_bytes
         ]
         dtype = getattr(torch, call.dtype)
         tensors = [
@@ -138,7 +138,7 @@ class _Player:
 
 
 def _pause_until(end_s: float) -> None:
-    """A core that has gone idle wakes late, so the last stretch is spent awake."""
+    """A core that has gone idle wakes late, so the last part is spent spinning."""
     if (sleep_s := end_s - _OVERSLEEP_S - time.monotonic()) > 0:
         time.sleep(sleep_s)
     spin_until(end_s)

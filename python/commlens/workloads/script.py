@@ -9,6 +9,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Call(NamedTuple):
+    """The arguments with which a rank issues one op again."""
+
     op: str
     group: int  # in `Script.groups`
     dtype: str
@@ -24,7 +26,7 @@ class Call(NamedTuple):
     region: str | None
 
     @property
-    def rooms_bytes(self) -> list[int]:
+    def buffers_bytes(self) -> list[int]:
         """Rounded up a little, so that tensors of many sizes can take turns in a few buffers."""
         sizes = (
             max(math.prod(shape) * self.item_bytes, 64) for shape in self.inputs + self.outputs
@@ -33,6 +35,8 @@ class Call(NamedTuple):
 
 
 class Action(NamedTuple):
+    """One thing that a rank does: it runs, launches or waits for an op, or ends a step."""
+
     kind: str  # "run", "launch", "wait" or "step"
     gap_s: float  # that the rank spent on other things before it
     number: int = 0  # of the event
@@ -40,14 +44,16 @@ class Action(NamedTuple):
 
 
 class Script(NamedTuple):
+    """All that one rank does in a replay."""
+
     groups: list[tuple[str, list[int] | None]]  # a label, and the members unless it is the default
     actions: list[Action]
     bus_bytes: float
     tensor_bytes: int  # the most that any rank holds
 
 
-class Lap(NamedTuple):
-    """One replay on one rank."""
+class ReplayTimes(NamedTuple):
+    """The times of one replay on one rank."""
 
     total_s: float
     gaps_s: float
@@ -56,6 +62,8 @@ class Lap(NamedTuple):
 
 @dataclass(frozen=True)
 class Replayed:
+    """The result of `commlens replay`. docs/reference/bench.md explains the fields."""
+
     schema: int
     backend: str
     world_size: int

@@ -20,7 +20,7 @@ from commlens.wording import plural, size_text
 from commlens.workloads.memory import require_host_memory
 from commlens.workloads.options import Place
 
-_CLOCK_ROUNDS = 21
+_CLOCK_ROUNDS = 21  # enough for a median that a few late wake-ups don't move
 
 Spans = list[tuple[float, float]]
 """Each repeat's start and end, in seconds after the instant that the ranks agreed on."""
@@ -31,7 +31,10 @@ reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 class World:
-    """What it sends to keep time goes over a group of its own, and is not recorded."""
+    """One rank's handle on the job, with which it times ops together with its peer ranks.
+
+    What it sends to keep time goes over a group of its own, and is not recorded.
+    """
 
     def __init__(self, place: Place, backend: str, device: torch.device) -> None:
         self.rank, self.size, self._local_size = place.rank, place.size, place.local_size
@@ -86,7 +89,7 @@ class World:
         return values
 
     def time_each(self, action: Callable[[], object], warmup: int, repeats: int) -> Spans:
-        """On this rank."""
+        """Runs an action on this rank, each time from an agreed instant, and returns its times."""
         spans = []
         with unrecorded():
             for _ in range(warmup):
@@ -132,6 +135,7 @@ def unrecorded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined(place: Place, backend: str | None) -> Iterator[World]:
+    """Initialises torch.distributed for this rank, and destroys its group afterwards."""
     backend = backend or _default_backend(place)
     on_gpu = backend_of(backend).on_gpu
     if not dist.is_backend_available(backend) or (on_gpu and not torch.cuda.is_available()):

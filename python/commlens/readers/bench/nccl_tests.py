@@ -22,6 +22,8 @@ _LEAST_EXACT = 1.0  # GB/s; below it, the two decimals that are printed say too 
 
 @dataclass
 class _Program:
+    """The table that one program, such as all_reduce_perf, printed."""
+
     name: str | None
     ranks: int
     columns: list[str]

@@ -13,18 +13,22 @@ from commlens.readers.common import Instant, Shapes
 from commlens.readers.files import Tick, check_containers, naming, whole_content
 from commlens.record.fields import Int64
 
-MAX_MARKS = 100  # containers that are open at once
+MAX_NESTING = 100  # containers that are open at once; a real dump has fewer than ten
 # A pickle can refer to one list many times over. Real dumps share only their frames and names.
 _FREE_VALUES, _VALUES_PER_BYTE = 1_000_000, 4
 
 
 class Frame(msgspec.Struct, gc=False):
+    """One frame of the stack that launched an op, from Python or C++."""
+
     filename: str = ""
     line: int = 0
     name: str = ""
 
 
 class Entry(msgspec.Struct, gc=False):
+    """One op in the Flight Recorder's buffer. The fields have torch's names."""
+
     profiling_name: str
     time_created_ns: Instant
     record_id: Int64 = 0
@@ -50,16 +54,22 @@ class Entry(msgspec.Struct, gc=False):
 
 
 class GroupConfig(msgspec.Struct):
+    """A process group's description and members, which may be a list written as text."""
+
     desc: str = ""
     ranks: str | list[Int64] = ""
 
 
 class GroupStatus(msgspec.Struct):
+    """How far this rank had got in a process group, by sequence number."""
+
     last_enqueued_collective: Int64 = -1
     last_completed_collective: Int64 = -1
 
 
 class Dump(msgspec.Struct):
+    """The parts of one rank's dump that commlens uses."""
+
     entries: list[Entry] = []
     pg_config: dict[str, GroupConfig] = {}
     pg_status: dict[str, GroupStatus] = {}
@@ -96,13 +106,13 @@ def read_dump(path: Path, tick: Tick) -> Dump:
 
 
 def _unpickle(data: bytes) -> Any:
-    """Looked through first: one wrong byte in an index would have pickle ask for gigabytes."""
-    marks = 0
+    """Checks the opcodes first, since one wrong byte in an index makes pickle ask for gigabytes."""
+    depth = 0
     for opcode, argument, position in pickletools.genops(data):
         if "PUT" in opcode.name and (argument or 0) > (position or 0):
             raise ValueError("an index is out of range")
-        marks += (opcode.name == "MARK") - (pickletools.markobject in opcode.stack_before)
-        if marks > MAX_MARKS:
+        depth += (opcode.name == "MARK") - (pickletools.markobject in opcode.stack_before)
+        if depth > MAX_NESTING:
             raise RecursionError
     return _PlainUnpickler(io.BytesIO(data)).load()
 

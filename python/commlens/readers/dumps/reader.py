@@ -1,4 +1,4 @@
-"""From Flight Recorder dumps to the tables of one attempt."""
+"""Turns Flight Recorder dumps into the tables of one attempt."""
 
 import functools
 import math
@@ -29,15 +29,20 @@ from commlens.tables.store import FrameStore
 
 _PEER = re.compile(r"\d+(?:->|<-)(\d{1,8})")
 _NUMBER = re.compile(r"\d+")
-_MOST_ABSENT = 2**16  # ranks, for which only a number in a name would speak
-_MOST_FRAMES = 256
-_PLUMBING = re.compile(
+# A number in a file's name is taken for a rank only if no more than this many ranks would then lack
+# a dump. Larger numbers are pids or dates.
+_MOST_ABSENT = 2**16
+_ABSENT_FACTOR = 64  # likewise: the world may be this many times the ranks that are known of
+_MOST_FRAMES = 256  # as many as a record keeps, so that both give the same stack
+_NOT_USER_CODE = re.compile(
     r"/torch/|/commlens/capture/|/(contextlib|functools|threading|typing_extensions)\.py$|^\?\?|^$"
 )
 
 
 @dataclass
 class _Rank:
+    """A dump, and the rank that it was found to belong to."""
+
     rank: int
     path: Path
     dump: Dump
@@ -83,7 +88,7 @@ def read_dumps(paths: Sequence[Path], request: Request) -> Tables:
                 members.setdefault(entry.group_name, range(world_size))
 
     stacks: dict[int, Stack] = {}
-    by_rank = {each.rank: list(_drafts(each, members, stacks)) for each in ranks}
+    by_rank = {each.rank: list(_events(each, members, stacks)) for each in ranks}
     launches, calls = common.frames_of(by_rank)
     warnings += common.about_unknown_ops(event for own in by_rank.values() for event in own)
     if (launches["status"] == "pending").any():
@@ -103,9 +108,11 @@ def read_dumps(paths: Sequence[Path], request: Request) -> Tables:
     )
 
 
-def _add_caller(draft: EventBuilder, entry: Entry, stacks: dict[int, Stack]) -> None:
+def _add_caller(event: EventBuilder, entry: Entry, stacks: dict[int, Stack]) -> None:
     """A dump may have C++ frames among Python's."""
-    sites = (f"{f.filename}:{f.line}" for f in entry.frames if not _PLUMBING.search(f.filename))
+    sites = (
+        f"{f.filename}:{f.line}" for f in entry.frames if not _NOT_USER_CODE.search(f.filename)
+    )
     frames = [
         _frame(f.filename, f.line, f.name)
         for f in entry.frames[:_MOST_FRAMES]
@@ -114,8 +121,8 @@ def _add_caller(draft: EventBuilder, entry: Entry, stacks: dict[int, Stack]) -> 
     stack = stack_of(frames) if frames else None
     if stack:
         stacks[stack.id] = stack
-    for name, value in caller_fields(next(sites, None), stack, None, draft.op, draft.dtype).items():
-        setattr(draft, name, value)
+    for name, value in caller_fields(next(sites, None), stack, None, event.op, event.dtype).items():
+        setattr(event, name, value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -136,7 +143,10 @@ def _members(listed: str | list[int]) -> list[int]:
 
 
 def _with_ranks(dumps: dict[Path, Dump], warnings: list[str]) -> Iterator[_Rank]:
-    """A name may also hold a pid or a date. Among like names, one place has the ranks."""
+    """Finds each dump's rank, from its groups or else from a number in its name.
+
+    A name may also hold a pid or a date. Among names of one pattern, one position has the ranks.
+    """
     alike: dict[str, list[Path]] = defaultdict(list)
     for path in dumps:
         alike[_NUMBER.sub("#", path.name)].append(path)
@@ -166,11 +176,13 @@ def _possible_ranks(dump: Dump, files: int) -> tuple[Collection[int], bool]:
     if groups and "" not in dump.pg_config and (shared := set.intersection(*groups)):
         return shared, len(shared) == 1
     highest = max(map(max, groups), default=0)
-    return range(max(highest + 1, files) * 64 if groups else _MOST_ABSENT + files), False
+    return range(
+        max(highest + 1, files) * _ABSENT_FACTOR if groups else _MOST_ABSENT + files
+    ), False
 
 
 def _place_of_ranks(possible: dict[Path, tuple[Collection[int], bool]]) -> int | None:
-    """The one that fits most files; then tells most apart; then has the lowest numbers."""
+    """Picks the position that fits most files, tells most apart, and has the lowest numbers."""
     columns = zip(*(map(int, _NUMBER.findall(path.name)) for path in possible), strict=True)
     scores = []
     for place, numbers in enumerate(columns):
@@ -181,7 +193,7 @@ def _place_of_ranks(possible: dict[Path, tuple[Collection[int], bool]]) -> int |
 
 
 def _split_runs(ranks: list[_Rank]) -> list[list[_Rank]]:
-    """Oldest first. A dump has no run's id, so only paths can tell two runs apart."""
+    """Returns the runs, oldest first. A dump has no run id, so only paths tell them apart."""
     distinct = {(each.rank, each.last_ns, len(each.dump.entries)): each for each in ranks}
     if len({each.rank for each in ranks}) == len(distinct):
         return [list(distinct.values())]
@@ -207,7 +219,7 @@ def _process(rank: _Rank) -> Process:
     return Process(rank=rank.rank, host="", clock=f"dump {rank.rank}", dropped=dropped)
 
 
-def _drafts(
+def _events(
     rank: _Rank, members: dict[str, Sequence[int]], stacks: dict[int, Stack]
 ) -> Iterator[EventBuilder]:
     # The ops of a batch are never updated. The entry that closes the batch is.
@@ -223,7 +235,7 @@ def _drafts(
             continue
         op = common.op_of(variant) or common.UNKNOWN_OP
         name, group = entry.group_name, members.get(entry.group_name)
-        draft = EventBuilder(
+        event = EventBuilder(
             op=op,
             backend=backend,
             variant=variant.partition(" ")[0],
@@ -238,22 +250,22 @@ def _drafts(
             output_shapes=entry.output_sizes,
             launch_ns=entry.time_created_ns,
         )
-        _add_caller(draft, entry, stacks)
-        if draft.is_message:  # these are numbered per group, which doesn't pair them
+        _add_caller(event, entry, stacks)
+        if event.is_message:  # these are numbered per group, which doesn't pair them
             peer = _PEER.search(variant)
-            draft.peer = (
+            event.peer = (
                 group[int(peer[1])] if group and peer and int(peer[1]) < len(group) else None
             )
         else:
-            draft.seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
-            if (name, draft.seq) in numbered:
+            event.seq = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+            if (name, event.seq) in numbered:
                 continue
-            numbered.add((name, draft.seq))
+            numbered.add((name, event.seq))
         if op == "all_to_all":
-            draft.input_splits = draft.output_splits = common.UNKNOWN_SPLITS
-        draft.measure()
-        _add_state(draft, batches.get(_batch(entry), entry))
-        yield draft
+            event.input_splits = event.output_splits = common.UNKNOWN_SPLITS
+        event.measure()
+        _add_state(event, batches.get(_batch(entry), entry))
+        yield event
 
 
 @functools.lru_cache(maxsize=64)
@@ -267,24 +279,24 @@ def _batch(entry: Entry) -> tuple[str, int | None, int | None]:
     return entry.group_name, entry.collective_seq_id or entry.seq_id, entry.p2p_seq_id
 
 
-def _add_state(draft: EventBuilder, entry: Entry) -> None:
+def _add_state(event: EventBuilder, entry: Entry) -> None:
     """Gloo only ever retires an entry. Times are those at which a watchdog noticed."""
     if entry.state != "completed" and not entry.retired:
-        draft.status, draft.timing = "pending", "future" if draft.device == "cpu" else "device"
-        draft.start_ns = entry.time_discovered_started_ns or None
+        event.status, event.timing = "pending", "future" if event.device == "cpu" else "device"
+        event.start_ns = entry.time_discovered_started_ns or None
     elif (
         entry.duration_ms
         and math.isfinite(entry.duration_ms)
         and (end_ns := entry.time_discovered_completed_ns)
     ):
-        draft.timing, draft.end_ns = "device", end_ns
-        draft.start_ns = min(max(end_ns - round(entry.duration_ms * 1e6), 0), end_ns)
+        event.timing, event.end_ns = "device", end_ns
+        event.start_ns = min(max(end_ns - round(entry.duration_ms * 1e6), 0), end_ns)
 
 
 def _reached(
     ranks: list[_Rank], members: dict[str, Sequence[int]]
 ) -> Iterator[tuple[int, str, int]]:
-    """A dump may hold unfinished ops alone. Its counters then say how far the rank had come.
+    """A dump may hold unfinished ops alone. Its counters then say how far the rank had got.
 
     They are keyed by an index of the rank's own, which a peer with the same indexes can put a name
     to. They count messages too, so they serve only where that peer's shows its last collective.

@@ -26,8 +26,9 @@ _SCHEMA = pl.Schema({name: (LAUNCH_SCHEMA | CALL_SCHEMA | _MORE)[name] for name 
 _NEEDED = ("rank", "number", "op", "backend", "launch_ns", "status", "timing")
 _FRAME = re.compile(r"(.*):(\d{1,9}) (.*)", re.DOTALL)
 _FREE_ROWS = 100_000  # beyond these, an event's times take a byte of a Parquet file at least
-_MOST_LINE_BYTES = 64 * 2**20
-_BATCH_ROWS = 200_000
+_MOST_LINE_BYTES = 64 * 2**20  # bounds the memory for a file without line ends
+_BATCH_ROWS = 200_000  # bounds the memory for shapes and stacks, which repeat in each row
+# Processes read their host's two clocks at different moments, so their offsets differ a little.
 _SAME_CLOCK_NS = 10**6
 
 
@@ -113,7 +114,7 @@ def _checked(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _split(events: pl.DataFrame, stacks: dict[int, Stack]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The launches and the calls, which a `key` joins."""
+    """Splits exported events into launches and calls, which a `key` joins."""
     shared = [name for name in FIELDS if name not in LAUNCH_SCHEMA and name != "unix_ns"]
     events = events.with_columns(key=pl.struct(pl.col(shared).hash()).hash())
     calls = events.unique("key", maintain_order=True).select("key", *shared)
@@ -146,7 +147,7 @@ def _tables(
     launches = launches.with_columns(
         pl.col("future_taken", "dispatching").fill_null(False), source=null, forward=null
     )
-    # An export has no marks, so a step ends with its last op.
+    # An export has no step boundaries, so a step ends with its last op.
     last_ns = pl.coalesce("end_ns", "launch_ns").max()
     steps = launches.drop_nulls("step").group_by("step", rank="process").agg(end_ns=last_ns)
     processes = _processes(launches, calls, steps)

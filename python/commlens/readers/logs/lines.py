@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 from commlens.readers.files import Tick, chunks_of
 
-_CHUNK_BYTES = 2**22
-_REACH_BYTES = 2**11  # of a line, on either side of its key
-_BEHIND_BYTES = 2**18  # in which a traceback is looked for
+_CHUNK_BYTES = 2**22  # each key is searched for once in a chunk, so chunks are large
+# How much of a line is kept on either side of its key. A progress bar can make a line endless.
+_REACH_BYTES = 2**11
+# How far back a traceback is looked for. Other ranks' output can lie between its lines.
+_BEHIND_BYTES = 2**18
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(rb"\[rank(\d{1,7})\]:")
 
 
 class Line(NamedTuple):
+    """A line of a log that holds one of the keys, split at that key."""
+
     key: bytes
     before: bytes
     rest: bytes  # from the key on
@@ -23,14 +27,17 @@ class Line(NamedTuple):
 
 
 class LogScanner:
-    """`ranks` are those whose prefix, as torch writes it, has been seen anywhere."""
+    """Streams logs, and searches them for some keys as plain bytes, which is fast.
+
+    `ranks` are those whose prefix, as torch writes it, has been seen anywhere.
+    """
 
     def __init__(self, keys: tuple[bytes, ...]) -> None:
         self._keys = keys
         self.ranks: set[int] = set()
 
     def lines(self, path: Path, tick: Tick) -> Iterator[Line]:
-        """Those with one of the keys, in their order."""
+        """Yields the lines that hold one of the keys, in their order."""
         behind = rest = b""
         for chunk in chunks_of(path, tick, _CHUNK_BYTES):
             text = rest + chunk
@@ -67,6 +74,6 @@ def _plain(text: bytes) -> bytes:
 
 
 def rank_prefix(before: bytes) -> int | None:
-    """The last one, since another rank's unfinished line may come first."""
+    """Reads the last `[rankN]:` prefix, since another rank's unfinished line may come first."""
     found = _PREFIX.match(before, max(before.rfind(b"[rank"), 0))
     return int(found[1]) if found else None

@@ -26,7 +26,7 @@ HEARTBEAT_SLACK_NS = 1_000_000_000  # how long a killed process may have outlive
 
 # What a job's ranks have in common, the most telling first. Records that make a whole world by one
 # of these are an attempt, and the rest are tried with the next.
-_KINSHIPS: tuple[Callable[[Header], object], ...] = (
+_JOB_KEYS: tuple[Callable[[Header], object], ...] = (
     lambda header: (header.run_ids, header.job_id, header.address),
     lambda header: (header.run_ids, header.job_id),
     lambda header: (header.job_id, header.address),
@@ -46,6 +46,8 @@ class _Span(NamedTuple):
 
 @dataclass(eq=False)
 class Attempt:
+    """The records of one run of a job, or of one elastic restart of it."""
+
     files: dict[int, RecordFile] = field(default_factory=dict)  # by rank
     twins: list[RecordFile] = field(default_factory=list)  # that claim another one's rank
 
@@ -55,7 +57,7 @@ class Attempt:
 
     @property
     def header(self) -> Header:
-        """Of its first record."""
+        """The header of its first record."""
         return next(iter(self.files.values())).header
 
     @property
@@ -64,7 +66,7 @@ class Attempt:
 
     @property
     def run_ids(self) -> set[str]:
-        """Of every `commlens run` that has a process in it."""
+        """The ids of every `commlens run` that has a process in it."""
         files = (*self.files.values(), *self.twins)
         return {each for file in files for each in file.header.run_ids.split("-")} - {""}
 
@@ -80,7 +82,7 @@ class Attempt:
 
     @property
     def is_stray(self) -> bool:
-        """It has not found all its ranks. NCCL lets them come as far as their first op."""
+        """It has not found all its ranks. NCCL lets them get as far as their first op."""
         return not self.is_whole and all(
             each.events <= 1 and each.version > 1 and each.exit_code != 0 for each in self.headers
         )
@@ -106,7 +108,7 @@ class Attempt:
         first_end_ns = min(h.seen_ns + shift_ns(h) for side in sides for h in side)
         return last_to_start_ns <= first_end_ns and self.resembles(stray)
 
-    def take_in(self, other: "Attempt") -> None:
+    def merge(self, other: "Attempt") -> None:
         self.twins += other.twins
         for rank, file in other.files.items():
             if self.files.setdefault(rank, file) is not file:
@@ -114,7 +116,7 @@ class Attempt:
 
     @cached_property
     def span(self) -> _Span:
-        """Of the ranks that it has when this is first asked, which are those of one host."""
+        """When its ranks were alive. It is cached while they are still those of one host."""
         headers = self.headers
         wall_ns = _wall_shift_ns(headers[0]) - _boot_shift_ns(headers[0])
 
@@ -130,14 +132,14 @@ class Attempt:
 
 
 def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
-    """Oldest first."""
+    """Sorts records into attempts, and returns those oldest first."""
     found: list[Attempt] = []
     left = list(_distinct(files))
-    for kinship in _KINSHIPS:
+    for job_key in _JOB_KEYS:
         jobs = defaultdict(list)
         for file in left:
             header = file.header
-            jobs[header.rendezvous, header.world_size, kinship(header)].append(file)
+            jobs[header.rendezvous, header.world_size, job_key(header)].append(file)
         attempts = [each for job in jobs.values() for each in _attempts_of_job(job)]
         found += [each for each in attempts if each.is_whole]
         partial = [each for each in attempts if not each.is_whole]
@@ -146,7 +148,7 @@ def split_attempts(files: Iterable[RecordFile]) -> list[Attempt]:
     for stray in found[::-1]:
         others = (each for each in found[::-1] if each is not stray and each.is_sought_by(stray))
         if stray.is_stray and (job := next(others, None)):
-            job.take_in(stray)
+            job.merge(stray)
             found.remove(stray)
     return found
 
@@ -159,7 +161,7 @@ def _attempts_of_job(files: Iterable[RecordFile]) -> list[Attempt]:
     for parts in others:
         matches = _matches(parts, attempts)
         for part in parts:
-            matches[part].take_in(part) if part in matches else attempts.append(part)
+            matches[part].merge(part) if part in matches else attempts.append(part)
     return attempts
 
 
@@ -251,7 +253,7 @@ def may_be_mixed(chosen: Attempt, attempts: Sequence[Attempt]) -> bool:
 
 
 def _distinct(files: Iterable[RecordFile]) -> Iterable[RecordFile]:
-    """Of the copies of one record, the latest."""
+    """Keeps only the latest of the copies of each record."""
     by_age = sorted(files, key=lambda file: (file.header.events, file.header.heartbeat_ns))
     return {file.header.id: file for file in by_age}.values()
 

@@ -17,6 +17,7 @@ from commlens.record.header import Header, check_size, parse_header
 from commlens.record.image import take_image, without_events
 from commlens.record.layout import Image, Keeping
 
+# A file that its keeper is just rewriting is tried again, for up to about a second.
 _TRIES, _PAUSE_S = 10, 0.1
 
 
@@ -31,17 +32,20 @@ class Newest(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordFile:
+    """A record's path and header. The rest of it is read only when that is asked for."""
+
     path: Path
     header: Header
     inode: int
 
     @property
     def is_copy(self) -> bool:
-        """Taken while the process lived, and written by nobody since."""
+        """Whether it was copied while the process lived, so that nobody writes it any more."""
         return self.header.is_being_kept and self.header.inode != self.inode
 
 
 def has_magic(path: Path) -> bool:
+    """Tells whether a file begins as a record does."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(len(layout.MAGIC)) == layout.MAGIC
     return False
@@ -71,7 +75,7 @@ def open_record(path: Path) -> RecordFile:
 
 
 def read_record(file: RecordFile, newest: Newest | None = None) -> Record:
-    """From its process's memory if that can be had, since the file is a moment behind.
+    """Reads a record, from its process's memory if possible, as the file is a moment behind.
 
     A file that was rewritten meanwhile is read once more, and then only while it seems damaged.
     """
@@ -92,7 +96,7 @@ def read_record(file: RecordFile, newest: Newest | None = None) -> Record:
 
 
 def read_index(file: RecordFile) -> Record | None:
-    """Of a record whose process has ended. None while its keeper may still be writing it."""
+    """Indexes the record of an ended process, or returns None while its keeper still writes it."""
     if memory := _open_memory(file):
         memory.close()
         return None

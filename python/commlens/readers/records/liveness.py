@@ -15,8 +15,11 @@ from commlens.tables.process import ProcessState
 
 PATIENCE_S = 6  # three of a keeper's periods on a shared file system
 LONG_GONE_NS = 600 * 10**9  # by the wall clock; such a record is watched less patiently
-_POLL_S = 0.05
-_STOPPED_NS = 2 * 10**9  # without a heartbeat, while its keeper goes on
+_POLL_S = 0.05  # short beside the time that a user waits for an answer
+# A process counts as stopped if its keeper has gone on for this long without a heartbeat, which is
+# many of their periods.
+_STOPPED_NS = 2 * 10**9
+# /proc counts a process's start in coarse ticks.
 _START_SLACK_NS = 10**9
 
 
@@ -32,19 +35,19 @@ class Watcher:
         self._beating: set[str] = set()
 
     def observe(self, files: Iterable[RecordFile]) -> dict[str, ProcessState]:
-        """By record id. It takes up to `PATIENCE_S` if a process elsewhere has just died."""
-        lives: dict[str, ProcessState] = {}
+        """Returns each state by record id. It takes up to `PATIENCE_S` after a death elsewhere."""
+        states: dict[str, ProcessState] = {}
         unsure = list(files)
         while True:
-            lives |= {file.header.id: life for file in unsure if (life := self.judge(file))}
-            unsure = [file for file in unsure if file.header.id not in lives]
+            states |= {file.header.id: state for file in unsure if (state := self.judge(file))}
+            unsure = [file for file in unsure if file.header.id not in states]
             if not unsure:
-                return lives
+                return states
             time.sleep(_POLL_S)
             unsure = [reopened(file) for file in unsure]
 
     def judge(self, file: RecordFile) -> ProcessState | None:
-        """None until it has watched for long enough."""
+        """Returns the process's state, or None until it has been watched for long enough."""
         header = file.header
         if header.state != State.RUNNING:
             return ProcessState.EXITED if header.state == State.EXITED else ProcessState.SAVED
@@ -101,7 +104,7 @@ def _ask_kernel(header: Header) -> ProcessState:
 
 
 def reopened(file: RecordFile) -> RecordFile:
-    """Opened anew, since that is when a network file system looks for changes."""
+    """Opens a record anew, since that is when a network file system looks for changes."""
     with contextlib.suppress(InputError):
         return open_record(file.path)
     return file

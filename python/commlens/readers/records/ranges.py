@@ -13,7 +13,7 @@ from commlens.tables.schemas import RANGE_SCHEMA
 
 
 def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
-    """Rows of `OPTIMIZER_SCHEMA`."""
+    """Finds the last optimizer step of each round, as rows of `OPTIMIZER_SCHEMA`."""
     if not len(steps := ranges[ranges["optimizer"] != 0]):
         return np.zeros((0, 4), np.int64)
     # Setting a model up can count as one forward pass.

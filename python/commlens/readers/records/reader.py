@@ -1,4 +1,4 @@
-"""From record files to the tables of one attempt."""
+"""Turns record files into the tables of one attempt."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -29,9 +29,9 @@ from commlens.tables.schemas import (
 )
 from commlens.workers import Threads, Workers
 
-_LEAST_KEPT = 1000  # events of each rank, whatever the budget
-_BATCH_BYTES = 2**24  # of small files, for one task
-_SMALL_BYTES = 2**21  # on which threads would only contend for the GIL
+_LEAST_KEPT = 1000  # events of each rank, whatever the budget, so that the ranks' parts overlap
+_BATCH_BYTES = 2**24  # small files share a task up to this size, to spread a task's own cost
+_SMALL_BYTES = 2**21  # on smaller files, threads would only contend for the GIL
 _MOST_TEXT_BYTES = 2**22  # of rows that have yet to become a frame, which takes a third of that
 
 
@@ -42,9 +42,9 @@ def read_records(paths: Sequence[Path], request: Request) -> Tables:
     """
     warnings = request.warnings
     chosen = _choose_attempt(open_records(paths, warnings), request.attempt, warnings)
-    lives = Watcher().observe([*chosen.files.values(), *chosen.twins])
+    states = Watcher().observe([*chosen.files.values(), *chosen.twins])
     newest = None if request.budget is None else share_of(request.budget, len(chosen.files))
-    return read_attempt(chosen, lives, newest, warnings, request.tick, request.workers)
+    return read_attempt(chosen, states, newest, warnings, request.tick, request.workers)
 
 
 def share_of(events: int, ranks: int) -> Newest:
@@ -53,13 +53,13 @@ def share_of(events: int, ranks: int) -> Newest:
 
 def read_attempt(
     chosen: Attempt,
-    lives: Mapping[str, ProcessState],
+    states: Mapping[str, ProcessState],
     newest: Newest | None,
     warnings: list[str],
     tick: Tick = lambda _: None,
     workers: Workers | None = None,
 ) -> Tables:
-    """`lives` are by the records' ids."""
+    """Reads the records of one attempt. `states` has their processes' states, by record id."""
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
     options = Options(Path.cwd(), newest, lazy=workers is not None and newest is None)
     small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
@@ -67,7 +67,7 @@ def read_attempt(
     workers = workers or Threads()
     if small and isinstance(workers, Threads):
         workers = workers.for_python(work_ms=len(files) * (newest is None))
-    batches = list(_batches(files, lives))
+    batches = list(_batches(files, states))
 
     def scans() -> Iterator[Scan]:
         for batch, scan in zip(batches, workers.map(scan_batch, options, batches), strict=True):
@@ -76,15 +76,15 @@ def read_attempt(
 
     twins = scan_batch(
         Options(options.directory, Newest(0), lazy=False),
-        [(each, lives[each.header.id]) for each in chosen.twins],
+        [(each, states[each.header.id]) for each in chosen.twins],
     )
     return _tables(scans(), [each.process for each in twins.records], warnings)
 
 
-def _batches(files: Sequence[RecordFile], lives: Mapping[str, ProcessState]) -> Iterator[Batch]:
+def _batches(files: Sequence[RecordFile], states: Mapping[str, ProcessState]) -> Iterator[Batch]:
     batch, size_bytes = [], 0
     for file in files:
-        batch.append((file, lives[file.header.id]))
+        batch.append((file, states[file.header.id]))
         size_bytes += file.header.record_bytes
         if size_bytes >= _BATCH_BYTES or file is files[-1]:
             yield batch
@@ -166,14 +166,14 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
     ]
     # A rank that came late may have missed whole worlds, and then its group ids are wrong.
     newest = max(record.generation for record in records)
-    astray = [record.late_import and record.generation != newest for record in records]
+    misnumbered = [record.late_import and record.generation != newest for record in records]
     calls, totals = call_rows.frame(), total_rows.frame()
     steps = pl.DataFrame(np.concatenate(whole.steps), ["rank", "step", "end_ns"], orient="row")
     processes = tuple(record.process for record in records)
     details = [RecordDetails(record.process.rank, record.read_image) for record in records]
     return Tables(
-        store=RecordStore(events, [record.marks for record in records]),
-        calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(astray, counts))),
+        store=RecordStore(events, [record.sparse_index for record in records]),
+        calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(misnumbered, counts))),
         steps=steps.with_columns(start_ns=pl.lit(None, pl.Int64)),
         optimizer_steps=pl.DataFrame(
             np.concatenate(whole.optimizer_steps), OPTIMIZER_SCHEMA, orient="row"

@@ -42,15 +42,19 @@ Batch = Sequence[tuple[RecordFile, ProcessState]]
 
 
 class Options(NamedTuple):
+    """What is the same for all batches of one reading."""
+
     directory: Path  # that relative paths start from, since a worker has another
     newest: Newest | None
     lazy: bool  # the events of a process that has ended stay in its file
 
 
 class ScannedRecord(NamedTuple):
+    """What is kept of one record, apart from the rows that it adds to the tables."""
+
     process: Process
     events: Piece | OnDiskRecord
-    marks: SparseIndex
+    sparse_index: SparseIndex
     read_ranges: Callable[[], pl.DataFrame]
     read_image: Callable[[], Image]
     late_import: bool
@@ -60,7 +64,7 @@ class ScannedRecord(NamedTuple):
 
 @dataclass
 class Scan:
-    """The rows are those of all its records, in their order."""
+    """The result of reading a batch. Its rows are those of all its records, in their order."""
 
     records: list[ScannedRecord] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -75,10 +79,10 @@ class Scan:
 
 def scan_batch(options: Options, batch: Batch) -> Scan:
     scan = Scan()
-    for file, life in batch:
+    for file, state in batch:
         path = file.path if file.path.is_absolute() else options.directory / file.path
         try:
-            record, scanned = _read(dataclasses.replace(file, path=path), life, options)
+            record, scanned = _read(dataclasses.replace(file, path=path), state, options)
         except InputError as error:
             scan.warnings.append(str(error).replace(str(path), str(file.path), 1))
             continue
@@ -100,14 +104,14 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
     return scan
 
 
-def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Record, ScannedRecord]:
+def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Record, ScannedRecord]:
     path = file.path
-    final = life in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED)
+    final = state in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED)
     may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
     index = read_index(file) if may_stay else None
     record = read_record(file, options.newest) if index is None else index
     events: Piece | OnDiskRecord = record.piece
-    header, process = record.header, _process(record, life)
+    header, process = record.header, _process(record, state)
     ranges = functools.partial(ranges_frame, header.rank, record.ranges, record.range_names)
     if record.zones is not None:
         events = OnDiskRecord(path, header.record_bytes, record.zones, record.piece.legend)
@@ -116,12 +120,12 @@ def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Recor
     is_in_memory = options.newest is None and isinstance(events, Piece)
     if is_in_memory and (process.is_sampled or record.set_up.last):
         image = without_events(record.image).view
-    marked = record.piece.events[:: SparseIndex.stride(len(record))]
+    indexed = record.piece.events[:: SparseIndex.stride(len(record))]
     return record, ScannedRecord(
         process=process,
         events=events,
-        marks=SparseIndex(
-            len(record), layout.NUMBER.of(marked[:, 0]), marked[:, 1].astype(np.int64)
+        sparse_index=SparseIndex(
+            len(record), layout.NUMBER.of(indexed[:, 0]), indexed[:, 1].astype(np.int64)
         ),
         read_ranges=ranges,
         read_image=image,
@@ -131,26 +135,26 @@ def _read(file: RecordFile, life: ProcessState, options: Options) -> tuple[Recor
     )
 
 
-def _process(record: Record, life: ProcessState) -> Process:
+def _process(record: Record, state: ProcessState) -> Process:
     header = record.header
     lags = header.is_being_kept
     local = is_local(header)
     if (
         lags
         and local
-        and life is ProcessState.RUNNING
+        and state is ProcessState.RUNNING
         and age_ns(header, header.seen_ns) > PATIENCE_S * 1e9
     ):
-        life = ProcessState.SAVED
+        state = ProcessState.SAVED
     return Process(
         rank=header.rank,
         host=header.host,
         clock=f"{header.boot_id or header.host} {header.time_namespace_offset_ns}",
-        state=ProcessState.EXITED if header.state == layout.State.EXITED else life,
+        state=ProcessState.EXITED if header.state == layout.State.EXITED else state,
         pid=header.pid,
         exit_code=header.exit_code,
         seen_ns=header.seen_ns,
-        end_error_s=_end_error_ns(header) / 1e9 if life is ProcessState.KILLED and not lags else 0,
+        end_error_s=_end_error_ns(header) / 1e9 if state is ProcessState.KILLED and not lags else 0,
         is_end_exact=header.ended_before_ns > 0,
         signal=header.signal or None,
         suspended_ns=header.suspended_ns,
@@ -165,7 +169,7 @@ def _process(record: Record, life: ProcessState) -> Process:
         set_up=record.set_up,
         lag_s=(header.keep_period_ns + header.beat_period_ns) / 1e9 * lags,
         unseen=ways_in(header.unseen),
-        is_silent=lags and not local and life is ProcessState.KILLED,
+        is_silent=lags and not local and state is ProcessState.KILLED,
     )
 
 

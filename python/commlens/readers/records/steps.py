@@ -4,12 +4,12 @@ import numpy as np
 import polars as pl
 
 from commlens.record import layout
-from commlens.record.image import marks_of
+from commlens.record.image import markers_of
 from commlens.record.layout import Image, MarkerKind
 
 
 def read_phases(rank: int, image: Image) -> pl.DataFrame:
-    cells = marks_of(image, MarkerKind.PHASE).view(layout.PHASE)[:, 0]
+    cells = markers_of(image, MarkerKind.PHASE).view(layout.PHASE)[:, 0]
     cells = cells[cells["phase"] < len(layout.PHASES)]
     names = "optimizer_step", "thread", "start_ns", "end_ns", "device_start_ns", "device_end_ns"
     columns = {
@@ -24,7 +24,7 @@ def read_phases(rank: int, image: Image) -> pl.DataFrame:
 
 def read_summaries(rank: int, image: Image) -> pl.DataFrame:
     """The record has sums from the start of the run, so a step's share needs the one before it."""
-    cells = marks_of(image, MarkerKind.SUMMARY).view(layout.SUMMARY)[:, 0]
+    cells = markers_of(image, MarkerKind.SUMMARY).view(layout.SUMMARY)[:, 0]
     names = "optimizer", "end_ns", "updated_bytes", "events", "bytes", "reduced_bytes", "blocked_ns"
     columns = {
         "rank": np.full(len(cells), rank, np.int64),

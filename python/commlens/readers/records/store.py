@@ -31,7 +31,7 @@ class OnDiskRecord(NamedTuple):
     legend: Legend
 
 
-class _Order(NamedTuple):
+class _UnreadPiece(NamedTuple):
     """A piece that has yet to be read."""
 
     path: Path
@@ -43,11 +43,13 @@ class _Order(NamedTuple):
 
 
 class RecordStore:
+    """The `Store` of records, which unpacks only the events that are asked for."""
+
     def __init__(
-        self, records: Sequence[Piece | OnDiskRecord], marks: Sequence[SparseIndex]
+        self, records: Sequence[Piece | OnDiskRecord], index: Sequence[SparseIndex]
     ) -> None:
         self._records = records
-        self.index = marks
+        self.index = index
 
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
         return functools.partial(
@@ -59,12 +61,12 @@ class RecordStore:
         return frame_of_launches(self.excerpt(lows, lows + NO_BOUND)())
 
 
-def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _Order:
+def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _UnreadPiece:
     if low >= high:
         return Piece(_NO_CELLS, _NO_CELLS, record.legend)
     if isinstance(record, OnDiskRecord):
         spans = record.zones.spans(low, high)
-        return _Order(record.path, record.size_bytes, spans, low, high, record.legend)
+        return _UnreadPiece(record.path, record.size_bytes, spans, low, high, record.legend)
     if (low, high) == (0, NO_BOUND):
         return record
 
@@ -80,27 +82,27 @@ def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _Order:
     return Piece(between(record.events), between(record.kernels), record.legend)
 
 
-def _fetch(parts: Sequence[Piece | _Order]) -> Launches:
+def _fetch(parts: Sequence[Piece | _UnreadPiece]) -> Launches:
     return unpack([part if isinstance(part, Piece) else _read(part) for part in parts])
 
 
-def _read(order: _Order) -> Piece:
-    cells = _read_cells(order)
+def _read(piece: _UnreadPiece) -> Piece:
+    cells = _read_cells(piece)
     stamps = cells[:, 0].copy()
     numbers = layout.NUMBER.of(stamps)
-    kinds = layout.KIND.of(stamps) * ((numbers >= order.low) & (numbers < order.high))
+    kinds = layout.KIND.of(stamps) * ((numbers >= piece.low) & (numbers < piece.high))
     events = oldest_first(cells, np.flatnonzero(kinds == Kind.EVENT.value))
     kernels = cells[kinds == Kind.KERNEL.value]
-    return Piece(sound_events(events, order.legend.call_cells), kernels, order.legend)
+    return Piece(sound_events(events, piece.legend.call_cells), kernels, piece.legend)
 
 
-def _read_cells(order: _Order) -> Cells:
-    with naming(order.path), order.path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size < order.size_bytes:
+def _read_cells(piece: _UnreadPiece) -> Cells:
+    with naming(piece.path), piece.path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size < piece.size_bytes:
             raise InputError("it changed while it was being read")
-        cells = np.zeros((sum(count for _, count in order.spans), layout.CELL_WORDS), np.uint64)
+        cells = np.zeros((sum(count for _, count in piece.spans), layout.CELL_WORDS), np.uint64)
         done = 0
-        for first, count in order.spans:
+        for first, count in piece.spans:
             file.seek(layout.HEADER_BYTES + first * layout.CELL_BYTES)
             file.readinto(cells[done : done + count].data)
             done += count

@@ -65,6 +65,8 @@ class _Metadata(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, as far as one trace describes it."""
+
     id: str
     label: str
     size: int | None
@@ -72,6 +74,8 @@ class Group:
 
 
 class TraceEvents:
+    """The events of one trace: from commlens's own row if an op has one, or else torch's."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         job = trace.document.job
@@ -88,13 +92,13 @@ class TraceEvents:
                 op: self._from_our_row(op.ours) for op in ops if op.ours and "op" in op.ours.args
             }
             self._place_in_time(own)
-            self.drafts = [
+            self.builders = [
                 self._with_kernels(own.get(op) or self._from_stock(op), op) for op in ops
             ]
         except msgspec.DecodeError as error:
             raise InputError(f"a row's arguments are bad ({error})") from error
-        self.rows = ops  # of each draft
-        self.own_rank = next((draft.rank for draft in own.values()), None)
+        self.rows = ops  # of each event
+        self.own_rank = next((event.rank for event in own.values()), None)
 
     def _find_sole_group(self) -> Group | None:
         """Gloo's and old NCCL's rows name no group. It is known if there is hardly a choice."""
@@ -112,27 +116,27 @@ class TraceEvents:
         for name in _LISTS:
             if isinstance(fields.get(name), str):
                 fields[name] = msgspec.json.decode(fields[name])
-        draft = msgspec.convert(fields | {"step": None}, EventBuilder, strict=False)
-        if draft.status not in layout.STATUSES or draft.timing not in layout.TIMINGS:
-            raise InputError(f"a row has the status {draft.status!r} and timing {draft.timing!r}")
+        event = msgspec.convert(fields | {"step": None}, EventBuilder, strict=False)
+        if event.status not in layout.STATUSES or event.timing not in layout.TIMINGS:
+            raise InputError(f"a row has the status {event.status!r} and timing {event.timing!r}")
         # The row doesn't say whether its future was taken.
-        draft.future_taken = bool(
-            draft.async_op and draft.blocked_start_ns is None and not draft.is_message
+        event.future_taken = bool(
+            event.async_op and event.blocked_start_ns is None and not event.is_message
         )
-        return draft
+        return event
 
     def _place_in_time(self, own: dict[Rows, EventBuilder]) -> None:
         """Our rows' own times are exact, but on another clock than the trace's."""
         gaps_ns = [
-            self._trace.ns(op.ours.start_us) - draft.launch_ns
-            for op, draft in own.items()
+            self._trace.ns(op.ours.start_us) - event.launch_ns
+            for op, event in own.items()
             if op.ours
         ]
         offset_ns = statistics.median_low(gaps_ns or [0])
-        for draft in own.values():
+        for event in own.values():
             for name in _TIMES:
-                if (time_ns := getattr(draft, name)) is not None:
-                    setattr(draft, name, min(max(time_ns + offset_ns, 0), 2**62))
+                if (time_ns := getattr(event, name)) is not None:
+                    setattr(event, name, min(max(time_ns + offset_ns, 0), 2**62))
 
     def _from_stock(self, op: Rows) -> EventBuilder:
         on_host = [span for span in op.backend if span.name.startswith(HOST_ROWS)]
@@ -143,7 +147,7 @@ class TraceEvents:
         backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
             backend = op.ours.name.removeprefix("commlens::").partition(":")[0]
-        draft = EventBuilder(
+        event = EventBuilder(
             op=op.op or "",
             backend=backend,
             variant=function_of(op.first.name).rpartition(":")[2],
@@ -156,27 +160,27 @@ class TraceEvents:
         )
         group = self._group_of(metadata, op.ours) if metadata or not direct else None
         if group:
-            draft.group_id, draft.group, draft.group_size = group.id, group.label, group.size
-        _add_shapes(draft, op)
-        _add_scalars(draft, op.dispatcher, group)
+            event.group_id, event.group, event.group_size = group.id, group.label, group.size
+        _add_shapes(event, op)
+        _add_scalars(event, op.dispatcher, group)
         if direct:
             _add_library_shapes(
-                draft, self._trace.library_ops.get(str(op.first.args.get("External id")))
+                event, self._trace.library_ops.get(str(op.first.args.get("External id")))
             )
         if metadata:
-            _add_metadata(draft, metadata)
-        if draft.group_size is None:
-            draft.group_size = _size_from_shapes(draft)
-        draft.measure()
+            _add_metadata(event, metadata)
+        if event.group_size is None:
+            event.group_size = _size_from_shapes(event)
+        event.measure()
 
-        if ends := on_host or ([op.ours] if op.ours and draft.device == "cpu" else []):
-            draft.start_ns = draft.launch_ns
-            draft.end_ns = max(self._trace.ns(max(span.end_us for span in ends)), draft.launch_ns)
-            draft.timing = "observed" if draft.is_message else "future"
-            if draft.async_op is False:
-                draft.blocked_start_ns, draft.blocked_end_ns = draft.start_ns, draft.end_ns
-            draft.future_taken = draft.async_op is not False
-        return draft
+        if ends := on_host or ([op.ours] if op.ours and event.device == "cpu" else []):
+            event.start_ns = event.launch_ns
+            event.end_ns = max(self._trace.ns(max(span.end_us for span in ends)), event.launch_ns)
+            event.timing = "observed" if event.is_message else "future"
+            if event.async_op is False:
+                event.blocked_start_ns, event.blocked_end_ns = event.start_ns, event.end_ns
+            event.future_taken = event.async_op is not False
+        return event
 
     def _group_of(self, metadata: _Metadata | None, ours: Span | None) -> Group | None:
         if metadata is None:
@@ -196,21 +200,21 @@ class TraceEvents:
             self.groups[name] = group
         return self.groups[name]
 
-    def _with_kernels(self, draft: EventBuilder, op: Rows) -> EventBuilder:
-        if op.kernels and draft.status != "failed":
-            draft.start_ns = self._trace.ns(min(kernel.start_us for kernel in op.kernels))
-            draft.end_ns = self._trace.ns(max(kernel.end_us for kernel in op.kernels))
-            draft.launch_ns = min(draft.launch_ns, draft.start_ns)
-            draft.timing, draft.status = "kernel", "ok"
-            if draft.origin == "trace" and isinstance(
+    def _with_kernels(self, event: EventBuilder, op: Rows) -> EventBuilder:
+        if op.kernels and event.status != "failed":
+            event.start_ns = self._trace.ns(min(kernel.start_us for kernel in op.kernels))
+            event.end_ns = self._trace.ns(max(kernel.end_us for kernel in op.kernels))
+            event.launch_ns = min(event.launch_ns, event.start_ns)
+            event.timing, event.status = "kernel", "ok"
+            if event.origin == "trace" and isinstance(
                 ordinal := op.kernels[0].args.get("device"), int
             ):
-                draft.device = f"cuda:{ordinal}"
-            if draft.stream is None:
-                draft.stream = stream_of(op.kernels[0])
+                event.device = f"cuda:{ordinal}"
+            if event.stream is None:
+                event.stream = stream_of(op.kernels[0])
             if found := _KERNEL.search(op.kernels[0].name):
-                draft.algorithm, draft.protocol = found[1].lower(), found[2].lower()
-        return draft
+                event.algorithm, event.protocol = found[1].lower(), found[2].lower()
+        return event
 
 
 def stream_of(kernel: Span) -> int | None:
@@ -240,7 +244,7 @@ def _group(
 
 
 def _shapes(value: Any, kind: Any) -> Shapes | None:
-    """Of one argument. A list of tensors has no shapes in old traces, or if it is long."""
+    """Reads one argument's shapes. A list of tensors has none in old traces, or if it is long."""
     with contextlib.suppress(msgspec.ValidationError):
         if kind == "TensorList":
             return msgspec.convert(value, Shapes) or None
@@ -258,30 +262,30 @@ def _arguments(span: Span | None) -> list[tuple[Any, Any]]:
     )
 
 
-def _add_shapes(draft: EventBuilder, op: Rows) -> None:
-    schema, arguments = _SCHEMAS.get(draft.op, _Schema()), _arguments(op.dispatcher)
+def _add_shapes(event: EventBuilder, op: Rows) -> None:
+    schema, arguments = _SCHEMAS.get(event.op, _Schema()), _arguments(op.dispatcher)
     if len(arguments) > schema.inputs:
-        draft.input_shapes = _shapes(*arguments[schema.inputs])
-        draft.output_shapes = _shapes(*arguments[schema.outputs])
+        event.input_shapes = _shapes(*arguments[schema.inputs])
+        event.output_shapes = _shapes(*arguments[schema.outputs])
     inner = _arguments(next(iter(op.backend), None))
-    if draft.input_shapes is None and inner:
-        draft.input_shapes = [shape for each in inner for shape in _shapes(*each) or ()] or None
+    if event.input_shapes is None and inner:
+        event.input_shapes = [shape for each in inner for shape in _shapes(*each) or ()] or None
         if schema.inputs == schema.outputs:
-            draft.output_shapes = draft.input_shapes
-    draft.dtype = common.dtype_of(kind for _, kind in inner or arguments)
-    if draft.op == "all_to_all" and len(draft.input_shapes or ()) <= 1:
-        draft.input_splits = draft.output_splits = UNKNOWN_SPLITS
+            event.output_shapes = event.input_shapes
+    event.dtype = common.dtype_of(kind for _, kind in inner or arguments)
+    if event.op == "all_to_all" and len(event.input_shapes or ()) <= 1:
+        event.input_splits = event.output_splits = UNKNOWN_SPLITS
 
 
-def _add_library_shapes(draft: EventBuilder, op: Span | None) -> None:
+def _add_library_shapes(event: EventBuilder, op: Span | None) -> None:
     """Only an all-reduce's size follows from its first tensor, whatever the library."""
     tensors = [each for each in _arguments(op) if common.dtype_of([each[1]])]
-    if tensors and draft.op == "all_reduce":
-        draft.input_shapes = draft.output_shapes = _shapes(*tensors[0])
-        draft.dtype = common.dtype_of([tensors[0][1]])
+    if tensors and event.op == "all_reduce":
+        event.input_shapes = event.output_shapes = _shapes(*tensors[0])
+        event.dtype = common.dtype_of([tensors[0][1]])
 
 
-def _add_scalars(draft: EventBuilder, span: Span | None, group: Group | None) -> None:
+def _add_scalars(event: EventBuilder, span: Span | None, group: Group | None) -> None:
     values = span.args.get("Concrete Inputs") if span else None
     if span is None or not isinstance(values, list):
         return
@@ -299,15 +303,15 @@ def _add_scalars(draft: EventBuilder, span: Span | None, group: Group | None) ->
             else None
         )
 
-    schema = _Schema(tag=2) if "any_source" in span.name else _SCHEMAS.get(draft.op, _Schema())
-    draft.root, draft.peer, draft.tag = (
+    schema = _Schema(tag=2) if "any_source" in span.name else _SCHEMAS.get(event.op, _Schema())
+    event.root, event.peer, event.tag = (
         global_rank(schema.root),
         global_rank(schema.peer),
         number(schema.tag),
     )
-    draft.async_op = {"True": True, "False": False}.get("".join(values[-2:-1]))
+    event.async_op = {"True": True, "False": False}.get("".join(values[-2:-1]))
     if "alltoall_base" in span.name and len(values) > 4 and values[3].startswith("["):
-        draft.output_splits, draft.input_splits = _splits(values[3]), _splits(values[4])
+        event.output_splits, event.input_splits = _splits(values[3]), _splits(values[4])
 
 
 def _splits(listed: str | list[int] | None) -> list[int] | None:
@@ -315,26 +319,26 @@ def _splits(listed: str | list[int] | None) -> list[int] | None:
     return (numbers or None) if whole else UNKNOWN_SPLITS
 
 
-def _add_metadata(draft: EventBuilder, metadata: _Metadata) -> None:
-    draft.dtype = common.dtype_of([metadata.dtype]) or draft.dtype
-    draft.group_size = draft.group_size or metadata.size
-    if draft.input_shapes is None and metadata.given is not None:
-        draft.input_shapes = [[metadata.given]]
-    if draft.output_shapes is None and metadata.taken is not None:
-        draft.output_shapes = [[metadata.taken]]
-    if draft.op == "all_to_all" and draft.input_splits is UNKNOWN_SPLITS:
-        draft.input_splits, draft.output_splits = (
+def _add_metadata(event: EventBuilder, metadata: _Metadata) -> None:
+    event.dtype = common.dtype_of([metadata.dtype]) or event.dtype
+    event.group_size = event.group_size or metadata.size
+    if event.input_shapes is None and metadata.given is not None:
+        event.input_shapes = [[metadata.given]]
+    if event.output_shapes is None and metadata.taken is not None:
+        event.output_shapes = [[metadata.taken]]
+    if event.op == "all_to_all" and event.input_splits is UNKNOWN_SPLITS:
+        event.input_splits, event.output_splits = (
             _splits(metadata.input_splits),
             _splits(metadata.output_splits),
         )
-    if draft.is_message and draft.peer is None:
-        draft.peer = metadata.destination if draft.op == "send" else metadata.source
-    if not draft.is_message:
-        draft.seq = metadata.seq
+    if event.is_message and event.peer is None:
+        event.peer = metadata.destination if event.op == "send" else metadata.source
+    if not event.is_message:
+        event.seq = metadata.seq
 
 
-def _size_from_shapes(draft: EventBuilder) -> int | None:
-    sizes = common.elements(draft.input_shapes), common.elements(draft.output_shapes)
-    part, whole = sizes if draft.op == "all_gather" else sizes[::-1]
-    even = draft.op in ("all_gather", "reduce_scatter") and "base" in (draft.variant or "")
+def _size_from_shapes(event: EventBuilder) -> int | None:
+    sizes = common.elements(event.input_shapes), common.elements(event.output_shapes)
+    part, whole = sizes if event.op == "all_gather" else sizes[::-1]
+    even = event.op in ("all_gather", "reduce_scatter") and "base" in (event.variant or "")
     return whole // part if even and part and whole and 0 < whole // part <= MAX_RANKS else None

@@ -20,9 +20,12 @@ from commlens.readers.traces.kernels import function_of, kind_of, looks_like_com
 from commlens.record.fields import Int64, Size
 from commlens.tables import ranges
 
-MAX_PART_BYTES = 64 * 2**20  # of one event, or of all that is before or after the events
+# Bounds the memory for one event, or for all that is before or after the events.
+MAX_PART_BYTES = 64 * 2**20
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*\{")
+# A chunk is split between two rows near its end. What looks like such a place may lie inside a row,
+# so a few are tried.
 _LOOK_BACK_BYTES, _TRIES = 2**15, 3
 # A backend's own rows are named as in "gloo:all_reduce". Those of a GPU backend's variants
 # and of its library begin with its name too.
@@ -40,6 +43,8 @@ _TIMES = tuple[Microseconds, Microseconds]
 
 
 class Row(msgspec.Struct, gc=False):
+    """One entry of `traceEvents`. Its arguments are decoded only if the row is kept."""
+
     name: str = ""
     cat: str = ""
     ts: Microseconds | str | None = None
@@ -50,6 +55,8 @@ class Row(msgspec.Struct, gc=False):
 
 
 class GroupInfo(msgspec.Struct):
+    """A process group as `distributedInfo` lists it."""
+
     pg_name: str = ""
     pg_desc: str | None = None
     pg_size: Size | None = None
@@ -63,6 +70,8 @@ class _Distributed(msgspec.Struct):
 
 
 class Document(msgspec.Struct):
+    """The top level of a trace's JSON."""
+
     rows: list[Row] | None = msgspec.field(default=None, name="traceEvents")
     job: _Distributed = msgspec.field(default_factory=_Distributed, name="distributedInfo")
     base_ns: Instant = msgspec.field(default=0, name="baseTimeNanoseconds")
@@ -77,6 +86,8 @@ class _Correlated(msgspec.Struct, gc=False):
 
 @dataclass(slots=True)
 class Span:
+    """A row that was kept, with its arguments decoded."""
+
     name: str
     thread: int | str
     start_us: float
@@ -85,6 +96,8 @@ class Span:
 
 
 class Launch(NamedTuple):
+    """The host's call that launched a kernel, or a CUDA graph."""
+
     thread: int | str
     start_us: float
     of_graph: bool
@@ -92,14 +105,15 @@ class Launch(NamedTuple):
 
 @dataclass
 class Trace:
+    """What is kept of one trace file once it has been streamed."""
+
     path: Path
     document: Document = field(default_factory=Document)
     pid: int | str | None = None
     spans: list[Span] = field(default_factory=list)  # on the host
     kernels: list[Span] = field(default_factory=list)  # those that communicate
-    library_ops: dict[str, Span] = field(
-        default_factory=dict
-    )  # that launch others than NCCL's, by id
+    # The ops that launch other libraries' communication kernels, by their external id.
+    library_ops: dict[str, Span] = field(default_factory=dict)
     ranges: list[Span] = field(default_factory=list)  # those of torch's that tell the steps
     backward_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))
     launches: dict[int | None, Launch] = field(default_factory=dict)  # by correlation
@@ -134,7 +148,7 @@ def read_trace(path: Path, tick: Tick) -> Trace:
 
 
 def _batches(trace: Trace, chunks: Iterator[bytes]) -> Iterator[list[Row]]:
-    """Sets the trace's `document` at the end."""
+    """Yields the rows a chunk at a time, and sets the trace's `document` at the end."""
     opening, rest, due = None, b"", 0
     for chunk in chunks:
         rest += chunk
@@ -171,7 +185,7 @@ def _check_syntax(start: bytes) -> None:
 
 
 def _split(text: bytes) -> tuple[list[Row], bytes]:
-    """`text` starts between two rows. If it parses up to some place, so is that."""
+    """Decodes the whole rows at the start of `text`, and returns them with the rest."""
     places = list(_BETWEEN.finditer(text, max(len(text) - _LOOK_BACK_BYTES, 0)))
     places = places or list(_BETWEEN.finditer(text))
     for place in places[:: -max(len(places) // _TRIES, 1)]:

@@ -1,4 +1,4 @@
-"""What traces leave unknown, and what would mend that in the next profile."""
+"""What traces leave unknown, and what would fix that in the next profile."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from commlens.wording import plural
 
 @dataclass(frozen=True)
 class Gaps:
-    """Of one trace."""
+    """What one trace lacks, or holds in a form that could not be read."""
 
     early: int  # kernels that were launched before the profile began
     unreadable: int
@@ -25,7 +25,7 @@ class Gaps:
 
     @classmethod
     def of(cls, trace: Trace, events: TraceEvents) -> "Gaps":
-        ops = list(zip(events.drafts, events.rows, strict=True))
+        ops = list(zip(events.builders, events.rows, strict=True))
         shaped = any("Input Dims" in span.args for span in trace.spans)
         return cls(
             early=len(events.early_kernels),
@@ -33,9 +33,9 @@ class Gaps:
             look_alikes=trace.look_alikes,
             has_shapes=shaped or str(trace.document.record_shapes) == "1",
             has_kernels=bool(trace.kernels or trace.compute),
-            from_c10d=[draft for draft, op in ops if not op.is_direct],
-            direct=[draft for draft, op in ops if op.is_direct],
-            undescribed=[draft for draft, op in ops if op.kernels and not op.described],
+            from_c10d=[event for event, op in ops if not op.is_direct],
+            direct=[event for event, op in ops if op.is_direct],
+            undescribed=[event for event, op in ops if op.kernels and not op.described],
         )
 
 
@@ -44,17 +44,17 @@ def describe_gaps(gaps: Sequence[Gaps], ranks: int) -> Iterator[str]:
     yield from _unknown(gaps)
     if ranks == 1:
         return
-    guessed = [draft for each in gaps for draft in each.undescribed if draft.origin == "trace"]
-    if count := sum(draft.seq is not None for draft in guessed):
+    guessed = [event for each in gaps for event in each.undescribed if event.origin == "trace"]
+    if count := sum(event.seq is not None for event in guessed):
         yield (
             f"{plural(count, 'kernel')} name no group, and were matched across ranks by their order"
         )
-    if count := sum(draft.group_id is None for each in gaps for draft in each.from_c10d):
+    if count := sum(event.group_id is None for each in gaps for event in each.from_c10d):
         yield (
             f"The traces don't say which group {plural(count, 'event')} ran on, so those can't be "
             "matched across ranks. With commlens imported, and record_shapes=True, they do"
         )
-    if count := sum(draft.group_id is None for each in gaps for draft in each.direct):
+    if count := sum(event.group_id is None for each in gaps for event in each.direct):
         yield (
             f"{plural(count, 'kernel')} that torch.distributed did not launch name no group, and "
             "are not matched: that needs all ranks' traces, with the same kernels in one order"
@@ -65,10 +65,10 @@ def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
     if count := sum(each.early for each in gaps):
         yield (
             f"{plural(count, 'communication kernel')} launched before the profile began "
-            f"{'is' if count == 1 else 'are'} set apart, and not counted as ops"
+            f"{'is' if count == 1 else 'are'} left out, and not counted as ops"
         )
     if count := sum(each.unreadable for each in gaps):
-        yield f"{plural(count, 'row')} left out, for want of a time or a duration that is a number"
+        yield f"{plural(count, 'row')} left out, since a time or a duration is not a number"
     if look_alikes := sum((each.look_alikes for each in gaps), Counter()):
         names = ", ".join(name[:NAME_CHARACTERS] for name, _ in look_alikes.most_common(LISTED))
         yield (
@@ -80,10 +80,10 @@ def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
 def _unknown(gaps: Sequence[Gaps]) -> Iterator[str]:
     sizeless, untimed = Counter[bool](), Counter[bool]()  # by whether a setting would help
     for each in gaps:
-        sizeless[not each.has_shapes] += sum(draft.size_bytes is None for draft in each.from_c10d)
-        sizeless[False] += sum(draft.size_bytes is None for draft in each.direct)
+        sizeless[not each.has_shapes] += sum(event.size_bytes is None for event in each.from_c10d)
+        sizeless[False] += sum(event.size_bytes is None for event in each.direct)
         untimed[not each.has_kernels] += sum(
-            draft.timing == "launch" and draft.device != "cpu" for draft in each.from_c10d
+            event.timing == "launch" and event.device != "cpu" for event in each.from_c10d
         )
     if count := sizeless[True]:
         yield f"The size of {plural(count, 'event')} is unknown: profile with record_shapes=True"
@@ -92,5 +92,5 @@ def _unknown(gaps: Sequence[Gaps]) -> Iterator[str]:
     if count := untimed[True]:
         yield f"The traces have no kernel for {plural(count, 'op')}: add ProfilerActivity.CUDA"
     yield from about_unknown_ops(
-        draft for each in gaps for draft in (*each.from_c10d, *each.direct)
+        event for each in gaps for event in (*each.from_c10d, *each.direct)
     )

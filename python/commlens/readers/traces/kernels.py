@@ -7,6 +7,8 @@ from commlens.readers.common import UNKNOWN_OP, op_of
 
 
 class KernelKind(NamedTuple):
+    """The library that a communication kernel belongs to, and its op."""
+
     backend: str
     op: str | None = None  # unless the name says it
 
@@ -38,17 +40,17 @@ _LOOKS_ALIKE = re.compile(
     re.IGNORECASE,
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _KERNELS.items()]
-_MOST_CHARACTERS = 300
+_MOST_CHARACTERS = 300  # a name's function comes first, and its template arguments can be endless
 
 
 def function_of(name: str) -> str:
-    """With its namespaces, and without its template's or its own arguments."""
+    """Returns a kernel's function with its namespaces, but without any arguments."""
     plain = name[:_MOST_CHARACTERS].removeprefix("void ").replace("(anonymous namespace)::", "")
     return re.split(r"[<(]", plain, maxsplit=1)[0]
 
 
 def kind_of(name: str) -> KernelKind | None:
-    """Null for a kernel that is not known to communicate."""
+    """Returns None for a kernel that is not known to communicate."""
     function = function_of(name)
     kind = next((kind for pattern, kind in _PATTERNS if pattern.search(function)), None)
     if kind is None or _COMPUTE.search(function):

@@ -17,6 +17,8 @@ _OVERTAKING = 4
 
 @dataclass(eq=False)
 class Rows:
+    """All rows of a trace that are about one op."""
+
     first: Span  # the outermost
     dispatcher: Span | None = None  # c10d::
     ours: Span | None = None
@@ -61,7 +63,7 @@ class Rows:
 
 
 def gather_rows(trace: Trace) -> tuple[list[Rows], list[Span]]:
-    """In the order of their launch; and the kernels that were launched before the profile began."""
+    """Returns the ops in the order of their launch, and the kernels from before the profile."""
     by_thread: dict[int | str, list[Rows]] = defaultdict(list)
     for span in trace.spans:
         if span.name.startswith(("ProfilerStep#", *HOST_ROWS)):

@@ -11,11 +11,11 @@ from commlens.tables.groups import WORLD
 _SLACK_NS = 1_000_000  # by which two traces' clocks may drift apart
 _LEAST_TOGETHER = 0.95  # of the ops; a broadcast's root, say, need not wait for the last rank
 
-Stretch = tuple[int, bool]
-"""A step and True, or in a trace without steps a cycle and False."""
+Period = tuple[int, bool]
+"""Within which ops are counted: a step and True, or without steps a profiler cycle and False."""
 
-Placed = Mapping[int, Sequence[tuple[Stretch, EventBuilder]]]
-"""By rank, the ops that lie in a stretch."""
+Placed = Mapping[int, Sequence[tuple[Period, EventBuilder]]]
+"""By rank, the ops that lie in a period."""
 
 
 def guess_groups(placed: Placed, world_size: int) -> None:
@@ -25,29 +25,29 @@ def guess_groups(placed: Placed, world_size: int) -> None:
     """
     if len(placed) < max(world_size, 2):
         return
-    lanes: dict[tuple[str, int], dict[int, list[EventBuilder]]] = defaultdict(dict)
+    sequences: dict[tuple[str, int], dict[int, list[EventBuilder]]] = defaultdict(dict)
     for rank, own in placed.items():
         streams: dict[str, dict[int | None, int]] = defaultdict(dict)  # their ids differ by rank
-        for _, draft in own:
-            if draft.group_id is None and draft.timing == "kernel" and not draft.is_message:
-                seen = streams[draft.backend]
-                lane = draft.backend, seen.setdefault(draft.stream, len(seen))
-                lanes[lane].setdefault(rank, []).append(draft)
-    for (backend, index), by_rank in lanes.items():
+        for _, event in own:
+            if event.group_id is None and event.timing == "kernel" and not event.is_message:
+                seen = streams[event.backend]
+                sequence_key = event.backend, seen.setdefault(event.stream, len(seen))
+                sequences[sequence_key].setdefault(rank, []).append(event)
+    for (backend, index), by_rank in sequences.items():
         sides = list(by_rank.values())
         if len(sides) == world_size and _are_alike(sides) and _ran_together(sides):
-            for draft in (draft for side in sides for draft in side):
-                draft.group_id, draft.group = f"{WORLD} {backend} {index}", WORLD
-                draft.group_size = world_size
-                draft.measure()
+            for event in (event for side in sides for event in side):
+                event.group_id, event.group = f"{WORLD} {backend} {index}", WORLD
+                event.group_size = world_size
+                event.measure()
 
 
 def _are_alike(sides: Sequence[Sequence[EventBuilder]]) -> bool:
-    def sign(draft: EventBuilder) -> object:
-        return draft.op, draft.op != "all_to_all" and draft.size_bytes
+    def signature(event: EventBuilder) -> object:
+        return event.op, event.op != "all_to_all" and event.size_bytes
 
-    sizes = {draft.group_size for side in sides for draft in side}
-    return sizes <= {None, len(sides)} and len({tuple(map(sign, side)) for side in sides}) == 1
+    sizes = {event.group_size for side in sides for event in side}
+    return sizes <= {None, len(sides)} and len({tuple(map(signature, side)) for side in sides}) == 1
 
 
 def _ran_together(sides: Sequence[Sequence[EventBuilder]]) -> bool:
@@ -61,24 +61,26 @@ def _ran_together(sides: Sequence[Sequence[EventBuilder]]) -> bool:
 
 
 def number_ops(placed: Placed) -> None:
-    """Counts the ops without a number within each stretch.
+    """Counts the ops without a number within each period.
 
     That can only be trusted where all ranks have as many ops there, and without steps the same.
     """
-    stretches: dict[tuple[Stretch, object], dict[int, list[EventBuilder]]] = defaultdict(dict)
+    periods: dict[tuple[Period, object], dict[int, list[EventBuilder]]] = defaultdict(dict)
     for rank, own in placed.items():
-        for stretch, draft in own:
-            if draft.origin == "trace" and draft.seq is None and draft.group_id is not None:
-                ends = {"send": (rank, draft.peer), "recv": (draft.peer, rank)}.get(draft.op)
-                lane: object = (draft.group_id, ends, draft.tag)
-                stretches[stretch, lane].setdefault(rank, []).append(draft)
+        for period, event in own:
+            if event.origin == "trace" and event.seq is None and event.group_id is not None:
+                ends = {"send": (rank, event.peer), "recv": (event.peer, rank)}.get(event.op)
+                sequence_key: object = (event.group_id, ends, event.tag)
+                periods[period, sequence_key].setdefault(rank, []).append(event)
     counts: Counter[object] = Counter()
-    for ((_, is_step), lane), by_rank in sorted(stretches.items(), key=lambda item: item[0][0][0]):
+    for ((_, is_step), sequence_key), by_rank in sorted(
+        periods.items(), key=lambda item: item[0][0][0]
+    ):
         sides = list(by_rank.values())
-        alike = len({len(drafts) for drafts in sides}) == 1
+        alike = len({len(events) for events in sides}) == 1
         if alike and not is_step and not sides[0][0].is_message:
-            alike = len({tuple(draft.op for draft in drafts) for drafts in sides}) == 1
-        for drafts in sides if alike else ():
-            for seq, draft in enumerate(drafts, start=counts[lane] + 1):
-                draft.seq = seq
-        counts[lane] += len(sides[0])
+            alike = len({tuple(event.op for event in events) for events in sides}) == 1
+        for events in sides if alike else ():
+            for seq, event in enumerate(events, start=counts[sequence_key] + 1):
+                event.seq = seq
+        counts[sequence_key] += len(sides[0])

@@ -9,7 +9,7 @@ from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
 
 
 def ranges_of(trace: Trace, rank: int) -> pl.DataFrame:
-    """As they ended, with how many `backward` nodes had run by then."""
+    """Lists the ranges as they ended, each with how many `backward` nodes had run by then."""
     spans = sorted(trace.ranges, key=lambda span: span.end_us)
     rows = [
         (rank, span.name, None, trace.ns(span.start_us), trace.ns(span.end_us)) for span in spans

@@ -1,4 +1,4 @@
-"""From torch.profiler traces to the tables of one attempt."""
+"""Turns torch.profiler traces into the tables of one attempt."""
 
 import bisect
 import functools
@@ -20,7 +20,7 @@ from commlens.readers.protocol import Request
 from commlens.readers.traces.events import Group, TraceEvents
 from commlens.readers.traces.file import Trace, read_trace
 from commlens.readers.traces.gaps import Gaps, describe_gaps
-from commlens.readers.traces.order import Stretch, guess_groups, number_ops
+from commlens.readers.traces.order import Period, guess_groups, number_ops
 from commlens.readers.traces.overlap import Compute
 from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
@@ -42,7 +42,7 @@ class _Cycle:
     process: tuple[str, int | str | None]
     first_ns: int
     last_ns: int
-    drafts: list[EventBuilder]
+    events: list[EventBuilder]
     groups: dict[str, Group]
     steps: list[tuple[int, int, int]]  # with its start and end
     compute_ns: Integers  # disjoint intervals
@@ -52,11 +52,12 @@ class _Cycle:
 
 
 _Run = dict[int, list[_Cycle]]  # by rank
+_SAME_HOST_SLACK_NS = 10**9  # ranks of one host share a clock, but start profiling a little apart
 _BYTES_PER_MS, _INFLATION = 100_000, 15  # about how fast a trace is parsed, and how well it gzips
 
 
 def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
-    """A text says why the file can't be used."""
+    """Reads one trace, or returns a text that says why it can't be used."""
     alone, tick = options
     try:
         trace = read_trace(path, tick or (lambda _: None))
@@ -100,10 +101,10 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
     number_ops(placed)
 
     by_rank = {
-        rank: [draft for cycle in own for draft in cycle.drafts] for rank, own in run.items()
+        rank: [event for cycle in own for event in cycle.events] for rank, own in run.items()
     }
     launches, calls = common.frames_of(by_rank)
-    # The first step's work can't be told from its wait for the kernels that were set apart.
+    # The first step's work can't be told from its wait for the kernels from before the profile.
     early = {rank: own[0].gaps.early for rank, own in run.items()}
     launches = launches.with_columns(
         pl.col("number") + pl.col("process").replace_strict(early, return_dtype=pl.Int64)
@@ -146,14 +147,14 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         raise InputError(common.NO_RANK)
     if not 0 <= rank < (trace.document.job.world_size or MAX_RANKS):
         raise InputError(f"its rank, {rank}, is outside its world")
-    steps, compute = _steps_of(trace, events.drafts), Compute(trace)
-    compute.describe(events.drafts, events.rows)
+    steps, compute = _steps_of(trace, events.builders), Compute(trace)
+    compute.describe(events.builders, events.rows)
     starts_ns = [start_ns for _, start_ns, _ in steps]
-    for draft in events.drafts:
-        draft.rank = rank
-        index = bisect.bisect(starts_ns, draft.launch_ns) - 1
-        if index >= 0 and draft.launch_ns <= steps[index][2]:
-            draft.step = steps[index][0]
+    for event in events.builders:
+        event.rank = rank
+        index = bisect.bisect(starts_ns, event.launch_ns) - 1
+        if index >= 0 and event.launch_ns <= steps[index][2]:
+            event.step = steps[index][0]
     spans = trace.spans + trace.kernels
     return _Cycle(
         rank=rank,
@@ -161,7 +162,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         process=(trace.document.host_name, trace.pid),
         first_ns=trace.ns(min((span.start_us for span in spans), default=0)),
         last_ns=trace.ns(max((span.end_us for span in spans), default=0)),
-        drafts=events.drafts,
+        events=events.builders,
         groups=events.groups,
         steps=steps,
         compute_ns=compute.intervals_ns,
@@ -171,7 +172,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
     )
 
 
-def _steps_of(trace: Trace, drafts: list[EventBuilder]) -> list[tuple[int, int, int]]:
+def _steps_of(trace: Trace, events: list[EventBuilder]) -> list[tuple[int, int, int]]:
     steps = [
         (int(number), trace.ns(span.start_us), trace.ns(span.end_us))
         for span in trace.spans
@@ -181,31 +182,33 @@ def _steps_of(trace: Trace, drafts: list[EventBuilder]) -> list[tuple[int, int, 
     if (ended := trace.document.ended_steps) is not None:
         return [step for step in steps if step[0] < ended]
     # A profiler that is stopped just after step() leaves the stub of another.
-    if len(steps) > 1 and all(draft.launch_ns < steps[-1][1] for draft in drafts):
+    if len(steps) > 1 and all(event.launch_ns < steps[-1][1] for event in events):
         usual_ns = statistics.median(end - start for _, start, end in steps[:-1])
         return steps[:-1] if steps[-1][2] - steps[-1][1] < usual_ns / 2 else steps
     return steps
 
 
 def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
-    """Oldest first. A rank that is there twice, from two processes, shows a second run."""
+    """Returns the runs, oldest first. A rank that has two processes shows a second run."""
     processes: dict[object, list[list[_Cycle]]] = defaultdict(list)
     distinct = {(c.rank, c.process, c.first_ns, c.last_ns): c for c in cycles}
     for cycle in sorted(distinct.values(), key=lambda cycle: cycle.first_ns):
-        lives = processes[cycle.rank, cycle.world_size, cycle.process]
+        lifetimes = processes[cycle.rank, cycle.world_size, cycle.process]
         # In a container the next run gets the same pid, but counts its steps anew.
-        if not lives or (
-            cycle.steps and lives[-1][-1].steps and cycle.steps[0][0] <= lives[-1][-1].steps[0][0]
+        if not lifetimes or (
+            cycle.steps
+            and lifetimes[-1][-1].steps
+            and cycle.steps[0][0] <= lifetimes[-1][-1].steps[0][0]
         ):
-            lives.append([])
-        lives[-1].append(cycle)
-    lives = sorted(
+            lifetimes.append([])
+        lifetimes[-1].append(cycle)
+    lifetimes = sorted(
         (own for each in processes.values() for own in each), key=lambda own: own[0].first_ns
     )
-    repeats = len({(own[0].rank, own[0].world_size) for own in lives}) < len(lives)
+    repeats = len({(own[0].rank, own[0].world_size) for own in lifetimes}) < len(lifetimes)
 
     runs: list[_Run] = []
-    for own in lives:
+    for own in lifetimes:
         for run in reversed(runs):
             other = next(iter(run.values()))
             if other[0].world_size == own[0].world_size:
@@ -222,24 +225,24 @@ def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
 
 def _slack_ns(one: list[_Cycle], other: list[_Cycle]) -> int:
     host = one[0].process[0]
-    return 10**9 if host and host == other[0].process[0] else CLOCK_SLACK_NS
+    return _SAME_HOST_SLACK_NS if host and host == other[0].process[0] else CLOCK_SLACK_NS
 
 
 def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
     """A rank with one group knows where its ops ran. If its peers don't, they'd count twice."""
-    on_host = [draft for cycle in cycles for draft in cycle.drafts if draft.device == "cpu"]
-    stock = [draft for draft in on_host if draft.origin == "trace"]
-    if any(draft.group_id is None for draft in stock):
-        for draft in stock:
-            draft.group_id = draft.group = draft.group_size = None
+    on_host = [event for cycle in cycles for event in cycle.events if event.device == "cpu"]
+    stock = [event for event in on_host if event.origin == "trace"]
+    if any(event.group_id is None for event in stock):
+        for event in stock:
+            event.group_id = event.group = event.group_size = None
 
 
-def _placed(own: list[_Cycle]) -> list[tuple[Stretch, EventBuilder]]:
+def _placed(own: list[_Cycle]) -> list[tuple[Period, EventBuilder]]:
     return [
-        ((index if draft.step is None else draft.step, bool(cycle.steps)), draft)
+        ((index if event.step is None else event.step, bool(cycle.steps)), event)
         for index, cycle in enumerate(own)
-        for draft in cycle.drafts
-        if draft.step is not None or not cycle.steps
+        for event in cycle.events
+        if event.step is not None or not cycle.steps
     ]
 
 
