@@ -60,14 +60,14 @@ def start(tmp_path):
         yield start
 
 
-def await_lookout(run):
-    def lookouts():
+def await_monitor(run):
+    def monitors():
         children = psutil.Process(run.pid).children()
-        return [each for each in children if "commlens.commands.lookout" in each.cmdline()]
+        return [each for each in children if "commlens.commands.monitor_process" in each.cmdline()]
 
-    [lookout] = wait_until(lookouts)
+    [monitor] = wait_until(monitors)
     time.sleep(2)  # for its first looks
-    return lookout
+    return monitor
 
 
 def test_of_two_jobs_in_one_directory_only_the_hung_one_is_ended_or_spoken_of(start, tmp_path):
@@ -87,12 +87,12 @@ def test_of_two_jobs_in_one_directory_only_the_hung_one_is_ended_or_spoken_of(st
 @pytest.mark.parametrize("how", ["every process", "Ctrl-Z"])
 def test_a_job_that_was_suspended_goes_on(start, tmp_path, how):
     run = start("job")
-    lookout = await_lookout(run)
+    monitor = await_monitor(run)
 
     def send(number):
         os.killpg(run.pid, number)
         if how == "every process":
-            lookout.send_signal(number)
+            monitor.send_signal(number)
 
     send(signal.SIGSTOP)
     time.sleep(STUCK_AFTER_S + 1)
@@ -105,7 +105,7 @@ def test_a_job_that_was_suspended_goes_on(start, tmp_path, how):
 
 def test_the_time_in_which_run_alone_is_stopped_does_not_count(start, tmp_path):
     run = start("job")
-    await_lookout(run)
+    await_monitor(run)
     run.send_signal(signal.SIGSTOP)
     (tmp_path / "job/hang").touch()
     time.sleep(STUCK_AFTER_S + 3)

@@ -111,7 +111,7 @@ def test_the_users_sitecustomize_and_path_are_kept(tmp_path):
 def test_a_job_that_fails_before_it_records_is_told_why(tmp_path):
     command = sys.executable, "-c", "import time; time.sleep(1.5); exit(3)"
     done = cli.commlens_cli("run", "-o", tmp_path, "--stuck-after", 0.5, *command, status=3)
-    assert done.stderr.count("no process has come to init_process_group") == 2
+    assert done.stderr.count("no process has reached init_process_group") == 2
 
 
 def test_an_environment_without_commlens_borrows_it(tmp_path):

@@ -55,7 +55,7 @@ def _options(
     """The communication profiler for torch.distributed."""
 
 
-def _stand_in_for_closed_streams() -> None:
+def _reopen_closed_streams() -> None:
     """Their numbers must not go to our pipes. The command of `run` still finds them closed."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -64,7 +64,7 @@ def _stand_in_for_closed_streams() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly under `| head`
-    _stand_in_for_closed_streams()
+    _reopen_closed_streams()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     progress.enabled = True
     try:

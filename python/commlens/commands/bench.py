@@ -1,3 +1,5 @@
+"""`commlens bench`, which measures the bandwidth and compute that the cluster can deliver."""
+
 import json
 import math
 import re
@@ -10,7 +12,7 @@ from commlens.commands.options import AsJson, Backend, Nproc
 from commlens.errors import InputError
 from commlens.workloads.options import DTYPES, OPS, BenchOptions
 
-_MOST_RANKS_PAIRED = 64
+_MOST_RANKS_PAIRED = 64  # by default; with more ranks the rounds of --pairs take long
 
 
 def _size(text: str) -> int:
@@ -24,31 +26,52 @@ def _size(text: str) -> int:
 def bench(
     nproc: Nproc = None,
     backend: Backend = None,
-    ops: Annotated[str, typer.Option(metavar="OP,...", help=f"Of {', '.join(OPS)}.")] = "all",
+    ops: Annotated[
+        str, typer.Option(metavar="OP,...", help=f"Which ops to time, of {', '.join(OPS)}.")
+    ] = "all",
     min_bytes: Annotated[
-        int, typer.Option("--min-bytes", "-b", parser=_size, metavar="SIZE")
+        int,
+        typer.Option("--min-bytes", "-b", parser=_size, metavar="SIZE", help="The smallest size."),
     ] = 1024,
     max_bytes: Annotated[
         int | None,
-        typer.Option("--max-bytes", "-e", parser=_size, metavar="SIZE", help="Default: 64M."),
+        typer.Option(
+            "--max-bytes",
+            "-e",
+            parser=_size,
+            metavar="SIZE",
+            help="The largest size. Default: 64M.",
+        ),
     ] = None,
-    factor: Annotated[int, typer.Option("--factor", "-f", min=2, help="From size to size.")] = 4,
+    factor: Annotated[
+        int, typer.Option("--factor", "-f", min=2, help="The factor between sizes.")
+    ] = 4,
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
-    warmup: Annotated[int, typer.Option("--warmup", "-w", min=0)] = 3,
-    repeats: Annotated[int, typer.Option("--repeats", "-n", min=1)] = 15,
+    warmup: Annotated[
+        int, typer.Option("--warmup", "-w", min=0, help="Untimed runs of each op.")
+    ] = 3,
+    repeats: Annotated[
+        int, typer.Option("--repeats", "-n", min=1, help="Timed runs of each op.")
+    ] = 15,
     skew: Annotated[
-        bool, typer.Option("--skew", help="Compare two ways with uneven shards.")
+        bool, typer.Option("--skew", help="Compare padded and per-rank ops on uneven shards.")
     ] = False,
-    skew_ratio: Annotated[float, typer.Option(min=1, max=1e6, help="Of the largest shard.")] = 4,
+    skew_ratio: Annotated[
+        float, typer.Option(min=1, max=1e6, help="The largest shard, against the others.")
+    ] = 4,
     pairs: Annotated[
         bool | None,
         typer.Option(
             help=f"Look for a slow host or link. Default: from 3 to {_MOST_RANKS_PAIRED} ranks."
         ),
     ] = None,
-    flops: Annotated[bool, typer.Option(help="Look for a slow device.")] = True,
+    flops: Annotated[bool, typer.Option(help="Look for a slow GPU or CPU, by its FLOP/s.")] = True,
     model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Returns a model and its input.")
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION",
+            help="Time this model; the function returns it and its input.",
+        ),
     ] = None,
     as_json: AsJson = False,
     output: Annotated[
@@ -56,7 +79,7 @@ def bench(
         typer.Option("--output", "-o", metavar="FILE", help="Also write the JSON here."),
     ] = None,
 ) -> None:
-    """Measure what the cluster can do. Exits with 1 if a result is wrong."""
+    """Measure the cluster's bandwidth and compute. Exits with 1 if a result is wrong."""
     from commlens.commands.output import writing
     from commlens.views.bench import bench_text
     from commlens.workloads.launch import launcher_place, run_ranks

@@ -1,3 +1,5 @@
+"""`commlens build`, which compiles the hook ahead of a job."""
+
 import os
 
 from commlens.errors import InputError

@@ -1,3 +1,5 @@
+"""`commlens check`, which diagnoses a job that hung or failed."""
+
 import json
 from typing import Annotated
 
@@ -17,14 +19,16 @@ def check(
         int | None,
         typer.Option(metavar="N", min=1, help="Compare only about this many events, the newest."),
     ] = None,
-    stacks: Annotated[bool, typer.Option("--stacks", help="Show where every rank is.")] = False,
+    stacks: Annotated[
+        bool, typer.Option("--stacks", help="Show every rank's Python stack.")
+    ] = False,
     hosts: Annotated[
         bool,
         typer.Option("--hosts", help="Print only the hosts that failed, for `sbatch --exclude`."),
     ] = False,
     scheduler: Scheduler = None,
 ) -> None:
-    """Say why a job hung or went wrong. Exits with 1 if there is a finding."""
+    """Diagnose a hang, NCCL timeout, desync or crash. Exits with 1 if there is a finding."""
     from commlens.views.diagnosis import check_text, host_list
 
     if hosts and (as_json or stacks):

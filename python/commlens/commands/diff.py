@@ -1,3 +1,5 @@
+"""`commlens diff`, which compares two runs."""
+
 import json
 import math
 from pathlib import Path

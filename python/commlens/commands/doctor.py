@@ -1,3 +1,5 @@
+"""`commlens doctor`, which tests whether commlens works on this machine."""
+
 import json
 import sys
 from typing import Annotated
@@ -10,7 +12,7 @@ from commlens.commands.options import AsJson
 def doctor(
     backend: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Try only this one, which must then be there."),
+        typer.Option(metavar="NAME", help="Test only this backend, and fail if it is missing."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,3 +1,5 @@
+"""`commlens export`, which writes a run's events to a file."""
+
 import contextlib
 import enum
 import sys
@@ -12,6 +14,8 @@ from commlens.views.text import printable
 
 
 class Format(str, enum.Enum):
+    """What `--format` can write."""
+
     JSONL = "jsonl"
     CSV = "csv"
     PARQUET = "parquet"
@@ -23,7 +27,9 @@ def export(
     file_format: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.JSONL,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="FILE", help="Where to; - is standard output."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The file to write; - is standard output."
+        ),
     ] = Path("-"),
     attempt: AttemptNumber = None,
 ) -> None:
@@ -44,7 +50,7 @@ def export(
     for warning in tables.warnings:
         warn(printable(warning))
     if tables.dropped:
-        warn(f"the records no longer hold their oldest {tables.dropped:,} events")
+        warn(f"the oldest {tables.dropped:,} events were overwritten, and are not exported")
     on_screen = output == Path("-") and sys.stdout.isatty()
     progress = contextlib.nullcontext() if on_screen else showing_progress("Writing")
     with writing(output, paths) as file, progress:

@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from commlens.errors import warn
 
-_LIMIT_S = 60
+_LIMIT_S = 60  # a command that hangs must not hold up the later findings for good
 
 
 class OnFinding:
-    """One at a time and in order, while the watching goes on. The JSON is its standard input."""
+    """Runs the command of --on-finding in the background, with a finding's JSON as its input.
+
+    The runs happen one at a time and in order, while the monitoring goes on.
+    """
 
     def __init__(self, command: str | None) -> None:
         self._command, self._queue = command, ThreadPoolExecutor(1)

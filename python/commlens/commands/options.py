@@ -48,7 +48,9 @@ AttemptNumber = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-StuckAfter = Annotated[float, seconds_option("When an op of a running job counts as stuck.")]
+StuckAfter = Annotated[
+    float, seconds_option("How long an op of a running job must be pending to count as stuck.")
+]
 OnFindingCommand = Annotated[
     str | None,
     typer.Option(

@@ -11,7 +11,7 @@ from commlens.errors import InputError
 
 @contextlib.contextmanager
 def writing(output: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
-    """Takes - for standard output. It never overwrites what commlens reads."""
+    """Opens an output file, or standard output for -. It never overwrites what commlens reads."""
     from commlens.readers.records.file import has_magic
     from commlens.readers.sources import find_files
 

@@ -1,3 +1,5 @@
+"""`commlens replay`, which issues a run's communication again."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -14,15 +16,19 @@ def replay(
     paths: Paths,
     nproc: Nproc = None,
     backend: Backend = None,
-    warmup: Annotated[int, typer.Option(min=0, help="Replays that don't count.")] = 1,
-    replays: Annotated[int, typer.Option(min=1)] = 1,
+    warmup: Annotated[int, typer.Option(min=0, help="Untimed replays, which come first.")] = 1,
+    replays: Annotated[int, typer.Option(min=1, help="Timed replays.")] = 1,
     steps: Annotated[range | None, range_option("Only these steps of the run.")] = None,
     keep_gaps: Annotated[
-        bool, typer.Option("--keep-gaps", help="Idle as long as the job computed.")
+        bool, typer.Option("--keep-gaps", help="Sleep between ops for as long as the job computed.")
     ] = False,
-    reuse_tensors: Annotated[bool, typer.Option(help="Or make new ones for each op.")] = True,
+    reuse_tensors: Annotated[
+        bool, typer.Option(help="Reuse tensors, or allocate them for each op.")
+    ] = True,
     profile: Annotated[range | None, range_option("Profile these replays, from 0.")] = None,
-    profile_dir: Annotated[Path, typer.Option(metavar="DIR")] = Path("commlens-profile"),
+    profile_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where their traces go.")] = Path(
+        "commlens-profile"
+    ),
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
 ) -> None:

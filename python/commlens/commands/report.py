@@ -1,3 +1,5 @@
+"""`commlens report`, which says why a job is slow, and how its ops performed."""
+
 import enum
 import json
 from pathlib import Path
@@ -11,6 +13,8 @@ from commlens.commands.output import writing
 
 
 class Key(str, enum.Enum):
+    """What `--by` can group the table of ops by."""
+
     OP = "op"
     GROUP = "group"
     SITE = "site"
@@ -26,7 +30,7 @@ def report(
     paths: Paths,
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
-    by: Annotated[Key, typer.Option(help="What the table has a row for.")] = Key.OP,
+    by: Annotated[Key, typer.Option(help="What to group the table of ops by.")] = Key.OP,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
     ] = None,
@@ -36,14 +40,14 @@ def report(
     ] = None,
     scheduler: Scheduler = None,
     window: Annotated[
-        int | None, typer.Option(metavar="EVENTS", help="How many to analyse at a time.")
+        int | None, typer.Option(metavar="EVENTS", help="How many events to analyse at a time.")
     ] = None,
     steps: Annotated[range | None, range_option("Only these steps of the run.")] = None,
     last: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Only the last N steps.")
     ] = None,
 ) -> None:
-    """Show what would speed the job up, and what ran how fast."""
+    """Find stragglers and other bottlenecks, and show each op's time and bandwidth."""
     from commlens.views.terminal import report_text
 
     run = load(*paths, attempt=attempt, scheduler=scheduler, window=window)

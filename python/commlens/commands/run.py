@@ -1,3 +1,5 @@
+"""`commlens run`, which starts a job with the recorder loaded, and watches it for hangs."""
+
 import contextlib
 import enum
 import os
@@ -19,6 +21,8 @@ _LEAST_JOB_S = 1  # a command that fails sooner has not even imported torch, and
 
 
 class OnHang(str, enum.Enum):
+    """What `--on-hang` does about a job that hangs."""
+
     WARN = "warn"
     KILL = "kill"
 
@@ -39,7 +43,7 @@ def run(
     ] = False,
     nccl_proxy: Annotated[
         bool,
-        typer.Option("--nccl-proxy", help="The same, and network progress per channel and peer."),
+        typer.Option("--nccl-proxy", help="As --nccl-plugin, with progress per channel and peer."),
     ] = False,
     stuck_after: Annotated[
         float, seconds_option("Print the diagnosis when the job has been stuck this long.")
@@ -48,12 +52,14 @@ def run(
         OnHang,
         typer.Option(help="With kill, end a job that has been stuck that long, and exit with 75."),
     ] = OnHang.WARN,
-    grace: Annotated[float, seconds_option("For that, the time from SIGTERM to SIGKILL.")] = 30,
+    grace: Annotated[
+        float, seconds_option("With --on-hang kill, the time from SIGTERM to SIGKILL.")
+    ] = 30,
     on_finding: OnFindingCommand = None,
 ) -> None:
     """Record every Python process that a command starts."""
     from commlens.capture import launch, task_limit
-    from commlens.commands.supervisor import HUNG_STATUS, Orders, Supervisor, why_no_record
+    from commlens.commands.supervisor import HUNG_STATUS, MonitorOptions, Supervisor, why_no_record
 
     run_id = os.urandom(4).hex()
     plugin = "proxy" if nccl_proxy else "1" if nccl_plugin else None
@@ -64,8 +70,10 @@ def run(
             warn(f"the job is not watched for hangs, since {shortage}")
             launch.become(command, environment)
         mask = launch.hold_signals()
-        orders = Orders(str(output), stuck_after, on_hang is OnHang.KILL, on_finding, run_id)
-        supervisor = Supervisor(orders, grace)
+        options = MonitorOptions(
+            str(output), stuck_after, on_hang is OnHang.KILL, on_finding, run_id
+        )
+        supervisor = Supervisor(options, grace)
         began_s = time.monotonic()
         job = launch.start(command, environment, mask)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Has the job that `commlens run` started looked after, and ends it only if that was asked for."""
+"""Watches over the job that `commlens run` started, and ends it only if that was asked for."""
 
 import contextlib
 import json
@@ -18,16 +18,19 @@ from commlens.views.text import printable
 
 HUNG_STATUS = 75  # sysexits.h's EX_TEMPFAIL: try again later
 _T = TypeVar("_T")
-_POLL_S = 1.0
-_PATIENCE_S = 2.0  # with the file system, where the job's start or our exit waits for it
-_LIMIT_S = 300  # for the last diagnosis, and the commands that hear of it
-_HUNG_MARK = ".hung-"
+_POLL_S = 1.0  # between listings of the directory, which may be on a shared file system
+# A frozen file system must not hold up the job's start or our exit for longer than this.
+_FILE_SYSTEM_TIMEOUT_S = 2.0
+_LIMIT_S = 300  # for the last diagnosis of a large job, and the --on-finding commands after it
+_HANG_FILE = ".hung-"
 # Polars and NumPy would each start a thread for every core, which counts against the job's limit.
 _FEW_THREADS = {"POLARS_MAX_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
-class Orders:
+class MonitorOptions:
+    """What `commlens run` tells its monitor process, as a line of JSON."""
+
     directory: str
     stuck_after_s: float
     kills: bool
@@ -37,7 +40,7 @@ class Orders:
 
 @dataclass(frozen=True)
 class Hang:
-    """A job that is being ended."""
+    """Identifies a hung job that is being ended, to the other `commlens run` processes of it."""
 
     run_ids: list[str]
     is_whole: bool  # every rank has a record
@@ -45,47 +48,48 @@ class Hang:
 
 
 class Supervisor:
-    """A launcher may have started one for each rank or host.
+    """Starts the monitor process for one `commlens run`, and ends the job if that reports a hang.
 
-    Then the first speaks for all that share its directory, and if it ends the job, it leaves a mark
-    there that names the others. A host with a directory of its own speaks for itself.
+    A launcher may have started a `commlens run` for each rank or host. Then the first is the leader
+    of all that share its directory: it alone monitors, and if it ends the job, it leaves a file
+    there that names the others. A host with a directory of its own is its own leader.
     """
 
-    def __init__(self, orders: Orders, grace_s: float) -> None:
-        self._directory, self._grace_s = Path(orders.directory), grace_s
-        self._earlier = _promptly(self._names) or set()
-        self._orders = orders
+    def __init__(self, options: MonitorOptions, grace_s: float) -> None:
+        self._directory, self._grace_s = Path(options.directory), grace_s
+        self._earlier = _with_timeout(self._names) or set()
+        self._options = options
         self._ended = threading.Event()
         self._lock = threading.Lock()
-        self._lookout: subprocess.Popen[bytes] | None = None
-        self._ender: threading.Thread | None = None
+        self._monitor: subprocess.Popen[bytes] | None = None
+        self._killer: threading.Thread | None = None
 
     def watch(self, pid: int) -> None:
         _in_background(self._watch, pid)
 
     def finish(self, *, failed: bool) -> tuple[set[str] | None, bool]:
-        """The job's records, unless the file system doesn't answer; and whether the job hung."""
+        """Returns the job's records, or None if the file system hangs; and whether the job hung."""
         with self._lock:
             self._ended.set()
-        names = _promptly(self._new_names)
+        names = _with_timeout(self._new_names)
         records = None if names is None else self._own_records(names)
-        hung = self._ender is not None or (
-            failed and bool(names and _promptly(lambda: self._hears_of_hang(names)))
+        hung = self._killer is not None or (
+            failed and bool(names and _with_timeout(lambda: self._finds_hang_file(names)))
         )
-        if self._ender:
-            self._ender.join()
-        elif failed and not hung and names and self._speaks(names):
-            self._lookout = self._lookout or self._start_lookout()
-            _send(self._lookout, "failed")
-        elif self._lookout and not self._orders.on_finding:
-            self._lookout.kill()
-        if self._lookout:
-            assert self._lookout.stdin is not None
+        if self._killer:
+            self._killer.join()
+        elif failed and not hung and names and self._is_leader(names):
+            self._monitor = self._monitor or self._start_monitor()
+            _send(self._monitor, "failed")
+        elif self._monitor and not self._options.on_finding:
+            self._monitor.kill()
+        if self._monitor:
+            assert self._monitor.stdin is not None
             try:
-                self._lookout.stdin.close()
-                self._lookout.wait(_LIMIT_S if records else 0)
+                self._monitor.stdin.close()
+                self._monitor.wait(_LIMIT_S if records else 0)
             except subprocess.TimeoutExpired:
-                self._lookout.kill()
+                self._monitor.kill()
         return records, hung
 
     def _names(self) -> set[str]:
@@ -98,10 +102,10 @@ class Supervisor:
         return self._names() - self._earlier
 
     def _own_records(self, names: set[str]) -> set[str]:
-        own = self._orders.run_id
+        own = self._options.run_id
         return {name for name in _records_among(names) if own in name.split(".")[-2].split("-")}
 
-    def _speaks(self, names: set[str]) -> bool:
+    def _is_leader(self, names: set[str]) -> bool:
         own = self._own_records(names)
         rank, _, local_rank, _ = settings.launcher_place() or (0, 1, 0, 1)
         if not own or rank == 0 or any(name.startswith("rank-0.") for name in own):
@@ -112,49 +116,49 @@ class Supervisor:
             for name in _records_among(names)
         )
 
-    def _hears_of_hang(self, names: set[str]) -> bool:
+    def _finds_hang_file(self, names: set[str]) -> bool:
         """A command that has no record yet is known by its launcher, if the job lacks ranks."""
-        if not self._orders.kills:
+        if not self._options.kills:
             return False
         unrecorded_job_id = None if self._own_records(names) else settings.job_id() or None
-        for name in (each for each in names if each.startswith(_HUNG_MARK)):
+        for name in (each for each in names if each.startswith(_HANG_FILE)):
             with contextlib.suppress(OSError, ValueError, TypeError):  # it is still being written
                 hang = Hang(**json.loads((self._directory / name).read_bytes()))
                 is_lacking = not hang.is_whole and hang.job_id == unrecorded_job_id
-                if is_lacking or self._orders.run_id in hang.run_ids:
+                if is_lacking or self._options.run_id in hang.run_ids:
                     return True
         return False
 
     def _watch(self, pid: int) -> None:
-        due_s: float | None = time.monotonic() + self._orders.stuck_after_s
+        due_s: float | None = time.monotonic() + self._options.stuck_after_s
         is_first = (settings.launcher_place() or (0,))[0] == 0
-        pause_s = min(self._orders.stuck_after_s / 4, _POLL_S)
+        pause_s = min(self._options.stuck_after_s / 4, _POLL_S)
         while not self._ended.wait(pause_s):
             names = self._new_names()
             records = self._own_records(names)
-            if self._hears_of_hang(names):
+            if self._finds_hang_file(names):
                 self._end_job(pid)
                 return
             if not records and is_first and due_s and time.monotonic() > due_s:
                 due_s = None
                 warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
-            speaks = self._speaks(names)
+            is_leader = self._is_leader(names)
             with self._lock:
                 if self._ended.is_set():
                     return
-                if speaks and self._lookout is None:
-                    self._lookout = self._start_lookout()
-                    _in_background(self._listen, self._lookout, pid)
-                elif self._lookout and not speaks:  # another host's records have come
-                    lookout, self._lookout = self._lookout, None
-                    lookout.kill()
-            if records and not speaks and not self._orders.kills:
+                if is_leader and self._monitor is None:
+                    self._monitor = self._start_monitor()
+                    _in_background(self._listen, self._monitor, pid)
+                elif self._monitor and not is_leader:  # another host's records have appeared
+                    monitor, self._monitor = self._monitor, None
+                    monitor.kill()
+            if records and not is_leader and not self._options.kills:
                 return
             pause_s = max(pause_s, len(names) / 1000)  # each host lists them
 
-    def _start_lookout(self) -> "subprocess.Popen[bytes]":
-        lookout = subprocess.Popen(
-            [sys.executable, "-m", "commlens.commands.lookout"],
+    def _start_monitor(self) -> "subprocess.Popen[bytes]":
+        monitor = subprocess.Popen(
+            [sys.executable, "-m", "commlens.commands.monitor_process"],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -162,29 +166,29 @@ class Supervisor:
             env=os.environ | _FEW_THREADS,
             start_new_session=True,
         )
-        _send(lookout, json.dumps(asdict(self._orders)))
-        return lookout
+        _send(monitor, json.dumps(asdict(self._options)))
+        return monitor
 
-    def _listen(self, lookout: "subprocess.Popen[bytes]", pid: int) -> None:
-        assert lookout.stdout is not None
+    def _listen(self, monitor: "subprocess.Popen[bytes]", pid: int) -> None:
+        assert monitor.stdout is not None
         # A user's sitecustomize may print other lines.
-        if line := next((each for each in lookout.stdout if each.startswith(b'{"run_ids"')), b""):
-            _promptly(lambda: self._leave_mark(line))
+        if line := next((each for each in monitor.stdout if each.startswith(b'{"run_ids"')), b""):
+            _with_timeout(lambda: self._write_hang_file(line))
             self._end_job(pid)
-        elif lookout is self._lookout and not self._ended.is_set():
-            warn("the job is no longer watched for hangs, since the process for that has ended")
+        elif monitor is self._monitor and not self._ended.is_set():
+            warn("the job is no longer watched for hangs, since its monitor process has ended")
 
-    def _leave_mark(self, hang: bytes) -> None:
+    def _write_hang_file(self, hang: bytes) -> None:
         with contextlib.suppress(OSError):
-            (self._directory / f"{_HUNG_MARK}{self._orders.run_id}").write_bytes(hang)
+            (self._directory / f"{_HANG_FILE}{self._options.run_id}").write_bytes(hang)
 
     def _end_job(self, pid: int) -> None:
-        from commlens.commands.ending import end_tree
+        from commlens.commands.process_tree import end_tree
 
         with self._lock:
-            if self._ender is None and not self._ended.is_set():
-                self._ender = threading.Thread(target=end_tree, args=(pid, self._grace_s))
-                self._ender.start()
+            if self._killer is None and not self._ended.is_set():
+                self._killer = threading.Thread(target=end_tree, args=(pid, self._grace_s))
+                self._killer.start()
 
 
 def _records_among(names: set[str]) -> set[str]:
@@ -209,18 +213,18 @@ def _in_background(action: Callable[..., None], *arguments: object) -> None:
         not_watched(error)
 
 
-def _send(lookout: "subprocess.Popen[bytes]", line: str) -> None:
-    assert lookout.stdin is not None
+def _send(monitor: "subprocess.Popen[bytes]", line: str) -> None:
+    assert monitor.stdin is not None
     with contextlib.suppress(OSError):
-        lookout.stdin.write(f"{line}\n".encode())
+        monitor.stdin.write(f"{line}\n".encode())
 
 
-def _promptly(action: Callable[[], _T]) -> _T | None:
-    """None if the file system keeps it waiting."""
+def _with_timeout(action: Callable[[], _T]) -> _T | None:
+    """Returns the action's result, or None if the file system keeps it waiting."""
     results: list[_T] = []
     thread = threading.Thread(target=lambda: results.append(action()), daemon=True)
     thread.start()
-    thread.join(_PATIENCE_S)
+    thread.join(_FILE_SYSTEM_TIMEOUT_S)
     return results[0] if results else None
 
 
@@ -233,7 +237,7 @@ def why_no_record(directory: Path) -> str:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return f"{existing} is not a directory that can be written to"
     return (
-        "no process has come to init_process_group with commlens loaded. It is loaded through "
+        "no process has reached init_process_group with commlens loaded. It is loaded through "
         "PYTHONPATH, which `python -I`, ssh and containers drop. Records count as this command's "
         f"only if {settings.RUN_IDS} reaches their processes too"
     )

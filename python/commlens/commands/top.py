@@ -1,3 +1,5 @@
+"""`commlens top`, which shows a running job's ranks on one screen."""
+
 import contextlib
 import math
 import sys
@@ -22,8 +24,10 @@ def top(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where the job records.")],
     stuck_after: StuckAfter = 10,
     interval: Annotated[float, seconds_option("The time between screens.")] = 1,
-    once: Annotated[bool, typer.Option("--once", help="Print one screen, and end.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print one screen, and exit.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object per line.")
+    ] = False,
 ) -> None:
     """Watch a running job, until it ends or Ctrl-C."""
     from rich.console import Console

@@ -1,3 +1,5 @@
+"""`commlens watch`, which follows a running job, for alerts and Prometheus."""
+
 import contextlib
 import signal
 import sys
@@ -14,7 +16,7 @@ from commlens.views.text import printable
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-_SHARE_OF_A_CORE = 0.08
+_SHARE_OF_A_CORE = 0.08  # it may run on the job's host for as long as the job does
 
 
 def watch(
@@ -28,10 +30,10 @@ def watch(
     ] = None,
     on_finding: OnFindingCommand = None,
     stuck_after: StuckAfter = 10,
-    interval: Annotated[float, seconds_option("The time between looks.")] = 0.5,
-    once: Annotated[bool, typer.Option("--once", help="Look once, and end.")] = False,
+    interval: Annotated[float, seconds_option("The time between polls.")] = 0.5,
+    once: Annotated[bool, typer.Option("--once", help="Poll once, and exit.")] = False,
 ) -> None:
-    """Announce a job's hangs and slowdowns as they come, and export Prometheus metrics."""
+    """Alert on a running job's hangs and slowdowns, and export Prometheus metrics."""
     from prometheus_client import CollectorRegistry
 
     from commlens.commands.on_finding import OnFinding

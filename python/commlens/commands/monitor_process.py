@@ -1,8 +1,8 @@
-"""The process that follows a job for `commlens run`.
+"""The process that monitors a job for `commlens run`.
 
-It is apart so that nothing that goes wrong in an analysis can end `run`, and the job with it. Its
-orders come as a line of JSON, and then a line if the command has failed. It answers with a line of
-JSON if the job is to be ended.
+It is a process of its own so that nothing that goes wrong in an analysis can end `run`, and the job
+with it. It reads its options as a line of JSON, and then another line if the command has failed. It
+answers with a line of JSON if the job is to be ended.
 """
 
 import contextlib
@@ -20,29 +20,29 @@ import psutil
 from commlens.analysis.hangs.findings import Finding
 from commlens.capture import settings
 from commlens.commands.on_finding import OnFinding
-from commlens.commands.supervisor import Hang, Orders
+from commlens.commands.supervisor import Hang, MonitorOptions
 from commlens.errors import InputError
 from commlens.monitor.monitor import Monitor, Snapshot
 from commlens.views.diagnosis import check_text
 from commlens.views.live import item_json
 from commlens.views.text import printable
 
-_SHARE_OF_A_CORE = 0.05
-_LOOKS = 4  # in the time that makes an op stuck, and at least two a second
+_SHARE_OF_A_CORE = 0.05  # it runs on the job's host, and the job comes first
+_POLLS = 4  # in the time that makes an op stuck, so that a hang is seen soon after it counts
 
 
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `run` has some blocked
-    orders = Orders(**json.loads(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
+    options = MonitorOptions(**json.loads(sys.stdin.buffer.raw.readline()))  # type: ignore[union-attr]
     monitor = Monitor(
-        Path(orders.directory),
-        orders.stuck_after_s,
+        Path(options.directory),
+        options.stuck_after_s,
         share=_SHARE_OF_A_CORE,
-        analyses=orders.on_finding is not None,
-        run_id=orders.run_id,
+        analyses=options.on_finding is not None,
+        run_id=options.run_id,
     )
-    interval_s, suspension = min(orders.stuck_after_s / _LOOKS, 0.5), _Suspension()
-    with OnFinding(orders.on_finding) as command:
+    interval_s, suspension = min(options.stuck_after_s / _POLLS, 0.5), _Suspension()
+    with OnFinding(options.on_finding) as command:
         failed, told = False, None
         while not failed:
             if select.select([sys.stdin], [], [], monitor.pause_s(interval_s))[0]:
@@ -52,7 +52,7 @@ def main() -> None:
             try:
                 suspended = suspension.happened()
                 look = monitor.look(thorough=failed, suspended=suspended)
-                ends = orders.kills and not (failed or suspended) and monitor.is_overdue()
+                ends = options.kills and not (failed or suspended) and monitor.is_overdue()
             except InputError:
                 continue
             for item in look.news:
@@ -60,25 +60,25 @@ def main() -> None:
             stuck = look.hang or next((f for f in look.findings if f.kind == "stuck"), None)
             identity = stuck and (look.attempt, *_identity(stuck))
             if failed:
-                _say("the command failed", orders, look)
+                _print_diagnosis("the command failed", options, look)
             elif ends:
-                _say("the job hangs, and is being ended", orders, look)
+                _print_diagnosis("the job hangs, and is being ended", options, look)
                 records = monitor.follower.records
                 hang = Hang(sorted(records.run_ids), records.is_whole, settings.job_id())
                 print(json.dumps(asdict(hang)), flush=True)
                 return
             elif identity and identity != told:
                 fate = "is left running"
-                if orders.kills and look.hang and not monitor.follower.may_be_mixed:
-                    fate = f"will be ended after {orders.stuck_after_s:g} s without progress"
-                _say(f"the job looks stuck, and {fate}", orders, look)
+                if options.kills and look.hang and not monitor.follower.may_be_mixed:
+                    fate = f"will be ended after {options.stuck_after_s:g} s without progress"
+                _print_diagnosis(f"the job looks stuck, and {fate}", options, look)
                 told = identity
 
 
 class _Suspension:
     """Notices when `commlens run`, which is this process's parent, is stopped.
 
-    Ctrl-Z stops it and not us. Whoever stops every process is heard of through SIGCONT.
+    Ctrl-Z stops it and not us. Whoever stops every process is noticed through SIGCONT.
     """
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class _Suspension:
         signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_was_stopped", True))
 
     def happened(self) -> bool:
-        """Since the last call."""
+        """Tells whether `run` has been stopped at any time since the last call."""
         is_stopped = False
         with contextlib.suppress(psutil.Error):
             is_stopped = self._run.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -98,9 +98,9 @@ def _identity(hang: Finding) -> tuple[object, ...]:
     return hang.kind, hang.ranks, hang.group, hang.seq
 
 
-def _say(occasion: str, orders: Orders, look: Snapshot) -> None:
+def _print_diagnosis(occasion: str, options: MonitorOptions, look: Snapshot) -> None:
     if look.check and look.findings:
-        source = printable(f"commlens check {shlex.quote(orders.directory)}")
+        source = printable(f"commlens check {shlex.quote(options.directory)}")
         with contextlib.suppress(OSError):
             sys.stderr.write(
                 f"commlens: {occasion}. `{source}` says:\n\n{check_text(look.check)}\n\n"

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import psutil
 
-_POLL_S = 0.05
+_POLL_S = 0.05  # short enough that our exit doesn't noticeably lag the job's
 
 
 def end_tree(pid: int, grace_s: float) -> None:
-    """With SIGTERM, and after `grace_s` with SIGKILL.
+    """Ends a process and its descendants with SIGTERM, and after `grace_s` with SIGKILL.
 
     Only the command gets SIGTERM, since a launcher passes it on and a second one may abort a
     checkpoint. A process that outlives its parent, as under a shell script, then gets its own.
