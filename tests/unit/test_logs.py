@@ -131,3 +131,10 @@ def test_a_garbled_log_gives_a_result_or_a_message(tmp_path):
         except commlens.InputError:
             continue
         assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["findings"]
+
+
+def test_a_log_that_was_copied_from_a_web_page(tmp_path):
+    lines = lines_of([0, 1, 3])
+    expected = blamed(check(tmp_path, lines))
+    copied = [line.replace(" ", "\N{NO-BREAK SPACE}") for line in lines]
+    assert expected and blamed(check(tmp_path, copied)) == expected

@@ -163,3 +163,11 @@ def test_the_second_copy_of_a_record_of_format_1_is_read(tmp_path, is_blank):
     tables = sources.read_tables([records])
     assert tables.events().equals(expected)
     assert tables.warnings == ()
+
+
+def test_an_export_is_known_by_its_keys_in_any_order(tmp_path):
+    run = commlens.load(cli.ROOT / "tests/fixtures/format-2")
+    run.events.select(run.events.columns[::-1]).write_ndjson(tmp_path / "reordered.jsonl")
+    (tmp_path / "nested.json").write_text(json.dumps({"rank": 0, "ops": [{"group_id": "0"}]}))
+    read_back = commlens.load(tmp_path)
+    assert read_back.events.equals(run.events) and not read_back.warnings

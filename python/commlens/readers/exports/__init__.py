@@ -8,8 +8,9 @@ from commlens.readers.protocol import Candidate, Reader, Request, WriteOnlyError
 from commlens.tables.job import Tables
 
 PARQUET_MAGIC = b"PAR1"
-_KEYS = re.compile(rb'\{[^\n]*?"group_id"\s*:')
-_FIRST_KEYS = (b'"rank"', b'"algorithm"')  # as we write them, and once a tool has sorted them
+# An event is a flat object with this key, and a tool may have put the keys into any order. Traces
+# and our other JSON have the key only in nested objects.
+_EVENT = re.compile(rb'\{(?:"(?:[^"\\\n]|\\.)*"|[^"{\n])*?"group_id"\s*:')
 
 
 class ExportReader(Reader):
@@ -24,9 +25,7 @@ class ExportReader(Reader):
             raise WriteOnlyError("a CSV export can't be read back; export as Parquet or JSON Lines")
         if text.startswith(b'{"writtenBy":"commlens"'):
             raise WriteOnlyError("it is a timeline for Perfetto, which can't be read back")
-        if file.start.startswith(PARQUET_MAGIC):
-            return True
-        return bool(_KEYS.match(text)) and text[1:].lstrip().startswith(_FIRST_KEYS)
+        return file.start.startswith(PARQUET_MAGIC) or bool(_EVENT.match(text))
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         from commlens.readers.exports.reader import read_exports

@@ -13,6 +13,7 @@ _REACH_BYTES = 2**11
 # How far back a traceback is looked for. Other ranks' output can lie between its lines.
 _BEHIND_BYTES = 2**18
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _PREFIX = re.compile(rb"\[rank(\d{1,7})\]:")
 
 
@@ -69,6 +70,8 @@ class LogScanner:
 
 
 def _plain(text: bytes) -> bytes:
+    """Undoes what a terminal or a web page did to a log. A test for one byte is the quickest."""
+    text = text.replace(_NO_BREAK_SPACE, b" ") if _NO_BREAK_SPACE[:1] in text else text
     text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
     return text.replace(b"\r", b"\n") if b"\r" in text else text
 
