@@ -13,9 +13,8 @@ from commlens.record import layout
 from commlens.tables.job import Advice, Tables
 from commlens.tables.process import Process
 from commlens.tables.store import FrameStore
+from commlens.tables.traits import TRAITS
 from support import cli, traces
-
-TRAITS = ["times_exact", "waits_seen", "is_engine_kernel", "exact_recv_size", "is_replayed"]
 
 
 class ToyReader(Reader):

@@ -11,12 +11,11 @@ import msgspec
 import numpy as np
 
 from commlens.errors import InputError
-from commlens.readers.records import RecordReader
 from commlens.readers.records.attempts import Attempt, may_be_mixed, split_attempts
 from commlens.readers.records.file import Newest, RecordFile, is_local
 from commlens.readers.records.liveness import Watcher, reopened
 from commlens.readers.records.reader import open_records, read_attempt
-from commlens.readers.sources import find_files
+from commlens.readers.sources import find_records
 from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
@@ -179,9 +178,8 @@ class Follower:
             return set()
 
     def _adopt(self) -> None:
-        reader, paths, warnings = find_files([self._directory])
-        are_records = isinstance(reader, RecordReader)
-        attempts = split_attempts(open_records(paths, warnings)) if are_records else []
+        paths, warnings = find_records(self._directory)
+        attempts = split_attempts(open_records(paths, warnings)) if paths else []
         ours = [each for each in attempts if not self._run_id or self._run_id in each.run_ids]
         if not ours:
             raise InputError(f"{self._directory} holds no record of a running job")

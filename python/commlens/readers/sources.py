@@ -81,6 +81,12 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[Reader, list[Pa
     return chosen, list(found[chosen]), warnings
 
 
+def find_records(directory: Path) -> tuple[list[Path], list[str]]:
+    """Finds only records, which alone can be followed while their job runs, and the warnings."""
+    reader, paths, warnings = find_files([directory])
+    return paths if isinstance(reader, RecordReader) else [], warnings
+
+
 def _files_at(path: Path, warnings: list[str]) -> list[tuple[Path, Reader]]:
     if path.is_file():
         return list(_recognised([path], warnings, is_named=True))

@@ -8,9 +8,13 @@ import polars as pl
 
 from commlens.backends import backend_of, known_backend
 
+TRAITS = ("times_exact", "waits_seen", "is_engine_kernel", "exact_recv_size", "is_replayed")
+
 
 def with_traits(calls: pl.DataFrame) -> pl.DataFrame:
     """Adds each trait column that the reader has not filled in itself."""
+    if set(TRAITS) <= set(calls.columns):  # as in each copy of the tables, of which there are many
+        return calls
     names = calls["backend"].unique().drop_nulls()
     origin, backend = pl.col("origin"), pl.col("backend")
     is_stock_row = origin.eq_missing("trace")
@@ -29,7 +33,5 @@ def with_traits(calls: pl.DataFrame) -> pl.DataFrame:
         "is_replayed": origin == "graph",
     }
     return calls.with_columns(
-        trait.fill_null(False).alias(name)
-        for name, trait in traits.items()
-        if name not in calls.columns
+        traits[name].fill_null(False).alias(name) for name in TRAITS if name not in calls.columns
     )
