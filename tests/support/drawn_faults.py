@@ -8,7 +8,7 @@ import commlens
 from support import fault_simulator as simulator
 
 ENDINGS = ("running", "killed", "timed out")
-KINDS = (*simulator.FAULTS, *simulator.SLIPS, *simulator.SET_UP_FAULTS)
+KINDS = (*simulator.FAULTS, *simulator.DESYNCS, *simulator.SET_UP_FAULTS)
 
 
 def check(writers, outcome, read_s, **options):

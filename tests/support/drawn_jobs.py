@@ -7,53 +7,95 @@ import numpy as np
 
 from support.simulator import Job, Slow, simulate
 
-NOTICEABLE = 0.1  # of a step
+_OBVIOUS_GAIN = 0.1  # of a step, which a test can ask every report to find
+# Pauses and uneven lengths are averaged over many steps and ranks, so an obvious one starts larger.
+_OBVIOUS_FROM = {"imbalance": 0.2, "pause": 0.5}
+# What a size is multiplied by, so that each kind's gains cover about the same range.
+_SCALES = {"link": 0.3, "pause": 2}
 
 
 class Fault(NamedTuple):
+    """Something that slows a simulated job, under the kind and ranks that a report should give."""
+
     kind: str
     ranks: tuple[int, ...]
-    mended: Job  # the same job with only this fault gone
+    fixed_step_s: float  # with only this fault gone
     gain: float  # of that, as a share of the step
 
 
 def draw_job(seed, max_size=256):
     """A third are healthy, a third have one fault, and a third have two of different kinds.
 
-    A fault grows until mending it gains a tenth of the step. One can still hide behind another.
+    A fault grows until fixing it gains a tenth of the step. One can still hide behind another.
     """
     random = np.random.default_rng(seed)
-    job = _draw_healthy(random, seed, max_size)
-    makers = {}
-    for index in random.permutation(len(_FAULTS)):
-        made = _FAULTS[index](job, random)
-        if made and made[0] not in makers and len(makers) < seed % 3:
-            makers[made[0]] = made[1:]
-    sizes = {kind: float(np.exp(random.uniform(np.log(0.15), np.log(0.8)))) for kind in makers}
-
-    def built(without=None):
-        changes = [make(sizes[kind], kind == without) for kind, (_, make) in makers.items()]
-        return replace(job, **{name: value for each in changes for name, value in each.items()})
-
+    job, makers = _draw(random, seed, max_size)
+    sizes = {kind: _log_uniform(random, 0.15, 0.8) for kind in makers}
     for _ in range(6):
-        slowed, step_s = built(), simulate(built()).step_s
-        faults = [
-            Fault(kind, ranks, built(kind), 1 - simulate(built(kind)).step_s / step_s)
-            for kind, (ranks, _) in makers.items()
-        ]
+        obvious = {kind: size + _OBVIOUS_FROM.get(kind, 0) for kind, size in sizes.items()}
+        slowed, faults = _with_faults(job, makers, obvious)
         weakest = min(faults, key=lambda fault: fault.gain, default=None)
-        if weakest is None or weakest.gain >= NOTICEABLE:
+        if weakest is None or weakest.gain >= _OBVIOUS_GAIN:
             break
         sizes[weakest.kind] *= 1.5
     return slowed, faults
 
 
 def is_right(slowdowns, faults):
-    """Each noticeable fault is found with exactly its ranks, and nothing else is found."""
+    """For `draw_job`: each obvious fault is found with exactly its ranks, and no other is.
+
+    Those jobs have no truth about `communication`, so it is left out.
+    """
     found = sorted((each.kind, each.ranks) for each in slowdowns if each.kind != "communication")
     drawn = [(fault.kind, fault.ranks) for fault in faults]
-    needed = [(fault.kind, fault.ranks) for fault in faults if fault.gain >= NOTICEABLE]
+    needed = [(fault.kind, fault.ranks) for fault in faults if fault.gain >= _OBVIOUS_GAIN]
     return len(set(found)) == len(found) and set(needed) <= set(found) <= set(drawn)
+
+
+def draw_job_of_any_severity(seed, max_size=256):
+    """As `draw_job`, but a fault gains anything from nothing to half of the step.
+
+    A quarter of the jobs also have a network that is slow everywhere. Every job's last fault is its
+    `communication`: what it gains from instant transfers, beyond fixing a slow link.
+    """
+    random = np.random.default_rng(seed)
+    job, makers = _draw(random, seed, max_size)
+    sizes = {kind: _log_uniform(random, 0.01, 1) * _SCALES.get(kind, 1) for kind in makers}
+    if random.random() < 0.25:
+        job = replace(job, transfer_factor=1 + _log_uniform(random, 3, 300) * job.compute_s)
+    slowed, faults = _with_faults(job, makers, sizes)
+
+    step_s = simulate(slowed).step_s
+    even_links_s = next((each.fixed_step_s for each in faults if each.kind == "link"), step_s)
+    saved_s = even_links_s - simulate(replace(slowed, link_factor=1, transfer_factor=0)).step_s
+    return slowed, [*faults, Fault("communication", (), step_s - saved_s, saved_s / step_s)]
+
+
+def _log_uniform(random, low, high):
+    return float(np.exp(random.uniform(np.log(low), np.log(high))))
+
+
+def _draw(random, seed, max_size):
+    """A healthy job, and for each kind of fault that it is to have, its ranks and its fields."""
+    job, makers = _draw_healthy(random, seed, max_size), {}
+    for index in random.permutation(len(_FAULTS)):
+        made = _FAULTS[index](job, random)
+        if made and made[0] not in makers and len(makers) < seed % 3:
+            makers[made[0]] = made[1:]
+    return job, makers
+
+
+def _with_faults(job, makers, sizes):
+    def built(without=None):
+        changes = [make(sizes[kind], kind == without) for kind, (_, make) in makers.items()]
+        return replace(job, **{name: value for each in changes for name, value in each.items()})
+
+    step_s = simulate(built()).step_s
+    fixed_s = {kind: simulate(built(kind)).step_s for kind in makers}
+    return built(), [
+        Fault(kind, ranks, fixed_s[kind], 1 - fixed_s[kind] / step_s)
+        for kind, (ranks, _) in makers.items()
+    ]
 
 
 def _draw_healthy(random, seed, max_size):
@@ -81,7 +123,7 @@ def _draw_healthy(random, seed, max_size):
     )
 
 
-# Each gives a kind, its ranks, and the job's fields for a size of the fault, or for it mended. It
+# Each gives a kind, its ranks, and the job's fields for a size of the fault, or for it fixed. It
 # gives None for a job that can't have the fault, or in which the fault is one of another kind.
 
 
@@ -91,10 +133,10 @@ def _host(job, random):
 
 
 def _slow(job, ranks, *, spread):
-    def fields(size, mended):
+    def fields(size, fixed):
         return {
             "slow": ()
-            if mended
+            if fixed
             else tuple(Slow(r, size * job.compute_s, None, spread) for r in ranks)
         }
 
@@ -112,9 +154,9 @@ def _slow_host(job, random):
 def _heavy_stage(job, random):
     stage, ranks = int(random.choice([job.pp - 1, random.integers(job.pp)])), job.dp * job.tp
 
-    def fields(size, mended):
+    def fields(size, fixed):
         work = 1 + 2 * size * (np.arange(job.pp) == stage)
-        return {"stage_work": (work.mean(),) * job.pp if mended else tuple(work)}
+        return {"stage_work": (work.mean(),) * job.pp if fixed else tuple(work)}
 
     return job.pp > 1 and ("stage", tuple(range(stage * ranks, (stage + 1) * ranks)), fields)
 
@@ -123,7 +165,7 @@ def _uneven_lengths(job, random):
     return job.dp > 1 and (
         "imbalance",
         (),
-        lambda size, mended: {"lengths": min(size / 2 + 0.1, 0.6), "evened": mended},
+        lambda size, fixed: {"lengths": min(size / 2, 0.6), "evened": fixed},
     )
 
 
@@ -132,17 +174,17 @@ def _pauses(job, random):
     moving = random.random() < 0.5
     ranks = np.resize(random.permutation(job.size)[: None if moving else 1], len(steps)).tolist()
 
-    def fields(size, mended):
-        pause_s = (1 + 2 * size) * job.compute_s * (1 + (job.pp - 1) / job.microbatches) / 2
+    def fields(size, fixed):
+        pause_s = size * job.compute_s * (1 + (job.pp - 1) / job.microbatches)
         pauses = (Slow(rank, pause_s, (step,)) for rank, step in zip(ranks, steps, strict=True))
-        return {"pauses": () if mended else tuple(pauses)}
+        return {"pauses": () if fixed else tuple(pauses)}
 
     return "pause", () if moving else (ranks[0],), fields
 
 
 def _slow_link(job, **where):
-    return lambda size, mended: (
-        where | {"link_factor": 1 if mended else 1000 * size * job.compute_s}
+    return lambda size, fixed: (
+        where | {"link_factor": 1 if fixed else max(1000 * size * job.compute_s, 1)}
     )
 
 

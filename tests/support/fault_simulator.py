@@ -1,6 +1,6 @@
 """Runs the programs of a simulated job, some of them with a fault, until nothing can move.
 
-Every op blocks, and ends when all its members have come to it. The records are the real writer's.
+Every op blocks, and ends when all its members have reached it. The records are the real writer's.
 """
 
 import random
@@ -14,7 +14,7 @@ from support import native
 
 FAULTS = ("hang", "kill", "raise", "stall", "reduce_op", "dtype", "shape", "skip", "swap")
 # These need a history, or the whole group's part in them, and so are drawn one to a job.
-SLIPS = ("expert", "expert_on_most", "extra", "cross", "dtype_on_most", "threads")
+DESYNCS = ("expert", "expert_on_most", "extra", "cross", "dtype_on_most", "threads")
 SET_UP_FAULTS = ("never_comes", "world_size", "twin", "members")
 _START_NS = 1000 * 10**9
 
@@ -122,10 +122,10 @@ def simulate(pp, dp, tp, faults, seed=0, pause_s=0, faulty_step=2, experts=0):
             continue
         now_s += jitter.uniform(0.005, 0.02) + pause_s * (rank == 0 and position == 8)
         ends = {"send": (rank, op.peer), "recv": (op.peer, rank)}.get(op.op)
-        lane = (op.group, op.members[0], ends)
-        counts[lane, rank] += 1
-        outcome.ran[rank].append(ran := Ran(op, counts[lane, rank], now_s))
-        meeting = meetings[lane, ran.seq]
+        sequence_key = (op.group, op.members[0], ends)
+        counts[sequence_key, rank] += 1
+        outcome.ran[rank].append(ran := Ran(op, counts[sequence_key, rank], now_s))
+        meeting = meetings[sequence_key, ran.seq]
         meeting[rank] = ran
         whole = len(meeting) == len(ends or op.members)
         if (

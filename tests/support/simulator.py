@@ -54,6 +54,7 @@ class Job:
     slow_tp_group: int | None = None  # a rank of the group whose transfers are slow
     slow_link: int | None = None  # a host whose transfers with others are
     link_factor: float = 20
+    transfer_factor: float = 1  # of all other transfers; at 0 they are instant
     seed: int = 0
 
     @property
@@ -119,11 +120,12 @@ class _Simulation:
             fields
             | {"op": op, "stage": stage, "group": group, "axis": axis, "bytes": size_bytes}
             | {"site": f"train.py:{line}", "start": start.copy(), "end": end.copy()}
-            | {"seq": self.seqs[key], "lane": key, "step": self.step}
+            | {"seq": self.seqs[key], "sequence_key": key, "step": self.step}
         )
 
     def ends(self, begun, size_bytes, slowdown=1):
-        transfer_s = (LATENCY_S + size_bytes / BYTES_PER_S) * slowdown
+        factor = slowdown + (self.job.transfer_factor - 1)
+        transfer_s = (LATENCY_S + size_bytes / BYTES_PER_S) * factor
         return begun + transfer_s * self.random.uniform(1, 1.05, self.now[0].shape)
 
     def slowdown(self, hosts, axis, in_slow_group=False):
@@ -146,13 +148,13 @@ class _Simulation:
         return stage, to, self.now[stage].copy(), len(self.truth.events) - 1
 
     def recv(self, sent):
-        sender, stage, sent_s, slot = sent
+        sender, stage, sent_s, index = sent
         start = self.now[stage]
         [slowdown] = self.slowdown(self.hosts[[sender, stage]], 0)
         end = self.ends(np.maximum(start, sent_s), ACTIVATION_BYTES, slowdown)
         options = {"peer_stage": stage, "async_op": True}
         self.log("send", sender, "pp", None, ACTIVATION_BYTES, 50, sent_s, end, **options)
-        self.truth.events[slot] = self.truth.events.pop()
+        self.truth.events[index] = self.truth.events.pop()
         self.log("recv", stage, "pp", None, ACTIVATION_BYTES, 51, start, end, peer_stage=sender)
         self.now[stage] = end
 
@@ -265,7 +267,10 @@ def ranks_of(truth):
     job, step_ends_s = truth.job, np.array(truth.step_ends_s)
     for number in range(job.pp):
         events = [event for event in truth.events if event["stage"] == number]
-        table, counts = native.launch_table(events), Counter(event["lane"] for event in events)
+        table, counts = (
+            native.launch_table(events),
+            Counter(event["sequence_key"] for event in events),
+        )
         stage = SimpleNamespace(
             number=number,
             table=table,
@@ -274,7 +279,7 @@ def ranks_of(truth):
             ends_s=np.array([event["end"] for event in events]),
             peers=np.array([event.get("peer_stage", -1) for event in events]),
             groups=np.array([event["group"] for event in events]),
-            per_repeat=np.array([counts[event["lane"]] for event in events]),
+            per_repeat=np.array([counts[event["sequence_key"]] for event in events]),
             bounds=table["step"].searchsorted(np.arange(job.steps + 1)),
         )
         yield from (_RankSteps(truth, stage, place) for place in np.ndindex(job.dp, job.tp))
