@@ -144,7 +144,8 @@ def draw_job(seed):
         sync=sync,
         loss_reduced=draw.choice(reductions) if draw.random() < 0.5 else None,
         microbatches=2 + MESHES[layout]["pp"] if is_pipeline else 1 + accumulates,
-        schedule=draw.choice(["1F1B", "GPipe"]),
+        # Under GPipe, DDP fails an assertion of torch's own when it rebuilds its buckets.
+        schedule=draw.choice(["1F1B", "1F1B" if layout == "pp_ddp" else "GPipe"]),
         queues=1 if draw.random() < 0.2 else 8,
         steps=draw.randint(14, 20),
         compute_s=length * draw.uniform(0.09, 0.15),

@@ -273,11 +273,14 @@ def record_hang(job, records):
             lambda rank: Trainer(job, rank, stuck_file).train(),
             live,
             CUDA_DEVICE_MAX_CONNECTIONS=job.queues,
-        ) as (processes, _):
+        ) as (processes, results):
             try:
                 ranks.wait_until(stuck_file.exists)
                 time.sleep(2 * STUCK_S)
                 shutil.copytree(live, records)
+            except AssertionError:
+                results()  # which raises what kept a rank from getting that far
+                raise
             finally:
                 for process in processes:
                     process.kill()
