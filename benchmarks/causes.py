@@ -19,7 +19,7 @@ import commlens
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.caused_jobs import KINDS, Injection, job
 from support.ranks import run_job
-from targets import highest_share, require
+from targets import require
 
 
 def draw(seed: int, kind: str) -> list[Injection]:
@@ -35,11 +35,11 @@ def draw(seed: int, kind: str) -> list[Injection]:
 def share_error(injections: list[Injection]) -> float | None:
     """None if the first cause is the wrong one."""
     with tempfile.TemporaryDirectory() as directory:
-        like_s, slow_s = run_job(
+        peer_s, slow_s = run_job(
             partial(job, injections=injections), 2, {"COMMLENS_DIR": directory}
         )
         slowdowns = commlens.load(directory).report().slowdowns
-    excess_s = slow_s - like_s
+    excess_s = slow_s - peer_s
     [(kind, seconds)] = excess_s.most_common(1)
     cause, function = KINDS[kind]
     found = next((each.causes[0] for each in slowdowns if each.ranks == (1,) and each.causes), None)
@@ -66,7 +66,7 @@ def main() -> None:
         off = f"{statistics.median(named or [0]):.0f} points, at most {max(named, default=0):.0f}"
         print(f"{kind:12} first in {len(named)} of {len(own)}; its share is off by {off}")
     right = sum(error <= 15 for error in named)
-    require({"95% within 15 points": highest_share(right, options.jobs) >= 0.95})
+    require({"95% within 15 points": right >= 0.95 * options.jobs})
 
 
 if __name__ == "__main__":

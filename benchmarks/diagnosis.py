@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import fault_simulator as simulator
 from support.native import Writers
-from targets import require_in_some_run
+from targets import require_in_median_run
 
 SHAPE = (8, 64, 8)
 FAULTS = {9: "hang", 1234: "kill", 2500: "stall", 4000: "reduce_op"}
@@ -48,4 +48,4 @@ def run() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    require_in_some_run(run)
+    require_in_median_run(run)

@@ -1,7 +1,7 @@
 """On NCCL: our durations beside the profiler's kernel times, and what we add to an op and a step.
 
 Arguments: the backend, and any of durations, op and step. Fails if a median duration is off by more
-than both 5% and 10 us, or if the step is surely slower by more than 0.3%. Ranks that share a GPU
+than both 5% and 10 us, or if the median step is slower by more than 0.3%. Ranks that share a GPU
 take turns on it, so with one the costs are of a single rank. On gloo it only rehearses.
 """
 
@@ -112,7 +112,7 @@ def compare_steps(timing: str) -> bool:
     added, step_us = added_by_recording(step)
     share, error = added.median_us / step_us, added.error_us / step_us
     say(f"{timing:7}DDP step of {step_us / 1e3:.1f} ms: {share:+.2%} +-{error:.2%}")
-    return share - error < 0.003
+    return share < 0.003
 
 
 def say(line: str) -> None:

@@ -1,6 +1,6 @@
 """The time and memory of each command, on simulated runs of cluster scale.
 
-Each has a slow rank, and a clock for every 8 ranks. `report`'s peer is a bare Polars query on the
+Each has a straggler, and a clock for every 8 ranks. `report`'s peer is a bare Polars query on the
 same events, already in memory, that only matches ops and takes quantiles of the wait. It writes
 7 GB under $TMPDIR.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -23,8 +24,8 @@ from support.native import Writers
 from support.simulator import Job, Slow, simulate, write
 from targets import require
 
-SLOW_RANK = 3
-COMMON = {"slow": (Slow(SLOW_RANK, 0.15),), "max_offset_s": 100, "max_drift": 2e-5}
+STRAGGLER = 3
+COMMON = {"slow": (Slow(STRAGGLER, 0.15),), "max_offset_s": 100, "max_drift": 2e-5}
 LONG = Job(pp=2, dp=8, tp=4, experts=True, microbatches=4, layers=8, steps=113, **COMMON)
 RUNS = {  # the job, and how often its steps are repeated
     "small": (Job(**COMMON), 1),
@@ -68,18 +69,20 @@ def try_report(name: str, directory: Path) -> dict[str, bool]:
     costs = [
         measure(*COMMLENS, "report", "--json", directory) for _ in range(1 if name == "100M" else 3)
     ]
-    best = shown(f"{name}: report", min(costs, key=lambda each: each.seconds))
-    report, (most_s, most_mib) = json.loads(best.output), REPORT_LIMITS[name]
+    seconds = statistics.median(each.seconds for each in costs)
+    mib = statistics.median(each.mib for each in costs)
+    median = shown(f"{name}: report", Cost(seconds, mib, costs[0].output))
+    report, (most_s, most_mib) = json.loads(median.output), REPORT_LIMITS[name]
     named = [straggler["rank"] for straggler in report["stragglers"]]
     met = {
-        f"{name}: the slow rank": named == [SLOW_RANK] and not report["unused"],
-        f"{name}: report in {most_s} s": best.seconds <= most_s,
-        f"{name}: report in {most_mib} MiB": min(each.mib for each in costs) <= most_mib,
+        f"{name}: the straggler": named == [STRAGGLER] and not report["unused"],
+        f"{name}: report in {most_s} s": median.seconds <= most_s,
+        f"{name}: report in {most_mib} MiB": median.mib <= most_mib,
     }
     if name == "10M":
-        bare_s = sorted(bare_query_s(directory) for _ in range(3))
-        print(f"{best.seconds / bare_s[0]:.1f} times the bare query")
-        met["4 times the bare query"] = best.seconds <= 4 * bare_s[-1]
+        bare_s = statistics.median(bare_query_s(directory) for _ in range(3))
+        print(f"{median.seconds / bare_s:.1f} times the bare query")
+        met["4 times the bare query"] = median.seconds <= 4 * bare_s
     return met
 
 

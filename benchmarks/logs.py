@@ -9,7 +9,7 @@ from processes import measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.logs import timeout_lines
-from targets import require_in_some_run
+from targets import require_in_median_run
 
 RANKS, SILENT = 1024, 517
 
@@ -38,4 +38,4 @@ def run() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    require_in_some_run(run)
+    require_in_median_run(run)

@@ -108,11 +108,9 @@ def main() -> None:
         ratios = [added[OURS].median_us / added[name].median_us for name in (RIVAL, PROFILER)]
         disabled = added[DISABLED].median_us / base_us
         print(f"{ratios[0]:.2f} x {RIVAL}, {ratios[1]:.2f} x {PROFILER}; disabled {disabled:.1%}")
-        least_us = added[OURS].median_us - added[OURS].error_us
         require(
             {
-                f"a third of what {name} adds": least_us
-                <= (added[name].median_us + added[name].error_us) / 3
+                f"a third of what {name} adds": added[OURS].median_us <= added[name].median_us / 3
                 for name in (RIVAL, PROFILER)
             }
         )

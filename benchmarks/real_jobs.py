@@ -12,10 +12,10 @@ import time
 
 import commlens
 from commlens.analysis.stats.report import Report
-from targets import require_in_some_run
+from targets import require_in_median_run
 
 OFFSETS_S = (0, 3, 7200)
-SLOW_RANK, DELAY_S, WORK_S, STEPS = 1, 0.05, 0.05, 40
+STRAGGLER, DELAY_S, WORK_S, STEPS = 1, 0.05, 0.05, 40
 
 
 def train(rank: int, directory: str, delay_s: float) -> None:
@@ -28,7 +28,7 @@ def train(rank: int, directory: str, delay_s: float) -> None:
     layers = torch.nn.Sequential(*(torch.nn.Linear(64 + n, 65 + n) for n in range(4)))
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.02)
     for _ in range(STEPS):
-        time.sleep(WORK_S + delay_s * (rank == SLOW_RANK))
+        time.sleep(WORK_S + delay_s * (rank == STRAGGLER))
         loss = model(torch.ones(8, 64)).sum()
         loss.backward()
         dist.all_reduce(loss.detach())
@@ -59,7 +59,7 @@ def compare() -> dict[str, bool]:
     print(
         f"named: rank {straggler.rank} of the slowed job, {len(balanced.stragglers)} of the other"
     )
-    met = straggler.rank == SLOW_RANK and not balanced.stragglers
+    met = straggler.rank == STRAGGLER and not balanced.stragglers
     for name, found_s, true_s in (
         ("delay", straggler.delay_s, STEPS * DELAY_S),
         ("step without it", straggler.expected_step_s, balanced.steps.mean_s),
@@ -81,4 +81,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         train(int(sys.argv[1]), sys.argv[2], float(sys.argv[3]))
     else:
-        require_in_some_run(compare)
+        require_in_median_run(compare)

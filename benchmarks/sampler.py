@@ -18,7 +18,7 @@ import commlens  # noqa: F401
 from commlens.readers.records.file import read_image
 from commlens.record.image import without_events
 from commlens.record.samples import samples_of
-from targets import require_in_some_run
+from targets import require_in_median_run
 from tiny_ops import at_depth
 
 
@@ -70,4 +70,4 @@ def run() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    require_in_some_run(run)
+    require_in_median_run(run)

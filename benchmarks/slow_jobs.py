@@ -1,4 +1,4 @@
-"""How well `expected_step_s` foretells real Gloo jobs, each run again without its cause.
+"""How well `expected_step_s` predicts real Gloo jobs, each run again without its cause.
 
 Fails unless the median error is within 10%, or 20% for `communication`.
 """
@@ -28,10 +28,10 @@ def report_of(case: Case, *, cause: bool) -> Report:
 
 def measure(case: Case) -> tuple[float, float, float, float]:
     """The error, the step, and the step without the cause as expected and as seen."""
-    slowed, mended_s = report_of(case, cause=True), report_of(case, cause=False).steps.mean_s
+    slowed, fixed_s = report_of(case, cause=True), report_of(case, cause=False).steps.mean_s
     found = (each for each in slowed.slowdowns if (each.kind, each.ranks) == case[3:])
     expected_s = next((each.expected_step_s for each in found), slowed.steps.mean_s)
-    return expected_s / mended_s - 1, slowed.steps.mean_s, expected_s, mended_s
+    return expected_s / fixed_s - 1, slowed.steps.mean_s, expected_s, fixed_s
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def main() -> None:
         times = "".join(f"{1e3 * step_s:7.0f} ms" for step_s in steps_s)
         print(f"{name:22}{case.kind:14}{times} {error:+8.1%}", flush=True)
         limit = 0.2 if case.kind == "communication" else 0.1
-        met[name] = min(pairs)[0] <= limit and max(pairs)[0] >= -limit
+        met[name] = abs(error) <= limit
     require(met)
 
 

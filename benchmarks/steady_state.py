@@ -63,7 +63,7 @@ def marks_us() -> list[float]:
     tiny_op(OPS[0])()
     marks = commlens.region, torch.profiler.record_function
     actions = [*(functools.partial(enter, mark) for mark in marks), commlens.step]
-    return [min(timeit.repeat(action, number=10_000)) * 100 for action in actions]
+    return [statistics.median(timeit.repeat(action, number=10_000)) * 100 for action in actions]
 
 
 def endure(ops: int, *, new_shapes: bool) -> list[float]:
@@ -144,7 +144,7 @@ def main() -> None:
     )
     imports_s = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
     print(f"import after torch: {statistics.median(imports_s) * 1e3:.0f} ms")
-    if not met or min(imports_s) >= 0.1:
+    if not met or statistics.median(imports_s) >= 0.1:
         sys.exit("a target is missed")
 
 

@@ -1,28 +1,19 @@
-"""When a benchmark fails: only if a target is missed over the whole interval of its figure."""
+"""When a benchmark fails: if the median of its runs misses a target."""
 
 import sys
 from collections.abc import Callable, Mapping
 
-_RUNS = 3
-
 
 def require(met: Mapping[str, bool]) -> None:
-    """Takes each target by name, and whether any of its interval meets it."""
+    """Takes each target by name, and whether it is met."""
     if missed := [name for name, is_met in met.items() if not is_met]:
         sys.exit(f"missed: {'; '.join(missed)}")
 
 
-def require_in_some_run(run: Callable[[], Mapping[str, bool]]) -> None:
-    """For figures whose interval is the range of three runs. It stops once all have been met."""
-    met = dict(run())
-    for _ in range(_RUNS - 1):
-        if not all(met.values()):
-            met = {name: met[name] or is_met for name, is_met in run().items()}
-    require(met)
-
-
-def highest_share(right: int, count: int) -> float:
-    """The upper end of Wilson's 95% interval."""
-    share, spread = right / count, 1.96**2 / count
-    reach = (spread * share * (1 - share) + spread**2 / 4) ** 0.5
-    return (share + spread / 2 + reach) / (1 + spread)
+def require_in_median_run(run: Callable[[], Mapping[str, bool]]) -> None:
+    """The median of three runs meets a target if two do, so a third is only made to break a tie."""
+    runs = [run(), run()]
+    if runs[0] != runs[1]:
+        runs.append(run())
+    names = dict.fromkeys(name for each in runs for name in each)
+    require({name: sum(each.get(name, False) for each in runs) >= 2 for name in names})

@@ -13,7 +13,7 @@ from processes import measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import traces
-from targets import require_in_some_run
+from targets import require_in_median_run
 
 # Its nearest to our report: where time goes, how much is overlapped, and who is late.
 THEIRS = """
@@ -65,4 +65,4 @@ def run() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    require_in_some_run(run)
+    require_in_median_run(run)

@@ -1,7 +1,7 @@
 """What recording adds to a real step of two Gloo ranks, under FSDP2 and under Trainer.
 
 Within one job, steps are recorded or not in turn, with stacks and the sampler. Each rank has one
-core, which our threads must share with it. Fails if the cost is surely above 0.5%.
+core, which our threads must share with it. Fails if the median cost is above 0.5%.
 
 The heartbeat and the keeper go on in both kinds of step, so their share of a core is added on.
 """
@@ -128,7 +128,7 @@ def train(rank: int, directory: str, pairs: int, results: SimpleQueue) -> None:
         paired = Difference.between(turns.times[True], turns.times[False])
         added, error = paired.median_us / step_us, paired.error_us / step_us
         total = added + shares["heartbeat"] + shares["keeper"]
-        met[f"{job.__name__} within {LIMIT:.1%}"] = total - error < LIMIT
+        met[f"{job.__name__} within {LIMIT:.1%}"] = total < LIMIT
         if rank == 0:
             cores = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
             print(

@@ -1,4 +1,4 @@
-"""How soon `commlens watch` speaks, how often it is wrong, and what it costs on 1,024 ranks."""
+"""How soon `commlens watch` alerts, how often it is wrong, and what it costs on 1,024 ranks."""
 
 import argparse
 import dataclasses
@@ -24,7 +24,7 @@ LARGE = simulator.Job(pp=4, dp=32, tp=8, microbatches=2, compute_s=0.4, optimize
 
 
 def deadlock_s(flushed: bool) -> float:
-    """From the last rank's coming to its op, to the line that `watch` prints."""
+    """From when the last rank reaches its op, to the line that `watch` prints."""
     with tempfile.TemporaryDirectory() as directory:
 
         def job(rank: int) -> None:
@@ -124,7 +124,7 @@ def main() -> None:
     for flushed, name in enumerate(["as on a local disk", "as on a shared file system"]):
         times_s = [deadlock_s(bool(flushed)) for _ in range(5)]
         print(f"a deadlock of 4 Gloo ranks, {name}: {min(times_s):.1f} to {max(times_s):.1f} s")
-        met[f"a deadlock within 5 s, {name}"] = min(times_s) < 5
+        met[f"a deadlock within 5 s, {name}"] = statistics.median(times_s) < 5
 
     false = sum(len(alarms(step_lengths_s(job))) for job in healthy_jobs(25_001))
     print(f"alarms in 100,000 healthy simulated steps: {false}")
@@ -143,8 +143,8 @@ def main() -> None:
             f"1,024 simulated ranks, {when}: {min(shares):.1%} to {max(shares):.1%} of a core, "
             f"{min(peaks_mib):.0f} to {max(peaks_mib):.0f} MiB"
         )
-        met[f"a tenth of a core, {when}"] = min(shares) < 0.1
-        met[f"300 MiB, {when}"] = min(peaks_mib) < 300
+        met[f"a tenth of a core, {when}"] = statistics.median(shares) < 0.1
+        met[f"300 MiB, {when}"] = statistics.median(peaks_mib) < 300
     require(met)
 
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 
 import commlens
-from targets import require_in_some_run
+from targets import require_in_median_run
 
 JOBS, STEPS, WIDTH = ("ddp", "fsdp", "pipeline", "all_to_all"), 30, 512
 COMMLENS = [sys.executable, "-m", "commlens"]
@@ -91,4 +91,4 @@ def run() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    train(sys.argv[1]) if len(sys.argv) > 1 else require_in_some_run(run)
+    train(sys.argv[1]) if len(sys.argv) > 1 else require_in_median_run(run)
