@@ -30,7 +30,7 @@ def test_the_verdict_is_the_same_live_and_after_a_kill(hook_built, tmp_path, nam
         assert hang.line is None or any(line.endswith(f"# {hang.line}") for line in lines), text
         assert hang.said in text
     report = report_text(commlens.load(tmp_path).report())
-    assert report.startswith(text.partition("\n")[0]) and "No rank holds" not in report
+    assert report.startswith(text.partition("\n")[0]) and "no straggler" not in report
 
 
 @pytest.mark.parametrize("reduces", ["nothing", "by hand", "through DDP"])

@@ -75,7 +75,7 @@ def test_ranks_that_are_slow_together_are_one_finding(slowed):
 
 def test_a_heavy_last_stage(slowed):
     report, slowdown = slowed("heavy_last_stage")
-    assert slowdown.message.startswith("The last pipeline stage (rank 2) has")
+    assert "the last pipeline stage, on rank 2, has" in slowdown.summary
     assert report.balanced_step_s < 0.9 * report.steps.mean_s
 
 
@@ -88,8 +88,8 @@ def test_no_rank_is_named_for_what_moves_from_rank_to_rank(slowed, name):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("accumulation", "The same buckets are reduced 4 times a step"),
-        ("tiny_ops", "1,000 small ops a step"),
+        ("accumulation", "the same buckets are reduced 4 times per step"),
+        ("tiny_ops", "1,000 small ops per step"),
         ("waiting_at_once", "async_op=True"),
     ],
 )

@@ -1,6 +1,7 @@
 """The steps that are found in jobs that mark none."""
 
 import json
+import re
 import time
 from functools import partial
 
@@ -172,7 +173,7 @@ def test_steps_that_are_only_a_guess_give_no_all_clear(report_of):
             dist.all_reduce(torch.ones(64))
 
     text = report_text(report_of(job))
-    assert "the steps are only a guess" in text and "No rank holds" not in text
+    assert "the steps are only a guess" in text and "no straggler" not in text
 
 
 def test_some_steps_can_be_chosen(record):
@@ -186,7 +187,7 @@ def test_some_steps_can_be_chosen(record):
         return json.loads(commlens_cli("report", directory, "--json", *options).stdout)
 
     run, late = commlens.load(directory), report("--last", 6)
-    assert "Rank 1 holds the job up from step 14 on" in report_text(run.report())
+    assert re.search("Straggler: rank 1 is .*, from step 14 on", report_text(run.report()))
     assert late == report("--steps", "14-19") == run.report(steps=range(14, 99)).to_dict()
     assert (late["steps"]["count"], late["events"]) == (6, 6 * 4 * 2)
     assert late["slowdowns"][0]["cost_s"] == pytest.approx(0.08, rel=0.15)

@@ -77,8 +77,8 @@ def time_ticks(page):
 
 def test_a_slow_job_opens_on_its_verdict_and_a_step_that_shows_it(open_page, slow):
     page = open_page(slow)
-    assert page.inner_text("h1").startswith("A step takes")
-    assert "Rank 5 holds the job up in steps 10-25" in page.inner_text(".slowdown")
+    assert page.inner_text("h1").startswith("Step time is")
+    assert re.search("Straggler: rank 5 .*, in steps 10-25", page.inner_text(".slowdown"))
     assert 10 <= int(page.input_value("#step-number")) <= 25
     assert re.search(r"length: [\d.]+ ms of rank 5's work", page.inner_text("#step .about"))
     assert page.locator("#step path.path").get_attribute("d")
@@ -181,7 +181,7 @@ def test_a_real_hung_job(open_page, hook_built, tmp_path):
             process.kill()
     page = open_page(tmp_path / "records")
     assert "Rank 2 never came to all_reduce" in page.inner_text("h1")
-    assert "No rank holds" not in page.inner_text("body")
+    assert "no straggler" not in page.inner_text("body")
     assert "decode" in page.inner_text(".finding pre")
     boxes = sorted(" ".join(box.split()) for box in page.locator(".waits li").all_inner_texts())
     assert re.match("rank 1: in all_reduce .* waiting for rank 2", boxes[0])

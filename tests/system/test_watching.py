@@ -67,14 +67,14 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
             [*command, "--nproc-per-node=3", script], stderr=errors, cwd=tmp_path
         )
     try:
-        top.expect(r"Rank 1 holds the job up: .* a step, before all_reduce at train.py:11")
+        top.expect(r"Straggler: rank 1 is .* late per step for all_reduce at train.py:11")
         top.expect(r"0 +in +all_reduce +default +train.py:11 +[\d.]+ ms +\d+ +[\d.]+ .B/s +\d+%")
 
         (tmp_path / "hang").touch()
         top.expect("suspected missing: Rank 1 is alive, but has not come to all_reduce")
         wait_until(lambda: "waiting:     ranks 0, 2 for" in log.read_text())
         (tmp_path / "hang").unlink()
-        top.expect(r"running\. A step takes .*\s+(Rank 1 holds|No straggler)")
+        top.expect(r"running\. Step time is .*\s+(Straggler: rank 1|No straggler)")
         assert "3 ranks: 3 running." in cli.commlens_cli("top", out).stdout
 
         (tmp_path / "hang").touch()

@@ -89,14 +89,15 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         {"rank": 1, "offset_s": 0, "error_s": 0, "drift_ppm": 0, "drift_error_ppm": 0}
     ]
     assert commlens_cli("report", tmp_path).stdout.splitlines() == [
-        "A step takes 100 ms, and could take about 80 ms.",
-        "Rank 1 holds the job up: 20 ms more work a step, before all_reduce at train.py:1, which "
-        "costs 20 ms a step.",
-        "  Compare its input, its device and the code that only it runs with the others'.",
+        "Step time is 100 ms, and could be about 80 ms.",
+        "Straggler: rank 1 is 20 ms late per step for all_reduce at train.py:1. "
+        "That costs 20 ms per step.",
+        "  Fix: Compare its input, its device and the code that only it runs with peer ranks.",
         "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms "
         "(median 100 ms, after 1 of warm-up).",
-        "Per rank and step: 10 ms waiting, 10 ms in transfer, 80 ms with nothing in flight.",
-        "The caller was blocked for 20 ms, and no communication overlapped its work.",
+        "Per rank and step: 10 ms waiting for other ranks, 10 ms in transfer, "
+        "80 ms of compute alone.",
+        "Exposed communication is 20 ms, and no communication overlaps compute.",
         "",
         "op          group        dtype       size  count  duration   wait  queue  transfer"
         "     busbw",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -73,8 +74,8 @@ def test_a_heavy_stage_gains_what_evening_it_out_would(report_of, dp):
     report = report_of(job, stage_work=(0.8, 0.8, 0.8, 1.6), **SKEWED)
     assert found(report) == [("stage", tuple(range(3 * dp, 4 * dp)))]
     assert report.balanced_step_s == pytest.approx(simulate(job).step_s, rel=0.03)
-    assert "The last pipeline stage (rank" in report_text(report)
-    assert "has 2 times the work of the others" in report_text(report)
+    assert "the last pipeline stage, on rank" in report_text(report)
+    assert "has 2 times the compute of the others" in report_text(report)
 
 
 def test_a_slow_host_is_one_finding(report_of):
@@ -83,7 +84,7 @@ def test_a_slow_host_is_one_finding(report_of):
     [slowdown] = report.slowdowns
     assert (slowdown.ranks, slowdown.hosts) == (tuple(range(8, 16)), ("host-1",))
     assert slowdown.expected_step_s == pytest.approx(simulate(job).step_s, rel=0.03)
-    assert slowdown.message.startswith("Ranks 8-15 (all of host-1) hold the job up")
+    assert slowdown.message.startswith("Straggler: ranks 8-15 (all of host-1) are 5")
 
 
 def test_uneven_lengths_name_no_rank(report_of):
@@ -155,7 +156,7 @@ def test_a_balanced_job_names_nobody_and_its_clocks_are_recovered(writers, shape
         {},
         (),
     )
-    assert report_text(report).startswith("No rank holds the job up.")
+    assert report_text(report).startswith("There is no straggler.")
     for clock in report.clocks:  # also of ranks that share no group with rank 0
         assert clock.error_s < 0.01
         assert clock.offset_s == pytest.approx(truth.offset_s(clock.rank), abs=clock.error_s + 1e-4)
@@ -203,7 +204,7 @@ def test_clocks_that_contradict_each_other_are_null(writers, tmp_path):
 def test_a_rank_that_is_slow_for_a_while(report_of):
     report = report_of(Job(steps=100), slow=(Slow(3, 0.03, range(40, 61)),))
     assert [(each.rank, each.steps) for each in report.stragglers] == [(3, tuple(range(40, 61)))]
-    assert "Rank 3 holds the job up in steps 40-60: " in report_text(report)
+    assert re.search(r"Straggler: rank 3 is .*, in steps 40-60\. ", report_text(report))
 
 
 @pytest.mark.parametrize("size", [4, 32])
@@ -227,7 +228,7 @@ def test_two_slow_ranks_are_one_finding_as_mending_one_gains_little(report_of):
 def test_a_slow_group_is_not_a_late_rank(report_of):
     report = report_of(Job(dp=4, tp=2), slow_tp_group=4)
     assert (named(report), [slow.ranks for slow in report.slow_groups]) == ([], [(4, 5)])
-    assert "is slow between ranks 4-5 (tp)" in report_text(report)
+    assert re.search(r"on tp takes .* between ranks 4-5, and .* elsewhere", report_text(report))
 
 
 def test_records_that_wrapped_at_different_points(writers, tmp_path):
@@ -248,7 +249,7 @@ def test_those_who_waited_for_a_missing_rank_are_not_blamed(writers, tmp_path):
     report = commlens.load(tmp_path).report()
     assert (named(report), report.steps.wait_s) == ([], None)
     assert report.unused["peers_missing"] > 0 and "no usable record of rank 0" in report.warnings[0]
-    assert "No rank holds" not in report_text(report)
+    assert "no straggler" not in report_text(report)
 
 
 @settings(max_examples=20)
@@ -271,7 +272,7 @@ def test_poor_records_give_a_weaker_statement_and_never_a_wrong_one(writers, see
             [fault] = faults
             assert set(ranks) <= set(fault.ranks) and (kind == fault.kind or report.doubt)
     if faults or harm == "absent":
-        assert "No rank holds" not in report_text(report)
+        assert "no straggler" not in report_text(report)
 
 
 def test_a_job_that_repeats_nothing_has_no_steps(writers, tmp_path):
@@ -283,7 +284,7 @@ def test_a_job_that_repeats_nothing_has_no_steps(writers, tmp_path):
                 writer.run(op, seq=seq, launch_ns=start_ns, duration_ns=1000 + late_ns * (1 - rank))
     report = commlens.load(tmp_path).report()
     assert report.steps is None
-    assert report_text(report).startswith("Rank 1 holds the job up: 1 s more work in all")
+    assert report_text(report).startswith("Straggler: rank 1 is 1 s late for all_reduce")
     assert "There may be more: no steps were found" in report_text(report)
 
 
@@ -335,7 +336,7 @@ def test_diff_says_what_changed_and_can_fail(writers, tmp_path):
     paths = tmp_path / "a", tmp_path / "b"
 
     text = commlens_cli("diff", *paths).stdout
-    assert text.startswith("A step takes 15") and "New in B: Rank 2 holds the job up" in text
+    assert text.startswith("Step time is 15") and "New in B: Straggler: rank 2 is" in text
     result = json.loads(commlens_cli("diff", *paths, "--threshold", 10, "--json", status=1).stdout)
     assert (result["regressed"], result["stragglers_after"]) == (True, [2])
     assert ([each["ranks"] for each in result["slowdowns_came"]], result["slowdowns_went"]) == (

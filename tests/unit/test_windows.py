@@ -42,7 +42,7 @@ def test_windows_give_the_whole_runs_report(writers, tmp_path, name):
         assert one["stragglers"] or one["slow_groups"]
         assert differences(one, other, bound) == []
     assert cut.events.equals(whole.events)
-    assert "Rank 5" in cut.page()[1] or not job.slow
+    assert "Straggler: rank 5" in cut.page()[1] or not job.slow
 
 
 @pytest.mark.parametrize("window", [None, 8000])

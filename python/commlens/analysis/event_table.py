@@ -43,7 +43,9 @@ def event_table(analysis: Pipeline, timeline: Timeline) -> pl.DataFrame:
     floats = {
         **timeline.ops.times._asdict(),
         **{name: getattr(transfers, name) for name in _TRANSFERS},
-        **{name: getattr(timeline.waits, name) for name in ("held_from", "held_to", "for_peers_s")},
+        "held_from": timeline.waits.from_s,
+        "held_to": timeline.waits.to_s,
+        "for_peers_s": timeline.waits.for_peers_s,
         "seen": timeline.ops.clocks.align(analysis.arrays.clocks, seen)[0][events.process_index],
     }
     return (

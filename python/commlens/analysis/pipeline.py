@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from commlens.analysis.arrays import Integers
-from commlens.analysis.causes.explanation import explain
 from commlens.analysis.hangs.check import STUCK_AFTER_S, check_job
 from commlens.analysis.hangs.findings import Check, Finding
 from commlens.analysis.hangs.job import Job
@@ -22,12 +20,12 @@ from commlens.analysis.steps.boundaries import find_boundaries
 from commlens.analysis.steps.run_steps import RunSteps, find_steps
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.timeline.ops import Window
+from commlens.analysis.verdict import judge
 from commlens.analysis.whatif.actions import Actions, actions_of
 from commlens.analysis.whatif.findings import Verdict
-from commlens.analysis.whatif.graph import Graph, graph_of
+from commlens.analysis.whatif.graph import StepGraph, graph_of
 from commlens.analysis.whatif.sampling import Sample, choose_sample, span_bounds
-from commlens.analysis.whatif.step_stats import WorkTable, step_stats_of, tabulate
-from commlens.analysis.whatif.verdict import Model
+from commlens.analysis.whatif.work_table import WorkTable, step_stats_of, tabulate
 from commlens.analysis.windows.cutting import Windows
 from commlens.analysis.windows.digest import (
     CallSignatures,
@@ -138,15 +136,13 @@ class Pipeline:
         return check_job(job, stuck_after_s, stacks=stacks)
 
     def judge(self, timeline: Timeline) -> Verdict:
-        """The model's verdict alone, from a timeline of the whole run."""
-        actions = actions_of(timeline, self.steps)
+        """The verdict on slowdowns alone, from a timeline of the whole run."""
+        actions = actions_of(timeline)
         table = tabulate(step_stats_of(timeline, actions), self.steps, paused=self._paused)
         return self._verdict(table, _graphs_of_run(timeline, actions, table))
 
-    def _verdict(self, table: WorkTable, graphs: list[Graph]) -> Verdict:
-        graph = pl.concat(graphs, rechunk=True) if graphs else None
-        model = Model(self.tables, self.arrays, self.steps, table)
-        return explain(self.tables, *model.judge(graph, choose_sample(table)))
+    def _verdict(self, table: WorkTable, graphs: list[StepGraph]) -> Verdict:
+        return judge(self.tables, self.arrays, self.steps, table, graphs)
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables
@@ -223,11 +219,11 @@ class Pipeline:
 
 def _analyse(
     shared: _Shared, window: Window
-) -> tuple[Summary, Digest | None, list[Graph], tuple[Finding, ...]]:
+) -> tuple[Summary, Digest | None, list[StepGraph], tuple[Finding, ...]]:
     """A window that is the whole run has its graph and findings, and any other its digest."""
     timeline = Timeline(shared.arrays, shared.steps, window)
     findings = check_job(Job(shared.tables, timeline)).findings if shared.tables else ()
-    actions = actions_of(timeline, shared.steps)
+    actions = actions_of(timeline)
     stats = step_stats_of(timeline, actions)
     graphs = []
     if window.is_whole:
@@ -241,12 +237,12 @@ def _analyse(
     return summary, digest, graphs, findings
 
 
-def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[Graph]:
+def _graphs_of_run(timeline: Timeline, actions: Actions, table: WorkTable) -> list[StepGraph]:
     sample = choose_sample(table)
     return [graph_of(timeline, actions, sample, table.process_indices)] if len(sample.steps) else []
 
 
-def _graph_of_span(context: tuple[_Shared, Integers], span: tuple[Window, Sample]) -> Graph:
+def _graph_of_span(context: tuple[_Shared, Integers], span: tuple[Window, Sample]) -> StepGraph:
     (shared, process_indices), (window, sample) = context, span
     timeline = Timeline(shared.arrays, shared.steps, window)
-    return graph_of(timeline, actions_of(timeline, shared.steps), sample, process_indices)
+    return graph_of(timeline, actions_of(timeline), sample, process_indices)

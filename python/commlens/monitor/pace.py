@@ -4,22 +4,19 @@ from collections import deque
 
 import numpy as np
 
-from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import in_one_window
-from commlens.analysis.steps.pace import SlowerFrom
+from commlens.analysis.steps.pace import SlowerFrom, find_slower_from
 from commlens.monitor.follower import Follower
 from commlens.readers.records.file import Newest
 
-# The short ones notice a clear change soon, and the long ones a small change in a noisy job.
-_WINDOWS = (12, 18, 50, 150)
-_REMEMBERED = 600
-_LEAST_RATIO = 1.05  # of the medians
-_LEAST_SCORE = 4.9  # standard deviations of a rank sum, which chance gives once in two million
+_REMEMBERED = 600  # steps, in which a change of a few percent shows even in a noisy job
+# It looks after every step, and may wake somebody, so it waits for more steps than a report does.
+_SLOWER_STEPS = 12
 _LEAST_EVENTS, _MOST_EVENTS, _LEAST_STEPS = 500, 200_000, 6
 
 
 class SlowerSteps:
-    """Compares the last steps with those before by their order alone, so a pause counts as one."""
+    """Applies the report's test for a slower job to the steps as they come."""
 
     def __init__(self) -> None:
         self._steps: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)
@@ -30,38 +27,19 @@ class SlowerSteps:
 
     def add(self, step: int, length_s: float) -> None:
         self._steps.append((step, length_s))
-        shortest = _WINDOWS[0]
-        slower = self.slower
-        if slower and np.median(self.recent_s(shortest)) < (slower.before_s + slower.after_s) / 2:
-            self.slower = None
-            self._keep_last(shortest // 2)
-        lengths_s = np.fromiter((each for _, each in self._steps), float)
-        for window in _WINDOWS:
-            if len(lengths_s) >= window + shortest and _is_slower(lengths_s, window):
-                count = _since_change(lengths_s, window)
-                before_s, after_s = np.median(lengths_s[:-count]), np.median(lengths_s[-count:])
-                self.slower = SlowerFrom(self._steps[-count][0], float(before_s), float(after_s))
-                self._keep_last(count)
-                return
+        if slower := self.slower:
+            lately_s = np.median(self.recent_s(_SLOWER_STEPS))
+            if lately_s < (slower.before_s + slower.after_s) / 2:
+                self.slower = None
+                self._forget_before(step - _SLOWER_STEPS // 2 + 1)
+        steps, lengths_s = map(np.array, zip(*self._steps, strict=True))
+        if found := find_slower_from(steps, lengths_s, _SLOWER_STEPS):
+            self.slower = found
+            self._forget_before(found.step)
 
-    def _keep_last(self, count: int) -> None:
-        self._steps = deque(list(self._steps)[-count:], _REMEMBERED)
-
-
-def _is_slower(lengths_s: Floats, window: int) -> bool:
-    """By the test of Mann and Whitney."""
-    early_s, late_s = np.sort(lengths_s[:-window]), np.sort(lengths_s[-window:])
-    if late_s[window // 2] < _LEAST_RATIO * early_s[len(early_s) // 2]:
-        return False
-    pairs = window * len(early_s)
-    wins = early_s.searchsorted(late_s).sum()
-    return bool(wins - pairs / 2 > _LEAST_SCORE * np.sqrt(pairs * (len(lengths_s) + 1) / 12))
-
-
-def _since_change(lengths_s: Floats, window: int) -> int:
-    middle_s = (np.median(lengths_s[:-window]) + np.median(lengths_s[-window:])) / 2
-    newest_first = lengths_s[: _WINDOWS[0] // 2 : -1][: 2 * window]
-    return int(np.cumsum(np.sign(newest_first - middle_s)).argmax()) + 1
+    def _forget_before(self, step: int) -> None:
+        while self._steps[0][0] < step:
+            self._steps.popleft()
 
 
 class Pace:

@@ -7,6 +7,7 @@ from commlens.record.column import Integers
 OPTIMIZER = "Optimizer.step#"
 LOADER = "enumerate(DataLoader)#"
 FORWARD = ("DistributedDataParallel.forward", "FSDP::root_pre_forward")
+GPU_SYNC = "Waiting for the GPU"
 COLLECTION = "Python garbage collection"
 # csrc/process/modules.cpp makes these, around an FSDP2 module's own work.
 MODULE_PASS = r"^FSDP::(?:forward|backward) \((.*)\)$"

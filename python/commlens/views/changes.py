@@ -38,7 +38,7 @@ def _headline(diff: Diff) -> str:
     time_s = diff.time_s
     if time_s.percent is None:
         return "The runs have no times to compare."
-    subject = "A step takes" if diff.measure == "step" else "Communication takes, per rank,"
+    subject = "Step time is" if diff.measure == "step" else "Communication takes, per rank,"
     change = f"{abs(time_s.percent):,.1f}% {'more' if time_s.percent >= 0 else 'less'}"
     sentence = (
         f"{subject} {time_text(time_s.after)} in B, {change} than A's {time_text(time_s.before)}"

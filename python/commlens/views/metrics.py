@@ -4,7 +4,6 @@ import copy
 import os
 import statistics
 import time
-import typing
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from commlens.analysis.whatif.suspects import Kind
+from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import LiveStatus
 from commlens.tables.process import ProcessState
@@ -114,7 +113,7 @@ def _of_look(look: Snapshot) -> Iterator[Metric]:
 def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
     slowdowns = status.verdict.slowdowns
     # Where nothing could be judged, a zero would be an all-clear.
-    kinds = typing.get_args(Kind) if status.verdict.judged_steps else ()
+    kinds = [each.kind for each in SCENARIOS] if status.verdict.judged_steps else ()
     yield _gauges(
         "slowdowns",
         "Slowdowns in the last steps.",
@@ -123,7 +122,7 @@ def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
     )
     yield _gauges(
         "slowdown_cost_seconds",
-        "What a step would gain from mending the costliest slowdown of a kind.",
+        "What a step would gain from fixing the costliest slowdown of a kind.",
         ["kind"],
         {
             (kind,): max((each.cost_s for each in slowdowns if each.kind == kind), default=0)

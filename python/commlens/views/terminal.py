@@ -111,16 +111,16 @@ def _step_lines(steps: Steps | None) -> Iterator[str]:
     if steps is None or steps.blocked_s is None:
         return
     shares = {
-        "waiting": steps.wait_s,
+        "waiting for other ranks": steps.wait_s,
         "in transfer": steps.transfer_s,
-        "with nothing in flight": steps.idle_s,
+        "of compute alone": steps.idle_s,
     }
     known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
     yield f"Per rank and step: {known}."
     overlapped = f"{time_text(steps.overlapped_s)} of" if (steps.overlapped_s or 0) > 1e-6 else "no"
     yield (
-        f"The caller was blocked for {'about ' * steps.estimated}{time_text(steps.blocked_s)}, and "
-        f"{overlapped} communication overlapped its work."
+        f"Exposed communication is {'about ' * steps.estimated}{time_text(steps.blocked_s)}, and "
+        f"{overlapped} communication overlaps compute."
     )
 
 

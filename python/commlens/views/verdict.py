@@ -6,11 +6,12 @@ from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import Slowdown
 from commlens.wording import size_text, time_text
 
-_LISTED = 3
+NO_STRAGGLER = "There is no straggler."
+_LISTED = 3  # slowdowns, so that the tables still fit on the screen
 
 
 def findings(report: Report) -> Iterator[str]:
-    """A line of advice is indented."""
+    """A cause and a fix each have an indented line."""
     if first := opening(report):
         yield first
     yield from slowdown_lines(report.slowdowns)
@@ -31,10 +32,10 @@ def remarks(report: Report) -> Iterator[str]:
     if steps and (slower := steps.slower_from):
         yield slower.text
     if report.judged_steps and not (report.slowdowns or report.doubt or report.findings):
-        yield "No rank holds the job up."
+        yield NO_STRAGGLER
     if loading := report.data_loading:
         yield loading.message
-        yield f"  {loading.advice}"
+        yield f"  Fix: {loading.advice}"
     for uneven in report.imbalances[:1]:
         times = (
             f", {uneven.received_bytes / uneven.others_bytes:,.3g} times"
@@ -50,20 +51,22 @@ def remarks(report: Report) -> Iterator[str]:
 
 def step_text(step_s: float, best_s: float | None, slowdowns: Sequence[Slowdown]) -> str:
     if best_s is None:
-        return f"A step takes {time_text(step_s)}."
-    bound = "as little as" if any(each.kind == "communication" for each in slowdowns) else "about"
-    return f"A step takes {time_text(step_s)}, and could take {bound} {time_text(best_s)}."
+        return f"Step time is {time_text(step_s)}."
+    bound = "as little as" if any(each.is_upper_bound for each in slowdowns) else "about"
+    return f"Step time is {time_text(step_s)}, and could be {bound} {time_text(best_s)}."
 
 
 def slowdown_lines(slowdowns: Sequence[Slowdown], listed: int = _LISTED) -> Iterator[str]:
     for slowdown in slowdowns[:listed]:
-        yield slowdown.message
-        yield f"  {slowdown.advice}"
+        yield slowdown.summary
+        if slowdown.explanation:
+            yield f"  Cause: {slowdown.explanation}"
+        yield f"  Fix: {slowdown.advice}"
     if rest := slowdowns[listed:]:
         kinds = ", ".join(dict.fromkeys(each.kind for each in rest))
         yield f"... and {len(rest):,} more ({kinds}); `commlens report --json` has all."
 
 
 def doubt_text(doubt: str, *, found_some: bool) -> str:
-    opening = "There may be more" if found_some else "Whether a rank holds the job up can't be told"
+    opening = "There may be more" if found_some else "A straggler can't be ruled out"
     return f"{opening}: {doubt}."

@@ -12,14 +12,16 @@ from commlens.analysis.causes.probes import UNSAMPLED
 from commlens.analysis.whatif.findings import CauseKind
 from commlens.record.stacks import Frame, Stack, stack_of
 
-LEAST_SHARE = 0.1
-_SIGMAS = 2.5
+LEAST_SHARE = 0.1  # of the excess. Fixing a smaller cause would hardly show in the step.
+SIGMAS = 2.5  # of the samples' error, which chance exceeds once in 160
 _T = TypeVar("_T")
 # Which function runs while the GPU is late, or the thread has no CPU, tells nothing.
 _BY_FUNCTION, _WITH_LINE = ("code", "data"), ("code", "data", "compile", "gc")
 
 
 class Culprit(NamedTuple):
+    """One cause of some lost time, and where it is in the job's code."""
+
     kind: CauseKind
     share: float
     thread: str | None
@@ -76,7 +78,7 @@ def find_culprits(excess: Excess, stacks: Sequence[Stack], resolution_s: float) 
     visits = excess.filter(pl.col("cause").ne_missing(pl.col("cause").shift()))
     noise_s = resolution_s * np.sqrt(np.bincount(visits["cause"], visits["factor"] ** 2) / 2)
     own_s = np.bincount(excess["cause"], excess["excess_s"])
-    stands_out = (own_s >= LEAST_SHARE * total_s) & (own_s >= _SIGMAS * noise_s)
+    stands_out = (own_s >= LEAST_SHARE * total_s) & (own_s >= SIGMAS * noise_s)
     total_s = max(total_s, own_s[stands_out].sum())
     culprits = []
     for number, own in enumerate(members.values()):

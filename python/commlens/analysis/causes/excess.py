@@ -1,11 +1,11 @@
-"""What slow ranks did, less what like ranks did in the same places."""
+"""What slow ranks did, less what peer ranks did at the same positions."""
 
 import polars as pl
 
 from commlens.analysis.causes.probes import UNSAMPLED
 
 _BUSY = 0.25  # of its time, from which a thread is taken to work and not just to poll
-_BUSIER = 2  # times as often as on like ranks
+_BUSIER = 2  # times as often as on peer ranks
 _IS_HELPED = (pl.col("helper_busy") >= _BUSY).cast(pl.Float64)
 
 Excess = pl.DataFrame
@@ -21,12 +21,12 @@ def excess_of(probes: pl.DataFrame, *, sampled: bool) -> Excess:
     if sampled:
         known = (pl.col("stack") != UNSAMPLED) | (pl.col("kind") == "device")
         probes = probes.filter(known.all().over("unit"))
-    slow_units, like_units = (
-        pl.col("unit").filter(side).n_unique().over("place").cast(pl.Float64)
+    slow_units, baseline_units = (
+        pl.col("unit").filter(side).n_unique().over("position").cast(pl.Float64)
         for side in (slow, ~slow)
     )
-    factor = pl.when(slow).then(1.0).otherwise(-slow_units / like_units)
-    return split_by_state(probes.with_columns(factor=factor).filter(like_units > 0))
+    factor = pl.when(slow).then(1.0).otherwise(-slow_units / baseline_units)
+    return split_by_state(probes.with_columns(factor=factor).filter(baseline_units > 0))
 
 
 def split_by_state(probes: pl.DataFrame) -> Excess:

@@ -1,6 +1,6 @@
-"""Gives a verdict's slowdowns their causes."""
+"""Says why some compute was slow, and how long all ranks wait for their data."""
 
-import dataclasses
+from typing import NamedTuple
 
 import polars as pl
 
@@ -9,43 +9,40 @@ from commlens.analysis.causes.attribution import LEAST_SHARE, Culprit, find_culp
 from commlens.analysis.causes.excess import excess_of, split_by_state
 from commlens.analysis.causes.probes import UNSAMPLED, Activity
 from commlens.analysis.whatif.contrasts import Spans
-from commlens.analysis.whatif.findings import Cause, DataLoading, Evidence, Slowdown, Verdict
-from commlens.tables.job import Tables
+from commlens.analysis.whatif.findings import Cause, DataLoading
 
-_LEAST_SAMPLES = 10  # in the excess; at fewer, each is more than the least share
-_LEAST_LOADING_S = 0.005
-
-
-def explain(tables: Tables, verdict: Verdict, evidence: Evidence) -> Verdict:
-    activity = Activity(tables)
-    slowdowns = tuple(
-        slowdown if spans is None or spans.is_empty() else _explained(slowdown, spans, activity)
-        for slowdown, spans in zip(verdict.slowdowns, evidence.of_slowdowns, strict=True)
-    )
-    return dataclasses.replace(
-        verdict, slowdowns=slowdowns, data_loading=_data_loading(evidence, activity)
-    )
+LEAST_SAMPLES = 10  # in the excess; at fewer, each is more than the least share
+_LEAST_LOADING_S = 0.005  # per step. Collating and handing over a ready batch can take this long.
 
 
-def _explained(slowdown: Slowdown, spans: Spans, activity: Activity) -> Slowdown:
+class Explanation(NamedTuple):
+    """The causes of one slowdown. All are None where the input can't tell."""
+
+    causes: tuple[Cause, ...] | None = None  # the largest first
+    text: str | None = None
+    main_kind: str | None = None  # of cause, if one accounts for half of the time
+    fix: str | None = None  # for that kind
+
+
+def explain(spans: Spans, activity: Activity) -> Explanation:
     """Without samples, the ranges and the GPU's times may still tell."""
-    if not activity.knows_of(spans):
-        return slowdown
+    if spans.is_empty() or not activity.knows_of(spans):
+        return Explanation()
     probes, resolution_s = activity.probe(spans)
     sampled = all(map(activity.is_sampled, spans["process_index"].unique()))
     excess = excess_of(probes if sampled else _unsampled(probes), sampled=sampled)
-    too_few = sampled and excess["excess_s"].sum() < _LEAST_SAMPLES * resolution_s
+    too_few = sampled and excess["excess_s"].sum() < LEAST_SAMPLES * resolution_s
     culprits = [] if too_few else find_culprits(excess, activity.stacks, resolution_s)
     if activity.has_kernels:
         culprits = [each._replace(by_kernels=True) for each in culprits]
     culprits = [each for each in culprits if each.kind != "code" or each.frame or each.by_kernels]
     if not culprits and not sampled:
-        return slowdown
-    causes, advice = tuple(map(_cause, culprits)), slowdown.advice
+        return Explanation()
+    causes = tuple(map(_cause, culprits))
+    text = sentences.why_text(causes, too_few=too_few)
     if culprits and sum(each.share for each in culprits if each.kind == culprits[0].kind) >= 0.5:
-        advice = sentences.advice_for(slowdown, culprits[0])
-    message = f"{slowdown.message} {sentences.why_text(causes, too_few=too_few)}"
-    return dataclasses.replace(slowdown, causes=causes, message=message, advice=advice)
+        return Explanation(causes, text, culprits[0].kind, sentences.fix_for(culprits[0]))
+    return Explanation(causes, text)
 
 
 def _unsampled(probes: pl.DataFrame) -> pl.DataFrame:
@@ -67,18 +64,20 @@ def _cause(culprit: Culprit) -> Cause:
     )
 
 
-def _data_loading(evidence: Evidence, activity: Activity) -> DataLoading | None:
-    """A loader that is slow on every rank makes none of them late."""
-    if evidence.all_work is None or evidence.all_work.is_empty():
+def find_data_loading(
+    all_work: Spans, activity: Activity, steps: int, step_s: float
+) -> DataLoading | None:
+    """A loader that is slow on every rank makes none of them late, and so is no slowdown."""
+    if all_work.is_empty():
         return None
     found = []
-    for spans in evidence.all_work.partition_by("process_index"):
+    for spans in all_work.partition_by("process_index"):
         if not activity.knows_of(spans):
             return None
         probes, resolution_s = activity.probe(spans)
         loading = probes.filter(kind="data").with_columns(factor=1.0, wait=0.0, gpu_busy=0.0)
-        time_s = float(loading["length_s"].sum()) / evidence.steps
-        if time_s < max(LEAST_SHARE * evidence.step_s, _LEAST_LOADING_S):
+        time_s = float(loading["length_s"].sum()) / steps
+        if time_s < max(LEAST_SHARE * step_s, _LEAST_LOADING_S):
             return None
         found.append((time_s, loading, resolution_s))
     time_s, loading, resolution_s = min(found, key=lambda each: each[0])
@@ -86,7 +85,7 @@ def _data_loading(evidence: Evidence, activity: Activity) -> DataLoading | None:
     culprit = culprits[0] if culprits and culprits[0].share >= 0.5 else Culprit("data", 1, None)
     return DataLoading(
         time_s=time_s,
-        share=time_s / evidence.step_s,
+        share=time_s / step_s,
         site=culprit.frame and culprit.frame.site,
         function=culprit.frame and culprit.frame.function,
         message=sentences.loading_text(time_s, culprit),

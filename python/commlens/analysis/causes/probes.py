@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.timeline.phases import Phases
 from commlens.analysis.whatif.contrasts import Spans
 from commlens.analysis.whatif.graph import NEVER_NS
 from commlens.record.layout import NO_CELL
@@ -16,7 +17,8 @@ from commlens.tables import ranges
 from commlens.tables.job import Tables
 
 UNSAMPLED = -1
-_PROBES, _LEAST_GAP_S = 50_000, 0.001
+_PROBES = 50_000  # which bounds the time that looking them up takes
+_LEAST_GAP_S = 0.001  # a tenth of the sampler's period, so closer ones would tell no more
 # A frame in one of these gives the kind, the first that fits. torch.compile's other files are on
 # the stack also while compiled code only runs.
 _KINDS = {
@@ -27,10 +29,13 @@ _KINDS = {
     ),
     "data": ("torch/utils/data/", "torchdata/", "accelerate/data_loader.py"),
 }
+_SYNCHRONIZE = ("torch/cuda/", "torch/accelerator/")  # a function of that name waits for the GPU
 
 
 class Probes(NamedTuple):
-    """The frame has a row per instant, by rank and time, with the columns of its span and these.
+    """What some ranks did at many instants.
+
+    The frame has a row per instant, by rank and time, with the columns of its span and these.
 
     length_s: the time that it stands for.
     kind, module: as a cause's.
@@ -47,8 +52,8 @@ class Probes(NamedTuple):
 class Activity:
     """What a job's ranks did, from their samples and ranges. Each rank's are read once."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+    def __init__(self, tables: Tables, phases: Phases) -> None:
+        self._tables, self._phases = tables, phases
         self._samples = functools.cache(tables.samples)
         self._ranges = functools.cache(
             lambda process_index: tables.ranges(slice(process_index, process_index + 1))
@@ -56,6 +61,9 @@ class Activity:
         self.stacks: list[Stack] = []
         self._kinds: list[str] = []
         self._places: dict[Stack, int] = {}
+
+    def rank_of(self, process_index: int) -> int:
+        return self._tables.processes[process_index].rank
 
     def is_sampled(self, process_index: int) -> bool:
         return self._tables.processes[process_index].is_sampled
@@ -102,12 +110,17 @@ class Activity:
 
         passes = named.with_columns(name.str.extract(ranges.MODULE_PASS)).drop_nulls("name")
         of_stack = pl.Series([*self._kinds, "code"]).gather(probes["stack"])
+        loads = self._phases.of(process_index).filter(phase="data").rename({"phase": "name"})
+        # What a host does is of no account while it is ahead of its GPU, or waits for it.
+        is_gpu_bound = pl.col("at_ns") > pl.col("launch_ns")
+        is_gpu_bound |= pl.Series(self._phases.host_is_ahead(process_index, at_ns))
+        is_gpu_bound |= inside(named.filter(name == ranges.GPU_SYNC))
         kind = (
-            pl.when(pl.col("at_ns") > pl.col("launch_ns"), pl.lit(not self.has_kernels))
+            pl.when(is_gpu_bound, pl.lit(not self.has_kernels))
             .then(pl.lit("device"))
             .when(inside(named.filter(name == ranges.COLLECTION)))
             .then(pl.lit("gc"))
-            .when(of_stack == "code", inside(named.filter(name.str.starts_with(ranges.LOADER))))
+            .when(of_stack == "code", inside(loads))
             .then(pl.lit("data"))
             .otherwise(of_stack)
         )
@@ -179,10 +192,16 @@ class Activity:
         if stack not in self._places:
             self._places[stack] = len(self.stacks)
             self.stacks.append(stack)
-            files = [frame.library for frame in stack.frames if frame.library]
-            fits = (kind for kind, own in _KINDS.items() if any(f.startswith(own) for f in files))
-            self._kinds.append(next(fits, "code"))
+            self._kinds.append(_kind_of(stack))
         return self._places[stack]
+
+
+def _kind_of(stack: Stack) -> str:
+    files = [frame.library or "" for frame in stack.frames]
+    if files and files[0].startswith(_SYNCHRONIZE) and stack.frames[0].function == "synchronize":
+        return "device"
+    fits = (kind for kind, own in _KINDS.items() if any(file.startswith(own) for file in files))
+    return next(fits, "code")
 
 
 def _innermost(named: pl.DataFrame, at_ns: Integers) -> pl.Series:

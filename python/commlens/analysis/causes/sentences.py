@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 from commlens.analysis.causes.attribution import Culprit
-from commlens.analysis.whatif.findings import Cause, Slowdown
+from commlens.analysis.whatif.findings import Cause
 from commlens.record.stacks import Frame
 from commlens.wording import time_text
 
-_LISTED = 3
+_LISTED = 3  # causes, which is what fits on a line
 _WHERE = {
     "data": "in the data loader",
     "gc": "in Python's garbage collector",
     "cpu_contention": "spent waiting for a CPU",
     "compile": "in torch.compile",
-    "device": "on the GPU, with the op launched in time",
+    "device": "on the GPU, whose host had launched the work in time",
 }
 LOADER_ADVICE = "Give the DataLoader more workers, or read and decode its samples ahead of time."
 _HOST_ADVICE = (
@@ -21,6 +21,7 @@ _HOST_ADVICE = (
     "`commlens run` names the function."
 )
 _ADVICE = {
+    "data": LOADER_ADVICE,
     "gc": "Call gc.freeze() after set-up; or gc.disable(), and gc.collect() on all ranks in the "
     "same step.",
     "cpu_contention": "Give it cores of its own: look for other processes there, a CPU quota, and "
@@ -39,9 +40,9 @@ def cause_text(culprit: Culprit) -> str:
     if culprit.by_kernels:
         parts.append("with its GPU idle, waiting for its host")
     if culprit.frame:
-        parts.append(f"in {_frame_text(culprit.frame)}")
+        parts.append(f"in {frame_text(culprit.frame)}")
     if culprit.kind == "code" and (callee := _callee(culprit)):
-        parts.append(f"which calls {_frame_text(callee)}")
+        parts.append(f"which calls {frame_text(callee)}")
     if culprit.module:
         parts.append(f"in module {culprit.module}")
     if culprit.thread:
@@ -49,7 +50,7 @@ def cause_text(culprit: Culprit) -> str:
     return ", ".join(parts)
 
 
-def _frame_text(frame: Frame) -> str:
+def frame_text(frame: Frame) -> str:
     return (
         frame.short_site
         if frame.function == "<module>"
@@ -75,17 +76,8 @@ def why_text(causes: Sequence[Cause], *, too_few: bool) -> str:
     return f"{causes[0].share:.0%} of that is {causes[0].text}{rest}."
 
 
-def advice_for(slowdown: Slowdown, culprit: Culprit) -> str:
-    """Takes the cause of most of it."""
-    if culprit.kind == "data":
-        own = "Compare its files and their storage with the others'. " * (slowdown.kind == "rank")
-        return own + LOADER_ADVICE
-    if culprit.kind == "code" and culprit.by_kernels:
-        return _HOST_ADVICE
+def fix_for(culprit: Culprit) -> str | None:
+    """What is done about such a cause as a rule. The job's own code has no such fix."""
     if culprit.kind == "code":
-        if slowdown.kind == "pause" and not slowdown.ranks:
-            return "Have all ranks do that in the same step, or do it in the background."
-        return slowdown.advice
-    # Uneven work is the GPU's as a rule, and no fault of it.
-    by_design = culprit.kind == "device" and slowdown.kind in ("stage", "imbalance")
-    return slowdown.advice if by_design else _ADVICE[culprit.kind]
+        return _HOST_ADVICE if culprit.by_kernels else None
+    return _ADVICE[culprit.kind]

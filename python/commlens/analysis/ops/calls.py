@@ -1,4 +1,7 @@
-"""What is the same for all events of a call, or of a process, as arrays."""
+"""What is the same for all events of a call, or of a process, as arrays.
+
+A call is a line of the job that launches one op with one set of shapes, on one rank.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +25,7 @@ THREAD = pl.col("thread").str.replace(r"^pt_.*", MAIN_THREAD).fill_null(MAIN_THR
 
 @dataclass(frozen=True)
 class CallArrays:
-    """A row per call. A null integer is -1."""
+    """The columns that the analyses need of each call. A null integer is -1."""
 
     rank: Integers
     peer: Integers
@@ -36,22 +39,23 @@ class CallArrays:
     broadcasts: Flags
     is_source: Flags
     is_destination: Flags
-    synchronizes: Flags  # those that take can't end before those that give have started
+    synchronizes: Flags  # its destinations can't end before its sources have started
     aligned: Flags
     async_op: Flags
     inline: Flags  # synchronous, on a GPU's default stream
     on_host: Flags
-    thread: Integers  # by THREAD, so it is the same for one thread's name on all ranks
-    traced: Flags
-    in_layer: Flags  # a kernel of an inference engine's own, which each layer runs alike
+    on_side_stream: Flags  # it was called on a GPU stream other than the default one
+    waits_seen: Flags  # its input shows when the caller waited
+    is_engine_kernel: Flags  # an inference engine's own, which each layer runs alike
     # These only tell calls apart.
+    thread: Integers  # by THREAD, so it is the same for one thread's name on all ranks
     op: Integers
     group: Integers
     sequence_key: Integers  # but for a recv from any source
     role_key: Integers  # by op and group size, which ranks of one role have in common
     kind: Integers  # by KIND
-    line: Integers  # by duty and site
-    like: Integers  # by duty, backend and the label that the group was given
+    line: Integers  # by role key and site
+    transfer_key: Integers  # by role key, backend and the label that the group was given
     position_key: Integers  # by what marks its place in a step, but for its peer and size
 
     @property
@@ -84,6 +88,8 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
         "exchanged",
         "async_op",
+        "waits_seen",
+        "is_engine_kernel",
         parties=pl.when(IS_MESSAGE).then(2).otherwise("group_size").fill_null(-1),
         bus_factor=BUS_FACTOR,
         sends=op == "send",
@@ -97,15 +103,14 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         inline=~pl.col("async_op") & (pl.col("stream") == 0) & pl.col("waits_seen"),
         on_host=pl.col("device") == "cpu",
         thread=told_apart(THREAD),
-        traced=~pl.col("waits_seen"),
-        in_layer="is_engine_kernel",
+        on_side_stream=(pl.col("stream") != 0) & pl.col("waits_seen"),
         op=told_apart("op"),
         group=told_apart("group_id"),
         sequence_key=SEQUENCE_KEY,
         kind=told_apart(*KIND),
         role_key=told_apart("op", "group_size"),
         line=told_apart("op", "group_size", "site"),
-        like=told_apart("op", "group_size", "backend", GIVEN_LABEL),
+        transfer_key=told_apart("op", "group_size", "backend", GIVEN_LABEL),
         position_key=told_apart("op", "group_id", "site", "dtype"),
     ).with_columns(pl.selectors.boolean().fill_null(False))
     arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}

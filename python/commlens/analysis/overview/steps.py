@@ -7,21 +7,30 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.event_table import event_table
-from commlens.analysis.overview.critical_path import Stretch, critical_path
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.report import Report
+from commlens.analysis.whatif.critical_paths import CriticalPaths
 from commlens.analysis.whatif.findings import ExcessWork, Slowdown
+from commlens.analysis.whatif.scenarios import SCENARIOS
+from commlens.analysis.whatif.simulator import PathPart
 
-_MOST_EVENTS, _LEAST_RANKS = 60_000, 8  # of one step
-_MOST_STEPS = 400  # of one window
+_MOST_EVENTS = 60_000  # of one step, which a browser still draws at once
+_LEAST_RANKS = 8  # a host's worth, however many events they have
+_MOST_STEPS = 400  # of one window, since the page has no room for more
 _MOST_WINDOWS = 4  # each is read and analysed again
+
+
+_OF_TRANSFERS = {each.kind for each in SCENARIOS if each.is_about_transfers}
+_Step = tuple[pl.DataFrame, CriticalPaths]
 
 
 @dataclass(frozen=True)
 class StepEvents:
+    """One step, as the page draws it."""
+
     step: int | None  # None for the whole of a run without steps
-    events: pl.DataFrame  # rows of an `event_table`, and each rank's `step_from`
-    path: list[Stretch] | None
+    events: pl.DataFrame  # rows of an `event_table`
+    path: list[PathPart] | None
     ranks: int  # that have events in it, also those that are left out
     left_out: int  # events of the ranks that are shown
 
@@ -42,7 +51,7 @@ def telling_steps(
         return steps[len(steps) // 2] if steps else None
 
     def best_of(slowdown: Slowdown) -> int | None:
-        if excess is None or slowdown.kind in ("link", "communication") or not slowdown.steps:
+        if excess is None or not slowdown.steps or slowdown.kind in _OF_TRANSFERS:
             return typical(list(slowdown.steps))
         rows = np.isin(excess.steps, slowdown.steps)
         seconds = excess.seconds[rows].clip(0)
@@ -67,50 +76,39 @@ def step_events(
     """The `wanted` steps first, and then their neighbours, the nearest first."""
     named = named_ranks(report)
     if not analysis.steps.found or not wanted:
-        events = _with_starts(
-            event_table(analysis, analysis.timeline(len(analysis.windows) - 1)), None
-        )
+        events = event_table(analysis, analysis.timeline(len(analysis.windows) - 1))
         if len(events):
-            yield _excerpt(None, events, named, whole=len(analysis.windows) == 1)
+            yield _excerpt(None, events, None, named)
         return
-    by_window: dict[int, dict[int, pl.DataFrame]] = {}
+    by_window: dict[int, dict[int, _Step]] = {}
     for step in wanted:
         windows = [index for index, own in enumerate(outcome.steps) if step in own]
         window = windows[len(windows) // 2] if windows else None
         if window is not None and window not in by_window and len(by_window) < _MOST_WINDOWS:
             by_window[window] = _steps_in(analysis, outcome, window, wanted)
-    frames = {step: each for steps in by_window.values() for step, each in steps.items()}
-    others = sorted(frames.keys() - wanted, key=lambda step: min(abs(step - one) for one in wanted))
+    found = {step: each for steps in by_window.values() for step, each in steps.items()}
+    others = sorted(found.keys() - wanted, key=lambda step: min(abs(step - one) for one in wanted))
     for step in [*dict.fromkeys(wanted), *others]:
-        if step in frames:
-            yield _excerpt(step, frames[step], named, whole=True)
+        if step in found:
+            events, paths = found[step]
+            yield _excerpt(step, events, paths.of(step), named)
 
 
 def _steps_in(
     analysis: Pipeline, outcome: Outcome, window: int, wanted: list[int]
-) -> dict[int, pl.DataFrame]:
+) -> dict[int, _Step]:
     """A step that goes on in the next window is in this one's margin."""
-    own = outcome.steps[window]
-    nearest = np.abs(own[:, None] - wanted).min(axis=1).argsort()[:_MOST_STEPS]
-    events = _with_starts(event_table(analysis, analysis.timeline(window)), "step")
-    events = events.filter(pl.col("step").is_in(own[nearest].tolist()))
-    return {key[0]: frame for key, frame in events.partition_by("step", as_dict=True).items()}
-
-
-def _with_starts(events: pl.DataFrame, by: str | None) -> pl.DataFrame:
-    """A rank's step is taken to begin where it was last busy with an op of the step before."""
-    if by is None:
-        return events.with_columns(step_from=pl.col("begin").min().over("process"))
-    free = pl.coalesce("held_to", "begin").cum_max().shift().over("process")
-    first = pl.min_horizontal(pl.col("free"), pl.col("begin")).min().over("process", by)
-    return events.with_columns(free=free).with_columns(step_from=first).drop("free")
+    own, timeline = outcome.steps[window], analysis.timeline(window)
+    nearest = own[np.abs(own[:, None] - wanted).min(axis=1).argsort()[:_MOST_STEPS]]
+    events = event_table(analysis, timeline).filter(pl.col("step").is_in(nearest.tolist()))
+    paths, frames = CriticalPaths(timeline, nearest), events.partition_by("step", as_dict=True)
+    return {key[0]: (frame, paths) for key, frame in frames.items()}
 
 
 def _excerpt(
-    step: int | None, events: pl.DataFrame, named: list[int], *, whole: bool
+    step: int | None, events: pl.DataFrame, path: list[PathPart] | None, named: list[int]
 ) -> StepEvents:
     """Of a large step: the ranks that are named or on its path, and others from all over."""
-    path = critical_path(events) if whole and step is not None else None
     present = events["process"].unique().sort().to_list()
     count = max(_MOST_EVENTS * len(present) // len(events), _LEAST_RANKS)
     if count < len(present):

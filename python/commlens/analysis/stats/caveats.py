@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
+from commlens.analysis.causes.unseen import unseen_ways
 from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.findings import Finding, Link
 from commlens.analysis.hangs.sentences import progress_text
@@ -12,7 +13,6 @@ from commlens.analysis.ops.clocks import Clock
 from commlens.backends import backend_of
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
-from commlens.unseen import GRAPHS
 from commlens.wording import plural, ranks_text, runs_text
 
 ABOUT_FINDINGS = "`commlens check`"  # how the warning begins that repeats the first finding
@@ -92,17 +92,11 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
 
 
 def _about_unseen(tables: Tables) -> Iterator[str]:
-    by_way: dict[str, list[int]] = {}
-    for process in tables.processes:
-        for way in process.unseen:
-            by_way.setdefault(way, []).append(process.rank)
-    if tables.calls["is_replayed"].any():
-        by_way.pop(GRAPHS, None)  # the plugin saw the replays
-    if by_way:
-        ranks = sorted({rank for some in by_way.values() for rank in some})
+    ways, ranks = unseen_ways(tables)
+    if ways:
         yield (
-            f"Communication that bypasses torch's ops is not recorded, and counts as work. In use "
-            f"on {ranks_text(ranks)}: {', '.join(by_way)}"
+            f"Communication that bypasses torch's ops is not recorded, and counts as compute. In "
+            f"use on {ranks_text(ranks)}: {', '.join(ways)}"
         )
 
 

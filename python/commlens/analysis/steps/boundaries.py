@@ -10,6 +10,7 @@ from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
 UNKNOWN_NS = -1
+_SAMPLED = "profiler"  # what a report calls the source of such steps
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class StepBoundaries:
     step: Integers
     start_ns: Integers  # only a trace has these
     end_ns: Integers
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether these are only some of the job's steps, with nothing known of those between."""
+        return self.source == _SAMPLED
 
     def rows_of(self, process_index: int) -> slice:
         return slice(*self.process_index.searchsorted([process_index, process_index + 1]).tolist())
@@ -37,7 +43,7 @@ class StepBoundaries:
 
 def find_boundaries(tables: Tables) -> StepBoundaries | None:
     if count := max(process.steps for process in tables.processes):
-        source = "profiler" if tables.steps_are_sampled else "marked"
+        source = _SAMPLED if tables.steps_are_sampled else "marked"
         return _marks(tables, source, count, tables.steps)
     rounds = tables.optimizer_steps
     counts = rounds.group_by("rank").len().filter(pl.col("len") > 1)

@@ -5,17 +5,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.chance import Noise, lasting
 from commlens.wording import time_text
 
-_LONGER = 1.25  # than three in four of the steps that follow
-_RECOMPILED_STEPS, _RECOMPILED = 4, 3  # among the first few, one far longer than all that follow
-_MOST_WARMUP, _FOLLOWING, _LEAST_FOLLOWING = 50, 20, 3
-_SLOWER, _LEAST_STEPS = 1.08, 5
+# A step is warm-up if it takes a quarter longer than three in four of the next 20.
+_WARMUP_RATIO, _FOLLOWING = 1.25, 20
+_MOST_WARMUP = 50  # cuDNN's autotuning, allocators and compilers have settled long before
+_LEAST_FOLLOWING = 3  # steps that are left to compare with
+# torch.compile often compiles again in one of the first four steps, which then takes over three
+# times as long as any later one.
+_RECOMPILED_STEPS, _RECOMPILED_RATIO = 4, 3
+_LEAST_RATIO = 1.05  # a GPU that warms up, or a host that gets busier, slows a job by less
+_LEAST_STEPS = 5  # on either side of a change, so that an evaluation or a pause is none
 
 
 @dataclass(frozen=True)
 class SlowerFrom:
-    """The median step before and from a step on."""
+    """A job has become slower. The times are the median step before and from `step` on."""
 
     step: int
     before_s: float
@@ -24,8 +30,8 @@ class SlowerFrom:
     @property
     def text(self) -> str:
         return (
-            f"The job is slower from step {self.step} on: a step takes "
-            f"{time_text(self.after_s)}, and took {time_text(self.before_s)} before."
+            f"The job is slower from step {self.step} on: step time is "
+            f"{time_text(self.after_s)}, and was {time_text(self.before_s)} before."
         )
 
 
@@ -34,27 +40,32 @@ def count_warmup(lengths_s: Floats) -> int:
     count = 0
     for index in range(min(len(lengths_s) - _LEAST_FOLLOWING, len(lengths_s) // 2, _MOST_WARMUP)):
         following_s = lengths_s[index + 1 : index + 1 + _FOLLOWING]
-        if index == count and lengths_s[index] > _LONGER * np.quantile(following_s, 0.75):
+        longest_s = following_s[_RECOMPILED_STEPS:].max(initial=0)
+        if index == count and lengths_s[index] > _WARMUP_RATIO * np.quantile(following_s, 0.75):
             count += 1
         elif index >= _RECOMPILED_STEPS:
             break
-        elif lengths_s[index] > _RECOMPILED * following_s[_RECOMPILED_STEPS:].max(initial=0) > 0:
+        elif lengths_s[index] > _RECOMPILED_RATIO * longest_s > 0:
             count = index + 1
     return count
 
 
-def find_slower_from(steps: Integers, lengths_s: Floats) -> SlowerFrom | None:
-    """The one step from which nearly all are longer than nearly all before it, if there is one."""
-    if len(steps) < 2 * _LEAST_STEPS:
+def find_slower_from(
+    steps: Integers, lengths_s: Floats, least_steps: int = _LEAST_STEPS
+) -> SlowerFrom | None:
+    """The step from which the job has stayed slower, if there is one, for report and monitor."""
+    if len(steps) < 2 * least_steps:
         return None
-    clipped_s = lengths_s.clip(max=np.sort(lengths_s)[-_LEAST_STEPS])
+    # The likeliest place of a change. The longest few steps, such as checkpoints, get no say.
+    clipped_s = lengths_s.clip(max=np.sort(lengths_s)[-least_steps])
     before = np.arange(1, len(steps))
     shortfall_s = np.cumsum(clipped_s.mean() - clipped_s)[:-1]
     first = int((shortfall_s / np.sqrt(before * before[::-1])).argmax()) + 1
     early_s, late_s = lengths_s[:first], lengths_s[first:]
-    if min(len(early_s), len(late_s)) < _LEAST_STEPS:
+    if (fewest := min(len(early_s), len(late_s))) < least_steps:
         return None
     before_s, after_s = float(np.median(early_s)), float(np.median(late_s))
-    if after_s < _SLOWER * before_s or np.quantile(late_s, 0.1) <= np.quantile(early_s, 0.8):
+    by_chance_s = Noise(lengths_s).chance_level(fewest, len(steps))
+    if after_s < _LEAST_RATIO * before_s or lasting(late_s) + lasting(-early_s) <= by_chance_s:
         return None
     return SlowerFrom(int(steps[first]), before_s, after_s)

@@ -33,7 +33,7 @@ class RankOps(NamedTuple):
             begin_ns=begin_ns,
             end_ns=np.where(end.valid, end.values, begin_ns),
             trains=(calls.reduces | calls.is_message)[call],
-            is_bucket=events.future_taken & (calls.reduces & ~calls.traced)[call],
+            is_bucket=events.future_taken & (calls.reduces & calls.waits_seen)[call],
             is_broadcast=calls.broadcasts[call],
             whole=bool(events.number[0] == 0),
         )

@@ -102,7 +102,7 @@ def find_steps(
         None,
     )
     if marks is None:
-        telling, last = np.flatnonzero(~arrays.calls.in_layer[events.call]), len(events) - 1
+        telling, last = np.flatnonzero(~arrays.calls.is_engine_kernel[events.call]), len(events) - 1
         period = find_period(ops.take(telling)) if len(telling) else None
         lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
         lasts = telling[period.lasts] if period else lasts
@@ -189,7 +189,7 @@ def _run_steps(
         between_s[steps.searchsorted(marks.step[own][follows[own]])] = found_s
         between_s = np.minimum(between_s, lengths_s)
     # A record that begins late has no warm-up in it, but a profile's first steps can be one.
-    begins = source == "profiler" or (source is not None and 0 in marks.step[:1])
+    begins = marks.is_sample or (source is not None and 0 in marks.step[:1])
     warm = count_warmup(lengths_s) if begins else 0
     first = int(marks.step.min()) if len(marks.step) else 0
     if begins and len(steps):

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.steps.run_steps import RunSteps
+from commlens.analysis.timeline.actors import Actors, find_actors
 from commlens.analysis.timeline.ops import Ops, Window
 from commlens.analysis.timeline.waits import Waits, find_waits
 
@@ -15,5 +16,9 @@ class Timeline:
         self.ops = Ops(arrays, steps, window)
 
     @cached_property
+    def actors(self) -> Actors:
+        return find_actors(self.ops)
+
+    @cached_property
     def waits(self) -> Waits:
-        return find_waits(self.ops)
+        return find_waits(self.ops, self.actors)

@@ -1,4 +1,4 @@
-"""When each rank's caller was held up, as opposed to communication that overlapped its work."""
+"""The `waits` table: when an op held up the actor that runs its rank's steps."""
 
 from dataclasses import dataclass
 
@@ -19,10 +19,12 @@ from commlens.analysis.arrays import (
 )
 from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.transfers import Times
+from commlens.analysis.timeline.actors import Actors
 from commlens.analysis.timeline.ops import Ops
 from commlens.record import layout
 
-_LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05  # a time slice, in an op that is far longer
+# A profiler's row can end a scheduler's tick late. That is only assumed of an op 20 times as long.
+_LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05
 
 SEEN_BLOCKING = (
     ~pl.col("async_op") | pl.col("dispatching") | pl.col("blocked_start_ns").is_not_null()
@@ -30,69 +32,73 @@ SEEN_BLOCKING = (
 """The caller of an unfinished op is held up in it. Null if a file doesn't say."""
 
 MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
-"""Or it may be, unseen, on its future. How long a finished op held it up is `find_blocking`'s."""
+"""Or it may be, unseen, on its future. How long a finished op held it up is `find_waits`'s."""
 
 
 @dataclass(frozen=True)
 class Waits:
-    """The lengths are each event's part of its process's union of such intervals."""
+    """A row for each row of `Ops`. Its times are NaN if that op held no step up.
 
-    held_from: Floats
-    held_to: Floats
+    The lengths count overlaps once, so their sum over a process is time that really passed.
+    """
+
+    from_s: Floats
+    to_s: Floats
     estimated: Flags
     blocked_s: Floats
     for_peers_s: Floats  # blocked while waiting for another rank
-    exposed_s: Floats  # in flight, with no work going on beside it
+    exposed_s: Floats  # in flight, with no compute going on beside it
     in_flight_s: Floats
     active_s: Floats  # in flight with every rank there
 
 
-def find_waits(ops: Ops) -> Waits:
+def find_waits(ops: Ops, actors: Actors) -> Waits:
     events, times, transfers = ops.events, ops.times, ops.transfers
-    step = ops.step if ops.steps.found else np.full(len(ops), -1)
-    held_from, held_to = times.blocked_start.copy(), times.blocked_end.copy()
-    estimated = np.zeros(len(events), np.bool_)
-    # Where only NCCL's plugin has times, a synchronous op on the default stream still blocks it.
-    if (by_kernel := events.timing == layout.TIMINGS.index("kernel")).any():
-        rows = np.flatnonzero(by_kernel & events.calls.inline[events.call] & np.isnan(held_to))
-        held_from[rows], held_to[rows] = times.start[rows], times.end[rows]
-    rows, held_from[rows], held_to[rows] = _estimates(events, times, step)
-    estimated[rows] = True
-
-    process_index, arrival, seen_end = (
-        events.process_index,
-        transfers.arrival,
-        only(~transfers.seen_late, times.end),
-    )
-    landed = coalesce(seen_end, arrival)
-    blocked_s, in_flight_s = (
-        non_overlapping_duration(process_index, held_from, held_to),
-        non_overlapping_duration(process_index, times.start, landed),
-    )
+    from_s, to_s, estimated = _blocked(ops, actors)
+    process, seen_end = events.process_index, only(~transfers.seen_late, times.end)
+    landed = coalesce(seen_end, transfers.arrival)
+    blocked_s = non_overlapping_duration(process, from_s, to_s)
+    in_flight_s = non_overlapping_duration(process, times.start, landed)
     exposed_s = blocked_s
     if (hidden := events.columns["hidden_ns"]).valid.any():
         alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
         exposed_s = np.where(hidden.valid, alone_s, blocked_s)
-    elif (held_from < times.start).any() or events.future_taken.any():
+    elif (from_s < times.start).any() or events.future_taken.any() or actors.in_background.any():
         # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
-        rows = np.flatnonzero(
-            (in_flight_s > 0) & ~((held_from <= times.start) & (held_to >= landed))
-        )
-        asked = process_index[rows], landed[rows] - in_flight_s[rows], landed[rows]
+        rows = np.flatnonzero((in_flight_s > 0) & ~((from_s <= times.start) & (to_s >= landed)))
+        asked = process[rows], landed[rows] - in_flight_s[rows], landed[rows]
         exposed_s = in_flight_s.copy()
-        exposed_s[rows] = covered(process_index, held_to, blocked_s, *asked)
+        exposed_s[rows] = covered(process, to_s, blocked_s, *asked)
+    all_ready_s = np.minimum(to_s, transfers.all_ready)
     return Waits(
-        held_from=held_from,
-        held_to=held_to,
+        from_s=from_s,
+        to_s=to_s,
         estimated=estimated,
         blocked_s=blocked_s,
-        for_peers_s=non_overlapping_duration(
-            process_index, held_from, np.minimum(held_to, transfers.all_ready)
-        ),
+        for_peers_s=non_overlapping_duration(process, from_s, all_ready_s),
         exposed_s=np.minimum(exposed_s, in_flight_s),
         in_flight_s=in_flight_s,
-        active_s=non_overlapping_duration(process_index, arrival, seen_end),
+        active_s=non_overlapping_duration(process, transfers.arrival, seen_end),
     )
+
+
+def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:
+    """From when to when each op held its step's actor up, and whether that is an estimate."""
+    events, times = ops.events, ops.times
+    from_s, to_s = times.blocked_start.copy(), times.blocked_end.copy()
+    # Where only NCCL's plugin has times, a synchronous op on the default stream still blocks it.
+    if (by_kernel := events.timing == layout.TIMINGS.index("kernel")).any():
+        rows = np.flatnonzero(by_kernel & events.calls.inline[events.call] & np.isnan(to_s))
+        from_s[rows], to_s[rows] = times.start[rows], times.end[rows]
+    estimated = np.zeros(len(ops), np.bool_)
+    step = ops.step if ops.steps.found else np.full(len(ops), -1)
+    rows, from_s[rows], to_s[rows] = _estimates(events, times, step)
+    estimated[rows] = True
+    # A host that got to an op before its GPU had run dry kept that waiting only from then on.
+    rows = np.flatnonzero(actors.reached > times.ready)
+    from_s[rows] = np.clip(actors.reached[rows], from_s[rows], to_s[rows])
+    from_s[actors.in_background] = to_s[actors.in_background] = np.nan
+    return from_s, to_s, estimated
 
 
 def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:
@@ -111,7 +117,7 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     following = (rows + 1).clip(max=len(events) - 1)
     next_s, call = times.ready[following], events.call[rows]
     slack_s = np.minimum(_LATE_ROW_S, _LATE_ROW_SHARE * (end - times.start[rows]))
-    is_late = (events.calls.traced & events.calls.on_host)[call] & (
+    is_late = (~events.calls.waits_seen & events.calls.on_host)[call] & (
         events.process_index[following] == process_index
     )
     is_late &= (next_s <= end) & (next_s > end - slack_s)
@@ -120,7 +126,7 @@ def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, 
     new_step = (np.diff(own_step, prepend=-2) != 0) | (np.diff(process_index, prepend=-1) != 0)
     new_step |= np.diff(events.columns["forward"].values[rows], prepend=-1) != 0
     # In a stock trace any op may be one that the caller waited for at once.
-    by_overlap = (own_step < 0) | events.calls.traced[events.call[rows]]
+    by_overlap = (own_step < 0) | ~events.calls.waits_seen[events.call[rows]]
     firsts = np.flatnonzero(np.where(by_overlap, apart, new_step))
     lasts, burst_end = rows[np.append(firsts[1:], len(rows)) - 1], np.maximum.reduceat(end, firsts)
 

@@ -1,1 +1,1 @@
-"""The graph of a step, its replay, and what a change to the job would gain."""
+"""Simulates a job's steps with one thing changed, to say what fixing that thing would gain."""

@@ -1,12 +1,9 @@
 """What the model says of a job. docs/reference/report.md describes each field."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from commlens.analysis.arrays import Floats, Integers
-from commlens.analysis.whatif.contrasts import Spans
-from commlens.analysis.whatif.suspects import Kind
 
 CauseKind = Literal["data", "gc", "cpu_contention", "compile", "device", "code"]
 
@@ -41,17 +38,21 @@ class DataLoading:
 class Slowdown:
     """One thing that would speed the job up. In a job without steps, the run counts as one."""
 
-    kind: Kind
+    kind: str
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     steps: tuple[int, ...]
-    cost_s: float  # what the mean step gains if only this is mended
+    cost_s: float  # what the mean step gains if only this is fixed
     cost_once_others_mended_s: float
     expected_step_s: float | None
     op: str
     group: str | None
     site: str | None
-    message: str = ""
+    is_upper_bound: bool = False  # the record can't show that all of the cost can be saved
+    title: str = ""  # the kind, as people call it
+    summary: str = ""  # what is wrong and what it costs, beginning with the title
+    explanation: str | None = None  # the causes, in a sentence
+    message: str = ""  # those two together
     advice: str = ""
     user_site: str | None = None
     purpose: str | None = None
@@ -64,19 +65,19 @@ class Straggler:
     """A rank that a slowdown names for its work."""
 
     rank: int
-    delay_s: float  # its work beyond that of like ranks, over the whole run
+    delay_s: float  # its work beyond that of peer ranks, over the whole run
     site: str | None  # of the op that it was late for
     op: str
     group: str | None
     steps: tuple[int, ...]  # in which it was late; empty if the job has no steps
-    expected_step_s: float | None  # the mean step with its slowdown mended
+    expected_step_s: float | None  # the mean step with its slowdown fixed
     estimated: bool  # the others' blocking was not seen, but estimated
     user_site: str | None = None
 
 
 @dataclass(frozen=True)
 class SlowStep:
-    """A step, and the rank that held it up most."""
+    """A step, and the rank that delayed it most."""
 
     step: int
     rank: int
@@ -92,13 +93,13 @@ class SlowGroup:
     op: str
     bytes: int
     transfer_s: float  # the median
-    others_transfer_s: float  # the same, in like groups
+    others_transfer_s: float  # the same, in peer groups
     delay_s: float  # the difference, over the whole run
 
 
 @dataclass(frozen=True)
 class ExcessWork:
-    """By step and rank, the work beyond that of like ranks; and by rank, what is like it."""
+    """By step and rank, the work beyond that of peer ranks; and by rank, which those are."""
 
     steps: Integers
     ranks: Integers
@@ -111,6 +112,8 @@ class ExcessWork:
 
 @dataclass(frozen=True)
 class Verdict:
+    """All that the simulation says of a job."""
+
     slowdowns: tuple[Slowdown, ...] = ()  # the costliest first
     stragglers: tuple[Straggler, ...] = ()  # the worst first
     slow_steps: tuple[SlowStep, ...] = ()
@@ -122,12 +125,3 @@ class Verdict:
     doubt: str | None = None  # why the slowdowns may not be all that there are
     excess: ExcessWork | None = None
     data_loading: DataLoading | None = None
-
-
-class Evidence(NamedTuple):
-    """Where to look for causes."""
-
-    of_slowdowns: Sequence[Spans | None] = ()  # of those that are about work
-    all_work: Spans | None = None
-    steps: int = 0  # that `all_work` is of
-    step_s: float = 0

@@ -22,7 +22,7 @@ from commlens.analysis.ops.clocks import Reading
 from commlens.analysis.ops.matching import Unusable
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.building import Timeline
-from commlens.analysis.whatif.step_stats import RankStepStats
+from commlens.analysis.whatif.work_table import RankStepStats
 from commlens.analysis.windows.sums import SumAccumulator, Sums, sketch
 from commlens.record import layout
 

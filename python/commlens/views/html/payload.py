@@ -114,7 +114,8 @@ def _bandwidth(report: Report) -> dict[str, Any]:
 
 def _step(step: StepEvents) -> dict[str, Any]:
     """Times are microseconds: a start from the step's, and the rest from the op's own start."""
-    events, origin_s = step.events, step.events.select(pl.min("step_from")).item()
+    events, first_op_s = step.events, step.events.select(pl.min("begin")).item()
+    origin_s = min(first_op_s, step.path[0].from_s) if step.path else first_op_s
 
     def us(seconds: pl.Expr) -> pl.Expr:
         return (seconds * 1e6).round().cast(pl.Int64, strict=False)

@@ -3,7 +3,7 @@ const STATES = { running: "was running", stopped: "was stopped", exited: "has ex
 
 function timeBars(run, rank) {
   if (rank.work_s === null) return [html("p", { class: "note" }, "Its steps could not be judged, so where their time went isn't known.")];
-  const bars = [[`Rank ${rank.rank}`, rank.work_s], ["The median of like ranks", rank.like_work_s], ["The median of all ranks", rank.all_work_s]];
+  const bars = [[`Rank ${rank.rank}`, rank.work_s], ["The median of peer ranks", rank.like_work_s], ["The median of all ranks", rank.all_work_s]];
   const shown = bars.filter(([, work], at) => work !== null && (at !== 1 || work !== rank.all_work_s));
   const whole = largest(shown.map(([, work]) => work), run.meanStep);
   const part = (seconds, name) => html("span", { style: `width: ${(100 * seconds) / whole}%; background: var(--${name})` });

@@ -33,7 +33,7 @@ MEANINGS = {
     "extra work": "beyond that of ranks which run the same ops, summed over the run",
     "before": "the op that it came late to",
     "line": "where your code made the call",
-    "step without it": "the mean step, had its slowdown been mended",
+    "step without it": "the mean step, had its slowdown been fixed",
     "members": "the group's ranks",
     "in like groups": "the same transfer's time in other groups",
     "bytes": "summed over the run, for one rank",
@@ -115,7 +115,7 @@ def tables_of(report: Report) -> Iterator[Table]:
         ),
     )
     yield _table(
-        "Ranks that hold the job up",
+        "Stragglers",
         report.stragglers,
         rank=lambda row: _count(row.rank),
         extra_work=lambda row: _time(row.delay_s),

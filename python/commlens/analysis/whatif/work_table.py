@@ -21,6 +21,7 @@ _STATS = np.dtype(
         ("first", np.int64),  # the number of the first event
         ("process_index", np.int32),
         ("events", np.int32),
+        ("span", np.int32),  # from the first event's number to the last's, with other threads' ops
         ("work_s", np.float32),  # NaN if some of the step is not on record
         ("signature", np.uint32),  # of which ops ran how often
         ("linked", np.bool_),  # some op is
@@ -30,6 +31,7 @@ _STATS = np.dtype(
 
 
 def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
+    """Sums the actions of one window up."""
     events, event, launches = timeline.ops.events, actions.event, actions.launches
     own = timeline.ops.own[event]
     cells = Runs.of(~own, actions.process_index, actions.step)
@@ -38,11 +40,16 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
     opens = np.diff(events.process_index, prepend=-1) != 0
     resumes = np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
     resumes |= events.unsampled | (np.roll(events.unsampled, 1) & ~opens)
+    if (in_background := timeline.actors.in_background).any():
+        kept = np.flatnonzero(~in_background)
+        resumes[kept] = np.diff(np.cumsum(resumes)[kept], prepend=0) > 0
+    first = cells.min(np.where(launches, events.number[event], 2**62))
     unfinished = (events.status != layout.OK) & ~events.is_message
     columns = {
         "step": actions.step[firsts],
         "process_index": actions.process_index[firsts],
-        "first": cells.min(np.where(launches, events.number[event], 2**62)),
+        "first": first,
+        "span": (cells.max(events.number[event] * launches) - first).clip(0),
         "events": cells.sum(launches),
         "work_s": cells.sum(np.where((resumes | unfinished)[event], np.nan, actions.work_s)),
         "signature": cells.sum(hashed(events.calls.role_key)[events.call[event]] * launches)
@@ -58,7 +65,10 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
 
 @dataclass(frozen=True)
 class WorkTable:
-    """By step and rank, of the steps that can be judged and the ranks that take part in most."""
+    """Each rank's compute in each step, with a row for a step and a column for a rank.
+
+    It has the steps that can be judged, and the ranks that take part in most of them.
+    """
 
     steps: Integers
     process_indices: Integers
@@ -72,16 +82,11 @@ class WorkTable:
 def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTable:
     """A rank that `paused` its recording may have spent unrecorded time in ops."""
     rows = Groups.of(stats["step"])
-    numbers, process_indices = (
-        stats["step"][rows.firsts],
-        int(stats["process_index"].max(initial=0)) + 1,
-    )
-    cell = rows.ids * process_indices + stats["process_index"]
+    numbers, ranks = stats["step"][rows.firsts], int(stats["process_index"].max(initial=0)) + 1
+    cell = rows.ids * ranks + stats["process_index"]
 
     def table(values: NDArray[Any]) -> NDArray[Any]:
-        return np.bincount(cell, values, len(numbers) * process_indices).reshape(
-            -1, process_indices
-        )
+        return np.bincount(cell, values, len(numbers) * ranks).reshape(-1, ranks)
 
     present = table(stats["events"]) > 0
     active = _in_most_steps(present, np.asarray(table(stats["first"] == 0).any(axis=0)))
@@ -93,8 +98,8 @@ def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTabl
         judged &= rows.sum(~stats["matched"]) == 0
     judged &= active.sum() > 1
     follows = np.append(False, judged)[:-1]
-    if steps.source == "profiler":
-        follows &= np.diff(numbers, prepend=0) == 1  # a trace has nothing of the steps between
+    if steps.marks.is_sample:
+        follows &= np.diff(numbers, prepend=0) == 1
     return WorkTable(
         steps=numbers[judged],
         process_indices=np.flatnonzero(active),

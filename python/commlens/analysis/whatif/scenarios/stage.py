@@ -1,0 +1,92 @@
+"""The ranks of one role, such as a pipeline stage, have more work than the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from commlens.analysis.arrays import Groups
+from commlens.analysis.chance import Noise
+from commlens.analysis.whatif.contrasts import SlowVsBaseline
+from commlens.analysis.whatif.model import StepModel
+from commlens.analysis.whatif.scenario import Scenario
+from commlens.analysis.whatif.segments import MEDIAN, over
+from commlens.analysis.whatif.significance import TICK_S
+from commlens.analysis.whatif.wording import Wording
+from commlens.wording import numbers_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeavyStage(Scenario):
+    """The fix evens the roles' work out, and keeps its sum."""
+
+    kind = "stage"
+    title = "Unbalanced stages"
+
+    ratio: float  # of its work to the others'
+    stages: tuple[int, ...]  # empty unless the roles are the stages of a pipeline
+    last_stage: int
+
+    @property
+    def _end(self) -> str | None:
+        if self.stages == (0,):
+            return "first"
+        return "last" if self.stages == (self.last_stage,) else None
+
+    def describe(self, words: Wording) -> str:
+        times = f"{self.ratio:.2g} times" if self.ratio < 10 else "over ten times"
+        if not self.stages:
+            runs, has = words.verb("runs", "run"), words.verb("has", "have")
+            return f"{words.who} {runs} other ops than the rest, and {has} {times} their compute"
+        name = f"pipeline {numbers_text('stage', self.stages)}"
+        name = f"the {self._end} pipeline stage" if self._end else name
+        has = "has" if len(self.stages) == 1 else "have"
+        return f"{name}, on {words.who}, {has} {times} the compute of the others"
+
+    def advise(self, words: Wording) -> str:
+        if words.cause_fix and words.cause != "device":  # more work is the GPU's, and no fault
+            return words.cause_fix
+        if not self.stages:
+            return "Share the work out more evenly."
+        where = {"first": "later", "last": "earlier", None: "the other"}[self._end]
+        advice = f"Move layers from {'it' if len(self.stages) == 1 else 'them'} to {where} stages"
+        if len(words.ranks) == 1 or (words.whole_hosts and len(words.hosts) == 1):
+            advice += ", unless it is its device or its input that is slow"
+        return f"{advice}."
+
+
+def find(model: StepModel) -> Iterator[Scenario]:
+    segments, peers = model.segments, model.peers
+    if not (model.has_steps and model.has_all_ranks):
+        return
+    cells = Groups.of(segments.step_index, segments.rank_index)
+    role, cells_s = segments.role[cells.firsts], cells.sum(model.work_s)
+    work_s, sizes = Groups.of(role).max(over(role, cells_s, MEDIAN)), np.bincount(peers.role)
+    even_s = np.average(work_s, weights=sizes)
+    heavy = work_s > (even_s + work_s.max()) / 2
+    if not heavy.any() or heavy.all():
+        return
+    others_s = np.average(work_s[~heavy], weights=sizes[~heavy])
+    heavy_s = np.average(work_s[heavy], weights=sizes[heavy])
+    named, by_step_s = heavy[peers.role], cells_s.reshape(-1, len(peers.role))
+    lead_s = by_step_s[:, named].mean(axis=1) - by_step_s[:, ~named].mean(axis=1)
+    by_chance_s = Noise(lead_s).chance_level(len(lead_s), len(sizes)) if len(lead_s) > 1 else 0
+    if heavy_s - others_s < max(by_chance_s, TICK_S):
+        return
+    scale = np.divide(even_s, work_s, out=np.ones(len(work_s)), where=work_s > 0)
+    change, launch = model.fix_work(model.work_s * (scale[segments.role] - 1))
+    stages, last_stage = np.unique(peers.stage[named]), int(peers.stage.max())
+    is_pipeline = peers.stage.min() == 0 < last_stage
+    whole_stages = is_pipeline and (np.isin(peers.stage, stages) == named).all()
+    theirs = named[segments.rank_index]
+    yield HeavyStage(
+        change=change,
+        step_indices=model.every_step,
+        launch=launch,
+        rank_indices=np.flatnonzero(named),
+        excess_s=np.broadcast_to((work_s - others_s)[peers.role] * named, model.excess_s.shape),
+        contrast=SlowVsBaseline(theirs, ~theirs, by_step=True),
+        ratio=heavy_s / others_s if others_s else np.inf,
+        stages=tuple(stages.tolist()) if whole_stages else (),
+        last_stage=last_stage,
+    )
