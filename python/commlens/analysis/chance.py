@@ -13,6 +13,9 @@ import numpy as np
 from commlens.analysis.arrays import Flags, Floats, in_runs
 
 FALSE_ALARMS = 0.002  # per job, so that a user who reads a report each day sees under one a year
+# A profile has too few steps ever to reach those odds. Below this many they grow with the square
+# of the shortfall, to one in 45 at three steps.
+_SHORT_RUN = 10
 LEAST_STEPS = 3  # the fewest in which something can hold in two of three
 # A busy scheduler takes about this long from a process, and can do so in several steps in a row.
 TIME_SLICE_S = 0.01
@@ -32,6 +35,7 @@ class Noise:
         moves, second = (np.abs(values[lag:] - values[:-lag]) for lag in (1, 2))
         has_rhythm = len(values) > LEAST_STEPS and np.median(second) < np.median(moves) / 2
         self._moves = np.sort(second if has_rhythm else moves, axis=None)
+        self._false_alarms = FALSE_ALARMS * max(_SHORT_RUN / len(values), 1) ** 2
         # Few values may well show too little noise. This is the first term of Student's t for
         # three sigmas, given that a quantile uses the values 0.4 times as well as a variance.
         independent = len(moves) * max(moves[0].size - 1, 1)
@@ -44,7 +48,7 @@ class Noise:
         surprise = needed * np.log(needed / _ODDS)
         if needed < 1:
             surprise += (1 - needed) * np.log((1 - needed) / (1 - _ODDS))
-        odds = _ODDS[steps * surprise >= np.log(tries / FALSE_ALARMS)].max(initial=_ODDS[0])
+        odds = _ODDS[steps * surprise >= np.log(tries / self._false_alarms)].max(initial=_ODDS[0])
         return self._margin * float(self._moves[int((1 - 2 * odds) * len(self._moves))])
 
     def odds_of(self, level: float) -> float:

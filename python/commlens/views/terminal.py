@@ -58,9 +58,6 @@ def summary_lines(report: Report) -> Iterator[str]:
     yield from _step_lines(report.steps)
     if report.hidden_share is not None:
         yield f"{report.hidden_share:.0%} of the GPU's communication is hidden behind compute."
-        if (steps := report.steps) and steps.mean_s and steps.exposed_s is not None:
-            share = share_text(steps.exposed_s / steps.mean_s)
-            yield f"The rest is exposed: {time_text(steps.exposed_s)} a step, or {share} of it."
     yield from _clock_lines(report)
 
 
@@ -118,10 +115,13 @@ def _step_lines(steps: Steps | None) -> Iterator[str]:
     known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
     yield f"Per rank and step: {known}."
     overlapped = f"{time_text(steps.overlapped_s)} of" if (steps.overlapped_s or 0) > 1e-6 else "no"
-    yield (
-        f"Exposed communication is {'about ' * steps.estimated}{time_text(steps.blocked_s)}, and "
-        f"{overlapped} communication overlaps compute."
+    exposed = "about " * steps.estimated + time_text(steps.exposed_s)
+    share = (
+        f", or {share_text((steps.exposed_s or 0) / steps.mean_s)} of the step"
+        if steps.mean_s
+        else ""
     )
+    yield f"Exposed communication is {exposed}{share}, and {overlapped} communication overlaps compute."
 
 
 def _clock_lines(report: Report) -> Iterator[str]:
