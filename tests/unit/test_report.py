@@ -97,8 +97,7 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         "(median 100 ms, after 1 of warm-up).",
         "Per rank and step: 10 ms waiting for other ranks, 10 ms in transfer, "
         "80 ms of compute alone.",
-        "Exposed communication is 20 ms, or 20% of the step, "
-        "and no communication overlaps compute.",
+        "Exposed communication is 20 ms, or 20% of the step; no communication overlaps compute.",
         "",
         "op          group        dtype       size  count  duration   wait  queue  transfer"
         "     busbw",

@@ -121,7 +121,7 @@ def _step_lines(steps: Steps | None) -> Iterator[str]:
         if steps.mean_s
         else ""
     )
-    yield f"Exposed communication is {exposed}{share}, and {overlapped} communication overlaps compute."
+    yield f"Exposed communication is {exposed}{share}; {overlapped} communication overlaps compute."
 
 
 def _clock_lines(report: Report) -> Iterator[str]:
