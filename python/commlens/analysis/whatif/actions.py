@@ -59,7 +59,7 @@ def actions_of(timeline: Timeline) -> Actions:
     others = np.concatenate([later, lasts])
     at = np.concatenate([to_s[later], np.fmin(marked, following[lasts])])
     order = _merged(process, following, others, at)
-    since = np.concatenate([begin, from_s[later], marked])[order]
+    since = np.concatenate([np.where(at_once, from_s, begin), from_s[later], marked])[order]
     until = np.concatenate([np.where(at_once, to_s, begin), to_s[later], marked])[order]
     launches, rows = order < len(process), np.append(np.arange(len(process)), others)[order]
     waits = np.concatenate([at_once, np.ones(len(later), np.bool_), np.zeros(len(lasts), np.bool_)])

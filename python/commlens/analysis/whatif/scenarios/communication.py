@@ -30,11 +30,11 @@ class ExposedCommunication(Scenario):
     is_upper_bound = True  # the record doesn't show whether the work that follows needs the result
 
     exposed_s: float = 0  # per rank and step
-    can_overlap: bool = False  # enough compute follows them
+    overlap: float = 0  # the share of that which the fix hides behind compute; 0 if it shortens it
     are_buckets: bool = False  # DDP's, which it already launches as early as it can
 
     def healthy_gain_s(self, gain_s: float, step_s: float) -> float:
-        return max(EXPOSED * step_s, MIN_GAIN_S)
+        return max(EXPOSED * step_s, MIN_GAIN_S) * (self.overlap or 1)
 
     def describe(self, words: Wording) -> str:
         size = f" of {size_text(words.size_bytes)}" if words.size_bytes else ""
@@ -46,7 +46,7 @@ class ExposedCommunication(Scenario):
             advice = (
                 "Accumulate more batches under no_sync(), or compress gradients with a comm hook."
             )
-        elif self.can_overlap:
+        elif self.overlap:
             advice = _OVERLAP
         elsewhere = " One slow host would look the same: `commlens bench --pairs` finds it."
         return advice + elsewhere * words.job_has_hosts
@@ -160,21 +160,25 @@ class _Search:
         following = np.append(launches, len(graph) - 1)[launches.searchsorted(waits, "right")]
         is_own = graph.process_index[following] == graph.process_index[waits]
         hidden_s = np.minimum(exposed_s, (worked_s[following] - worked_s[waits]) * is_own)
+        # DDP's buckets and ops on side streams are already launched as early as they can be.
+        hidden_s *= ~(graph.bucket & self._calls.waits_seen[graph.call])[launch]
+        hidden_s *= ~self._calls.on_side_stream[graph.call[launch]]
 
-        kinds = Groups.of(self._calls.transfer_key[graph.call[launch]])
+        transfer_key = self._calls.transfer_key[graph.call]
+        kinds = Groups.of(transfer_key[launch])
         totals_s = kinds.sum(exposed_s) / self._rank_steps.count
         for kind in np.flatnonzero(totals_s >= least_gain_s(self._model.step_s)):
             own = kinds.ids == kind
-            # Where compute could hide under a third, only a faster transfer can help.
-            can_overlap = bool(3 * hidden_s[own].sum() >= exposed_s[own].sum())
-            saved_s = Groups(launch[own], len(graph)).sum(
-                (hidden_s if can_overlap else exposed_s)[own]
-            )
             ops = np.isin(np.arange(len(graph)), launch[own])
+            saved_s = Groups(launch[own], len(graph)).sum(hidden_s[own])
+            # Where compute could hide under a third, only a faster transfer can help.
+            if (overlap := hidden_s[own].sum() / exposed_s[own].sum()) < 1 / 3:
+                alike = transfer_key == transfer_key[launch[own][0]]
+                overlap, saved_s = 0, graph.transfer_s * (alike & ~self._fixed)
             yield ExposedCommunication(
                 **self._fix(ops, Change(transfer_s=-saved_s)),
                 exposed_s=totals_s[kind],
-                can_overlap=can_overlap,
+                overlap=overlap,
                 are_buckets=bool(graph.bucket[launch[own]].all()),
             )
 
