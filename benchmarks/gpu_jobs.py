@@ -30,7 +30,6 @@ from support import drawn_gpu_jobs as drawn
 from support.drawn_gpu_jobs import GpuJob, Verdict
 from targets import require
 
-MIN_GAIN = 0.04
 MAX_ERROR = 0.05  # of the predicted step
 
 
@@ -63,7 +62,9 @@ def record(job: GpuJob, directory: Path) -> None:
 
 
 def score(directory: Path) -> Score:
-    import commlens  # not at the top, since each rank imports this file before it has its settings
+    # Not at the top, since each rank imports this file before it has its settings.
+    import commlens
+    from commlens.analysis.whatif.significance import MIN_GAIN
 
     truth = json.loads((directory / "truth.json").read_text())
     job, run = GpuJob(**truth["job"]), commlens.load(directory / "job")
@@ -125,7 +126,7 @@ def summarise(scores: list[Score]) -> None:
     errors = [each.error for each in scores if each.error is not None]
     blamed = [run for each in scores for run in each.blamed]
     print(f"right in {right} of {len(scores)}")
-    print(f"{sum(each.is_under_floor for each in scores)} faults gain under {MIN_GAIN:.0%}")
+    print(f"{sum(each.is_under_floor for each in scores)} faults gain less than the floor")
     print(f"{sum(blamed)} of {len(blamed)} healthy runs are blamed, twins included")
     if errors:
         print(

@@ -23,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 import commlens
+from commlens.analysis.whatif.significance import EXPOSED, MIN_GAIN
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.drawn_jobs import Fault, draw_job_of_any_severity
@@ -30,7 +31,6 @@ from support.native import Writers
 from support.simulator import simulate, write
 from targets import require
 
-MIN_GAIN, EXPOSED = 0.04, 0.1
 SIZES = sorted({0.01, 0.02, MIN_GAIN, 0.06, 0.1, MIN_GAIN + EXPOSED, 0.25})  # where columns begin
 
 
