@@ -66,11 +66,11 @@ def test_the_text_the_json_the_exit_status_and_the_reports_warning(start, tmp_pa
 
     lines = cli.commlens_cli("check", tmp_path, status=1).stdout.splitlines()
     assert lines[0].startswith(
-        "missing: Rank 1 exited without coming to all_reduce #2 on default at test_check.py:"
+        "missing: Rank 1 exited without reaching all_reduce #2 on default at test_check.py:"
     )
-    assert lines[1] == f"  at fault:    rank 1, pid {job.processes[1].pid} on {os.uname().nodename}"
-    assert lines[2].startswith("  did last:    rank 1 finished barrier #1 on default at")
-    assert lines[3].startswith("  waiting:     ranks 0, 2 for ")
+    assert lines[1] == f"  At fault:    rank 1, pid {job.processes[1].pid} on {os.uname().nodename}"
+    assert lines[2].startswith("  Last op:     rank 1 finished barrier #1 on default at")
+    assert lines[3].startswith("  Waiting:     ranks 0, 2 for ")
     result = json.loads(cli.commlens_cli("check", tmp_path, "--json", status=1).stdout)
     assert result == commlens.load(tmp_path).check().to_dict()
     [finding] = result["findings"]

@@ -18,6 +18,7 @@ from commlens.views.terminal import report_text
 from support import hangs
 from support.cli import source_of
 from support.hangs import HANGS, average, checks_of, verdict_of
+from support.hung_jobs import FOR_EVER_S, STUCK_S, assert_steps_are_the_reports, started
 
 
 @pytest.mark.parametrize("name", HANGS)
@@ -29,6 +30,7 @@ def test_the_verdict_is_the_same_live_and_after_a_kill(hook_built, tmp_path, nam
         lines = [source_of(f"{hangs.__file__}:{n}") for n in re.findall(r"hangs.py:(\d+)", text)]
         assert hang.line is None or any(line.endswith(f"# {hang.line}") for line in lines), text
         assert hang.said in text
+    assert_steps_are_the_reports(check, tmp_path)
     report = report_text(commlens.load(tmp_path).report())
     assert report.startswith(text.partition("\n")[0]) and "no straggler" not in report
 
@@ -49,6 +51,40 @@ def test_a_ddp_model_that_is_bypassed_gets_a_warning(record, reduces):
     run = commlens.load(record(job))
     for warnings in (run.check().warnings, run.report().warnings):
         assert any("no gradient was reduced" in each for each in warnings) == (reduces == "nothing")
+
+
+@pytest.mark.parametrize("in_loader", [False, True])
+def test_a_rank_that_may_wait_in_unseen_communication_is_not_blamed(
+    hook_built, tmp_path, in_loader
+):
+    class Samples(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield time.sleep(FOR_EVER_S)
+
+    def program(rank):
+        if rank > 0:
+            bare = dist.ProcessGroupGloo(dist.FileStore(str(tmp_path / ".store"), 2), rank - 1, 2)
+            bare.barrier().wait()
+            if rank == 1:
+                list(torch.utils.data.DataLoader(Samples())) if in_loader else time.sleep(
+                    FOR_EVER_S
+                )
+            bare.barrier().wait()
+        dist.all_reduce(torch.ones(1))
+
+    blamed, excused = ((1,), (2,)) if in_loader else ((), (1, 2))
+    with started(tmp_path, program) as job:
+        job.finding(lambda found: (found.ranks, found.may_wait_unseen) == (blamed, excused))
+        check = commlens.load(tmp_path).check(STUCK_S)
+        too_soon = check_text(commlens.load(tmp_path).check(FOR_EVER_S))
+    [finding] = check.findings
+    assert (finding.kind, finding.suspected, finding.waiting) == ("missing", True, (0,))
+    assert "can't see, through a bare backend" in finding.message
+    assert {rank for stack in finding.stacks for rank in stack.ranks} == {1, 2}
+    assert check.unseen == ("a bare backend",) and check.hosts_at_fault == []
+    assert (
+        too_soon.startswith("A hang or a desync can't be ruled out") and "bare backend" in too_soon
+    )
 
 
 def test_ranks_may_come_to_one_op_in_ways_of_their_own(record):

@@ -173,7 +173,7 @@ def test_a_rank_stuck_after_its_last_op(start, tmp_path):
     assert (finding.kind, finding.suspected, finding.ranks) == ("stuck", True, (1,))
     for command in (["check"], ["top", "--once"]):
         text = cli.commlens_cli(*command, tmp_path, "--stuck-after", STUCK_S, status=None).stdout
-        assert "is now:      rank 1, MainThread, for " in text and " on_a_lock\n" in text
+        assert "Stack:       rank 1, MainThread, for " in text and " on_a_lock\n" in text
     job.kill()
     [finding] = job.findings()
     assert (finding.kind, innermost_line(finding.stacks[0])[-9:]) == ("dead", "on a lock")

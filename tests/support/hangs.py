@@ -116,6 +116,27 @@ def average(value):
     dist.all_reduce(torch.tensor(value))
 
 
+def one_more_metric(rank):
+    for step in range(8):
+        average(1.0)
+        if step == 5 and rank != 1:
+            average(2.0)  # one more
+        dist.barrier()
+
+
+def lone_evaluation(rank):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        for _ in range(4):
+            model(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+        if rank == 1:
+            with torch.no_grad():
+                model(torch.ones(4, 8))  # evaluates
+        dist.barrier()
+
+
 def metrics_from_other_lines(rank):
     for _ in range(3):
         if rank == 1:
@@ -187,7 +208,7 @@ class Hang(NamedTuple):
 
 ALL = 0, 1, 2
 HANGS = {
-    "unused expert": Hang(experts({1}), "mismatch", "count", (1,), "the norm", "in step 5"),
+    "unused expert": Hang(experts({1}), "mismatch", "count", (1,), "the norm", "iteration 5"),
     "unused on most": Hang(experts({1, 2}), "mismatch", "count", (1, 2), "the norm", "Unused para"),
     "unused by hand": Hang(gradients_by_hand, "mismatch", "count", (1, 2), "a gradient", "of 80 B"),
     "skipped batch": Hang(
@@ -209,6 +230,8 @@ HANGS = {
     "longer from the start": Hang(
         epochs(lambda rank, _: 6 + (rank == 2)), "mismatch", "count", ALL, "a batch"
     ),
+    "one more on most": Hang(one_more_metric, "mismatch", "op", (0, 2), "one more", "called from"),
+    "lone forward": Hang(lone_evaluation, "mismatch", "op", (1,), "evaluates", "model's .module"),
     "generation": Hang(generation, "mismatch", "count", ALL, "a token", "Generation of unequal"),
     "checkpoint on rank 0": Hang(
         checkpoint_on_rank_0, "deadlock", None, (0,), None, "`if rank == 0`", 4

@@ -43,6 +43,23 @@ class Job:
             process.join()
 
 
+def assert_steps_are_the_reports(check, directory):
+    """Each op that a finding gives a step for is in that step in the report's own table."""
+    from commlens.analysis.event_table import event_table, in_one_window
+    from commlens.readers.sources import read_tables
+
+    places = [
+        p for f in check.findings for p in (*f.sides, *f.waits, *f.last) if p.step is not None
+    ]
+    if places:
+        analysis = in_one_window(read_tables([directory], None))
+        events = event_table(analysis, analysis.timeline())
+    for place in places:
+        same = events.filter(rank=place.ranks[0], op=place.op, group=place.group, seq=place.seq)
+        assert place.step in same["step"].to_list(), place
+    return len(places)
+
+
 @contextlib.contextmanager
 def started(directory, program, size=3, warm_up=True, join=True, **env):
     """Yields once every rank has begun `program`. On busy cores a rank can take longer than

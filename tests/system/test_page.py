@@ -180,7 +180,7 @@ def test_a_real_hung_job(open_page, hook_built, tmp_path):
         for process in processes:
             process.kill()
     page = open_page(tmp_path / "records")
-    assert "Rank 2 never came to all_reduce" in page.inner_text("h1")
+    assert "Rank 2 never reached all_reduce" in page.inner_text("h1")
     assert "no straggler" not in page.inner_text("body")
     assert "decode" in page.inner_text(".finding pre")
     boxes = sorted(" ".join(box.split()) for box in page.locator(".waits li").all_inner_texts())

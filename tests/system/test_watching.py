@@ -71,14 +71,14 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
         top.expect(r"0 +in +all_reduce +default +train.py:11 +[\d.]+ ms +\d+ +[\d.]+ .B/s +\d+%")
 
         (tmp_path / "hang").touch()
-        top.expect("suspected missing: Rank 1 is alive, but has not come to all_reduce")
-        wait_until(lambda: "waiting:     ranks 0, 2 for" in log.read_text())
+        top.expect("suspected missing: Rank 1 is alive, but has not reached all_reduce")
+        wait_until(lambda: "Waiting:     ranks 0, 2 for" in log.read_text())
         (tmp_path / "hang").unlink()
         top.expect(r"running\. Step time is .*\s+(Straggler: rank 1|No straggler)")
         assert "3 ranks: 3 running." in cli.commlens_cli("top", out).stdout
 
         (tmp_path / "hang").touch()
-        wait_until(lambda: log.read_text().count("waiting:     ranks 0, 2 for") == 2)
+        wait_until(lambda: log.read_text().count("Waiting:     ranks 0, 2 for") == 2)
         (tmp_path / "hang").unlink()
 
         (tmp_path / "die").touch()
@@ -91,7 +91,7 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
             process.wait(60)
     stuck, failed = log.read_text().split("commlens: the command failed.")
     assert stuck.count("commlens: the job looks stuck, and is left running.") == 2
-    assert "dead: Rank 1 was killed" in failed and "ended after: ranks 0, 2, not at fault" in failed
+    assert "dead: Rank 1 was killed" in failed and "Ended after: ranks 0, 2, not at fault" in failed
 
 
 def test_one_screen_of_top_needs_a_directory(tmp_path):

@@ -53,12 +53,16 @@ def test_the_silent_rank_is_named_in_every_wording(tmp_path, version, prefix):
 
 
 @pytest.mark.parametrize(
-    ("odd", "field"),
-    [({"op": "BROADCAST"}, "op"), ({"elements": 7}, "shape"), ({"seq": 811}, "count")],
+    ("odd", "kind", "field"),
+    [
+        ({"op": "BROADCAST"}, "mismatch", "op"),
+        ({"elements": 7}, "mismatch", "shape"),
+        ({"seq": 811}, "stalled", None),  # in an op that the others have finished
+    ],
 )
-def test_the_rank_that_differs_is_named(tmp_path, odd, field):
+def test_the_rank_that_differs_is_named(tmp_path, odd, kind, field):
     result = check(tmp_path, lines_of([0, 2, 3]) + lines_of([1], **odd))
-    assert blamed(result) == [("mismatch", field, (1,), (0, 2, 3))]
+    assert blamed(result) == [(kind, field, (1,), (0, 2, 3))]
 
 
 def test_a_rank_that_says_how_far_it_came(tmp_path):

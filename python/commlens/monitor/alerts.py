@@ -1,4 +1,4 @@
-"""Tells what is new in a look at a job from what has been said before."""
+"""Tells what is new in a snapshot of a job from what has been said before."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from commlens.analysis.steps.pace import SlowerFrom
 from commlens.analysis.whatif.findings import Slowdown
 
 _FORGOTTEN_AFTER = 10  # verdicts in a row without it, so that one near its floor isn't said anew
-_MOST_REMEMBERED = 10_000
+_MOST_REMEMBERED = 10_000  # findings, so that a watch of months stays small
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ Item = Finding | Slowdown | SlowerStep
 
 
 class AlertDeduplicator:
+    """Lets each finding and slowdown through once, however many snapshots show it."""
+
     def __init__(self) -> None:
         self._findings: dict[object, None] = {}
         self._slowdowns: dict[object, int] = {}  # how many verdicts have lacked each since

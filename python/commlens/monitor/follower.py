@@ -20,6 +20,7 @@ from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
+# The fields of a header that change while its process runs.
 _MOVING = (
     "cells",
     "events",
@@ -36,7 +37,7 @@ _JITTER_S = 0.3  # by which a live record's next change may be late
 
 
 class Follower:
-    """Of the newest attempt. Arrays and lists are by process."""
+    """Follows the newest attempt in a directory. Its arrays and lists are by process."""
 
     def __init__(self, directory: Path, run_id: str | None = None) -> None:
         """With a `run_id`, it follows only a job in which that `commlens run` has a process."""
@@ -47,7 +48,7 @@ class Follower:
         self.may_be_mixed = False  # with another job's records
         self._warnings: list[str] = []
         self.files: list[RecordFile] = []  # each as it was when it was last opened in full
-        self.lives: list[ProcessState] = []
+        self.process_states: list[ProcessState] = []
         self.attempt = 0  # how many have been followed
         self._headers = np.zeros(0, layout.HEADER)
         self._launched_s = self._beat_s = np.zeros(0)  # when each was last seen to
@@ -74,21 +75,21 @@ class Follower:
         beats = (headers["heartbeat_ns"] != before["heartbeat_ns"]) & (before["version"] > 0)
         self._beat_s[beats] = now_s
         switched = headers[_SWITCHED] != before[_SWITCHED]
-        alive = np.array([life is ProcessState.RUNNING for life in self.lives])
+        alive = np.array([state is ProcessState.RUNNING for state in self.process_states])
         quiet = now_s - self._beat_s > self.period_s + _JITTER_S
         doubtful = np.flatnonzero(
             switched | np.where(alive, quiet, beats | self._is_stopped())
         ).tolist()
         for process_index in doubtful:
             self.files[process_index] = file = reopened(self.files[process_index])
-            self.lives[process_index] = self._watcher.judge(file) or ProcessState.RUNNING
+            self.process_states[process_index] = self._watcher.judge(file) or ProcessState.RUNNING
         if patient:
             known = self._watcher.observe(self.files)
-            self.lives = [known[file.header.id] for file in self.files]
+            self.process_states = [known[file.header.id] for file in self.files]
 
     @property
     def states(self) -> dict[ProcessState, int]:
-        counts = Counter(self.lives)
+        counts = Counter(self.process_states)
         counts[ProcessState.NO_RECORD] = max(self.world_size - len(self.files), 0)
         return +counts
 
@@ -102,23 +103,26 @@ class Follower:
 
     @property
     def goes_on(self) -> bool:
-        return ProcessState.RUNNING in self.lives or ProcessState.STOPPED in self.lives
+        return (
+            ProcessState.RUNNING in self.process_states
+            or ProcessState.STOPPED in self.process_states
+        )
 
     @property
     def may_restart(self) -> bool:
         """A rank has crashed, and its launcher isn't known to be gone."""
         return any(
-            (life is ProcessState.KILLED or file.header.exit_code)
+            (state is ProcessState.KILLED or file.header.exit_code)
             and (not is_local(file.header) or os.path.exists(f"/proc/{file.header.parent_pid}"))
-            for file, life in zip(self.files, self.lives, strict=True)
+            for file, state in zip(self.files, self.process_states, strict=True)
         )
 
     @property
     def still_s(self) -> float:
         """The longest that a rank which hasn't ended has been seen to launch no op."""
         alive = [
-            life in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.SAVED)
-            for life in self.lives
+            state in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.SAVED)
+            for state in self.process_states
         ]
         now_s = time.monotonic()
         return float(now_s - self._launched_s[alive].min(initial=now_s))
@@ -144,7 +148,7 @@ class Follower:
             process_index
             for process_index, file in enumerate(self.files)
             if file.header.rank in wanted
-            and self.lives[process_index] in (ProcessState.RUNNING, ProcessState.STOPPED)
+            and self.process_states[process_index] in (ProcessState.RUNNING, ProcessState.STOPPED)
         ]
 
     def read(self, newest: Newest, process_indices: slice = slice(None)) -> Tables:
@@ -157,16 +161,19 @@ class Follower:
         ):
             header = msgspec.structs.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
             attempt.files[header.rank] = dataclasses.replace(file, header=header)
-        lives = {file.header.id: life for file, life in zip(self.files, self.lives, strict=True)}
-        lives |= {
+        states = {
+            file.header.id: state
+            for file, state in zip(self.files, self.process_states, strict=True)
+        }
+        states |= {
             each.header.id: self._watcher.judge(each) or ProcessState.RUNNING
             for each in attempt.twins
         }
-        return read_attempt(attempt, lives, newest, list(self._warnings))
+        return read_attempt(attempt, states, newest, list(self._warnings))
 
     def _is_stopped(self) -> list[bool]:
         """Such a process can be killed without a change in its header."""
-        return [life is ProcessState.STOPPED for life in self.lives]
+        return [state is ProcessState.STOPPED for state in self.process_states]
 
     def _list(self) -> set[str]:
         try:
@@ -193,7 +200,7 @@ class Follower:
         if {each.header.id for each in files}.isdisjoint(each.header.id for each in self.files):
             self.attempt += 1
             self._watcher = Watcher()
-        self.files, self.lives = files, [ProcessState.RUNNING] * len(files)
+        self.files, self.process_states = files, [ProcessState.RUNNING] * len(files)
         self.period_s = max(each.header.keep_period_ns for each in files) / 1e9
         self._headers = np.zeros(len(files), layout.HEADER)
         self._launched_s = np.full(len(files), time.monotonic())

@@ -1,6 +1,6 @@
 """Follows a live job for `top`, `watch` and `run`, within a share of one core.
 
-Each look reads the records' headers. The rest is read when it is needed and can be afforded: the
+Each snapshot reads the records' headers. The rest is read when it is needed and can be afforded: the
 last steps of a job that moves, and whole records once a rank stands still or has ended.
 """
 
@@ -26,13 +26,17 @@ from commlens.readers.records.file import Newest
 from commlens.readers.records.reader import share_of
 from commlens.tables.process import ProcessState
 
-SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would mend
+SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would fix
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory
-_RECENT_EVENTS, _LEAST_EVENTS, _LEAST_STEPS = 60_000, 200, 5
+_RECENT_EVENTS = 60_000  # of all ranks, which are analysed in well under a second
+_LEAST_EVENTS = 200  # of each rank, from which its steps can be inferred
+_LEAST_STEPS = 5  # that are read whatever it costs: enough to judge, and two that are cut
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What is known of a live job at one moment."""
+
     attempt: int  # counts those that were followed
     world_size: int
     states: dict[ProcessState, int]
@@ -80,6 +84,8 @@ class _Chore:
 
 
 class Monitor:
+    """Takes snapshots of the job in a directory, within a `share` of one core."""
+
     def __init__(
         self,
         directory: Path,
@@ -97,7 +103,7 @@ class Monitor:
         self._has_warned = False
 
     def pause_s(self, interval_s: float) -> float:
-        """Until the next look."""
+        """How long to wait before the next snapshot."""
         return max(interval_s, self._refreshing.due_s - time.monotonic())
 
     def look(self, *, thorough: bool = False, suspended: bool = False) -> Snapshot:
@@ -149,7 +155,9 @@ class Monitor:
             findings = attempt.check.findings if attempt and attempt.check else ()
             return any(
                 min(each.waited_s or 0, follower.idle_s(each.held_up)) >= self._stuck_after_s
-                and not follower.has_launched(each.ranks, self._stuck_after_s)
+                and not follower.has_launched(
+                    each.ranks + each.may_wait_unseen, self._stuck_after_s
+                )
                 for each in findings
             )
 
@@ -180,9 +188,8 @@ class _Attempt:
         self._diagnosis: Check | None = None
         self._checking, self._pacing = _Chore(share / 2), _Chore(share / 6)
         self._analysing = _Chore(share / 2)
-        self._checked: tuple[list[ProcessState], bool] | None = (
-            None  # the lives, and whether it was stuck
-        )
+        # At the last diagnosis: the processes' states, and whether the job was stuck.
+        self._checked: tuple[list[ProcessState], bool] | None = None
         self._analysed: object = None
         self._explained: SlowerFrom | None = None
         self._history = History()
@@ -198,18 +205,18 @@ class _Attempt:
 
     def diagnose(self, *, forced: bool) -> None:
         follower, stuck_after_s = self._follower, self._stuck_after_s
-        still_s, lives = follower.still_s, list(follower.lives)
+        still_s, states = follower.still_s, list(follower.process_states)
         is_still = still_s >= max(min(SURE_AFTER_S, stuck_after_s), 1.25 * follower.period_s)
-        if not (forced or is_still or any(life is not ProcessState.RUNNING for life in lives)):
+        if not (forced or is_still or any(state is not ProcessState.RUNNING for state in states)):
             self._diagnosis = self._checked = None
             return
-        now = lives, still_s >= stuck_after_s + follower.period_s
+        now = states, still_s >= stuck_after_s + follower.period_s
         # Whatever it costs, a job that has just become stuck or has ended is looked at.
         urgent = forced or (now != self._checked and (now[1] or not follower.goes_on))
         settled = now == self._checked and not is_still and not self._has_waits
         if urgent or (self._checking.is_due and not settled):
             with self._checking.doing(least_pause_s=min(still_s, stuck_after_s) / 8):
-                tables = follower.read(share_of(_CHECKED_EVENTS, len(lives)))
+                tables = follower.read(share_of(_CHECKED_EVENTS, len(states)))
                 self._diagnosis, self._checked = self._check(Pipeline(tables)), now
 
     @property
@@ -231,7 +238,7 @@ class _Attempt:
 
     def analyse(self, *, forced: bool) -> Iterator[Item]:
         follower, pace = self._follower, self.pace
-        state = follower.events, list(follower.lives)
+        state = follower.events, list(follower.process_states)
         has_news = follower.goes_on or state != self._analysed
         is_due = forced or self.status is None or (has_news and self._analysing.is_due)
         # An analysis is filed under the newest step, so that must be known whatever it costs.

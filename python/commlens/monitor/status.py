@@ -15,12 +15,14 @@ from commlens.analysis.whatif.findings import Verdict
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
-RECENT_STEPS = 20
+RECENT_STEPS = 20  # enough for a verdict, and few enough to follow a change
 LEAST_JUDGED = 3  # steps, for anything to be announced of them
 
 
 @dataclass(frozen=True)
 class RankStatus:
+    """One rank's row in `commlens top`."""
+
     rank: int
     host: str | None
     state: ProcessState
@@ -46,6 +48,8 @@ class StepParts:
 
 @dataclass(frozen=True)
 class LiveStatus:
+    """The analysis of a live job's last steps."""
+
     world_size: int
     ranks: tuple[RankStatus, ...]
     step_s: float | None

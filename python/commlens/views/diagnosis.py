@@ -1,4 +1,4 @@
-"""A check's findings for the terminal: each in a sentence, then who waits and who did what last."""
+"""A check's findings for the terminal: each in a sentence, then its evidence, cause and fix."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,11 +9,13 @@ from commlens.tables.process import ProcessState, RankProcess
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import hosts_text, plural, ranks_text, time_text
 
+# How many of each are shown, so that a finding fits on a screen. The JSON has them all.
 _FINDINGS, _PLACES, _STACKS, _FRAMES = 5, 6, 3, 10
 _LEAST_IDLE_S = 0.1  # a last sign of life is only as exact as the heartbeat
 
 
 def check_text(check: Check, *, whole_stacks: bool = False) -> str:
+    """What `commlens check` prints."""
     parts = [finding_text(each, check.processes) for each in check.findings[:_FINDINGS]]
     if len(check.findings) > _FINDINGS:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
@@ -27,8 +29,11 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
         parts.append("\n".join(map(printable, _stack_lines(check.stacks, whole=whole_stacks))))
     elif whole_stacks:
         parts.append("There is no stack to show: the ranks have exited, or were not sampled.")
-    if check.warnings:
-        parts.append("\n".join(warning_lines(check.warnings)))
+    warnings = list(check.warnings)
+    if check.unseen and check.findings:
+        warnings.append(f"commlens can't see the communication through {', '.join(check.unseen)}")
+    if warnings:
+        parts.append("\n".join(warning_lines(warnings)))
     return "\n\n".join(filter(None, [*parts, check.advice]))
 
 
@@ -52,10 +57,16 @@ def _may_pass(finding: Finding) -> bool:
 
 def _all_clear(check: Check) -> str:
     states = ", ".join(f"{len(ranks):,} {state}" for state, ranks in check.states.items())
-    sentence = (
-        f"No hang, mismatch or dead rank in {plural(check.events, 'event')} of "
-        f"{plural(sum(map(len, check.states.values())), 'rank')} ({states})."
+    covered = (
+        f"{plural(check.events, 'event')} of "
+        f"{plural(sum(map(len, check.states.values())), 'rank')} ({states})"
     )
+    sentence = f"No hang, mismatch or dead rank in {covered}."
+    if check.unseen:
+        sentence = (
+            "A hang or a desync can't be ruled out: commlens can't see the communication through "
+            f"{', '.join(check.unseen)}. It found none in {covered}."
+        )
     if check.idle_s is not None:
         sentence += f" But no rank has launched an op for {time_text(check.idle_s)}."
     elif ProcessState.RUNNING.value in check.states:
@@ -66,25 +77,24 @@ def _all_clear(check: Check) -> str:
 def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     yield finding_line(finding)
     if finding.ranks:
-        yield f"  at fault:    {ranks_text(finding.ranks)}{_process_text(finding, processes)}"
-    if finding.step is not None or finding.region is not None:
-        during = {"step": finding.step, "region": finding.region}
-        yield f"  during:      {', '.join(f'{k} {v}' for k, v in during.items() if v is not None)}"
+        who = ranks_text(finding.ranks) + _process_text(finding, processes)
+        yield from _labelled("At fault:", [who])
+    if finding.step is not None:
+        yield from _labelled("Step:", [str(finding.step)])
+    if finding.region is not None:
+        yield from _labelled("Region:", [finding.region])
     # Where ranks are in the wrong op, the lines of those ops say more.
-    if finding.stacks and finding.kind not in ("mismatch", "deadlock"):
-        label = (
-            "is now:"
-            if finding.state in (ProcessState.RUNNING, ProcessState.STOPPED)
-            else "last seen:"
-        )
-        yield from _labelled(label, _stack_lines(finding.stacks, whole=False))
     if finding.kind not in ("mismatch", "deadlock"):
-        yield from _listed("did last:", [last_text(place) for place in finding.last])
-    yield from _listed("waiting:", [_wait_text(place) for place in finding.waits])
+        is_alive = finding.state in (ProcessState.RUNNING, ProcessState.STOPPED)
+        stacks = _stack_lines(finding.stacks or (), whole=False)
+        yield from _labelled("Stack:" if is_alive else "Last stack:", stacks)
+        yield from _listed("Last op:", [last_text(place) for place in finding.last])
+    yield from _listed("Waiting:", [_wait_text(place) for place in finding.waits])
     if finding.ended_after:
-        yield f"  ended after: {ranks_text(finding.ended_after)}, not at fault"
-    if finding.advice:
-        yield f"  usual cause: {finding.advice}"
+        yield from _labelled("Ended after:", [f"{ranks_text(finding.ended_after)}, not at fault"])
+    if finding.cause and finding.fix:
+        yield from _labelled("Cause:", [finding.cause])
+        yield from _labelled("Fix:", [finding.fix])
 
 
 def _listed(label: str, texts: list[str]) -> Iterator[str]:

@@ -1,1 +1,5 @@
-"""Why a job hung or went wrong. docs/reference/check.md gives the rules."""
+"""Finds why a job hangs or has died: the wait-for graph, desyncs, deaths and silent faults.
+
+`check.py` is the way in. `waits` and `graph` say who waits for whom, `mismatches` and `desyncs`
+where the ranks' calls differ, and `causes` which of that is a finding.
+"""

@@ -1,75 +1,129 @@
-"""The usual cause of a finding whose pattern is a known one, and its mend."""
+"""The usual cause of a finding whose pattern is a known one, and its fix."""
 
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.desyncs import Desync
+from commlens.analysis.hangs.findings import Advice
 from commlens.analysis.hangs.job import Job, Row
 from commlens.record.set_up import DESTROY
 from commlens.tables.process import ProcessState
 
-_ONLY_RANK_0 = "A call under `if rank == 0`. Every rank of the group must make it."
-_UNUSED = (
-    "Unused parameters: a rank that doesn't use one reduces no gradient for it. Reduce zeros "
-    "there, or give DDP find_unused_parameters=True."
+_ONLY_RANK_0 = Advice(
+    "A call under `if rank == 0` usually does this.", "Make the call on every rank of the group."
 )
-_UNEQUAL = (
-    "Loaders of unequal length, or a skipped batch. Give all ranks as many batches and have them "
-    "agree on a skip, or use DDP's join()."
+_ONLY_RANK_0_OR_SHORTER = Advice(
+    f"{_ONLY_RANK_0.cause} So does a shorter loader on that rank, or a batch that it skipped.",
+    "Make the call on every rank of the group, and give all ranks as many batches.",
 )
-_NO_BACKWARD = (
-    "A skipped backward pass, or unused parameters. Have all ranks agree on a skip, or give DDP "
-    "find_unused_parameters=True."
+_UNUSED = Advice(
+    "Unused parameters usually do this: a rank that doesn't use one reduces no gradient for it.",
+    "Reduce zeros for such parameters, or give DDP find_unused_parameters=True.",
 )
-_SKIPPED_MODULE = "A module that only some ranks run. Run it on all, or shard only its parent."
-_GENERATION = (
-    "Generation of unequal length. Keep every rank going until all have finished, as "
-    "synced_gpus=True does."
+_UNEQUAL = Advice(
+    "Data loaders of unequal length usually do this, and so does a skipped batch.",
+    "Give all ranks as many batches and have them agree on a skip, or use DDP's join().",
+)
+_NO_BACKWARD = Advice(
+    "A skipped backward pass usually does this, and so do unused parameters.",
+    "Have all ranks agree on a skip, or give DDP find_unused_parameters=True.",
+)
+_LONE_FORWARD = Advice(
+    "DDP broadcasts its buffers in a forward pass, which only some ranks ran here.",
+    "Run the forward pass on every rank, or call the model's .module on those that evaluate.",
+)
+_SKIPPED_MODULE = Advice(
+    "Only some ranks ran that FSDP module.", "Run it on all ranks, or shard only its parent."
+)
+_GENERATION = Advice(
+    "Generation of unequal length usually does this.",
+    "Keep every rank going until all have finished, as synced_gpus=True does.",
 )
 _OF_FIELD = {
-    "thread": "Two threads use one group. Give the second a group of its own, from new_group().",
-    "order": "An order that follows each rank's own data. Make the calls in a fixed order.",
+    "thread": Advice(
+        "Two threads use one process group.",
+        "Give the second thread a group of its own, from new_group().",
+    ),
+    "order": Advice(
+        "An order that follows each rank's own data usually does this.",
+        "Make the calls in a fixed order.",
+    ),
 }
-_CROSSED_SENDS = "Sends and recvs pair up by their order. Post them in the same order on both ends."
-_NETWORK = "A link, switch or NIC that is down. `commlens bench --pairs` tries each pair of hosts."
-_ELSEWHERE = (
-    "Their host has a directory of its own, or is down. Copy all hosts' records into one "
-    "directory, and run `commlens check` on that."
+_CROSSED_SENDS = Advice(
+    "Sends and recvs pair up by their order.", "Post them in the same order on both ends."
+)
+_NETWORK = Advice(
+    "A link, switch or NIC that is down usually does this.",
+    "Run `commlens bench --pairs`, which tries each pair of hosts, and replace what fails.",
+)
+_ELSEWHERE = Advice(
+    "Their host writes to a directory of its own, or is down.",
+    "Copy all hosts' records into one directory, and run `commlens check` on that.",
+)
+_STUCK_GPU = Advice(
+    "A kernel before that op has not finished. The host runs ahead of the GPU, so its stack may "
+    "show later code.",
+    "Look for Xid errors in that host's dmesg. If there are none, run with CUDA_LAUNCH_BLOCKING=1, "
+    "so that the stack ends at the kernel's launch.",
+)
+_STUCK_HOST = Advice(
+    "The rank is busy or blocked outside torch.distributed, at the top of its stack.",
+    "Find out why that call does not return. If it is meant to take this long, raise the process "
+    "group's timeout.",
 )
 
 
-def usual_cause(job: Job, cause: Cause) -> str | None:
+def advice_for(job: Job, cause: Cause) -> Advice | None:
+    """None if the pattern is not a known one."""
     if cause.between:
         return _NETWORK
-    if cause.kind == "missing" and job.state(cause.ranks[0]) is ProcessState.NO_RECORD:
-        return _ELSEWHERE
-    if cause.mismatch and cause.mismatch.field in _OF_FIELD:
-        return _OF_FIELD[cause.mismatch.field]
+    if not cause.ranks:
+        return None
+    if cause.kind == "missing":
+        return _of_absence(job, cause)
+    if cause.gpu_is_behind:
+        rank = cause.ranks[0]
+        return None if job.processes[rank].was_stopped or job.is_cut_short(rank) else _STUCK_GPU
+    if not (mismatch := cause.mismatch):
+        return _ONLY_RANK_0 if cause.kind == "deadlock" and cause.ranks == [0] else None
+    if mismatch.field in _OF_FIELD:
+        return _OF_FIELD[mismatch.field]
+    is_new = cause.desync.new_side is not None if cause.desync else mismatch.field == "op"
+    if is_new and mismatch.lone_forward == cause.ranks:
+        return _LONE_FORWARD
     if cause.desync:
         return _of_desync(job, cause.desync)
-    if cause.mismatch and cause.suspected:
+    if cause.suspected:
         return _CROSSED_SENDS
-    if cause.kind == "missing" and cause.row and _has_finished(job, cause.ranks[0]):
-        if cause.pending and list(cause.pending.inside) == [0] and not _is_of_a_pass(cause.row):
+    alone = ([(row.rank, row.op != "barrier") for row in side] for side in mismatch.sides.values())
+    return _ONLY_RANK_0 if mismatch.field == "op" and [(0, True)] in alone else None
+
+
+def _of_absence(job: Job, cause: Cause) -> Advice | None:
+    assert cause.row is not None and cause.pending is not None
+    rank, state = cause.ranks[0], job.state(cause.ranks[0])
+    if state is ProcessState.NO_RECORD:
+        return _ELSEWHERE
+    last = job.processes[rank].set_up.last
+    if state is ProcessState.EXITED or (last and last.op == DESTROY):
+        if cause.row.purpose == "ddp_buffers" and not _has_made_call(job, rank, cause.row):
+            return _LONE_FORWARD
+        if list(cause.pending.inside) == [0] and not _is_of_a_pass(cause.row):
             return _ONLY_RANK_0
         return _of_loop(job, cause.row)
-    only_rank_0 = cause.kind == "deadlock" and cause.ranks == [0]
-    if cause.mismatch and cause.mismatch.field == "op":
-        sides = cause.mismatch.sides.values()
-        only_rank_0 = any(
-            [(r.rank, r.op != "barrier") for r in side] == [(0, True)] for side in sides
-        )
-    return _ONLY_RANK_0 if only_rank_0 else None
+    is_elsewhere = rank in cause.pending.absent and not job.processes[rank].was_stopped
+    return _STUCK_HOST if is_elsewhere and job.processes[rank].is_sampled else None
 
 
-def _has_finished(job: Job, rank: int) -> bool:
-    last = job.processes[rank].set_up.last if rank in job.processes else None
-    return job.state(rank) is ProcessState.EXITED or bool(last and last.op == DESTROY)
+def _has_made_call(job: Job, rank: int, row: Row) -> bool:
+    """Whether a rank has ever run an op from the stack that this one has."""
+    keys = job.call_keys["key"]
+    return keys[job.events["call"][row.position]] in keys.filter(job.tables.calls["rank"] == rank)
 
 
 def _is_of_a_pass(row: Row) -> bool:
     return (row.purpose or "").startswith(("ddp_b", "fsdp_", "zero_"))
 
 
-def _of_loop(job: Job, row: Row) -> str | None:
+def _of_loop(job: Job, row: Row) -> Advice | None:
     """Takes the op that some ranks left out."""
     stack = job.stack_of(row)
     if stack and stack.has_function("generate"):
@@ -86,7 +140,7 @@ def _is_rank_0_alone(desync: Desync) -> bool:
     )
 
 
-def _of_desync(job: Job, desync: Desync) -> str | None:
+def _of_desync(job: Job, desync: Desync) -> Advice | None:
     row = desync.long[0]
     if desync.ran_forward and row.purpose == "ddp_bucket" and not _is_rank_0_alone(desync):
         return _NO_BACKWARD
@@ -97,5 +151,5 @@ def _of_desync(job: Job, desync: Desync) -> str | None:
     known = _of_loop(job, row)
     if _is_rank_0_alone(desync) and known != _GENERATION:
         shorter = known == _UNEQUAL and not desync.ran_forward and desync.short[0].rank == 0
-        return _ONLY_RANK_0 + " Or that rank's loader is shorter, or it skipped a batch." * shorter
+        return _ONLY_RANK_0_OR_SHORTER if shorter else _ONLY_RANK_0
     return known or (_UNEQUAL if desync.counts[0] > 1 else None)

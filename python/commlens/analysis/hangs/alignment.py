@@ -7,11 +7,13 @@ import numpy as np
 from commlens.analysis.arrays import Integers
 
 _MOST_SHIFTED = 64  # ops; whole steps that are left out show in a count instead
-_MOST_SWAPPED = 64
+_MOST_SWAPPED = 64  # ops; calls that are further apart are hardly in one step
 _ROUNDS = 5  # of a loop, that tell how long it usually is
 
 
 class Shift(NamedTuple):
+    """A gap in one sequence, after which the two agree again."""
+
     at: int  # the first place where the two differ
     left_out: int  # by the first sequence; below 0, by the second
 
@@ -64,6 +66,7 @@ def swapped_length(ours: Integers, theirs: Integers, at: int) -> int:
 
 
 def count_rounds(history: Integers, looped: int, following: int) -> Count:
+    """Counts the calls `looped` in each round of a loop, which the call `following` ends."""
     totals = np.cumsum(history == looped)
     counts = np.diff(totals[history == following], prepend=0)
     now = int(totals[-1:].sum() - counts.sum())

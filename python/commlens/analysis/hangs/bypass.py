@@ -6,12 +6,15 @@ import polars as pl
 
 from commlens.tables.job import Tables
 
-_LEAST_STEPS = 3
-_SCALAR_BYTES = 8
-_LEAST_SHARE = 0.1  # of the parameters, that a job reduces which does so by hand
+_LEAST_STEPS = 3  # a record that was read in its first steps may just not have a reduction yet
+_SCALAR_BYTES = 8  # an op of this size reduces a loss, and not a gradient
+# A job that reduces its gradients by hand moves at least this share of its parameters, even if it
+# compresses them or has frozen most of the model.
+_LEAST_SHARE = 0.1
 
 
 def about_ddp(tables: Tables) -> Iterator[str]:
+    """Yields a warning if DDP was set up and the optimizer steps, but nothing is reduced."""
     set_up = tables.calls.filter(purpose="ddp_setup", op="broadcast").filter(
         pl.col("group_size") > 1
     )

@@ -1,8 +1,9 @@
 """Follows the waits to their causes, and says which of those are findings."""
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,14 +17,17 @@ from commlens.analysis.hangs.graph import Graph, Node, PendingOp
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.order_mismatches import OrderMismatch
-from commlens.analysis.hangs.waits import Wait
+from commlens.analysis.hangs.waits import Actor, Wait
+from commlens.analysis.timeline.open_waits import STREAM
 from commlens.tables.process import ProcessState
 
-_MAX_SLIP_SEARCHES = 32
+_MAX_DESYNC_SEARCHES = 32  # each aligns two ranks' histories, and only the first few are shown
 
 
 @dataclass
 class Cause:
+    """A finding in the making: what is wrong, and the part of the graph that it explains."""
+
     kind: str
     ranks: list[int]
     nodes: list[Node]  # whoever waits for these is held up by it
@@ -32,30 +36,35 @@ class Cause:
     suspected: bool = False
     mismatch: Mismatch | None = None
     desync: Desync | None = None
-    cycle: list[int] = field(default_factory=list)
+    cycle: list[Actor] = field(default_factory=list)
     link: Link | None = None
     order: Order = Order.CLEAR  # of deaths
     between: list[str] = field(default_factory=list)  # the hosts of a fault in the network
+    gpu_is_behind: bool = False  # the ranks' streams are stuck in work that comes before the op
+    may_wait_unseen: list[int] = field(default_factory=list)  # in place of being in `ranks`
 
 
 class Causes:
+    """Finds the ends and the cycles of the wait-for graph, and sets them beside the mismatches."""
+
     def __init__(
         self,
         job: Job,
-        waits: Mapping[int, Wait],
+        waits: Mapping[Actor, Wait],
         mismatches: list[Mismatch],
         reorderings: list[OrderMismatch],
     ) -> None:
-        self._job, self._waits, self._mismatches = job, waits, mismatches
-        self._crossings = reorderings
+        self._job, self.waits, self._mismatches = job, waits, mismatches
+        self._reorderings = reorderings
         self._searches = 0
+        self.rank_waits = {actor.rank: waits[actor] for actor in reversed(list(waits))}
         doomed = [
             row.rank
             for mismatch in mismatches
             if any(row.status != "ok" for row in mismatch.rows)
             for row in mismatch.rows
         ]
-        self.dead = find_own_deaths(job, waits, doomed)
+        self.dead = find_own_deaths(job, self.rank_waits, doomed)
         self.graph = Graph(job, waits, self.dead)
 
     def find(self) -> list[Cause]:
@@ -70,32 +79,51 @@ class Causes:
         }
         blamed = {rank for cause in causes if cause.nodes for rank in cause.ranks}
         causes += self._of_deaths()
-        causes += self._of_knots(explained)
+        causes += self._of_deadlocks(explained)
         causes += self._of_absences(moot, blamed)
         causes += self._of_stalls(explained)
         causes += self._of_failures(causes)
         # In a group whose ops are paired wrongly, crossed ones are to be expected.
         astray = {cause.row.sequence_key for cause in causes if cause.mismatch and cause.row}
         causes += [
-            _of_crossing(each)
-            for each in self._crossings
+            _of_reordering(each)
+            for each in self._reorderings
             if each.sides[0][0].sequence_key not in astray
         ]
         return _merged(causes)
 
-    def _is_long(self, nodes: list[Node]) -> bool:
-        return any(self._waits[rank].long for rank in self.graph.held_up_by(nodes))
+    def of_stuck_gpus(self) -> list[Cause]:
+        """Streams that have long been short of their next op, though no other rank waits in it."""
+        stuck = [
+            wait
+            for wait in self.waits.values()
+            if not wait.is_reached and wait.long and wait.actor.rank not in self.dead
+        ]
+        if not stuck:
+            return []
+        ranks = sorted(wait.actor.rank for wait in stuck)
+        row = min((wait.row for wait in stuck), key=self._launch_s)
+        nodes: list[Node] = [wait.actor for wait in stuck]
+        is_open = self._is_open(ranks, stuck)
+        return [Cause("stalled", ranks, nodes, row, suspected=is_open, gpu_is_behind=True)]
 
-    def _is_open(self, ranks: list[int], waiters: list[int]) -> bool:
+    @cached_property
+    def _has_long_wait(self) -> bool:
+        return any(wait.long for wait in self.waits.values())
+
+    def _is_long(self, nodes: Iterable[Node]) -> bool:
+        return self._has_long_wait and any(wait.long for wait in self.graph.held_up_by(nodes))
+
+    def _is_open(self, ranks: list[int], waits: list[Wait]) -> bool:
         """Whether it may still pass by itself."""
-        over = any(self._job.has_ended(rank) for rank in (*ranks, *waiters))
-        return not over and not any(self._waits[rank].failed for rank in waiters)
+        involved = [*ranks, *(wait.actor.rank for wait in waits)]
+        return not any(map(self._job.has_ended, involved)) and not any(w.failed for w in waits)
 
     def _of_mismatches(self) -> list[Cause]:
         """After a desync, or once threads have crossed, a group's later ops say nothing more."""
         crossed = {
             each.sides[0][0].sequence_key: each
-            for each in self._crossings
+            for each in self._reorderings
             if each.field == "thread"
         }
         causes, astray = [], set()
@@ -115,7 +143,7 @@ class Causes:
             if (reordering := crossed.get(row.sequence_key)) and (
                 reordering.sides[0][0].seq or 0
             ) <= (row.seq or 0):
-                cause = dataclasses.replace(_of_crossing(reordering), suspected=False)
+                cause = dataclasses.replace(_of_reordering(reordering), suspected=False)
             elif not row.is_message and mismatch.field != "splits" and len(mismatch.sides) > 1:
                 ours, *_, theirs = mismatch.sides.values()
                 ranks = [each.rank for each in ours]
@@ -139,7 +167,7 @@ class Causes:
         self, ours: list[int], theirs: list[Row], symptom: str | None, nodes: list[Node]
     ) -> Cause | None:
         self._searches += 1
-        if self._searches > _MAX_SLIP_SEARCHES or theirs[0].is_message:
+        if self._searches > _MAX_DESYNC_SEARCHES or theirs[0].is_message:
             return None
         desync = find_desync(self._job, ours, theirs, symptom)
         return _cause_of(desync, nodes) if desync else None
@@ -149,110 +177,119 @@ class Causes:
         alike = defaultdict(list)
         for rank in sorted(self.dead):
             alike[job.state(rank), job.processes[rank].exit_code].append(rank)
-        for (life, _), ranks in alike.items():
-            pending_ops = [each for rank in ranks for each in self.graph.blocks.get(rank, ())]
-            pending = self._longest(pending_ops)
+        for (state, _), ranks in alike.items():
+            actors = self.graph.actors_of(ranks)
+            pending_ops = [each for actor in actors for each in self.graph.blocks[actor]]
+            pending = self._first(pending_ops) if pending_ops else None
             row = pending.row if pending else job.last_rows.get(ranks[0])
-            cause = Cause("dead", ranks, list(ranks), row, pending)
-            if life is ProcessState.KILLED:
+            cause = Cause("dead", ranks, list(actors), row, pending)
+            if state is ProcessState.KILLED:
                 cause.order = order_of_deaths(job, ranks)
                 cause.suspected = cause.order is not Order.CLEAR
             if all(job.processes[rank].is_silent for rank in ranks):
                 # Its file system may have stalled, unless another rank has lost it too.
-                waiters = (self._waits[rank] for each in pending_ops for rank in each.waiters)
-                cause.suspected = not any(each.failed for each in waiters)
+                cause.suspected = not any(w.failed for each in pending_ops for w in each.waits)
             yield cause
 
-    def _of_knots(self, explained: set[Node]) -> Iterator[Cause]:
+    def _of_deadlocks(self, explained: set[Node]) -> Iterator[Cause]:
         graph = self.graph
-        for component in graph.deadlock_components():
-            ranks = [node for node in component if isinstance(node, int)]
-            if explained.intersection(component) or not any(
-                self._waits[rank].long for rank in ranks
-            ):
+        for component in graph.deadlock_components() if self._has_long_wait else ():
+            waits = [self.waits[node] for node in component if isinstance(node, Actor)]
+            if explained.intersection(component) or not any(wait.long for wait in waits):
                 continue
-            at_fault = blame_deadlock(self._job, graph, self._waits, component)
-            cycle = graph.shortest_cycle(at_fault[0])
+            at_fault = blame_deadlock(self._job, graph, component)
+            first = min(waits, key=lambda wait: (wait.actor.rank not in at_fault, wait.actor))
+            cycle = graph.shortest_cycle(first.actor)
             desyncs = (
                 self._of_desync(pending.absent, list(pending.inside.values()), None, component)
-                for rank in cycle
-                for pending in graph.blocks[rank]
-                if rank in pending.absent and pending in component
+                for actor in cycle
+                for pending in graph.blocks[actor]
+                if actor.rank in pending.absent and pending in component
             )
-            # A pool's other threads may yet run the ops that these ones wait for.
-            waits = [self._waits[rank] for rank in cycle]
-            guessed = any(each.guessed or self._job.is_in_background(each.row) for each in waits)
-            ours, theirs = (graph.pending_op_of[rank] for rank in (cycle[0], cycle[-1]))
             if not (cause := next(filter(None, desyncs), None)):
+                ours, theirs = graph.op_of[cycle[0]], graph.op_of[cycle[-1]]
                 desync = find_desync_in_cycle(self._job, ours, theirs, at_fault)
                 cause = _cause_of(desync, component) if desync else None
+            is_sure = graph.was_seen(cycle) or any(wait.failed for wait in waits)
             yield cause or Cause(
-                "deadlock",
-                at_fault,
-                component,
-                self._waits[at_fault[0]].row,
-                suspected=guessed and self._is_open(ranks, ranks),
-                cycle=cycle,
+                "deadlock", at_fault, component, first.row, suspected=not is_sure, cycle=cycle
             )
 
     def _of_absences(self, moot: set[PendingOp], blamed: set[int]) -> Iterator[Cause]:
+        """The actors that others wait for, and that wait for nobody."""
         job, graph = self._job, self.graph
-        alike = defaultdict(list)
-        for rank, pending_ops in sorted(graph.blocks.items()):
-            pending_ops = [pending for pending in pending_ops if pending not in moot]
-            if self._is_held(rank):
-                pending_ops = [each for each in pending_ops if rank in each.on_other_thread]
-            if rank in self.dead or rank in blamed or not pending_ops:
-                continue
-            if self._kept_them_waiting(rank, pending_ops):
-                pending = self._longest(pending_ops) or pending_ops[0]
-                late = rank in pending.inside and pending.inside[rank].device == "cpu"
-                stalled = rank in pending.inside and (
-                    job.state(rank) is ProcessState.STOPPED or not late
-                )
+        awaited: dict[int, list[Actor]] = defaultdict(list)
+        for actor in sorted(graph.blocks):
+            if (
+                actor.rank not in self.dead
+                and actor.rank not in blamed
+                and not self._is_held(actor)
+            ):
+                awaited[actor.rank].append(actor)
+        alike: dict[tuple[PendingOp, ProcessState, bool, bool], list[int]] = defaultdict(list)
+        for rank, actors in awaited.items():
+            ops = [each for actor in actors for each in graph.blocks[actor] if each not in moot]
+            if ops and self._kept_them_waiting(rank, ops):
+                pending = self._first(ops, rank)
+                stalled = self._is_stalled(rank, pending)
                 alike[pending, job.state(rank), stalled, rank in pending.hidden].append(rank)
-        for (pending, _, stalled, hidden), ranks in alike.items():
-            others = list(pending.inside.values())
-            lacks_it = ranks[0] in pending.absent and ranks[0] in job.processes
-            if lacks_it and (slipped := self._of_desync(ranks, others, None, [])):
-                assert slipped.desync is not None
-                short = {row.rank for row in slipped.desync.short}
-                slipped.nodes += sorted(short)
-                yield slipped
+        for (pending, state, stalled, hidden), found in alike.items():
+            ranks, others = found, list(pending.inside.values())
+            lacks_it = not stalled and ranks[0] in pending.absent and ranks[0] in job.processes
+            if lacks_it and (cause := self._of_desync(ranks, others, None, [])):
+                assert cause.desync is not None
+                short = {row.rank for row in cause.desync.short}
+                cause.nodes += graph.actors_of(short)
+                yield cause
                 ranks = sorted(set(ranks) - short)
             if ranks:
-                unknown = hidden or job.state(ranks[0]) in (
-                    ProcessState.NO_RECORD,
-                    ProcessState.SAVED,
+                unknown = hidden or state in (ProcessState.NO_RECORD, ProcessState.SAVED)
+                behind = stalled and self._stuck_stream(ranks[0])
+                yield Cause(
+                    "stalled" if stalled else "missing",
+                    ranks,
+                    [actor for rank in ranks for actor in awaited[rank]],
+                    behind.row if behind else pending.row,
+                    pending,
+                    suspected=unknown or self._is_open(ranks, pending.waits),
+                    gpu_is_behind=stalled and (bool(behind) or pending.row.device != "cpu"),
                 )
-                suspected = unknown or self._is_open(ranks, pending.waiters)
-                kind = "stalled" if stalled else "missing"
-                nodes: list[Node] = [*ranks]
-                if pending.on_other_thread.intersection(ranks):
-                    # What waits for their waiting thread is held up by something else.
-                    nodes = [pending]
-                yield Cause(kind, ranks, nodes, pending.row, pending, suspected)
 
-    def _is_held(self, rank: int) -> bool:
-        """A rank in an op that is about to end is merely busy."""
-        pending = self.graph.pending_op_of.get(rank)
-        wait = self._waits.get(rank)
-        return bool(pending and wait and (pending.blocked_on or wait.long or wait.failed))
+    def _stuck_stream(self, rank: int) -> Wait | None:
+        wait = self.waits.get(Actor(rank, STREAM))
+        return wait if wait and not wait.is_reached else None
+
+    def _is_stalled(self, rank: int, pending: PendingOp) -> bool:
+        """Whether the rank is stopped in the op, or its GPU is what keeps it from the op."""
+        if rank not in pending.inside:
+            stream = self._stuck_stream(rank)
+            return bool(stream and stream.long and stream.actor in pending.blocked_on)
+        is_stopped = self._job.state(rank) is ProcessState.STOPPED
+        return is_stopped or Actor(rank, STREAM) in pending.blocked_on
+
+    def _is_held(self, actor: Actor) -> bool:
+        """An actor in an op that is about to end is merely busy."""
+        if not (pending := self.graph.op_of.get(actor)):
+            return False
+        return bool(pending.blocked_on) or self.waits[actor].long or self.waits[actor].failed
 
     def _kept_them_waiting(self, rank: int, pending_ops: list[PendingOp]) -> bool:
         job = self._job
-        waiters = [waiter for pending in pending_ops for waiter in pending.waiters]
-        if self._may_have_died(rank) and any(self._waits[each].failed for each in waiters):
+
+        def waits() -> Iterator[Wait]:
+            return (wait for pending in pending_ops for wait in pending.waits)
+
+        if self._may_have_died(rank) and any(wait.failed for wait in waits()):
             return True
         if not job.has_ended(rank):
-            return self._is_long(list(pending_ops))
+            return any(wait.long for wait in waits()) or self._is_long(pending_ops)
         end_s = job.end_s(rank)
         if not job.has_crashed(rank) and not any(
             job.end_s(other) < end_s - job.slack_s(rank, other) for other in self._first_crash
         ):
             return True
-        for waiter in waiters:
-            wait = self._waits[waiter]
+        for wait in waits():
+            waiter = wait.actor.rank
             waited_s = end_s - job.time_s(waiter, wait.since_ns) + job.slack_s(rank, waiter)
             if wait.long and waited_s >= min(wait.patience_s, wait.age_s or 0):
                 return True
@@ -269,7 +306,7 @@ class Causes:
 
     def _of_stalls(self, explained: set[Node]) -> Iterator[Cause]:
         for pending in self.graph.pending_ops:
-            waits = [self._waits[rank] for rank in pending.waiters]
+            waits = pending.waits
             if pending.blocked_on or pending in explained or not pending.numbered:
                 continue
             if not any(wait.long and (wait.row.timed_out or not wait.failed) for wait in waits):
@@ -280,7 +317,7 @@ class Causes:
                 both = link.peer is not None and link.waiting_for != "gpu"
                 ranks = sorted({link.rank, link.peer or 0} if both else {link.rank})
             row = pending.inside.get(ranks[0], pending.row)
-            suspected = self._is_open(ranks, pending.waiters)
+            suspected = self._is_open(ranks, waits)
             yield Cause("stalled", ranks, [pending], row, pending, suspected, link=link)
 
     def _stopped_link(self, pending: PendingOp) -> Link | None:
@@ -299,45 +336,55 @@ class Causes:
     def _of_failures(self, causes: list[Cause]) -> Iterator[Cause]:
         """Any error but a refusal is taken for an effect, if there is a cause that it can be of."""
         job, graph = self._job, self.graph
-        failed = [rank for rank, wait in self._waits.items() if wait.failed]
-        refused = [
-            rank
-            for rank in failed
-            if self._waits[rank].row.refused and (job.has_crashed(rank) or self._is_long([rank]))
-        ]
-        by_error = defaultdict(list)
-        for rank in sorted(refused):
-            row = self._waits[rank].row
-            by_error[row.op, row.site].append(rank)
-        for ranks in by_error.values():
-            yield Cause("failed", ranks, list(ranks), self._waits[ranks[0]].row)
-        broken = [rank for rank in failed if not self._waits[rank].row.refused]
+        failed = [wait for _, wait in sorted(self.rank_waits.items()) if wait.failed]
+        refused = defaultdict(list)
+        for wait in failed:
+            row = wait.row
+            if row.refused and (job.has_crashed(row.rank) or self._is_long([wait.actor])):
+                refused[row.op, row.site].append(row)
+        for rows in refused.values():
+            ranks = [row.rank for row in rows]
+            yield Cause("failed", ranks, [*graph.actors_of(ranks)], rows[0])
+        broken = [wait for wait in failed if not wait.row.refused]
         if refused or not broken or any(not cause.suspected for cause in causes):
             return
-        if any(c.kind == "dead" or self._may_have_died(c.ranks[0]) for c in causes if c.pending):
+        timed_out = all(wait.row.timed_out for wait in broken)
+        awaited = (cause for cause in causes if cause.pending)
+        if any(timed_out or c.kind == "dead" or self._may_have_died(c.ranks[0]) for c in awaited):
             return
 
-        def failure_s(rank: int) -> float:
-            row = self._waits[rank].row
-            return job.time_s(rank, row.end_ns or row.launch_ns)
+        def failure_s(wait: Wait) -> float:
+            return job.time_s(wait.row.rank, wait.row.end_ns or wait.row.launch_ns)
 
         first = min(broken, key=failure_s)
-        pending = graph.pending_op_of.get(first)
+        pending = graph.op_of.get(first.actor)
         # A rank that raised closes its connections, and may be killed before it has exited.
-        if pending and (gone := [rank for rank in pending.blocked_on if job.has_crashed(rank)]):
-            yield Cause("dead", gone, list(gone), pending.row, pending, suspected=len(gone) > 1)
+        if pending and (gone := [a.rank for a in pending.blocked_on if job.has_crashed(a.rank)]):
+            nodes: list[Node] = [*graph.actors_of(gone)]
+            yield Cause("dead", gone, nodes, pending.row, pending, suspected=len(gone) > 1)
             return
-        ranks = sorted(
-            r for r in broken if failure_s(r) - failure_s(first) <= job.slack_s(r, first)
-        )
-        nodes: list[Node] = [*ranks, *([pending] if pending else [])]
-        yield Cause("failed", ranks, nodes, self._waits[first].row, pending)
+        ranks = [
+            wait.row.rank
+            for wait in broken
+            if failure_s(wait) - failure_s(first) <= job.slack_s(wait.row.rank, first.row.rank)
+        ]
+        nodes = [*graph.actors_of(ranks), *([pending] if pending else [])]
+        yield Cause("failed", ranks, nodes, first.row, pending)
 
-    def _longest(self, pending_ops: list[PendingOp]) -> PendingOp | None:
-        def age_s(pending: PendingOp) -> float:
-            return self._waits[pending.waiters[0]].age_s or 0
+    def _first(self, pending_ops: list[PendingOp], rank: int | None = None) -> PendingOp:
+        """The op that went wrong first: in this rank's own order, or else as they were launched.
 
-        return max(dict.fromkeys(pending_ops), key=age_s, default=None)
+        The oldest wait won't do, since a host can block in a later op before its GPU does.
+        """
+
+        def place(pending: PendingOp) -> tuple[float, float]:
+            own = None if rank is None else pending.inside.get(rank)
+            return own.number if own else math.inf, self._launch_s(pending.row)
+
+        return min(dict.fromkeys(pending_ops), key=place)
+
+    def _launch_s(self, row: Row) -> float:
+        return self._job.time_s(row.rank, row.launch_ns)
 
 
 def _cause_of(desync: Desync, nodes: list[Node]) -> Cause:
@@ -351,7 +398,7 @@ def _cause_of(desync: Desync, nodes: list[Node]) -> Cause:
     return Cause("mismatch", desync.at_fault, nodes, sides[0][0], mismatch=mismatch, desync=desync)
 
 
-def _of_crossing(reordering: OrderMismatch) -> Cause:
+def _of_reordering(reordering: OrderMismatch) -> Cause:
     """Its ops ended well, and the ranks may have meant them to pair so."""
     field, sides, ranks = reordering
     mismatch = Mismatch(field, _labelled([_value(field, side[0]) for side in sides], sides), ranks)

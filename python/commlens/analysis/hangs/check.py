@@ -1,28 +1,32 @@
-"""Puts the findings together, with their evidence."""
+"""Diagnoses a job: finds the causes of its hangs, and gives each with its evidence."""
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from commlens.analysis.hangs import sentences
-from commlens.analysis.hangs.advice import usual_cause
+from commlens.analysis.hangs.advice import advice_for
 from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.causes import Cause, Causes
-from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, RankStack
+from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, advice_fields
 from commlens.analysis.hangs.hosts import about_records, across_hosts, faulty_hosts
 from commlens.analysis.hangs.job import Job, Row
+from commlens.analysis.hangs.logs import with_log
 from commlens.analysis.hangs.mismatches import find_mismatches
 from commlens.analysis.hangs.order_mismatches import find_order_mismatches
 from commlens.analysis.hangs.set_up import with_set_up
-from commlens.analysis.hangs.stacks import about_sampling, find_whereabouts
+from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
-from commlens.analysis.hangs.waits import Wait, find_waits
+from commlens.analysis.hangs.unseen import unseen_ways, without_unseen_waiters
+from commlens.analysis.hangs.waits import Actor, find_waits
 from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
 
-STUCK_AFTER_S = 10.0
-_MAX_FINDINGS = 100
+STUCK_AFTER_S = 10.0  # longer than a healthy op waits, and far shorter than NCCL's timeout
+_MAX_FINDINGS = 100  # so that the JSON of a job with thousands of faulty ranks stays readable
+# Of findings that begin at the same time, the kind that tends to cause the others comes first.
 _ORDER = ("mismatch", "dead", "failed", "deadlock", "stalled", "missing")
 
 
@@ -31,28 +35,26 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     tables = job.tables
     mismatches = find_mismatches(job)
     reorderings = list(find_order_mismatches(job))
-    waits = find_waits(job, stuck_after_s)
-    found = Causes(job, waits, mismatches, reorderings)
+    found = Causes(job, find_waits(job, stuck_after_s), mismatches, reorderings)
     causes = found.find()
-    if not any(
-        (cause.kind != "dead" and cause.nodes) or cause.pending for cause in causes
-    ) and _is_quiet(job, stuck_after_s):
+    if not _explain_a_wait(causes) and _is_quiet(job, stuck_after_s):
         # A caller that polls for an op is never seen to be blocked.
-        waits = find_waits(job, stuck_after_s, idle_too=True)
-        found = Causes(job, waits, mismatches, reorderings)
+        found = Causes(job, find_waits(job, stuck_after_s, polled=True), mismatches, reorderings)
         causes = found.find()
+        causes += () if _explain_a_wait(causes) else found.of_stuck_gpus()
 
-    causes = across_hosts(job, causes)
+    causes = [without_unseen_waiters(job, cause) for cause in across_hosts(job, causes)]
     causes.sort(key=lambda cause: (cause.suspected, _began_s(job, cause), _ORDER.index(cause.kind)))
-    warnings = [*tables.warnings, *_caveats(job, waits, found), *about_ddp(tables)]
+    warnings = [*tables.warnings, *_caveats(job, found), *about_ddp(tables)]
     if len(causes) > _MAX_FINDINGS:
         rest = sorted({rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks})
         warnings.append(
             f"{plural(len(causes) - _MAX_FINDINGS, 'more finding')}, about {ranks_text(rest)}, "
             "are left out"
         )
-    at_fault = {rank for cause in causes for rank in cause.ranks}
-    findings = [_finding(job, waits, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
+    # A rank that is missing on one thread can be merely waiting on another.
+    at_fault = {rank for cause in causes if cause.kind != "missing" for rank in cause.ranks}
+    findings = [_finding(job, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
     findings = with_set_up(job, stuck_after_s, findings)
     if findings:
         at_fault = {rank for finding in findings for rank in finding.ranks}
@@ -67,7 +69,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     states = defaultdict(list)
     for process in tables.processes:
         states[process.state.value].append(process.rank)
-    return Check(
+    check = Check(
         schema=SCHEMA,
         findings=tuple(_located(job, finding) for finding in findings),
         world_size=tables.world_size,
@@ -77,18 +79,21 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         warnings=tuple(warnings),
         processes=tables.rank_processes(),
         idle_s=idle_s,
-        stacks=_whereabouts(job, sorted(job.processes)) if show_all else None,
+        stacks=find_stacks(job, sorted(job.processes)) if show_all else None,
+        unseen=unseen_ways(job, job.processes),
     )
+    return with_log(check, tables.log, tables.warnings) if tables.log else check
 
 
-def _whereabouts(job: Job, ranks: Sequence[int]) -> tuple[RankStack, ...] | None:
-    ranks = [rank for rank in ranks if rank in job.processes and job.processes[rank].is_sampled]
-    return find_whereabouts(job, ranks) if ranks else None
+def _explain_a_wait(causes: list[Cause]) -> bool:
+    return any((cause.kind != "dead" and cause.nodes) or cause.pending for cause in causes)
 
 
 def _located(job: Job, finding: Finding) -> Finding:
     return dataclasses.replace(
-        finding, hosts=tuple(job.hosts_of(finding.ranks)), stacks=_whereabouts(job, finding.ranks)
+        finding,
+        hosts=tuple(job.hosts_of(finding.ranks)),
+        stacks=find_stacks(job, (*finding.ranks, *finding.may_wait_unseen)),
     )
 
 
@@ -130,9 +135,12 @@ def _about_op(job: Job, row: Row | None) -> dict[str, Any]:
     return {name: getattr(row, name) for name in names} | {"step": job.step_of(row)}
 
 
-def _last_places(job: Job, ranks: Iterable[int]) -> tuple[Place, ...]:
-    rows = job.last_rows
-    return _places(job, ((rows[rank], job.idle_s(rank)) for rank in ranks if rank in rows))
+def _last_places(job: Job, ranks: Sequence[int], *, finished: bool = False) -> tuple[Place, ...]:
+    """With `finished`, it leaves out the ops that a host has launched ahead of its GPU."""
+    newest = (job.last_rows[rank] for rank in ranks if rank in job.last_rows)
+    return _places(
+        job, ((row, job.since_s(row)) for row in (job.last_finished(ranks) if finished else newest))
+    )
 
 
 def _is_quiet(job: Job, stuck_after_s: float) -> bool:
@@ -149,54 +157,61 @@ def _began_s(job: Job, cause: Cause) -> float:
     return job.time_s(cause.row.rank, cause.row.launch_ns) if cause.row else 0
 
 
-def _finding(
-    job: Job, waits: Mapping[int, Wait], found: Causes, cause: Cause, at_fault: set[int]
-) -> Finding:
-    graph = found.graph
-    in_knot = [
-        node for node in cause.nodes if isinstance(node, int) and node in graph.pending_op_of
+def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Finding:
+    graph, culprits = found.graph, {*cause.ranks, *cause.may_wait_unseen}
+    # The actors of a cycle wait themselves, and so do streams that nobody else waits for.
+    waiters = graph.op_of if cause.pending or not cause.gpu_is_behind else found.waits
+    own = [found.waits[node] for node in cause.nodes if isinstance(node, Actor) and node in waiters]
+    held = [*graph.held_up_by(cause.nodes), *own]
+    waiting = [
+        w.actor for w in held if w.actor.rank not in at_fault and w.actor.rank not in culprits
     ]
-    held = [*graph.held_up_by(cause.nodes), *in_knot]
-    # A rank that is at fault on one thread can be merely waiting on another.
-    aside = set(cause.pending.waiters) if cause.pending and cause.pending.on_other_thread else set()
-    waiting = [rank for rank in held if rank not in at_fault or rank in aside]
-    in_cycle = [rank for rank in cause.ranks if cause.cycle and rank in graph.pending_op_of]
-    shown = dict.fromkeys([*cause.cycle, *in_cycle, *waiting])
+    in_cycle = [wait.actor for wait in own if cause.cycle and wait.actor.rank in culprits]
+    shown: dict[int, Actor] = {}
+    for actor in (*cause.cycle, *in_cycle, *waiting):
+        shown.setdefault(actor.rank, actor)
 
-    def waited_in(rank: int) -> tuple[Row, float | None]:
-        wait = waits[rank]
-        return graph.pending_op_of[rank].inside.get(rank, wait.row), wait.age_s
+    def waited_in(actor: Actor) -> tuple[Row, float | None]:
+        wait = found.waits[actor]
+        return graph.op_of[actor].inside.get(actor.rank, wait.row), wait.age_s
 
     def with_blockers(place: Place) -> Place:
-        pending_ops = {graph.pending_op_of[rank] for rank in place.ranks}
-        blockers = {rank for pending in pending_ops for rank in pending.blocked_on}
+        pending_ops = {graph.op_of[shown[rank]] for rank in place.ranks}
+        blockers = {actor.rank for pending in pending_ops for actor in pending.blocked_on}
         return dataclasses.replace(place, waits_for=tuple(sorted(blockers)))
 
-    lives = {job.state(rank) for rank in cause.ranks}
-    ages_s = [waits[rank].age_s for rank in held]
+    states = {job.state(rank) for rank in cause.ranks or cause.may_wait_unseen}
+    about = _about_op(job, cause.row)
+    if (
+        cause.desync
+        and not job.has_step_marks
+        and (about["step"] or 0) > (cause.desync.rounds or math.inf)
+    ):
+        about["step"] = None  # steps were inferred that are shorter than a round of the job's loop
     sides = cause.mismatch.sides if cause.mismatch else {}
     return Finding(
         kind=cause.kind,
         ranks=tuple(cause.ranks),
         message=sentences.describe(job, cause),
         field=cause.mismatch.field if cause.mismatch else "network" if cause.between else None,
-        waiting=tuple(sorted(waiting)),
+        waiting=tuple(sorted({actor.rank for actor in waiting})),
         suspected=cause.suspected,
-        **_about_op(job, cause.row),
-        state=lives.pop() if len(lives) == 1 else None,
-        waited_s=max((age_s for age_s in ages_s if age_s is not None), default=None),
+        **about,
+        state=states.pop() if len(states) == 1 else None,
+        waited_s=max((wait.age_s for wait in held if wait.age_s is not None), default=None),
         sides=tuple(
             dataclasses.replace(place, value=value)
             for value, rows in sides.items()
             for place in _places(job, ((each, None) for each in rows))
         ),
-        cycle=tuple(cause.cycle),
-        waits=tuple(map(with_blockers, _places(job, map(waited_in, shown)))),
-        last=_last_places(job, cause.ranks),
+        cycle=tuple(actor.rank for actor in cause.cycle),
+        waits=tuple(map(with_blockers, _places(job, map(waited_in, shown.values())))),
+        last=_last_places(job, sorted(culprits), finished=cause.gpu_is_behind),
         link=cause.link,
-        advice=usual_cause(job, cause),
-        held_up=tuple(sorted({r for r in held if not job.is_in_background(waits[r].row)})),
-        faulty_hosts=tuple(faulty_hosts(job, cause, waits)),
+        may_wait_unseen=tuple(cause.may_wait_unseen),
+        **advice_fields(advice_for(job, cause)),
+        held_up=tuple(sorted({w.row.rank for w in held if not job.is_in_background(w.row)})),
+        faulty_hosts=tuple(faulty_hosts(job, cause, found.rank_waits)),
     )
 
 
@@ -238,18 +253,19 @@ def _unmatched(job: Job) -> Iterator[Finding]:
         )
 
 
-def _caveats(job: Job, waits: Mapping[int, Wait], found: Causes) -> Iterator[str]:
+def _caveats(job: Job, found: Causes) -> Iterator[str]:
     tables = job.tables
     yield from about_records(job)
     if tables.dropped:
         yield f"The oldest {plural(tables.dropped, 'event')} could not be compared"
     if paused := [rank for rank in sorted(job.processes) if job.is_hidden(rank)]:
         yield f"Recording is disabled on {ranks_text(paused)}"
-    unnumbered = [
-        rank
-        for rank, pending in found.graph.pending_op_of.items()
-        if not pending.numbered and waits[rank].long and not waits[rank].failed
-    ]
+    unnumbered = {
+        wait.actor.rank
+        for pending in found.graph.pending_ops
+        for wait in pending.waits
+        if not pending.numbered and wait.long and not wait.failed
+    }
     if unnumbered:
         yield (
             f"The op that holds up {ranks_text(sorted(unnumbered))} can't be matched across ranks: "

@@ -1,7 +1,5 @@
 """Decides who is at fault in a cycle of waits."""
 
-from collections.abc import Mapping
-
 import polars as pl
 
 from commlens.analysis.arrays import Integers
@@ -10,24 +8,25 @@ from commlens.analysis.hangs.desyncs import Desync
 from commlens.analysis.hangs.graph import Graph, Node, PendingOp
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import odd_ones
-from commlens.analysis.hangs.waits import Wait
+from commlens.analysis.hangs.waits import Actor
 
-_MAX_HISTORIES = 64
+_MAX_HISTORIES = 64  # ranks whose earlier calls are read, each in a pass over all events
 
 
-def blame_deadlock(
-    job: Job, graph: Graph, waits: Mapping[int, Wait], component: list[Node]
-) -> list[int]:
-    ranks = {node for node in component if isinstance(node, int)}
+def blame_deadlock(job: Job, graph: Graph, component: list[Node]) -> list[int]:
+    """Ranks that left their routine, or else the smallest side, or a message's two ends."""
+    actors = {node for node in component if isinstance(node, Actor)}
+    ranks = {actor.rank for actor in actors}
     pending_ops = [node for node in component if isinstance(node, PendingOp)]
     messages = [pending for pending in pending_ops if pending.row.is_message]
     if not messages:
-        if changed := _changed_side(job, waits, pending_ops):
-            return sorted(set(changed) & ranks)
+        if changed := set(_changed_side(job, pending_ops)) & ranks:
+            return sorted(changed)
         least = min(len(pending.waiters) for pending in pending_ops)
         sides = [pending.waiters for pending in pending_ops]
         smallest = {rank for side in sides if len(side) == least for rank in side}
-        return sorted(smallest & ranks if len(sides) > 2 else set(odd_ones(sides)) & ranks)
+        odd = smallest if len(sides) > 2 else set(odd_ones(sides))
+        return sorted(odd & ranks or ranks)
 
     # A recv that came too early and a send that was left out make the same cycle. Counting heads
     # would blame the receiver for both.
@@ -35,26 +34,27 @@ def blame_deadlock(
         (pending, peer)
         for pending in messages
         for peer in pending.blocked_on
-        if peer in ranks and not graph.pending_op_of[peer].row.is_message
+        if peer in actors and not graph.op_of[peer].row.is_message
     ]
-    if at_barrier := {peer for _, peer in pairs if graph.pending_op_of[peer].row.op == "barrier"}:
+    if at_barrier := {peer.rank for _, peer in pairs if graph.op_of[peer].row.op == "barrier"}:
         return sorted(at_barrier)
-    ends = {rank for pending, peer in pairs for rank in (*pending.waiters, peer)} or ranks
-    routine = all((pending.row.seq or 0) > 1 for pending, _ in pairs or [(m, 0) for m in messages])
+    ends = {rank for pending, peer in pairs for rank in (*pending.waiters, peer.rank)} or ranks
+    routine = all((pending.row.seq or 0) > 1 for pending in [op for op, _ in pairs] or messages)
     if routine and len(ends) <= _MAX_HISTORIES:
-        ends = {rank for rank in ends if breaks_routine(_calls_until(job, waits[rank].row))} or ends
+        rows = {wait.row.rank: wait.row for pending in pending_ops for wait in pending.waits}
+        ends = {rank for rank in ends if breaks_routine(_calls_until(job, rows[rank]))} or ends
     return sorted(ends)
 
 
-def _changed_side(job: Job, waits: Mapping[int, Wait], pending_ops: list[PendingOp]) -> list[int]:
+def _changed_side(job: Job, pending_ops: list[PendingOp]) -> list[int]:
     """Those that have left their routine. But most also come to a new call at the end of a loop."""
-    sides = [pending.waiters for pending in pending_ops[:_MAX_HISTORIES]]
+    sides = pending_ops[:_MAX_HISTORIES]
     changed, is_new = [], False
     for side in sides:
-        if breaks_routine(calls := _calls_until(job, waits[side[-1]].row)):
-            changed += side
+        if breaks_routine(calls := _calls_until(job, side.waits[-1].row)):
+            changed += side.waiters
             is_new |= calls[-1] not in calls[:-1]
-    everyone = [rank for side in sides for rank in side]
+    everyone = [rank for side in sides for rank in side.waiters]
     return everyone if is_new and 2 * len(changed) > len(everyone) else changed
 
 
@@ -80,12 +80,12 @@ def find_desync_in_cycle(
         history, following, looped = calls[short][:-1], calls[short][-1], calls[long][-1]
         now, usual, rounds = count_rounds(history, looped, following)
         if short == 1:
-            slipped = 1 < now == usual
+            is_desync = 1 < now == usual
         elif usual:
-            slipped = 0 < now < usual
+            is_desync = 0 < now < usual
         else:  # in its first round; rank 0 is likelier to have made a call of its own
-            slipped = now > 1 and not rounds and at_fault != [0] and opens_round(history, looped)
-        if slipped:
+            is_desync = now > 1 and not rounds and at_fault != [0] and opens_round(history, looped)
+        if is_desync:
             return Desync("count", sides[short], sides[long], at_fault, (now, now + 1), usual)
     return None
 

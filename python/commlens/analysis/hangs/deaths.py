@@ -12,7 +12,7 @@ from commlens.tables.process import ProcessState
 
 _TEARDOWN_S = 2.0  # how far apart ranks that raised the same exception may exit
 _SWEEP_S = 1.0  # how long a launcher takes to end all its ranks
-_NEVER_NS = 2**63
+_NEVER_NS = 2**63  # later than any time in a record
 # Of a death that a keeper saw, how far the time may be off. A virtual machine takes up to this long
 # to wake an idle CPU, which the kernel doesn't count as waiting for one.
 _WAKING_S = 0.002
@@ -79,7 +79,11 @@ def _died_later(job: Job, rank: int, other: int) -> bool:
 
 
 def find_own_deaths(job: Job, waits: Mapping[int, Wait], doomed: Iterable[int]) -> set[int]:
-    """`doomed` are the ranks that ran an op which their backend may have aborted them for."""
+    """The ranks whose death followed from no other rank's fault.
+
+    `waits` has each rank's most telling wait. `doomed` are the ranks that ran an op which their
+    backend may have aborted them for.
+    """
     crashed = {rank for rank in job.processes if job.has_crashed(rank)}
     stuck = {rank for rank in crashed & waits.keys() if waits[rank].long or waits[rank].row.refused}
     stuck |= crashed & set(doomed)

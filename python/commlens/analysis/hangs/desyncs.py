@@ -31,6 +31,7 @@ class Desync:
     new_side: list[Row] | None = None  # if one side's call had never been made before
     ran_forward: bool = False  # the short side had, since its last backward pass
     agreed: Row | None = None  # the op before
+    rounds: int | None = None  # of the outer loop before this one, if the record has them all
 
 
 def find_desync(job: Job, ours: list[int], theirs: list[Row], symptom: str | None) -> Desync | None:
@@ -58,7 +59,7 @@ def find_desync(job: Job, ours: list[int], theirs: list[Row], symptom: str | Non
 
 
 class _Comparison:
-    """Side 0 is ours, and side 1 theirs."""
+    """Compares two ranks' calls in one group. Side 0 is ours, and side 1 theirs."""
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class _Comparison:
         sequence_key: int,
     ) -> None:
         self._job, self._pair, self._calls = job, pair, calls
-        self._ours, self._lane = set(ours), sequence_key
+        self._ours, self._sequence_key = set(ours), sequence_key
 
     def explain(self, trouble: int, symptom: str | None, *, by_size: bool) -> Desync | None:
         mine, yours = self._calls
@@ -88,7 +89,7 @@ class _Comparison:
         short, count = self._choose_loop(at, shifts, is_new)
         long, left_out = 1 - short, abs(shifts[0].left_out) if shifts else None
         is_new[short] &= not is_new[long]  # the long side came to that call too, only later
-        changed = self._changed(short, count, is_new, sides)
+        changed = self._changed(at, short, count, is_new, sides, rejoined=bool(shifts))
         if by_size and changed is None:
             return None
         new_side = sides[is_new.index(True)] if any(is_new) else None
@@ -104,6 +105,7 @@ class _Comparison:
             new_side=new_side,
             ran_forward=self._ran_forward(short, at),
             agreed=self._row(short, at - 1) if at else None,
+            rounds=count.rounds if count.usual and self._pair[0].first_seq == 1 else None,
         )
 
     def _choose_loop(self, at: int, shifts: list[Shift], is_new: list[bool]) -> tuple[int, Count]:
@@ -136,7 +138,7 @@ class _Comparison:
     def _sides(self, at: int) -> list[list[Row]]:
         """Every rank's op there. A rank that has neither side's call stays with its own side."""
         job, seq = self._job, self._pair[0].first_seq + at
-        events = job.events.filter(sequence_key=pl.lit(self._lane, pl.Int64), seq=seq)
+        events = job.events.filter(sequence_key=pl.lit(self._sequence_key, pl.Int64), seq=seq)
         keys = job.call_keys["sized"].gather(events["call"]).to_list()
         mine, yours = (each.sized[at] for each in self._pair)
         sides: list[list[Row]] = [[], []]
@@ -159,13 +161,26 @@ class _Comparison:
         return max(int((opens & (calls == calls[0]))[:end].sum()), 1)
 
     def _changed(
-        self, short: int, count: Count, is_new: list[bool], sides: list[list[Row]]
+        self,
+        at: int,
+        short: int,
+        count: Count,
+        is_new: list[bool],
+        sides: list[list[Row]],
+        *,
+        rejoined: bool,
     ) -> int | None:
-        """The side that left its own routine, if that can be told."""
+        """The side that left its own routine, if that can be told.
+
+        With `rejoined`, later ops show that the long side then went on as the short one had.
+        """
         if is_new.count(True) == 1:
             new = is_new.index(True)
-            # Most ranks also come to something new when a loop ends as it should.
-            if len(sides[new]) <= len(sides[1 - new]):
+            # Most ranks also reach something new when a loop ends as it should. But it has not
+            # ended if they are in the middle of a round, or go on with it afterwards.
+            history, routine = self._calls[1 - new][:at], self._calls[1 - new][at]
+            is_added = new != short and (rejoined or not alignment.opens_round(history, routine))
+            if is_added or len(sides[new]) <= len(sides[1 - new]):
                 return new
         elif count.usual is not None and count.now <= count.usual:
             return short if count.now < count.usual else 1 - short

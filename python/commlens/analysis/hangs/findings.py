@@ -1,13 +1,27 @@
 """What `check` returns. docs/reference/check.md says what each field means."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from commlens.tables.process import ProcessState, RankProcess
 
-SCHEMA = 1
+SCHEMA = 1  # of the JSON; it changes only when a key is removed or means something else
+
+
+class Advice(NamedTuple):
+    """The usual cause of a finding and its fix, each in whole sentences."""
+
+    cause: str
+    fix: str
+
+
+def advice_fields(advice: Advice | None) -> dict[str, Any]:
+    """The fields of a `Finding` that carry advice. `advice` has both parts in one text."""
+    if advice is None:
+        return dict.fromkeys(("cause", "fix", "advice"))
+    return {"cause": advice.cause, "fix": advice.fix, "advice": " ".join(advice)}
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Finding:
+    """One hang, mismatch or death: who is at fault, in which op, and who waits because of it."""
+
     kind: str
     ranks: tuple[int, ...]  # at fault
     message: str
@@ -83,14 +99,19 @@ class Finding:
     step: int | None = None
     region: str | None = None
     user_site: str | None = None
-    advice: str | None = None  # the usual cause, and its mend
+    advice: str | None = None  # `cause` and `fix` in one text
     stacks: tuple[RankStack, ...] | None = None  # of the ranks at fault, if they were sampled
     held_up: tuple[int, ...] = ()  # who waits, at fault or not, other than in the background
     faulty_hosts: tuple[str, ...] = ()  # those of `hosts` that the evidence is against
+    cause: str | None = None
+    fix: str | None = None
+    may_wait_unseen: tuple[int, ...] = ()  # awaited, but perhaps in unrecorded communication
 
 
 @dataclass(frozen=True)
 class Check:
+    """The findings on one attempt of a job, and what they cover."""
+
     schema: int
     findings: tuple[Finding, ...]  # the root cause first
     world_size: int
@@ -102,6 +123,7 @@ class Check:
     idle_s: float | None = None  # since any rank's last op, if that is long and some rank runs
     stacks: tuple[RankStack, ...] | None = None  # of all ranks, if asked for or if they are idle
     advice: str | None = None  # on how to learn more
+    unseen: tuple[str, ...] = ()  # ways of communicating that are in use, and are not recorded
 
     @property
     def hosts_at_fault(self) -> list[str]:

@@ -13,10 +13,11 @@ from commlens.analysis.hangs.waits import Wait
 from commlens.tables.process import ProcessState
 from commlens.wording import hosts_text, ranks_text, runs_text
 
-_OF_ONE_RANK = ("dead", "missing", "stalled")
+_OF_ONE_RANK = ("dead", "missing", "stalled")  # kinds that a whole host can share
 
 
 def across_hosts(job: Job, causes: list[Cause]) -> list[Cause]:
+    """Merges the causes that are one host's or the network's, and allows for lost records."""
     causes = _by_host(job, _with_network(job, causes))
     if not job.tables.absent_ranks:
         return causes
@@ -32,7 +33,7 @@ def across_hosts(job: Job, causes: list[Cause]) -> list[Cause]:
 
 
 def _with_network(job: Job, causes: list[Cause]) -> list[Cause]:
-    """Ops between hosts that all ranks have come to, and that end for none, are one fault.
+    """Ops between hosts that all ranks have reached, and that end for none, are one fault.
 
     It is a host's if that alone is in all of them. One such op can't tell which of its hosts is
     cut off, since the rest starve behind it.

@@ -28,8 +28,7 @@ from commlens.tables.store import frame_of_launches
 _ONE_CLOCK_S = 0.025  # a busy host takes about this long to deliver a signal to all its ranks
 _ALIGNED_S = 0.25  # between hosts, where a lost connection also takes a while to be noticed
 
-_LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing", "future_taken"]
-_LAUNCH_FIELDS += ["launch_ns", "start_ns", "end_ns", "blocked_start_ns", "dispatching"]
+_LAUNCH_FIELDS = ["process", "number", "call", "seq", "status", "timing"]
 
 
 class Row(NamedTuple):
@@ -59,7 +58,9 @@ class Row(NamedTuple):
     launch_ns: int
     start_ns: int | None
     end_ns: int | None
+    dispatching: bool
     status: str
+    aligned: bool  # its number can be compared with other ranks'
     sequence_key: int  # the same for ops that are numbered together
     position: int  # in `Job.events`, and in the timeline's `ops`
     actor_thread: str  # by `THREAD`
@@ -69,13 +70,16 @@ class Row(NamedTuple):
         return self.op in ("send", "recv")
 
     @property
-    def any_source(self) -> bool:
-        return self.op == "recv" and self.peer is None
+    def any_peer(self) -> bool:
+        """It is a recv from any source, or a message whose peer the input does not give."""
+        return self.is_message and self.peer is None
 
     @property
     def refused(self) -> bool:
         """The backend never took it, so it gave its number back."""
-        return self.status == "failed" and self.seq is None and not self.any_source
+        return (
+            self.status == "failed" and self.seq is None and not (self.any_peer or self.timed_out)
+        )
 
     @property
     def timed_out(self) -> bool:
@@ -120,12 +124,10 @@ class Job:
         self.tables = tables = tables.with_events(launches, left_out=left_out)
         calls = tables.calls.select(
             "rank",
-            "async_op",
             "times_exact",
             message=IS_MESSAGE,
             sends=pl.col("op") == "send",
             together=ENDS_TOGETHER,
-            on_host=pl.col("device").eq_missing("cpu"),
             group=pl.col("group_id").hash(),
             # A rank can only be called absent from an op if all of the group number theirs alike.
             aligned=(pl.col("seq_aligned") & pl.col("group_id").is_not_null())
@@ -158,9 +160,13 @@ class Job:
 
     def rows(self, events: pl.DataFrame) -> list[Row]:
         """Takes some of `events`, whose `status` may have been corrected."""
-        names = (name.removeprefix("size_") for name in Row._fields[:-4])
+        names = (name.removeprefix("size_") for name in Row._fields[:-5])
         own = events.select(
-            "status", "sequence_key", "index", actor_thread=self.threads.gather(events["call"])
+            "status",
+            "aligned",
+            "sequence_key",
+            "index",
+            actor_thread=self.threads.gather(events["call"]),
         )
         return list(map(Row._make, self.tables.events(names, own["index"]).hstack(own).iter_rows()))
 
@@ -183,6 +189,20 @@ class Job:
             .group_by("sequence_key", "rank")
             .agg(pl.col("message", "sends", "peer", "group").first(), count=pl.col("seq").max())
         )
+
+    def launched_in(self, sequence_key: int) -> dict[int, int]:
+        """By rank, the number of the last op that it launched in a sequence."""
+        return self._counts_by_sequence.get(sequence_key, {})
+
+    @cached_property
+    def _counts_by_sequence(self) -> dict[int, dict[int, int]]:
+        counts = self.counts.drop_nulls("count").group_by("sequence_key").agg("rank", "count")
+        return {key: dict(zip(*pair, strict=True)) for key, *pair in counts.rows()}
+
+    def last_finished(self, ranks: Collection[int]) -> list[Row]:
+        """The last op that ended well on each of these ranks."""
+        done = self.events.filter(pl.col("rank").is_in(list(ranks)), status="ok")
+        return self.rows(done.unique("rank", keep="last", maintain_order=True))
 
     def samples(self, rank: int) -> Samples | None:
         row = self.last_rows.get(rank)
@@ -219,8 +239,12 @@ class Job:
 
     def idle_s(self, rank: int) -> float | None:
         """From its last op until it was last seen."""
-        row, process = self.last_rows.get(rank), self.processes[rank]
-        if row is None or process.seen_ns is None:
+        return self.since_s(self.last_rows[rank]) if rank in self.last_rows else None
+
+    def since_s(self, row: Row) -> float | None:
+        """From an op until its rank was last seen."""
+        process = self.processes[row.rank]
+        if process.seen_ns is None:
             return None
         return process.awake_s(row.end_ns or row.launch_ns, process.seen_ns)
 
@@ -259,9 +283,9 @@ class Job:
         """It may have run ops that we can't see."""
         return rank not in self.processes or self.processes[rank].pause is Pause.NOW
 
-    def last_threads(self, sequence_keys: Collection[int]) -> dict[tuple[int, int], str | None]:
-        """By sequence_key and rank, the thread that launched the latest op."""
-        events = self.events.filter(pl.col("sequence_key").is_in(list(sequence_keys)))
+    def last_threads(self, sequence_keys: pl.Series) -> dict[tuple[int, int], str]:
+        """By sequence key and rank, the thread that launched the latest op."""
+        events = self.events.filter(pl.col("sequence_key").is_in(sequence_keys.implode()))
         last = events.unique(["sequence_key", "rank"], keep="last")
         threads = self.threads.gather(last["call"])
         return dict(zip(last.select("sequence_key", "rank").rows(), threads, strict=True))

@@ -17,13 +17,16 @@ from commlens.tables.ops import IS_MESSAGE, OPS
 _COMPARED = ("op", "shape", "layout", "dtype", "reduce_op", "root")  # the first to differ is named
 _SIDES = ("input", "output")
 _SHIFTING = ("op", "shape")  # after which a group's later ops may be paired wrongly
-_EXAMINED = 50  # kinds of mismatch in one sequence_key
-_MAX_HISTORIES = 32
-_SHOWN_TENSORS = 4
+# These two bound the work on a job in which nearly every op differs. Only five findings are shown.
+_EXAMINED = 50  # kinds of mismatch in one sequence
+_MAX_HISTORIES = 32  # mismatches for which the ranks' earlier calls are read
+_SHOWN_TENSORS = 4  # shapes that fit on a line; a longer list is given in bytes
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """One op to which ranks gave different arguments, or that is a different op on some."""
+
     field: str
     sides: dict[str, list[Row]]  # by the field's value, the smallest first
     at_fault: list[int]
@@ -40,6 +43,15 @@ class Mismatch:
         rows = self.rows
         is_only_layout = self.field == "shape" and len({row.size_bytes for row in rows}) == 1
         return self.field in _SHIFTING and not rows[0].is_message and not is_only_layout
+
+    @property
+    def lone_forward(self) -> list[int]:
+        """The ranks that are in a forward pass of DDP, if at least as many others are not.
+
+        Nothing in the job's code says that this is a collective, so it is the likely mistake.
+        """
+        ranks = sorted(row.rank for row in self.rows if row.purpose == "ddp_buffers")
+        return ranks if 2 * len(ranks) <= len(self.rows) else []
 
     @classmethod
     def among(cls, field: str, values: list[tuple[str, Row]], count: int = 1) -> "Mismatch":
@@ -58,6 +70,7 @@ def odd_ones(sides: list[list[int]]) -> list[int]:
 
 
 def find_mismatches(job: Job) -> list[Mismatch]:
+    """Gives the first mismatch of each kind, up to the one that desyncs its group."""
     calls = _comparable(job.tables)
     events = job.events.filter("aligned", pl.col("seq").is_not_null())
     events = events.select(
@@ -210,7 +223,9 @@ def _who_changed(job: Job, values: pl.Series, mismatch: Mismatch) -> list[int] |
 
 
 def _odd_without_history(mismatch: Mismatch) -> list[int]:
-    """Of different ops, neither is the wrong one, unless the few have gone on to a barrier."""
+    """Of different ops, neither is the wrong one, unless it is a lone forward pass or barrier."""
+    if mismatch.field == "op" and mismatch.lone_forward:
+        return mismatch.lone_forward
     few = mismatch.rows[0]
     # Other inputs than a record with stacks may just not show the history that there was.
     if mismatch.field != "op" or few.op == "barrier" or few.thread is None:

@@ -11,7 +11,7 @@ from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.sequences import Sequence, sequences_of
 from commlens.analysis.ops.calls import THREAD
 
-_EXAMINED = 16  # pairs of calls
+_EXAMINED = 16  # pairs of calls; each costs an alignment, and healthy jobs have a few that differ
 # An op with a root is often called from one line there and from another elsewhere, as is a barrier.
 _SYMMETRIC = pl.col("op").is_in(["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
 # The threads of a pool take any task, so they count as one.
@@ -19,18 +19,20 @@ _POOL = THREAD.str.replace(r"_\d+$", "")
 
 
 class OrderMismatch(NamedTuple):
+    """An op at which ranks made the same calls in different orders, or from different threads."""
+
     field: str  # order or thread
     sides: list[list[Row]]
     at_fault: list[int]
 
 
 def find_order_mismatches(job: Job) -> Iterator[OrderMismatch]:
-    """The first in each group."""
+    """Yields the first order mismatch of each group."""
     if not job.tables.stacks:
         return
     calls = job.tables.calls.with_columns(job.call_keys["key"], thread=_POOL)
     events = job.events.filter("aligned", ~pl.col("message"), pl.col("seq").is_not_null())
-    events = events.select("index", "sequence_key", "seq", "rank", "call")
+    events = events.select("index", "operation", "sequence_key", "seq", "rank", "call")
     threads = list(_of_threads(job, events, calls))
     yield from threads
 
@@ -70,14 +72,13 @@ def _of_threads(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator
         return
     events = events.hstack(calls.select("group_id", "thread", "op", "bytes")[events["call"]])
     events = events.filter(pl.col("group_id").is_in(shared.implode()))
-    op = "sequence_key", "seq"
     # A thread that only one rank has may stand in for another rank's main one.
     ranks = pl.col("rank").n_unique()
     events = events.with_columns(
         everywhere=ranks.over("sequence_key", "thread") == ranks.over("sequence_key")
     )
     crossed = pl.col("everywhere").all() | (pl.struct("op", "bytes").n_unique() > 1)
-    events = events.filter(((pl.col("thread").n_unique() > 1) & crossed).over(op))
+    events = events.filter(((pl.col("thread").n_unique() > 1) & crossed).over("operation"))
     for first in events.filter(
         pl.col("seq") == pl.col("seq").min().over("sequence_key")
     ).partition_by("sequence_key"):

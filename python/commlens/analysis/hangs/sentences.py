@@ -1,4 +1,4 @@
-"""A cause in a sentence."""
+"""Puts the cause of a hang, a mismatch or a death into the sentence that opens its finding."""
 
 import signal
 
@@ -9,13 +9,16 @@ from commlens.analysis.hangs.findings import Link, Place
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.unmatched import Unmatched
+from commlens.analysis.hangs.unseen import unseen_ways
 from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
 from commlens.tables.process import ProcessState
 from commlens.wording import hosts_text, plural, ranks_text, size_text, time_text
 
-_SIDES = 4
+SIDES = 4  # of a mismatch, that fit in a sentence
+_MOST_IN_CYCLE = 8  # ranks that are listed; a longer cycle is shown by its ends
+_ERROR_CHARACTERS = 300  # enough for the first line of Gloo's and NCCL's errors
 _NOUNS = {"op": "the op", "reduce_op": "the reduce op"}
 
 
@@ -44,6 +47,9 @@ def progress_text(link: Link) -> str:
 
 
 def describe(job: Job, cause: Cause) -> str:
+    """The `message` of a finding."""
+    if not cause.ranks and cause.may_wait_unseen:
+        return _unseen(job, cause)
     sentence = {
         "mismatch": _mismatch,
         "dead": _dead,
@@ -57,7 +63,24 @@ def describe(job: Job, cause: Cause) -> str:
         whole = f" (all of {hosts_text(hosts)})" if len(cause.ranks) > 1 else ""
         if sentence.startswith(f"{named} "):
             sentence = sentence.replace(named, named + whole, 1)
-    return f"{sentence[0].upper()}{sentence[1:]}."
+    unseen = f" {_unseen(job, cause)}" if cause.may_wait_unseen else ""
+    return f"{sentence[0].upper()}{sentence[1:]}.{unseen}"
+
+
+def _unseen(job: Job, cause: Cause) -> str:
+    assert cause.row is not None
+    ranks, ways = cause.may_wait_unseen, " or ".join(unseen_ways(job, cause.may_wait_unseen))
+    op = (
+        "it either"
+        if cause.ranks
+        else op_text(cause.row)
+        if cause.gpu_is_behind
+        else _wanted(cause.row)
+    )
+    return (
+        f"{subject(ranks, 'has', 'have').capitalize()} not reached {op}, but may be waiting in "
+        f"communication that commlens can't see, through {ways}."
+    )
 
 
 def describe_unmatched(unmatched: Unmatched) -> str:
@@ -84,10 +107,13 @@ def _mismatch(job: Job, cause: Cause) -> str:
     mismatch, row = cause.mismatch, cause.row
     assert mismatch is not None and row is not None
     if mismatch.field in ("order", "thread"):
-        return _crossed(job, mismatch, row)
+        return _reordered(job, mismatch, row)
     if cause.desync:
-        return _slipped(job, cause.desync)
-    sides = "; ".join(_side(*side) for side in list(mismatch.sides.items())[:_SIDES])
+        return _desync(job, cause.desync)
+    sides = "; ".join(
+        _side(job, value, rows, mismatch.rows[-1] if rows[0] is row else row)
+        for value, rows in list(mismatch.sides.items())[:SIDES]
+    )
     where = op_text(row, with_site=False)
     if mismatch.field == "op":
         where = f"collective #{row.seq} on {row.group}"
@@ -107,31 +133,45 @@ def _ranks_of(rows: list[Row]) -> list[int]:
     return sorted(row.rank for row in rows)
 
 
-def _side(value: str, rows: list[Row]) -> str:
+def _side(job: Job, value: str, rows: list[Row], other: Row) -> str:
     row = rows[0]
     value = call_text(value, row.purpose, row.module, row.where)
-    return f"{subject(_ranks_of(rows), 'has', 'have')} {value}"
+    called = f" (called from {caller})" if (caller := _parting_line(job, row, other)) else ""
+    return f"{subject(_ranks_of(rows), 'has', 'have')} {value}{called}"
 
 
-def _call(job: Job, row: Row, other: Row) -> str:
-    """With as many of its callers as it takes to tell it from the other."""
-    text = call_text(row.op, row.purpose, row.module, row.where)
+def _parting_line(job: Job, row: Row, other: Row) -> str | None:
+    """The user's line at which one op's stack parts from another's, unless that is its own line."""
     ours, theirs = (
-        [stack.frames[place].short_site for place in stack.user_frames]
+        [stack.frames[place] for place in stack.user_frames]
         if (stack := job.stack_of(each))
         else []
         for each in (row, other)
     )
-    callers = (mine for mine, yours in zip(ours, theirs, strict=False) if mine != yours)
-    if ours[:1] == theirs[:1] and (caller := next(callers, None)):
-        return f"{text}, called from {caller}"
+    # Ranks that were started in different ways differ in their outermost frames.
+    for depth, mine in reversed(list(enumerate(ours))):
+        twins = [
+            each
+            for each in theirs
+            if each.function == mine.function and each.short_file == mine.short_file
+        ]
+        if twins and all(each.line != mine.line for each in twins):
+            return mine.short_site if depth else None
+    return None
+
+
+def _call(job: Job, row: Row, other: Row) -> str:
+    """With as much as it takes to tell it from the other."""
+    text = call_text(row.op, row.purpose, row.module, row.where)
+    if caller := _parting_line(job, row, other):
+        return f"{text} (called from {caller})"
     if row.stack_id == other.stack_id and row.size_bytes != other.size_bytes:
         return text.replace(row.op, f"{row.op} of {size_text(row.size_bytes)}", 1)
     return text
 
 
-def _crossed(job: Job, mismatch: Mismatch, row: Row) -> str:
-    sides = list(mismatch.sides.values())[:_SIDES]
+def _reordered(job: Job, mismatch: Mismatch, row: Row) -> str:
+    sides = list(mismatch.sides.values())[:SIDES]
     calls = "; ".join(
         f"{ranks_text(_ranks_of(rows))} ran {_call(job, rows[0], sides[index == 0][0])}"
         for index, rows in enumerate(sides)
@@ -144,7 +184,7 @@ def _times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count:,} times")
 
 
-def _slipped(job: Job, desync: Desync) -> str:
+def _desync(job: Job, desync: Desync) -> str:
     short, long = (ranks_text(_ranks_of(rows)) for rows in (desync.short, desync.long))
     counted, next_call = (
         _call(job, desync.long[0], desync.short[0]),
@@ -153,7 +193,7 @@ def _slipped(job: Job, desync: Desync) -> str:
     if desync.long[0].purpose == "ddp_bucket" and desync.long[0].where:
         counted = f"the backward at {desync.long[0].where}"
     (fewer, more), ops = desync.counts, plural(desync.left_out or 1, "op")
-    usual = f" (as a rule it is {desync.usual:,})" if desync.usual and fewer else ""
+    usual = f" (usually {desync.usual:,})" if desync.usual and fewer else ""
     if desync.new_side is desync.short and desync.at_fault == [0]:
         told = f"{short} alone ran {next_call}, where {long} ran {counted}"
         if fewer > 1 and not desync.ran_forward:
@@ -171,10 +211,13 @@ def _slipped(job: Job, desync: Desync) -> str:
         told = f"{short} left out {ops}, {counted}, which {long} ran, and went on to {next_call}"
     if desync.agreed is None:
         return told
-    step = job.step_of(desync.agreed)
-    during = "" if step is None else f"in step {step}, "
-    agreed = desync.agreed
-    return f"{told}. They last agreed {during}at collective #{agreed.seq} on {agreed.group}"
+    agreed, step = desync.agreed, job.step_of(desync.agreed)
+    during = "" if step is None else f", in step {step}"
+    if not job.has_step_marks:  # inferred steps are not to be trusted around a desync
+        during = (
+            "" if desync.rounds is None else f", in iteration {desync.rounds} of the outer loop"
+        )
+    return f"{told}. The desync begins after collective #{agreed.seq} on {agreed.group}{during}"
 
 
 def _dead(job: Job, cause: Cause) -> str:
@@ -182,7 +225,7 @@ def _dead(job: Job, cause: Cause) -> str:
     if process.state is ProcessState.EXITED:
         fate = subject(cause.ranks, f"exited with status {process.exit_code}")
     elif process.is_silent and cause.suspected:
-        fate = subject(cause.ranks, "stopped showing signs of life")
+        fate = subject(cause.ranks, "stopped updating the heartbeat")
         if len(cause.ranks) == len(job.processes):
             return f"{fate}, all at once: the job was ended, or its file system has stalled"
         return f"{fate}{_when(cause)}"
@@ -212,7 +255,7 @@ def _when(cause: Cause) -> str:
     if cause.pending is None or cause.row is None:
         return ""
     absent = any(rank in cause.pending.absent for rank in cause.ranks)
-    return f" {'before coming to' if absent else 'during'} {_wanted(cause.row)}"
+    return f" {'before reaching' if absent else 'during'} {_wanted(cause.row)}"
 
 
 def _wanted(row: Row) -> str:
@@ -226,14 +269,14 @@ def _wanted(row: Row) -> str:
 def _missing(job: Job, cause: Cause) -> str:
     assert cause.row is not None and cause.pending is not None
     ranks, wanted = cause.ranks, _wanted(cause.row)
-    life, has = job.state(ranks[0]), "has" if len(ranks) == 1 else "have"
+    state, has = job.state(ranks[0]), "has" if len(ranks) == 1 else "have"
     lost = cause.row.status == "failed" and not cause.row.timed_out
-    if lost and life is ProcessState.SAVED and job.is_cut_short(ranks[0]):
+    if lost and state is ProcessState.SAVED and job.is_cut_short(ranks[0]):
         return (
             f"{ranks_text(ranks)} may have died: the copy here ends just before "
             f"{op_text(cause.row)} failed on other ranks"
         )
-    if life is ProcessState.NO_RECORD:
+    if state is ProcessState.NO_RECORD:
         if ranks[0] in cause.pending.hidden:
             rest = (
                 "failed here, as it does when a peer dies" if lost else "has all other ranks in it"
@@ -242,47 +285,61 @@ def _missing(job: Job, cause: Cause) -> str:
                 f"{ranks_text(ranks)} took part earlier but {has} no record here, and "
                 f"{op_text(cause.row)} {rest}"
             )
-        return f"{ranks_text(ranks)} left no record, so probably never came to {wanted}, or any op"
+        if cause.row.timed_out:
+            waiters = ranks_text(sorted(cause.pending.waiters))
+            timeout = f"{waiters} timed out in {op_text(cause.row)}"
+            return f"{subject(ranks, 'is', 'are')} silent, while {timeout}"
+        return f"{ranks_text(ranks)} left no record, so probably never reached {wanted}, or any op"
     if job.processes[ranks[0]].pause is Pause.NOW:
         return (
-            f"{ranks_text(ranks)} {has} recording disabled, and all other ranks have come to "
+            f"{ranks_text(ranks)} {has} recording disabled, and all other ranks have reached "
             f"{op_text(cause.row)}"
         )
     if ranks[0] in cause.pending.inside:
-        return f"{ranks_text(ranks)} came to {wanted} only after it had failed"
+        return f"{ranks_text(ranks)} reached {wanted} only after it had failed"
     if (
         (last := job.processes[ranks[0]].set_up.last)
         and last.op == DESTROY
         and not job.has_ended(ranks[0])
     ):
         where = call_text(DESTROY, None, None, last.stack.where if last.stack else None)
-        return f"{ranks_text(ranks)} went on to {where} without coming to {wanted}"
-    if life is ProcessState.EXITED and not job.has_crashed(ranks[0]):
-        return f"{ranks_text(ranks)} exited without coming to {wanted}"
+        return f"{ranks_text(ranks)} went on to {where} without reaching {wanted}"
+    if state is ProcessState.EXITED and not job.has_crashed(ranks[0]):
+        return f"{ranks_text(ranks)} exited without reaching {wanted}"
     if job.has_ended(ranks[0]):
-        return f"{ranks_text(ranks)} never came to {wanted}, though alive until the job was ended"
-    if life is ProcessState.SAVED:
-        return f"{ranks_text(ranks)} had not come to {wanted}"
-    state = "alive, but" if life is ProcessState.RUNNING else "stopped by a signal or debugger, and"
-    return f"{subject(ranks, 'is', 'are')} {state} {has} not come to {wanted}"
+        return f"{ranks_text(ranks)} never reached {wanted}, though alive until the job was ended"
+    if state is ProcessState.SAVED:
+        count = job.launched_in(cause.row.sequence_key).get(ranks[0])
+        if count and not cause.row.is_message:
+            only = f"had launched only {plural(count, 'op')} there, and had not reached {wanted}"
+            return f"{ranks_text(ranks)} {only}"
+        return f"{ranks_text(ranks)} had not reached {wanted}"
+    how = "alive, but" if state is ProcessState.RUNNING else "stopped by a signal or debugger, and"
+    return f"{subject(ranks, 'is', 'are')} {how} {has} not reached {wanted}"
 
 
 def _stalled(job: Job, cause: Cause) -> str:
-    assert cause.row is not None and cause.pending is not None
+    assert cause.row is not None
     ranks, pending = cause.ranks, cause.pending
     if cause.between:
         return _network(cause)
-    op = op_text(pending.inside.get(ranks[0], cause.row))
+    op = op_text(
+        cause.row
+        if cause.row.rank in ranks or not pending
+        else pending.inside.get(ranks[0], cause.row)
+    )
     link = f": {link_text(cause.link)}" if cause.link else ""
     if job.state(ranks[0]) is ProcessState.STOPPED:
         return f"{subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
-    if job.is_cut_short(ranks[0]):
+    if pending and job.is_cut_short(ranks[0]):
         return _missing(job, cause)
-    if pending.blocked_on:
+    if cause.gpu_is_behind or not pending:
         return f"{ranks_text(ranks)} launched {op}, but the GPU is stuck in earlier work"
     if pending.finished:
         return f"{subject(ranks, 'is', 'are')} stalled in {op}, which other ranks finished{link}"
-    return f"all ranks have come to {op}, but it does not end{link}"
+    if cause.row.group_size is None:
+        return f"{subject(ranks, 'is', 'are')} stalled in {op}, whose other ranks are not known"
+    return f"all ranks have reached {op}, but it does not end{link}"
 
 
 def _network(cause: Cause) -> str:
@@ -293,16 +350,17 @@ def _network(cause: Cause) -> str:
             f"one host in all {len(cause.nodes):,} ops that don't end, such as {op_text(cause.row)}"
         )
     return (
-        f"all ranks have come to {op_text(cause.row)}, but it does not end, which points to the "
+        f"all ranks have reached {op_text(cause.row)}, but it does not end, which points to the "
         f"network between {hosts_text(cause.between)}. The records can't tell which host it is"
     )
 
 
 def _deadlock(_: Job, cause: Cause) -> str:
-    cycle = cause.cycle if len(cause.cycle) <= 8 else [*cause.cycle[:4], None, *cause.cycle[-2:]]
+    ranks = [actor.rank for actor in cause.cycle]
+    cycle = ranks if len(ranks) <= _MOST_IN_CYCLE else [*ranks[:4], None, *ranks[-2:]]
     arrows = " -> ".join("..." if rank is None else str(rank) for rank in [*cycle, cycle[0]])
     assert cause.row is not None
-    if set(cause.cycle) <= set(cause.ranks):
+    if set(ranks) <= set(cause.ranks):
         return f"{ranks_text(cause.ranks)} wait for each other in different ops: {arrows}"
     return (
         f"{ranks_text(cause.ranks)} went on to {op_text(cause.row)} while others wait elsewhere, "
@@ -311,7 +369,7 @@ def _deadlock(_: Job, cause: Cause) -> str:
 
 
 def error_text(error: str | None) -> str:
-    return (error or "no error was recorded").partition("\n")[0][:300].rstrip(".")
+    return (error or "no error was recorded").partition("\n")[0][:_ERROR_CHARACTERS].rstrip(".")
 
 
 def _failed(_: Job, cause: Cause) -> str:

@@ -8,11 +8,11 @@ import polars as pl
 from commlens.analysis.arrays import Flags, Integers
 from commlens.analysis.hangs.job import Job
 
-_MOST_OPS = 20_000  # on either side of the trouble
+_MOST_OPS = 20_000  # on either side of the trouble: several steps of a large model, and cheap
 
 
 class Sequence(NamedTuple):
-    """The ops have consecutive numbers."""
+    """A rank's collectives in one group, with consecutive numbers from `first_seq` on."""
 
     first_seq: int
     indexes: Integers  # of the job's events
@@ -51,8 +51,8 @@ def _sequence(job: Job, events: pl.DataFrame, seq: int) -> Sequence | None:
     # What a rank does after a failure is its handling of the error.
     failed = (pl.col("status") == "failed") & (pl.col("seq") >= seq)
     events = events.filter(failed.cum_sum().shift(fill_value=0) == 0)
-    stretch = (pl.col("seq").diff() != 1).fill_null(True).cum_sum()
-    events = events.filter(stretch == stretch.filter(pl.col("seq") <= seq).max())
+    run = (pl.col("seq").diff() != 1).fill_null(True).cum_sum()
+    events = events.filter(run == run.filter(pl.col("seq") <= seq).max())
     calls = job.call_keys[events["call"]]
     if events.is_empty() or events["seq"][-1] < seq - 1 or not calls["located"].any():
         return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.hangs.findings import Finding, advice_fields
 from commlens.analysis.hangs.job import Job, is_timeout
 from commlens.analysis.hangs.sentences import error_text, op_text, subject
 from commlens.analysis.hangs.set_up_calls import ADVICE, SetUpCalls, grouped
@@ -11,7 +11,9 @@ from commlens.record.set_up import DESTROY, INIT, NEW_GROUP, SetUpCall
 from commlens.tables.process import ProcessState
 from commlens.wording import ranks_text
 
-_SOON_S = 60  # after groups were made wrongly, within which any other trouble is put down to that
+# Groups that were made wrongly fail at their first op, which a job reaches within a minute. Trouble
+# that comes later is a finding of its own.
+_SOON_S = 60
 
 
 def with_set_up(job: Job, stuck_after_s: float, findings: list[Finding]) -> list[Finding]:
@@ -33,7 +35,7 @@ def with_set_up(job: Job, stuck_after_s: float, findings: list[Finding]) -> list
     return findings
 
 
-def _has_come(set_up: SetUpCalls, rank: int, call: SetUpCall) -> bool:
+def _has_reached(set_up: SetUpCalls, rank: int, call: SetUpCall) -> bool:
     process, last = set_up.job.processes.get(rank), set_up.last.get(rank)
     if process is None or call.op == INIT:
         return process is not None
@@ -48,7 +50,7 @@ def _has_come(set_up: SetUpCalls, rank: int, call: SetUpCall) -> bool:
 def _explain(set_up: SetUpCalls, held: list[int], findings: list[Finding]) -> list[Finding]:
     """Takes ranks that are held up in one call."""
     call, ours = set_up.last[held[0]], set(held)
-    absent = [rank for rank in call.members if not _has_come(set_up, rank, call)]
+    absent = [rank for rank in call.members if not _has_reached(set_up, rank, call)]
     # Their deaths, and the ops that they have left behind, are not what is wrong.
     findings = [
         each
@@ -84,7 +86,7 @@ def _only_some(set_up: SetUpCalls, held: list[int], others: Finding) -> Finding:
         f"{ranks_text(others.waiting)} did not call before {op_text(others.waits[0])}"
     )
     sides = about, *(dataclasses.replace(each, value="0") for each in others.waits)
-    fields = {"field": "count", "sides": sides, "advice": ADVICE["members"]}
+    fields = {"field": "count", "sides": sides, **advice_fields(ADVICE["members"])}
     finding = set_up.finding("mismatch", [*held, *others.waiting], about, message, held, **fields)
     held_up = tuple(sorted({*held, *others.held_up}))
     return dataclasses.replace(finding, waits=(*finding.waits, *others.waits), held_up=held_up)
@@ -106,15 +108,13 @@ def _of_wait(set_up: SetUpCalls, held: list[int], absent: list[int]) -> Finding:
         where += f" at {call.address}" if call.address else ""
     if absent:
         verb = (
-            subject(absent, "has not come", "have not come")
+            subject(absent, "has not reached", "have not reached")
             if is_open
-            else f"{ranks_text(absent)} never came"
+            else f"{ranks_text(absent)} never reached"
         )
-        message = f"{verb} to {where}, which {subject(held, 'is', 'are')} in"
-        advice = ADVICE.get(call.op)
-        return set_up.finding(
-            "missing", absent, about, message, held, suspected=is_open, advice=advice
-        )
+        message = f"{verb} {where}, which {subject(held, 'is', 'are')} in"
+        advice = advice_fields(ADVICE.get(call.op))
+        return set_up.finding("missing", absent, about, message, held, suspected=is_open, **advice)
     addresses = grouped(held, lambda rank: calls[rank].address or "no address")
     if len(addresses) > 1:
         sides = sorted(
@@ -123,5 +123,5 @@ def _of_wait(set_up: SetUpCalls, held: list[int], absent: list[int]) -> Finding:
         )
         finding = set_up.mismatch("address", sides, "ranks disagree on where to meet in", held)
         return dataclasses.replace(finding, suspected=True)  # a host can have two names
-    message = f"all ranks have come to {where}, but it does not end on {ranks_text(held)}"
+    message = f"all ranks have reached {where}, but it does not end on {ranks_text(held)}"
     return set_up.finding("stalled", held, about, message, held, suspected=is_open)

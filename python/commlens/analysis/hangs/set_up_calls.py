@@ -4,26 +4,43 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from commlens.analysis.hangs.findings import Finding, Place
+from commlens.analysis.hangs.findings import Advice, Finding, Place, advice_fields
 from commlens.analysis.hangs.job import Job, is_timeout
-from commlens.analysis.hangs.sentences import op_text, subject
+from commlens.analysis.hangs.sentences import SIDES, op_text, subject
 from commlens.analysis.hangs.waits import LEAST_LONG_S
 from commlens.record.set_up import DESTROY, INIT, SetUpCall
 
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
-SIDES = 4
 ADVICE = {
-    "world_size": "Take the size from the launcher's WORLD_SIZE, and give each host the same.",
-    "address": "Give every host the same MASTER_ADDR and MASTER_PORT.",
-    "rank": "LOCAL_RANK taken for RANK, or two hosts with one --node-rank.",
-    "members": "Every rank must call new_group for every group, its own or not, in one order.",
-    INIT: "A size that is larger than what the launcher started, or a process that failed earlier.",
+    "world_size": Advice(
+        "The ranks were given different world sizes.",
+        "Take the size from the launcher's WORLD_SIZE, and give each host the same.",
+    ),
+    "address": Advice(
+        "The ranks were given different addresses for the rendezvous.",
+        "Give every host the same MASTER_ADDR and MASTER_PORT.",
+    ),
+    "rank": Advice(
+        "LOCAL_RANK was probably taken for RANK, or two hosts have one --node-rank.",
+        "Leave the rank to the launcher, and give each host a node rank of its own.",
+    ),
+    "members": Advice(
+        "The ranks did not make the same calls to new_group.",
+        "Call new_group for every group on every rank, a member or not, in one order.",
+    ),
+    INIT: Advice(
+        "The world size is larger than what the launcher started, or a process failed earlier.",
+        "Leave the size to the launcher, and read the missing rank's log.",
+    ),
 }
 
 
 class SetUpCalls:
-    """`last` has each rank's last call, and `held` the ranks that are held up in theirs."""
+    """The ranks' calls of init_process_group, new_group and destroy_process_group.
+
+    `last` has each rank's last call, and `held` the ranks that are blocked in theirs.
+    """
 
     def __init__(self, job: Job, stuck_after_s: float) -> None:
         self.job, self.stuck_after_s = job, stuck_after_s
@@ -80,7 +97,7 @@ class SetUpCalls:
         **fields: Any,
     ) -> Finding:
         job, at_fault = self.job, sorted(set(ranks))
-        lives = {job.state(rank) for rank in at_fault}
+        states = {job.state(rank) for rank in at_fault}
         return Finding(
             kind=kind,
             ranks=tuple(at_fault),
@@ -90,7 +107,7 @@ class SetUpCalls:
             op=about.op,
             site=about.site,
             user_site=about.user_site,
-            state=lives.pop() if len(lives) == 1 else None,
+            state=states.pop() if len(states) == 1 else None,
             waited_s=max(map(self._age_s, held), default=None),
             waits=self.waits(held),
             **fields,
@@ -103,7 +120,7 @@ class SetUpCalls:
             f"{subject(list(each.ranks), 'has', 'have')} {each.value}" for each in sides[:SIDES]
         )
         message = f"{opening} {op_text(sides[0])}: {'; '.join(texts)}"
-        fields = {"field": field, "sides": tuple(sides), "advice": ADVICE[field]}
+        fields = {"field": field, "sides": tuple(sides), **advice_fields(ADVICE[field])}
         return self.finding("mismatch", at_fault, sides[0], message, self.held, **fields)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from commlens.analysis.hangs.findings import Finding, Place
 from commlens.analysis.hangs.mismatches import odd_ones
-from commlens.analysis.hangs.set_up_calls import SIDES, SetUpCalls, grouped
+from commlens.analysis.hangs.sentences import SIDES
+from commlens.analysis.hangs.set_up_calls import SetUpCalls, grouped
 from commlens.record.set_up import INIT
 from commlens.tables.process import Process
 from commlens.wording import plural, ranks_text
@@ -55,31 +56,20 @@ def _side(set_up: SetUpCalls, processes: Sequence[Process], value: str) -> Place
 def of_members(set_up: SetUpCalls) -> tuple[Finding, float] | None:
     """The first group that ranks made with different members, and when."""
     tables = set_up.job.tables
-    alike = grouped(
-        range(len(tables.processes)),
-        lambda process_index: tables.processes[process_index].set_up.packed_groups,
-    )
+    processes = tables.processes
+    alike = grouped(range(len(processes)), lambda index: processes[index].set_up.packed_groups)
     by_place: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for process_indices in alike.values() if len(alike) > 1 else ():
-        for place, members in tables.processes[process_indices[0]].set_up.groups.items():
+        for place, members in processes[process_indices[0]].set_up.groups.items():
             by_place[place][members].append(process_indices[0])
     for place in sorted(place for place, sides in by_place.items() if len(sides) > 1):
         calls = {}
         for firsts in list(by_place[place].values())[: 2 * SIDES]:
-            process_indices = [
-                process_index
-                for each in firsts
-                for process_index in alike[tables.processes[each].set_up.packed_groups]
-            ]
+            indices = (
+                index for each in firsts for index in alike[processes[each].set_up.packed_groups]
+            )
             if call := tables.new_group_call(firsts[0], place):
-                calls[
-                    tuple(
-                        sorted(
-                            tables.processes[process_index].rank
-                            for process_index in process_indices
-                        )
-                    )
-                ] = call
+                calls[tuple(sorted(processes[index].rank for index in indices))] = call
         # Groups of one rank meet nobody, so it does no harm that they have one name.
         if len(calls) > 1 and any(len(call.members) > 1 for call in calls.values()):
             sides = [

@@ -7,6 +7,7 @@ import numpy as np
 
 from commlens.analysis.hangs.findings import RankStack
 from commlens.analysis.hangs.job import Job
+from commlens.analysis.ops.calls import MAIN_THREAD
 from commlens.record.layout import Sampling
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack, stack_of
@@ -24,6 +25,7 @@ _NO_SAMPLES = {
 
 
 def about_sampling(tables: Tables) -> Iterator[str]:
+    """Yields warnings on the ranks whose stacks are lacking or incomplete."""
     for state, why in _NO_SAMPLES.items():
         if ranks := [each.rank for each in tables.processes if each.sampling is state]:
             yield f"The stack sampler was off on {ranks_text(ranks)}: {why}"
@@ -34,15 +36,21 @@ def about_sampling(tables: Tables) -> Iterator[str]:
         )
 
 
-def find_whereabouts(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...]:
-    """Ranks in the same place are put together. Threads that launch ops come first."""
+def find_stacks(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...] | None:
+    """Ranks in the same place are put together, and threads that launch ops come first.
+
+    It gives None if none of the ranks was sampled.
+    """
+    ranks = [rank for rank in ranks if rank in job.processes and job.processes[rank].is_sampled]
+    if not ranks:
+        return None
     alike: dict[tuple[bool, str, object], list[tuple[int, Stack, float]]] = defaultdict(list)
     for rank in ranks:
         if samples := job.samples(rank):
             row, exited = job.last_rows.get(rank), job.state(rank) is ProcessState.EXITED
             since_ns = (row.end_ns or row.launch_ns) if row else 0
             for thread in samples.threads:
-                aside = thread.name not in ("MainThread", row and row.thread)
+                aside = thread.name not in (MAIN_THREAD, row and row.thread)
                 found = _locate(samples, thread, since_ns, exited=exited)
                 # Libraries keep many threads that only wait.
                 if found and (found[0].user_frames or not aside):

@@ -13,6 +13,8 @@ from commlens.tables.process import ProcessState
 
 @dataclass(frozen=True)
 class Unmatched:
+    """Ops that some ranks launched, and that others exited without running."""
+
     row: Row  # the first
     count: int
     launched: list[int]
@@ -42,20 +44,16 @@ def _collectives(job: Job, final: set[int]) -> Iterator[Unmatched]:
     sizes = examples.select(
         "sequence_key", size=job.tables.calls["group_size"].gather(examples["call"])
     )
-    sequence_keys = (
+    uneven = (
         job.counts.filter(~pl.col("message"))
         .drop_nulls("count")
         .group_by("sequence_key")
-        .agg("rank", "count", ranks=pl.len(), even=pl.min("count") == pl.max("count"))
+        .agg(ranks=pl.len(), even=pl.min("count") == pl.max("count"))
         .join(sizes, "sequence_key")
         .filter(~pl.col("even") | pl.col("ranks").ne_missing(pl.col("size")))
-        .select("sequence_key", "rank", "count")
     )
-    counts = {
-        sequence_key: dict(zip(*pair, strict=True)) for sequence_key, *pair in sequence_keys.rows()
-    }
-    for example in job.rows(examples.join(sequence_keys, "sequence_key", "semi")):
-        by_rank = counts.get(example.sequence_key, {})
+    for example in job.rows(examples.join(uneven, "sequence_key", "semi")):
+        by_rank = job.launched_in(example.sequence_key)
         members = [rank for rank in job.members(example) if rank in final]
         least = min((by_rank.get(rank, 0) for rank in members), default=None)
         if least is not None and (most := max(by_rank.values(), default=0)) > least:
@@ -71,16 +69,10 @@ def _collectives(job: Job, final: set[int]) -> Iterator[Unmatched]:
 
 def _sends(job: Job, final: set[int]) -> Iterator[Unmatched]:
     """Over all tags, which NCCL ignores. A recv that is never answered may just be a listener."""
-    sequence_keys = job.counts.filter("message")
-    unsure = sequence_keys.filter(pl.col("count").is_null(), ~pl.col("sends")).select(
-        "group", peer="rank"
-    )
-    sent = (
-        sequence_keys.filter("sends").group_by("group", "rank", "peer").agg(pl.col("count").sum())
-    )
-    received = sequence_keys.filter(~pl.col("sends")).group_by(
-        "group", sender="peer", receiver="rank"
-    )
+    counts = job.counts.filter("message")
+    unsure = counts.filter(pl.col("count").is_null(), ~pl.col("sends")).select("group", peer="rank")
+    sent = counts.filter("sends").group_by("group", "rank", "peer").agg(pl.col("count").sum())
+    received = counts.filter(~pl.col("sends")).group_by("group", sender="peer", receiver="rank")
     extra = (
         sent.filter(pl.col("peer").is_in(sorted(final)))
         .join(unsure, on=["group", "peer"], how="anti")

@@ -18,20 +18,27 @@ from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.matching import Matches, match_events
 from commlens.analysis.ops.sequence_keys import with_source
+from commlens.analysis.timeline.open_waits import is_usual_wait
 from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, Excerpt, frame_of_launches
 from commlens.workers import Workers
 
+# These bound a diagnosis to a few hundred megabytes, however long the run is.
 WHOLE_EVENTS = 400_000  # a run with no more is diagnosed as it is
-_SLICE_EVENTS, _NEWEST_EVENTS, _CONTEXT_EVENTS = 100_000, 150_000, 100_000
-_LEAST_OF_RANK, _MOST_CONTEXT_OPS = 48, 400
+_SLICE_EVENTS = 100_000  # that are read at a time
+_NEWEST_EVENTS = 150_000  # that are kept of the run's end, where its hang is
+_CONTEXT_EVENTS = 100_000  # that are kept around the ops on which ranks differ
+_UNSORTED_ROWS = 50_000  # that may pile up before they are thinned
+_LEAST_OF_RANK = 48  # newest events, so that even a huge job keeps a few steps of its routine
+_MOST_CONTEXT_OPS = 400  # before a differing op: several times the longest shift that is searched
+# A diagnosis gives at most 100 findings, and only a group's first few differences mean anything.
 _SUSPECTS, _SUSPECTS_OF_SEQUENCE = 100, 8
 _OPERATION = ["sequence_key", "seq"]
 _RANGES = [(f"low_{name}", f"high_{name}") for name in ("sign", "key")]
 
 
 class CallSignatures(NamedTuple):
-    """By call."""
+    """By call, the numbers that tell whether the ranks of an op agree."""
 
     sign: Integers  # equal on all ranks of a sound operation
     key: Integers  # equal where it is made from the same place
@@ -40,7 +47,7 @@ class CallSignatures(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """Of one window."""
+    """The events and ops of one window that a diagnosis may need."""
 
     events: pl.DataFrame  # the last of each call; and, `pinned`, others that are telling
     operations: pl.DataFrame  # on which its ranks differ, or whose other ranks are elsewhere
@@ -70,7 +77,7 @@ def digest_of(events: Events, matches: Matches, is_own: Flags, signs: CallSignat
     unfinished = unfinished[Groups.of(events.use.ids[unfinished], events.status[unfinished]).firsts]
     # What counts as a long wait depends on the longest that ended well.
     end, blocked = columns["end_ns"], columns["blocked_start_ns"]
-    usual = own[(events.ok & (columns["seq"].values > 1) & end.valid & blocked.valid)[own]]
+    usual = own[is_usual_wait(events)[own]]
     blocked_ns = (end.values[usual] - blocked.values[usual]).astype(np.float64)
     longest = usual[Groups.of(events.process_index[usual]).argmax(blocked_ns)]
 
@@ -126,7 +133,7 @@ def _summed(operations: pl.DataFrame) -> pl.DataFrame:
 
 
 class Digests:
-    """Adds up those of a run's windows, in their order."""
+    """Adds up the digests of a run's windows, in their order."""
 
     def __init__(self, tables: Tables, arrays: RunArrays, workers: Workers) -> None:
         self._tables, self._arrays, self._workers = tables, arrays, workers
@@ -138,18 +145,18 @@ class Digests:
         self._events.append(digest.events)
         self._open.append(digest.operations)
         # Only once they have doubled, so that a long run takes no more than linear time.
-        if sum(map(len, self._events)) > 2 * len(self._events[0]) + 50_000:
+        if sum(map(len, self._events)) > 2 * len(self._events[0]) + _UNSORTED_ROWS:
             self._events = [self._thinned()]
-        if sum(map(len, self._open)) > 2 * len(self._open[0]) + 50_000:
+        if sum(map(len, self._open)) > 2 * len(self._open[0]) + _UNSORTED_ROWS:
             self._settle(final=False)
 
     def excerpt(self, *, with_newest: bool) -> Tables:
         """Without the newest events it shows whether something is wrong, but not always what."""
         frames = [self._thinned().drop("pinned"), *self._around_suspects]
         if with_newest:
-            marks = self._tables.store.index
-            lasts = np.array([each.numbers[-1:].sum() for each in marks])
-            lows = (lasts - max(_NEWEST_EVENTS // len(marks), _LEAST_OF_RANK)).clip(0)
+            indices = self._tables.store.index
+            lasts = np.array([each.numbers[-1:].sum() for each in indices])
+            lows = (lasts - max(_NEWEST_EVENTS // len(indices), _LEAST_OF_RANK)).clip(0)
             frames.append(
                 frame_of_launches(self._tables.store.excerpt(lows, lows * 0 + NO_BOUND)())
             )
@@ -170,7 +177,7 @@ class Digests:
         self._open = [operations.filter(~is_whole)]
         found = [operations.filter(differs & (is_whole | final)).with_columns(misfits=misfits)]
         if final:
-            # The first of a sequence_key's last ops that some rank never launched.
+            # The first of a sequence's last ops that some rank never launched.
             run = pl.col("seq") - pl.int_range(pl.len())
             unanswered = self._open[0].sort("seq").filter((run == run.max()).over("sequence_key"))
             found.append(
@@ -217,11 +224,11 @@ def _near_suspects(
 
 def _slices(tables: Tables) -> Iterator[Excerpt]:
     """Each has the same share of every process's events, so most ops are whole in one of them."""
-    marks = tables.store.index
-    size = max(_SLICE_EVENTS, _LEAST_OF_RANK * len(marks))
+    indices = tables.store.index
+    size = max(_SLICE_EVENTS, _LEAST_OF_RANK * len(indices))
     count = -(-tables.event_count // size)
-    firsts = np.array([each.numbers[:1].sum() for each in marks])
-    spans = np.array([each.numbers[-1:].sum() for each in marks]) - firsts
+    firsts = np.array([each.numbers[:1].sum() for each in indices])
+    spans = np.array([each.numbers[-1:].sum() for each in indices]) - firsts
     for index in range(count):
         lows, highs = (firsts + spans * each // count for each in (index, index + 1))
         yield tables.store.excerpt(lows, highs if index < count - 1 else highs * 0 + NO_BOUND)

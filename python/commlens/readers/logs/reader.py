@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import polars as pl
-
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.files import naming
 from commlens.readers.logs.parser import LogParser
+from commlens.readers.logs.rows import tables_of
 from commlens.readers.protocol import Request
 from commlens.tables.job import Tables
-from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA
-from commlens.tables.store import FrameStore
 
 
 def read_logs(paths: Sequence[Path], request: Request) -> Tables:
@@ -35,8 +32,4 @@ def read_logs(paths: Sequence[Path], request: Request) -> Tables:
                 "a Flight Recorder dump, and has no line of NCCL or Gloo about a timeout",
             ]
         )
-    store, calls = (
-        FrameStore(pl.DataFrame(schema=LAUNCH_SCHEMA), []),
-        pl.DataFrame(schema=CALL_SCHEMA),
-    )
-    return Tables(store, calls, (), log.world_size, {}, tuple(warnings), log=log)
+    return tables_of(log, warnings)
