@@ -80,11 +80,16 @@ def _ends_step(optimizer: Integers) -> Flags:
 
 
 def _in_step_with(tables: Tables, lead: pl.DataFrame) -> list[int]:
-    """The ranks whose rounds are the lead's. One that was read or killed midway may be one off."""
+    """The ranks whose rounds are the lead's. One that was read or killed midway may be one off.
+
+    On GPUs it may be any number off, since the other hosts run ahead of one that is stuck.
+    """
     lasts = dict(tables.optimizer_steps.group_by("rank").agg(pl.col("round").max()).rows())
     ended = all(
         each.state is ProcessState.EXITED and not each.exit_code for each in tables.processes
     )
+    if not ended and (tables.calls["device"] != "cpu").any():
+        return list(lasts)
     return [rank for rank, last in lasts.items() if abs(last - lead["round"][-1]) <= (not ended)]
 
 
