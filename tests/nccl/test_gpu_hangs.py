@@ -103,7 +103,7 @@ def test_a_first_message_that_holds_the_host_leads_to_the_rank_that_never_sent(e
 
 
 def test_hosts_that_run_ahead_into_another_group_make_no_deadlock(emulated, tmp_path):
-    """Rank 1's host waits in Gloo for rank 0's, which waits for its GPU, which waits for rank 1's."""
+    """Rank 1's host waits in Gloo for rank 0's, whose GPU waits for rank 1's."""
 
     def program(rank):
         on_host, values = dist.new_group(backend="gloo"), torch.ones(1, device="cuda")
@@ -116,6 +116,17 @@ def test_hosts_that_run_ahead_into_another_group_make_no_deadlock(emulated, tmp_
     with started_on_gpus(tmp_path, program):
         [finding] = hang_at(tmp_path, Fault("gpu", 1, None)).findings
     assert (finding.op, finding.group, finding.suspected) == ("all_reduce", "default", True)
+
+
+def test_a_host_that_synchronizes_before_its_next_op_shows_its_gpu_stuck(emulated, tmp_path):
+    def program(rank):
+        torch.cuda._sleep(MS * 1000 * FOR_EVER_S * (rank == 1))
+        torch.cuda.synchronize()
+        dist.all_reduce(torch.ones(1, device="cuda"))
+
+    with started_on_gpus(tmp_path, program):
+        [finding] = hang_at(tmp_path, Fault("gpu", 1, None)).findings
+    assert finding.message.startswith("Rank 1 waits for a GPU that is stuck in earlier work")
 
 
 def test_a_gpu_that_may_wait_in_a_replayed_graph_is_not_blamed(emulated, tmp_path):

@@ -1,7 +1,7 @@
 """Follows a live job for `top`, `watch` and `run`, within a share of one core.
 
-Each snapshot reads the records' headers. The rest is read when it is needed and can be afforded: the
-last steps of a job that moves, and whole records once a rank stands still or has ended.
+Each snapshot reads the records' headers. The rest is read when it is needed and can be afforded:
+the last steps of a job that moves, and whole records once a rank stands still or has ended.
 """
 
 import contextlib

@@ -69,6 +69,10 @@ _STUCK_HOST = Advice(
     "Find out why that call does not return. If it is meant to take this long, raise the process "
     "group's timeout.",
 )
+_STUCK_HOST_OR_GPU = Advice(
+    f"{_STUCK_HOST.cause} If that line waits for the GPU, as item() does, a kernel is stuck.",
+    _STUCK_HOST.fix,
+)
 
 
 def advice_for(job: Job, cause: Cause) -> Advice | None:
@@ -110,7 +114,9 @@ def _of_absence(job: Job, cause: Cause) -> Advice | None:
             return _ONLY_RANK_0
         return _of_loop(job, cause.row)
     is_elsewhere = rank in cause.pending.absent and not job.processes[rank].was_stopped
-    return _STUCK_HOST if is_elsewhere and job.processes[rank].is_sampled else None
+    if not is_elsewhere or not job.processes[rank].is_sampled:
+        return None
+    return _STUCK_HOST if cause.row.device == "cpu" else _STUCK_HOST_OR_GPU
 
 
 def _has_made_call(job: Job, rank: int, row: Row) -> bool:

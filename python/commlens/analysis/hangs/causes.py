@@ -17,6 +17,7 @@ from commlens.analysis.hangs.graph import Graph, Node, PendingOp
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.order_mismatches import OrderMismatch
+from commlens.analysis.hangs.stacks import is_synchronizing
 from commlens.analysis.hangs.waits import Actor, Wait
 from commlens.analysis.timeline.open_waits import STREAM
 from commlens.tables.process import ProcessState
@@ -102,7 +103,9 @@ class Causes:
         if not stuck:
             return []
         ranks = sorted(wait.actor.rank for wait in stuck)
-        row = min((wait.row for wait in stuck), key=self._launch_s)
+        row = min(
+            (wait.row for wait in stuck), key=lambda row: self._job.time_s(row.rank, row.launch_ns)
+        )
         nodes: list[Node] = [wait.actor for wait in stuck]
         is_open = self._is_open(ranks, stuck)
         return [Cause("stalled", ranks, nodes, row, suspected=is_open, gpu_is_behind=True)]
@@ -263,7 +266,9 @@ class Causes:
         """Whether the rank is stopped in the op, or its GPU is what keeps it from the op."""
         if rank not in pending.inside:
             stream = self._stuck_stream(rank)
-            return bool(stream and stream.long and stream.actor in pending.blocked_on)
+            if stream and stream.long and stream.actor in pending.blocked_on:
+                return True
+            return pending.row.device != "cpu" and is_synchronizing(self._job, rank)
         is_stopped = self._job.state(rank) is ProcessState.STOPPED
         return is_stopped or Actor(rank, STREAM) in pending.blocked_on
 
@@ -372,19 +377,19 @@ class Causes:
         yield Cause("failed", ranks, nodes, first.row, pending)
 
     def _first(self, pending_ops: list[PendingOp], rank: int | None = None) -> PendingOp:
-        """The op that went wrong first: in this rank's own order, or else as they were launched.
+        """The op that went wrong first: in this rank's own order, or else by its step and age.
 
-        The oldest wait won't do, since a host can block in a later op before its GPU does.
+        A host can run ahead and block in a later op before its GPU blocks, so that counts last.
         """
 
-        def place(pending: PendingOp) -> tuple[float, float]:
-            own = None if rank is None else pending.inside.get(rank)
-            return own.number if own else math.inf, self._launch_s(pending.row)
+        def place(pending: PendingOp) -> tuple[float, ...]:
+            own, wait = None if rank is None else pending.inside.get(rank), pending.waits[0]
+            ran_ahead = not wait.actor.is_stream and Actor(wait.actor.rank, STREAM) in self.waits
+            step = self._job.step_of(pending.row) or 0
+            return own.number if own else math.inf, step, ran_ahead, -(wait.age_s or 0)
 
-        return min(dict.fromkeys(pending_ops), key=place)
-
-    def _launch_s(self, row: Row) -> float:
-        return self._job.time_s(row.rank, row.launch_ns)
+        first, *others = dict.fromkeys(pending_ops)
+        return min(first, *others, key=place) if others else first
 
 
 def _cause_of(desync: Desync, nodes: list[Node]) -> Cause:

@@ -310,7 +310,7 @@ def _missing(job: Job, cause: Cause) -> str:
         return f"{ranks_text(ranks)} never reached {wanted}, though alive until the job was ended"
     if state is ProcessState.SAVED:
         count = job.launched_in(cause.row.sequence_key).get(ranks[0])
-        if count and not cause.row.is_message:
+        if count and not cause.row.is_message and ranks[0] not in job.last_rows:
             only = f"had launched only {plural(count, 'op')} there, and had not reached {wanted}"
             return f"{ranks_text(ranks)} {only}"
         return f"{ranks_text(ranks)} had not reached {wanted}"
@@ -333,6 +333,14 @@ def _stalled(job: Job, cause: Cause) -> str:
         return f"{subject(ranks, 'is', 'are')} stopped by a signal or debugger in {op}"
     if pending and job.is_cut_short(ranks[0]):
         return _missing(job, cause)
+    if (
+        cause.gpu_is_behind
+        and cause.row.rank not in ranks
+        and pending
+        and ranks[0] in pending.absent
+    ):
+        waits = subject(ranks, "waits", "wait")
+        return f"{waits} for a GPU that is stuck in earlier work, short of {_wanted(cause.row)}"
     if cause.gpu_is_behind or not pending:
         return f"{ranks_text(ranks)} launched {op}, but the GPU is stuck in earlier work"
     if pending.finished:

@@ -1,5 +1,6 @@
 """Where ranks are now, or were last seen, by their samples."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -17,6 +18,7 @@ from commlens.wording import ranks_text
 
 _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there
 _MOSTLY = 0.9  # of the time, since a loop that polls is now and then at another line
+_SYNCHRONIZE = re.compile(r"torch/(cuda|accelerator)/\w+\.py:\d+ synchronize$")
 _NO_SAMPLES = {
     Sampling.OFF: "COMMLENS_SAMPLER turned it off",
     Sampling.FORBIDDEN: "the kernel doesn't let the process read its own memory there",
@@ -68,6 +70,17 @@ def find_stacks(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...] | None:
             alike.items(), key=lambda each: (each[0][0], len(each[1]))
         )
     )
+
+
+def frames_now(job: Job, rank: int) -> tuple[str, ...]:
+    """The frames of the thread that launches a rank's ops, with the innermost first."""
+    stacks = find_stacks(job, [rank])
+    return stacks[0].frames if stacks else ()
+
+
+def is_synchronizing(job: Job, rank: int) -> bool:
+    """Whether a host is seen to wait for its GPU. A call such as `item()` has no frame to show."""
+    return any(map(_SYNCHRONIZE.search, frames_now(job, rank)[:1]))
 
 
 def _locate(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.job import Job
-from commlens.analysis.hangs.stacks import find_stacks
+from commlens.analysis.hangs.stacks import frames_now
 from commlens.tables.process import ProcessState
 from commlens.unseen import GRAPHS
 
@@ -45,5 +45,4 @@ def _may_be_waiting(job: Job, cause: Cause, rank: int) -> bool:
         return False
     if cause.gpu_is_behind:  # wherever its host is
         return True
-    stacks = find_stacks(job, [rank]) or ()
-    return not any(_DATA_LOADER in frame for each in stacks[:1] for frame in each.frames)
+    return not any(_DATA_LOADER in frame for frame in frames_now(job, rank))
