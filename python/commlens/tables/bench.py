@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-SCHEMA = 1
+SCHEMA = 1  # the version of the JSON, for the programs that read it
 # A device or link is slow below this share of the usual rate. Healthy ones scatter less.
 SLOW_SHARE = 0.7
 

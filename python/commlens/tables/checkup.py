@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-SCHEMA = 1
+SCHEMA = 1  # the version of the JSON, for the programs that read it
 
 
 @dataclass(frozen=True)

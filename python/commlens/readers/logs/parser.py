@@ -16,9 +16,9 @@ from commlens.record.stacks import library_in
 from commlens.tables.groups import label_of
 from commlens.tables.log import Counts, Log, Timeout
 
-MOST_RANKS = 2**20
-_MOST_TIMEOUTS = 64  # of one rank
-_MOST_REMEMBERED = 200_000  # distinct lines
+MOST_RANKS = 2**20  # silent ranks are listed, so a garbled number must not make millions of them
+_MOST_TIMEOUTS = 64  # of one rank; its first ones tell the cause, and the rest only follow
+_MOST_REMEMBERED = 200_000  # distinct lines, which bounds the memory for skipping repeats
 
 _WORK = re.compile(
     rb"WorkNCCL\(SeqNum=(\d{1,18}), OpType=(\w{1,40})"
