@@ -23,8 +23,11 @@ from support.drawn_gpu_jobs import LAYERS, SIZE, STUCK_S
 WARM_UP = 3  # steps, in which NCCL connects, DDP rebuilds its buckets and DTensor fills its caches
 
 _FOR_EVER_S = 600
-_WIDTH, _ROWS = 96, 192  # for ops of 72 KiB. On real links a smaller one's time is all latency.
-_BYTES = 2 * _WIDTH * _WIDTH * 4  # of a layer's weights, and as many of a microbatch's activations
+# Ops move 72 KiB, since on real links a smaller one's time is all latency. The matrices are flat,
+# because the emulator multiplies them on the CPU.
+_WIDTH, _HIDDEN = 2304, SIZE
+_ROWS = 2 * _HIDDEN
+_BYTES = _ROWS * _WIDTH * 4  # of a microbatch's activations, and as many of a layer's weights
 _OPTIMIZER_SHARE = 0.04  # of the compute
 
 
@@ -55,7 +58,8 @@ class _Kernels(torch.autograd.Function):
 class _Layer(nn.Module):
     def __init__(self, run):
         super().__init__()
-        self.up, self.down = (nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(2))
+        self.up = nn.Linear(_WIDTH, _HIDDEN, bias=False)
+        self.down = nn.Linear(_HIDDEN, _WIDTH, bias=False)
         self._run = run
 
     def forward(self, values):
