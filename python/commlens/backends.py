@@ -20,6 +20,8 @@ class Backend:
     has_profiler_plugin: bool = False
     # The program that starts its ranks and tells each its place, if torch's store does not.
     launcher: str | None = None
+    # Its own count of a group's ops takes in sends and recvs.
+    counts_p2p: bool = False
     # The parts of an all_gather or a reduce_scatter may differ in size between ranks.
     uneven_parts: bool = False
     # One all_reduce may take several tensors.
@@ -33,6 +35,7 @@ class Backend:
 BACKENDS = (
     Backend(
         "gloo",
+        counts_p2p=True,
         reduce_scatter_is_all_reduce=True,
         missing_dtypes=("float8", "uint16", "uint32", "uint64"),
     ),
