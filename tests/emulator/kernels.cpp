@@ -85,6 +85,10 @@ std::vector<at::Tensor> tensorsIn(c10::ArrayRef<c10::IValue> values) {
   return tensors;
 }
 
+c10::Device gpuOf(const std::vector<at::Tensor>& tensors) {
+  return std::ranges::find_if(tensors, &at::Tensor::is_cuda)->device();
+}
+
 void* currentStream(c10::Device gpu) {
   const auto* guard = c10::impl::getDeviceGuardImpl(c10::kCUDA);
   return guard->getStreamNativeHandle(guard->getStream(gpu));
@@ -110,15 +114,16 @@ void compute(const c10::OperatorHandle& op, Stack stack, const std::vector<at::T
 }
 
 /// The host needs such an op's values, so it waits for its stream as it would on a GPU.
-void computeAtOnce(const c10::OperatorHandle& op, Stack& stack, c10::Device gpu) {
+void computeAtOnce(const c10::OperatorHandle& op, Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  const c10::Device gpu = gpuOf(tensorsIn(torch::jit::last(*stack, count)));
   const Muting not_muted(nullptr);
   const int error = synchronizeStream(currentStream(gpu));
   TORCH_CHECK(error == 0, "CUDA error ", error, " while waiting for ", op.operator_name());
-  const size_t count = op.schema().arguments().size();
-  Stack own = argumentsOnCpu(op.schema(), torch::jit::pop(stack, count), gpu);
+  Stack own = argumentsOnCpu(op.schema(), torch::jit::pop(*stack, count), gpu);
   op.callBoxed(own);
   for (const c10::IValue& value : own) {
-    stack.push_back(mapTensors(value, [&](const at::Tensor& tensor) { return tensor.to(gpu); }));
+    stack->push_back(mapTensors(value, [&](const at::Tensor& tensor) { return tensor.to(gpu); }));
   }
 }
 
@@ -136,11 +141,7 @@ void runOp(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
   const c10::FunctionSchema& schema = op.schema();
   const Stack arguments = torch::jit::last(*stack, schema.arguments().size()).vec();
   const std::vector<at::Tensor> tensors = tensorsIn(arguments);
-  const c10::Device gpu = std::ranges::find_if(tensors, &at::Tensor::is_cuda)->device();
-  if (hostNeedsValues(op)) {
-    computeAtOnce(op, *stack, gpu);
-    return;
-  }
+  const c10::Device gpu = gpuOf(tensors);
   const bool crosses =
       schema.name() == "aten::copy_" && !(tensors[0].is_cuda() && tensors[1].is_cuda());
   if (mutedLaunches() != nullptr || crosses) {
@@ -167,15 +168,34 @@ void runOp(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
   }
 }
 
+/// Swallows torch's warning that a kernel has been overridden.
+class IgnoreWarnings final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+// An op that is computed at once has no use for torch's CUDA kernel, and takes its place. That
+// leaves BackendSelect free, as on a real GPU, for commlens to time the host's wait.
 [[maybe_unused]] const torch::Library* const kRegistered = [] {
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  constexpr c10::DispatchKey kCuda = c10::DispatchKey::CUDA;
+  IgnoreWarnings ignore;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
+  auto* library =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
-    if (op && name.getNamespace() == "aten" && !op->hasKernelForDispatchKey(kKey) &&
-        (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
-         (name.name == "aten::copy_" && name.overload_name.empty()))) {
-      library->impl(c10::toString(name).c_str(),
-                    torch::CppFunction::makeFromBoxedFunction<runOp>());
+    const std::string text = c10::toString(name);
+    if (!op || name.getNamespace() != "aten" ||
+        !(op->hasKernelForDispatchKey(kCuda) || text == "aten::copy_")) {
+      continue;
+    }
+    if (hostNeedsValues(*op)) {
+      library->impl(
+          text.c_str(),
+          torch::dispatch(kCuda, torch::CppFunction::makeFromBoxedFunction<computeAtOnce>()));
+    } else if (!op->hasKernelForDispatchKey(kKey)) {
+      library->impl(text.c_str(),
+                    torch::dispatch(kKey, torch::CppFunction::makeFromBoxedFunction<runOp>()));
     }
   }
   return library;
