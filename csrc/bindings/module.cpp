@@ -13,6 +13,7 @@
 #include "hook/phases.h"
 #include "hook/streams.h"
 #include "nccl/plugin.h"
+#include "process/activity.h"
 #include "process/caller.h"
 #include "process/fault.h"
 #include "process/ranges.h"
@@ -157,6 +158,8 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   });
   module.def("watched_backward", &watchedBackward);
   module.def("note_unseen", [](uint32_t bits) { Recorder::get().noteUnseen(bits); });
+  module.def("thread_activity", &threadActivity);
+  module.def("gpu_ops_launched", &gpuOpsLaunched);
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
   module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
@@ -179,6 +182,7 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
 
   module.def("set_device_timing",
              [](uint8_t level) { setDeviceTiming(static_cast<device::Level>(level)); });
+  module.def("watch_gpu_syncs", &watchGpuSyncs);
   module.def("set_type_attribute", &setTypeAttribute);
   module.def("stop_device_timing", &stopDeviceTiming, WithoutGil());
   module.def("check_bindings", [](const c10d::ProcessGroup& /*group*/) {});

@@ -1,54 +1,55 @@
 #include "bindings/optimizers.h"
 
-#include <memory>
-#include <vector>
+#include <pybind11/pytypes.h>
 
 #include "hook/hook.h"
 #include "hook/parameters.h"
 #include "process/fault.h"
+#include "process/recorder.h"
 
 namespace commlens::python {
 namespace {
 
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Object = std::unique_ptr<PyObject, Release>;
+namespace py = pybind11;
 
 PyObject* tensor_descriptor = nullptr;
 
 /// Takes a new reference, or the null of a call that failed.
-Object own(PyObject* result) {
+py::object own(PyObject* result) {
   if (result == nullptr) {
     PyErr_Clear();
   }
-  return Object(result);
+  return py::reinterpret_steal<py::object>(result);
 }
 
 /// Null unless `dict` is one, and has the key. The reference is our own, since without a GIL
 /// another thread can replace the item meanwhile.
-Object itemOf(PyObject* dict, const char* key) {
+py::object itemOf(PyObject* dict, const char* key) {
   const bool is_dict = dict != nullptr && PyDict_CheckExact(dict) != 0;
-  return is_dict ? own(PyMapping_GetItemString(dict, key)) : nullptr;
+  return is_dict ? own(PyMapping_GetItemString(dict, key)) : py::object();
 }
 
 /// Calls `visit` with each item of the list under `key`, if that is one, and with its index.
 template <typename Visit>
 void forEachIn(PyObject* dict, const char* key, const Visit& visit) {
-  const Object list = itemOf(dict, key);
-  const Object copy =
-      list && PyList_Check(list.get()) != 0 ? own(PyList_AsTuple(list.get())) : nullptr;
-  for (Py_ssize_t index = 0; copy && index < PyTuple_Size(copy.get()); ++index) {
-    visit(PyTuple_GetItem(copy.get(), index), index);
+  const py::object list = itemOf(dict, key);
+  const py::object copy =
+      list && PyList_Check(list.ptr()) != 0 ? own(PyList_AsTuple(list.ptr())) : py::object();
+  for (Py_ssize_t index = 0; copy && index < PyTuple_Size(copy.ptr()); ++index) {
+    visit(PyTuple_GetItem(copy.ptr(), index), index);
   }
 }
 
 /// This runs none of the job's code.
 void declareStepOf(PyObject* optimizer) {
-  const Object fields = own(PyObject_GenericGetDict(optimizer, nullptr));
+  if (!Recorder::get().enabled()) {  // the step still counts, but nothing is kept of it
+    declareOptimizerStep(/*optimizer=*/0, /*updated_bytes=*/-1);
+    return;
+  }
+  const py::object fields = own(PyObject_GenericGetDict(optimizer, nullptr));
   auto identity = reinterpret_cast<uintptr_t>(optimizer);
   UpdatedBytes updated;
-  forEachIn(fields.get(), "param_groups", [&](PyObject* group, Py_ssize_t /*index*/) {
+  forEachIn(fields.ptr(), "param_groups", [&](PyObject* group, Py_ssize_t /*index*/) {
     forEachIn(group, "params", [&](PyObject* parameter, Py_ssize_t index) {
       // ZeRO steps one optimizer several times, with other parameters in it each time. Each of
       // those counts as an optimizer of its own.
@@ -56,8 +57,8 @@ void declareStepOf(PyObject* optimizer) {
         identity = (31 * identity) + reinterpret_cast<uintptr_t>(parameter);
       }
       const descrgetfunc get = Py_TYPE(tensor_descriptor)->tp_descr_get;
-      if (const Object address = own(get(tensor_descriptor, parameter, nullptr))) {
-        updated.add(PyLong_AsVoidPtr(address.get()));
+      if (const py::object address = own(get(tensor_descriptor, parameter, nullptr))) {
+        updated.add(PyLong_AsVoidPtr(address.ptr()));
       }
     });
   });
@@ -66,26 +67,22 @@ void declareStepOf(PyObject* optimizer) {
 }
 
 void onReplaced(PyObject* capsule) {
-  PyObject* type = nullptr;
-  PyObject* error = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &error, &traceback);
+  const py::error_scope keeps_the_current_exception;
   auto* globals = static_cast<PyObject*>(PyCapsule_GetPointer(capsule, nullptr));
   // Otherwise Python is shutting down, or another thread has stepped at the same instant.
-  if (const Object optimizer = itemOf(globals, "stepped");
-      optimizer && optimizer.get() != Py_None && PyCapsule_CheckExact(optimizer.get()) == 0) {
+  if (const py::object optimizer = itemOf(globals, "stepped");
+      optimizer && optimizer.ptr() != Py_None && PyCapsule_CheckExact(optimizer.ptr()) == 0) {
     watchSteppedOptimizer(globals, tensor_descriptor);
-    contained([&] { declareStepOf(optimizer.get()); });
+    contained([&] { declareStepOf(optimizer.ptr()); });
   }
-  PyErr_Restore(type, error, traceback);
 }
 
 }  // namespace
 
 void watchSteppedOptimizer(PyObject* globals, PyObject* address_of_tensor) {
   tensor_descriptor = address_of_tensor;
-  const Object capsule = own(PyCapsule_New(globals, nullptr, onReplaced));
-  if (capsule && PyDict_SetItemString(globals, "stepped", capsule.get()) != 0) {
+  const py::object capsule = own(PyCapsule_New(globals, nullptr, onReplaced));
+  if (capsule && PyDict_SetItemString(globals, "stepped", capsule.ptr()) != 0) {
     PyErr_Clear();
   }
 }

@@ -1,3 +1,4 @@
+// Tracks whether a group's backend has failed, which decides what the end of its kernels means.
 #pragma once
 
 #include <atomic>
@@ -14,7 +15,7 @@ namespace commlens::device {
 /// A group's backend, as far as timing goes. Any thread may call it.
 ///
 /// NCCL deals with a timeout by aborting, which makes stuck kernels end as if they had succeeded.
-/// So no end is believed until the communicator has been found sound after it.
+/// So no end is believed until the communicator has been found healthy after it.
 class Communicator {
  public:
   static constexpr const char* kAborted = "its group was aborted";

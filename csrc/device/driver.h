@@ -7,6 +7,7 @@
 
 namespace commlens::device {
 
+/// Pointers into the libcuda that torch has loaded. Unless it is `complete`, none may be called.
 struct Driver {
   static constexpr int kNotReady = 600;
   /// What every call returns once a kernel or the hardware has failed: an uncorrectable ECC or

@@ -29,15 +29,15 @@ void check(int result) {
 
 /// Makes a context current, and puts the thread back as it was afterwards. Without the relaxed
 /// mode, a query here would ruin a graph that any other thread is capturing.
-class Entered {
+class ContextGuard {
  public:
-  explicit Entered(void* context) {
+  explicit ContextGuard(void* context) {
     check(driver().push_context(context));
     driver().exchange_capture_mode(&mode_);
   }
-  Entered(const Entered&) = delete;
-  Entered& operator=(const Entered&) = delete;
-  ~Entered() {
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+  ~ContextGuard() {
     driver().exchange_capture_mode(&mode_);
     void* context = nullptr;
     driver().pop_context(&context);
@@ -62,27 +62,27 @@ std::unique_ptr<Gpu> Gpu::open(int ordinal) {
   return std::unique_ptr<Gpu>(new Gpu(context));
 }
 
-Event Gpu::createEvent(bool timed) const {
-  const Entered entered(context_);
-  Event event = nullptr;
+EventHandle Gpu::createEvent(bool timed) const {
+  const ContextGuard guard(context_);
+  EventHandle event = nullptr;
   check(driver().create_event(&event, timed ? 0 : Driver::kEventWithoutTiming));
   return event;
 }
 
 bool Gpu::capturing(Stream stream) const {
-  const Entered entered(context_);
+  const ContextGuard guard(context_);
   int status = 0;
   // The default stream answers with an error when using it would disturb another's capture.
   return driver().is_capturing(stream, &status) != 0 || status != 0;
 }
 
-void Gpu::record(Event event, Stream stream) const {
-  const Entered entered(context_);
+void Gpu::record(EventHandle event, Stream stream) const {
+  const ContextGuard guard(context_);
   check(driver().record_event(event, stream));
 }
 
-bool Gpu::reached(Event event) const {
-  const Entered entered(context_);
+bool Gpu::reached(EventHandle event) const {
+  const ContextGuard guard(context_);
   const int result = driver().query_event(event);
   if (result == Driver::kNotReady) {
     return false;
@@ -91,8 +91,8 @@ bool Gpu::reached(Event event) const {
   return true;
 }
 
-int64_t Gpu::elapsedNs(Event from, Event to) const {
-  const Entered entered(context_);
+int64_t Gpu::elapsedNs(EventHandle from, EventHandle to) const {
+  const ContextGuard guard(context_);
   float elapsed_ms = 0;
   check(driver().elapsed_ms(&elapsed_ms, from, to));
   return std::llround(static_cast<double>(elapsed_ms) * 1e6);

@@ -1,3 +1,4 @@
+// Our only way to a GPU: a thin wrapper of the CUDA driver.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,8 @@
 
 namespace commlens::device {
 
-using Stream = void*;  // a CUstream, which is also a cudaStream_t
-using Event = void*;
+using Stream = void*;       // a CUstream, which is also a cudaStream_t
+using EventHandle = void*;  // a CUevent
 
 /// The GPU's context is broken for good, and none of the job's kernels will end.
 class GpuFault : public std::runtime_error {
@@ -24,12 +25,12 @@ class Gpu {
   /// Null unless the process already has a context on this GPU.
   static std::unique_ptr<Gpu> open(int ordinal);
 
-  [[nodiscard]] Event createEvent(bool timed) const;
+  [[nodiscard]] EventHandle createEvent(bool timed) const;
   [[nodiscard]] bool capturing(Stream stream) const;
-  void record(Event event, Stream stream) const;
-  [[nodiscard]] bool reached(Event event) const;
+  void record(EventHandle event, Stream stream) const;
+  [[nodiscard]] bool reached(EventHandle event) const;
   /// Negative if `to` was reached first. Good to 7 digits.
-  [[nodiscard]] int64_t elapsedNs(Event from, Event to) const;
+  [[nodiscard]] int64_t elapsedNs(EventHandle from, EventHandle to) const;
 
  private:
   explicit Gpu(void* context) : context_(context) {}

@@ -1,22 +1,23 @@
-// Which marks may be timed. The GPU drains a hardware queue before it notes a time
-// (pytorch/pytorch#143890), so a timed mark can hold up every stream that shares its queue. A mark
-// without a time holds up nothing.
+// Which of our CUDA events may have timing. The GPU drains a hardware queue before it notes a time
+// (pytorch/pytorch#143890), so a timed event can stall every stream that shares its queue. An event
+// without timing stalls nothing.
 #pragma once
 
 #include <cstdint>
 
-#include "device/mark.h"
+#include "device/cuda_event.h"
 
 namespace commlens::device {
 
 /// The values of COMMLENS_DEVICE_TIMING.
 enum class Level : uint8_t {
   kOff,
-  kCallers,  // marks are timed on the streams on which the job calls its ops
+  kCallers,  // events are timed on the streams on which the job calls its ops
   kGroups,   // and on a group's own stream
   kAlways,   // the same, also where hardware queues are few
 };
 
+/// What a stream is for: the job's compute, its side work, or a process group's own ops.
 enum class StreamRole : uint8_t { kCompute, kSide, kGroup };
 
 /// The sample of steps, which is the same on all ranks. The first steps give a short job its

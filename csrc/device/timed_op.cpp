@@ -15,7 +15,7 @@ using record::Timing;
 constexpr int64_t kHeldNs = 30'000;
 /// More than a wait() takes on the host, unless it blocks there, as one with a timeout does.
 constexpr int64_t kHostHeldNs = 1'000'000;
-/// With loose marks, only an op that lasts ten looks has a start that is worth giving.
+/// With loose events, only an op that lasts ten polls has a start that is worth giving.
 constexpr int64_t kLongNs = 100'000'000;
 /// A duration counts as measured, and not as a bound, if it is known to a twentieth.
 constexpr int64_t kMeasuredParts = 20;
@@ -24,9 +24,9 @@ constexpr int64_t kMeasuredParts = 20;
 
 bool Wait::heldStream() const {
   const int64_t since_before_ns = after->nsAfter(before.get()) - before->ns.value_or(0);
-  const int64_t since_placed_ns =
-      after->ns.value_or(0) - after->clock_error_ns - after->placed_by_ns;
-  return std::min(since_before_ns, since_placed_ns) - after->late_ns > kHeldNs;
+  const int64_t since_recorded_ns =
+      after->ns.value_or(0) - after->clock_error_ns - after->recorded_by_ns;
+  return std::min(since_before_ns, since_recorded_ns) - after->late_ns > kHeldNs;
 }
 
 void TimedOp::settlePossibleWait() {
@@ -77,7 +77,7 @@ bool TimedOp::hasDetail() {
   if (has_detail_) {
     return true;
   }
-  // Nobody can tell that an op is still running until a mark stands behind it.
+  // Nobody can tell that an op is still running until an event stands behind it.
   const int64_t now_ns = record::nowNs();
   running_since_ns_ = end || wait ? running_since_ns_.value_or(now_ns) : now_ns;
   has_detail_ = ready->precision != Precision::kLoose || now_ns - *running_since_ns_ > kLongNs;
@@ -98,7 +98,7 @@ std::optional<Bound> TimedOp::findEnd() {
   if (!wait || !wait->after || !wait->before->ns || (found && end && end->timed())) {
     return found;
   }
-  const MarkState& after = *wait->after;
+  const CudaEvent& after = *wait->after;
   if (!after.ns) {
     // The wait may yet tell the end better, so it too gets one more round.
     return found && std::exchange(outwaited_, true) ? found : std::nullopt;
@@ -153,7 +153,7 @@ void TimedOp::reportHold(std::optional<Wait>& hold) {
   }
   // A wait for an op that is over blocks nobody.
   const bool host_waited =
-      hold->after && hold->after->placed_from_ns - hold->before->placed_by_ns > kHostHeldNs;
+      hold->after && hold->after->recorded_from_ns - hold->before->recorded_by_ns > kHostHeldNs;
   if (counts && end_ &&
       (from_ns < (host_waited ? end_->ns : end_->earliestNs()) || hold->rounds_held >= 2)) {
     report({.blocked_start_ns = from_ns, .blocked_end_ns = std::max(from_ns, end_->ns)});

@@ -1,3 +1,4 @@
+// Works out an op's start, end and exposed time from the CUDA events around it.
 #pragma once
 
 #include <atomic>
@@ -7,23 +8,23 @@
 #include <optional>
 
 #include "device/communicator.h"
-#include "device/mark.h"
+#include "device/cuda_event.h"
 #include "record/writer.h"
 
 namespace commlens::device {
 
 class Timer;
 
-/// The marks on either side of a stream's wait for an op.
+/// The CUDA events on either side of a stream's wait for an op.
 struct Wait {
-  Mark before;
-  Mark after;               // null if it isn't needed to tell the op's end
+  CudaEventPtr before;
+  CudaEventPtr after;       // null if it isn't needed to tell the op's end
   bool exposed = true;      // it is a compute stream
   bool for_this_op = true;  // and not also for others that were launched later
   bool is_certain = true;   // otherwise the call in between may not have waited at all
   int rounds_held = 0;      // that found the stream at the wait and the op running
 
-  /// Whether the stream had to stop there. Both marks must have been reached.
+  /// Whether the stream had to stop there. Both events must have been reached.
   [[nodiscard]] bool heldStream() const;
 };
 
@@ -46,11 +47,11 @@ class TimedOp {
   const Timer* timer = nullptr;
   std::shared_ptr<Communicator> communicator;
   int64_t launch_ns = 0;
-  /// NCCL runs a lane's ops one after the other: kCollectives, or the peer of a lone send or recv.
-  int64_t lane = kCollectives;
+  /// NCCL runs ops with equal keys in order: kCollectives, or a lone send's or recv's peer.
+  int64_t sequence_key = kCollectives;
   bool blocking = false;  // a compute stream goes no further until the op has ended
-  Mark ready;             // the caller's stream has come to the op
-  Mark end;               // null if the op's stream is out of our reach
+  CudaEventPtr ready;     // the caller's stream has reached the op
+  CudaEventPtr end;       // null if the op's stream is out of our reach
   std::optional<Wait> wait;
   std::optional<Wait> possible_wait;  // it becomes `wait` if it is seen to hold the stream
   std::optional<Wait> join;           // of a compute stream, for the side stream that has the op
@@ -66,7 +67,7 @@ class TimedOp {
   /// Null if it has yet to end, or its end is unknown.
   [[nodiscard]] const std::optional<Bound>& endTime() const { return end_; }
 
-  /// Reports what the marks reached so far show. `ahead` is when the op before it in the lane
+  /// Reports what the events reached so far show. `ahead` is when the op before it in the sequence
   /// ended, and `queued` says that one has yet to.
   void advance(Bound ahead, bool queued);
   void fail(std::string_view reason);

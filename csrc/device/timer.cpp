@@ -12,9 +12,9 @@
 namespace commlens::device {
 namespace {
 
-constexpr int64_t kPeriodNs = std::chrono::nanoseconds(Timer::kPeriod).count();
+constexpr int64_t kPeriodNs = record::nanoseconds(Timer::kPeriod);
 /// A thread that is due sooner than this is not worth a system call in the job's.
-constexpr int64_t kDozeNs = 200'000;
+constexpr int64_t kMinSleepNs = 200'000;
 
 constexpr size_t kDefaultQueues = 8;
 
@@ -59,34 +59,35 @@ bool Timer::mayOverlapAnOp() {
 }
 
 /// With the lock held.
-bool Timer::isUrgent(const MarkState& mark) const {
-  return mark.timed() ? wants_timed_ : mark.precision == Precision::kPolled;
+bool Timer::isUrgent(const CudaEvent& event) const {
+  return event.timed() ? wants_timed_ : event.precision == Precision::kPolled;
 }
 
-Mark Timer::mark(Stream stream, StreamRole role, Precision least) {
+CudaEventPtr Timer::recordEvent(Stream stream, StreamRole role, Precision least) {
   const Precision precision = precisionFor(role);
   const bool timed = precision == Precision::kTimed;
-  Mark placed =
-      precision <= least ? (timed ? timed_marks_ : plain_marks_).place(stream, precision) : nullptr;
-  if (placed && !stopped_) {
+  CudaEventPtr recorded =
+      precision <= least ? (timed ? timed_events_ : untimed_events_).recordOn(stream, precision)
+                         : nullptr;
+  if (recorded && !stopped_) {
     std::unique_lock lock(mutex_);
-    inbox_.marks.push_back(placed);
+    inbox_.events.push_back(recorded);
     if (!few_queues_ && streams_.insert(stream).second && streams_.size() > queues_) {
       few_queues_ = true;
     }
-    if (isUrgent(*placed) && std::exchange(dozing_, false)) {
+    if (isUrgent(*recorded) && std::exchange(sleeping_, false)) {
       lock.unlock();
       changed_.notify_all();
     }
   }
-  return placed;
+  return recorded;
 }
 
 void Timer::follow(std::shared_ptr<TimedOp> timed_op) {
   if (few_queues_ && !stopped_ && !(timed_op->blocking && timed_op->end)) {
     const std::scoped_lock lock(mutex_);
     std::erase_if(overlapping_, [](const auto& item) { return item.second.expired(); });
-    overlapping_[{timed_op->communicator.get(), timed_op->lane}] = timed_op;
+    overlapping_[{timed_op->communicator.get(), timed_op->sequence_key}] = timed_op;
   }
   post({.timed_op = std::move(timed_op), .is_new = true});
 }
@@ -95,7 +96,7 @@ void Timer::addWait(std::shared_ptr<TimedOp> timed_op, Wait wait) {
   post({.timed_op = std::move(timed_op), .wait = std::move(wait)});
 }
 
-void Timer::addJoin(std::shared_ptr<TimedOp> timed_op, Mark join) {
+void Timer::addJoin(std::shared_ptr<TimedOp> timed_op, CudaEventPtr join) {
   if (join) {
     post({.timed_op = std::move(timed_op), .join = Wait{.before = std::move(join)}});
   }
@@ -113,10 +114,10 @@ void Timer::post(Message message) {
   }
 }
 
-void Timer::whenReached(Mark mark, std::function<void()> action) {
+void Timer::whenReached(CudaEventPtr event, std::function<void()> action) {
   if (!stopped_) {
     const std::scoped_lock lock(mutex_);
-    inbox_.actions.push_back({.mark = std::move(mark), .call = std::move(action)});
+    inbox_.actions.push_back({.event = std::move(event), .call = std::move(action)});
   }
 }
 
@@ -139,8 +140,8 @@ void Timer::stop() {
 
 void Timer::abandon() {
   stopped_ = true;
-  timed_marks_.abandon();
-  plain_marks_.abandon();
+  timed_events_.abandon();
+  untimed_events_.abandon();
 }
 
 void Timer::run() {
@@ -158,30 +159,31 @@ void Timer::run() {
     working_ = true;
     lock.unlock();
     work(std::move(inbox), reports);
-    const int64_t patience_ns = watch_.patienceNs(report_at_ns - record::nowNs());
+    const int64_t interval_ns = poller_.pollIntervalNs(report_at_ns - record::nowNs());
     lock.lock();
     working_ = false;
     rounds_done_ = rounds_begun_;
     changed_.notify_all();
 
-    wants_timed_ = watch_.wantsTimedMarksSoon(now_ns);
-    // A mark that came meanwhile found nobody to wake.
-    const bool missed =
-        std::ranges::any_of(inbox_.marks, [&](const Mark& mark) { return isUrgent(*mark); });
-    const bool dozes = dozing_ = patience_ns > kDozeNs && !missed;
-    changed_.wait_for(lock, std::chrono::nanoseconds(dozes ? patience_ns : kDozeNs / 2), [&] {
-      return stopped_ || rounds_wanted_ > rounds_done_ || (dozes && !dozing_);
+    wants_timed_ = poller_.wantsTimedEventsSoon(now_ns);
+    // An event that came meanwhile found nobody to wake.
+    const bool missed = std::ranges::any_of(
+        inbox_.events, [&](const CudaEventPtr& event) { return isUrgent(*event); });
+    const bool sleeps = sleeping_ = interval_ns > kMinSleepNs && !missed;
+    changed_.wait_for(lock, std::chrono::nanoseconds(sleeps ? interval_ns : kMinSleepNs / 2), [&] {
+      return stopped_ || rounds_wanted_ > rounds_done_ || (sleeps && !sleeping_);
     });
-    dozing_ = false;
+    sleeping_ = false;
   }
 }
 
 void Timer::work(Inbox inbox, bool reports) {
   try {
-    std::ranges::for_each(inbox.marks, [&](Mark& mark) { watch_.add(std::move(mark)); });
+    std::ranges::for_each(inbox.events,
+                          [&](CudaEventPtr& event) { poller_.add(std::move(event)); });
     std::ranges::for_each(inbox.messages, [&](Message& message) { receive(message); });
     std::ranges::move(inbox.actions, std::back_inserter(actions_));
-    watch_.look();
+    poller_.poll();
     if (!reports) {
       return;
     }
@@ -189,19 +191,19 @@ void Timer::work(Inbox inbox, bool reports) {
   } catch (const GpuFault& error) {
     const std::string reason = std::string("the GPU can't be asked about it: ") + error.what();
     std::ranges::for_each(timed_ops_, [&](const auto& timed_op) { timed_op->fail(reason); });
-    loseMarks();
+    abandonEvents();
   } catch (const std::exception& error) {
     warnOnce("some operations were not timed", error.what());
     std::ranges::for_each(timed_ops_, [](const auto& timed_op) { timed_op->giveUp(); });
-    loseMarks();
+    abandonEvents();
   }
   std::erase_if(timed_ops_, [](const auto& timed_op) { return timed_op->settled(); });
-  std::erase_if(lanes_, [](const auto& item) { return item.second.communicator.expired(); });
+  std::erase_if(sequences_, [](const auto& item) { return item.second.communicator.expired(); });
 }
 
-void Timer::loseMarks() {
+void Timer::abandonEvents() {
   actOnAll();
-  watch_.forgetUnused();
+  poller_.forgetUnused();
 }
 
 void Timer::actOnAll() {
@@ -226,17 +228,17 @@ void Timer::receive(Message& message) {
   }
 }
 
-Timer::Lane& Timer::laneOf(const TimedOp& timed_op) {
-  Lane& lane = lanes_[{timed_op.communicator.get(), timed_op.lane}];
-  if (lane.communicator.expired()) {
-    lane = {.communicator = timed_op.communicator};
+Timer::Sequence& Timer::sequenceOf(const TimedOp& timed_op) {
+  Sequence& sequence = sequences_[{timed_op.communicator.get(), timed_op.sequence_key}];
+  if (sequence.communicator.expired()) {
+    sequence = {.communicator = timed_op.communicator};
   }
-  return lane;
+  return sequence;
 }
 
 void Timer::act(int64_t until_ns) {
-  while (!actions_.empty() && actions_.front().mark->ns &&
-         actions_.front().mark->placed_by_ns < until_ns) {
+  while (!actions_.empty() && actions_.front().event->ns &&
+         actions_.front().event->recorded_by_ns < until_ns) {
     contained(actions_.front().call);
     actions_.pop_front();
   }
@@ -255,13 +257,13 @@ void Timer::advance() {
       continue;
     }
     timed_op->has_watchdog &= !stopping_;
-    Lane& lane = laneOf(*timed_op);
-    timed_op->advance(lane.last_end, lane.queued_in_round == round_);
-    if (const auto& end = timed_op->endTime(); end && end->ns >= lane.last_end.ns) {
-      lane.last_end = *end;
+    Sequence& sequence = sequenceOf(*timed_op);
+    timed_op->advance(sequence.last_end, sequence.queued_in_round == round_);
+    if (const auto& end = timed_op->endTime(); end && end->ns >= sequence.last_end.ns) {
+      sequence.last_end = *end;
     }
     if (timed_op->end) {
-      lane.queued_in_round = round_;
+      sequence.queued_in_round = round_;
     }
   }
   stopping_ ? actOnAll() : act(INT64_MAX);

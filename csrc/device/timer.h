@@ -1,3 +1,4 @@
+// Device timing: the job's threads record CUDA events, and one of ours turns them into times.
 #pragma once
 
 #include <chrono>
@@ -12,9 +13,9 @@
 #include <thread>
 #include <vector>
 
+#include "device/cuda_event.h"
+#include "device/cuda_event_poller.h"
 #include "device/gpu.h"
-#include "device/mark.h"
-#include "device/mark_watch.h"
 #include "device/policy.h"
 #include "device/timed_op.h"
 
@@ -24,7 +25,7 @@ namespace commlens::device {
 /// hang on the driver's lock, so that thread holds none of ours meanwhile.
 class Timer {
  public:
-  /// How stale the record may be. The times themselves come from the marks.
+  /// How stale the record may be. The times themselves come from the CUDA events.
   static constexpr std::chrono::milliseconds kPeriod{10};
   static constexpr std::chrono::seconds kSettleLimit{1};
 
@@ -36,18 +37,22 @@ class Timer {
 
   void setLevel(Level level) { level_ = level; }
 
-  [[nodiscard]] bool canMark(Stream stream) const { return !stopped_ && !gpu_->capturing(stream); }
-  /// Null when too many are in use, or if it would be less precise than `least`.
-  [[nodiscard]] Mark mark(Stream stream, StreamRole role, Precision least = Precision::kLoose);
+  [[nodiscard]] bool canRecordOn(Stream stream) const {
+    return !stopped_ && !gpu_->capturing(stream);
+  }
+  /// Records a CUDA event. Null when too many are in use, or if it would be less precise than
+  /// `least`.
+  [[nodiscard]] CudaEventPtr recordEvent(Stream stream, StreamRole role,
+                                         Precision least = Precision::kLoose);
 
   void follow(std::shared_ptr<TimedOp> timed_op);
   void addWait(std::shared_ptr<TimedOp> timed_op, Wait wait);
-  void addJoin(std::shared_ptr<TimedOp> timed_op, Mark join);
+  void addJoin(std::shared_ptr<TimedOp> timed_op, CudaEventPtr join);
   /// Nobody can wait for the timed op any more.
   void drop(std::shared_ptr<TimedOp> timed_op);
-  /// Has the timer's thread call `action` once the mark has a time or never will, and the ops that
+  /// Has the timer's thread call `action` once the event has a time or never will, and the ops that
   /// were launched before it have been reported as far as they can be.
-  void whenReached(Mark mark, std::function<void()> action);
+  void whenReached(CudaEventPtr event, std::function<void()> action);
 
   /// Returns once what the GPU has finished is reported, or after kSettleLimit.
   void settle();
@@ -65,16 +70,16 @@ class Timer {
     bool drop = false;
   };
   struct Action {
-    Mark mark;
+    CudaEventPtr event;
     std::function<void()> call;
   };
   struct Inbox {
-    std::vector<Mark> marks;
+    std::vector<CudaEventPtr> events;
     std::vector<Message> messages;
     std::vector<Action> actions;
   };
-  using LaneKey = std::pair<const Communicator*, int64_t>;
-  struct Lane {
+  using SequenceId = std::pair<const Communicator*, int64_t>;
+  struct Sequence {
     std::weak_ptr<Communicator> communicator;
     Bound last_end;
     uint64_t queued_in_round = 0;
@@ -83,7 +88,7 @@ class Timer {
   [[nodiscard]] bool hasFewQueues() const { return few_queues_ && level_ != Level::kAlways; }
   [[nodiscard]] Precision precisionFor(StreamRole role);
   [[nodiscard]] bool mayOverlapAnOp();
-  [[nodiscard]] bool isUrgent(const MarkState& mark) const;
+  [[nodiscard]] bool isUrgent(const CudaEvent& event) const;
   void post(Message message);
   void run();
   void work(Inbox inbox, bool reports);
@@ -91,16 +96,16 @@ class Timer {
   void advance();
   void act(int64_t until_ns);
   void actOnAll();
-  void loseMarks();
-  Lane& laneOf(const TimedOp& timed_op);
+  void abandonEvents();
+  Sequence& sequenceOf(const TimedOp& timed_op);
 
   std::unique_ptr<Gpu> gpu_;
   std::atomic<Level> level_;
   std::function<uint64_t()> step_;
   size_t queues_;
-  std::atomic<bool> few_queues_;  // below the default, or fewer than the streams with marks
-  MarkPool timed_marks_{*gpu_, /*timed=*/true};
-  MarkPool plain_marks_{*gpu_, /*timed=*/false};
+  std::atomic<bool> few_queues_;  // below the default, or fewer than the streams with events
+  CudaEventPool timed_events_{*gpu_, /*timed=*/true};
+  CudaEventPool untimed_events_{*gpu_, /*timed=*/false};
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> stopped_ = false;
 
@@ -108,8 +113,8 @@ class Timer {
   std::condition_variable changed_;
   Inbox inbox_;
   std::set<Stream> streams_;
-  std::map<LaneKey, std::weak_ptr<TimedOp>> overlapping_;  // each lane's last, with few queues
-  bool dozing_ = false;      // for so long that a polled mark must wake the thread
+  std::map<SequenceId, std::weak_ptr<TimedOp>> overlapping_;  // with few queues, the last of each
+  bool sleeping_ = false;    // for so long that a polled event must wake the thread
   bool wants_timed_ = true;  // and a timed one too
   bool working_ = false;
   uint64_t rounds_begun_ = 0;  // only those that report
@@ -117,10 +122,10 @@ class Timer {
   uint64_t rounds_wanted_ = 0;
 
   // The thread's own.
-  MarkWatch watch_{*gpu_};
+  CudaEventPoller poller_{*gpu_};
   std::vector<std::shared_ptr<TimedOp>> timed_ops_;  // in the order of their launch
   std::deque<Action> actions_;
-  std::map<LaneKey, Lane> lanes_;
+  std::map<SequenceId, Sequence> sequences_;
   uint64_t round_ = 0;
 
   std::thread thread_;

@@ -127,7 +127,6 @@ void Arguments::takeBoxed(Role role, const c10::IValue& value) {
       take(role, unbox<c10d::ProcessGroup>(value));
       break;
     case Role::kGroupName:
-      symmetric_ = true;
       take(role, c10d::resolve_process_group(value.toStringRef()));
       break;
     case Role::kReduceOp:
@@ -209,17 +208,17 @@ void Arguments::take(Role role, const c10::intrusive_ptr<c10d::ReduceOp>& reduce
   }
 }
 
-int64_t Arguments::wholeBytes(int64_t group_size) const {
-  switch (spec_.whole) {
-    case Whole::kInputs:
+int64_t Arguments::messageBytes(int64_t group_size) const {
+  switch (spec_.sized_by) {
+    case SizedBy::kInputs:
       return bytesOf(inputs_);
-    case Whole::kOutputs:
+    case SizedBy::kOutputs:
       return bytesOf(outputs());
-    case Whole::kLargerSide:
+    case SizedBy::kLargerSide:
       return std::max(bytesOf(inputs_), bytesOf(outputs()));
-    case Whole::kInputsPerRank:
+    case SizedBy::kInputsPerRank:
       return bytesOf(inputs_) * group_size;
-    case Whole::kOutputsPerRank:
+    case SizedBy::kOutputsPerRank:
       return bytesOf(outputs()) * group_size;
   }
   return 0;
@@ -240,7 +239,7 @@ void Arguments::describe(const Route& route, record::Call& call) const {
   call.peer = group.globalRank(peer_);
   call.tag = tag_;
   call.root = group.globalRank(root_);
-  call.bytes = wholeBytes(group.fields().size);
+  call.bytes = messageBytes(group.fields().size);
   readShapes(inputs_, call.input_shapes);
   readShapes(outputs(), call.output_shapes);
   readSplits(input_splits_, call.input_splits);

@@ -1,3 +1,4 @@
+// Reads an op's group, tensors and options from the dispatcher's arguments.
 #pragma once
 
 #include <ATen/core/function_schema.h>
@@ -64,16 +65,18 @@ class Arguments {
   void take(Role /*role*/, const std::optional<at::Tensor>& /*sparse_indices*/) {}
 
   [[nodiscard]] size_t opIndex() const { return op_index_; }
-  [[nodiscard]] bool isSymmetric() const { return symmetric_; }
+  [[nodiscard]] bool isSymmetric() const { return spec_.isSymmetric(); }
   [[nodiscard]] c10d::ProcessGroup& processGroup() const { return *process_group_; }
   [[nodiscard]] const Tensors& inputs() const { return inputs_; }
   /// Null if the op was given no tensor at all.
   [[nodiscard]] std::optional<c10::Device> device() const { return device_; }
   /// False for a send or recv too: whether those block is up to the caller.
   [[nodiscard]] bool asyncOp() const { return async_op_; }
-  [[nodiscard]] bool anySource() const { return spec_.lane == Lane::kRecv && !peer_; }
-  [[nodiscard]] Counter counter() const {
-    return {.lane = spec_.lane, .peer = peer_.value_or(0), .tag = tag_.value_or(0)};
+  [[nodiscard]] bool anySource() const {
+    return spec_.sequence_kind == SequenceKind::kRecv && !peer_;
+  }
+  [[nodiscard]] SequenceKey sequenceKey() const {
+    return {.kind = spec_.sequence_kind, .peer = peer_.value_or(0), .tag = tag_.value_or(0)};
   }
 
   /// Overwrites all of `call` but `async_op`, reusing its memory.
@@ -83,13 +86,12 @@ class Arguments {
 
  private:
   [[nodiscard]] const Tensors& outputs() const { return in_place_ ? inputs_ : outputs_; }
-  [[nodiscard]] int64_t wholeBytes(int64_t group_size) const;
+  [[nodiscard]] int64_t messageBytes(int64_t group_size) const;
 
   size_t op_index_;
   const OpSpec& spec_;
   c10d::ProcessGroup* process_group_ = nullptr;
   std::optional<c10::Device> device_;
-  bool symmetric_ = false;
   bool in_place_ = false;
   bool async_op_ = false;
   std::optional<uint8_t> reduce_op_;

@@ -19,17 +19,18 @@ FuturePtr futureOf(c10d::Work& work) {
 }  // namespace
 
 record::Timing expectedTiming(const Route& route, size_t op_index) {
-  if (!route.followed) {
+  if (!route.completesOnHost()) {
     return record::Timing::kLaunch;
   }
-  return kOps.at(op_index).lane != Lane::kCollective || route.lacks_future.at(op_index)
+  return kOps.at(op_index).sequence_kind != SequenceKind::kCollective ||
+                 route.lacks_future.at(op_index)
              ? record::Timing::kObserved
              : record::Timing::kFuture;
 }
 
 [[gnu::hot]] void followOnHost(OperationPtr operation, Route& route, size_t op_index,
                                WorkPtr& work) {
-  if (!route.followed) {
+  if (!route.completesOnHost()) {
     operation->succeed({.stage = operation->unwatchedStage()});
     return;
   }
@@ -47,7 +48,7 @@ record::Timing expectedTiming(const Route& route, size_t op_index) {
   if (expectedTiming(route, op_index) == record::Timing::kFuture) {
     future = futureOf(*work);
   }
-  if (!future && kOps.at(op_index).lane == Lane::kCollective) {
+  if (!future && kOps.at(op_index).sequence_kind == SequenceKind::kCollective) {
     route.lacks_future.at(op_index) = true;
     operation->update({.timing = record::Timing::kObserved});
   }

@@ -25,26 +25,26 @@ bool launchIsVisible(const Route& route, const Arguments& arguments) {
   if (open_batch.depth == 0 || openNcclGroups() > open_batch.depth) {
     return openNcclGroups() == 0;
   }
-  // Only ProcessGroupNCCL is known to hold back collectives as well.
   return open_batch.depth == 1 && open_batch.process_group == &arguments.processGroup() &&
-         (route.backend == "nccl" || arguments.counter().lane != Lane::kCollective);
+         (route.traits.batches_collectives ||
+          arguments.sequenceKey().kind != SequenceKind::kCollective);
 }
 
-/// Otherwise they share the stream of the group's collectives. ProcessGroupNCCL does that when it
-/// is given its device at the start.
+/// Whether sends and recvs run apart from the stream of the group's collectives.
 bool messagesHaveOwnStreams(const Route& route, const Arguments& arguments) {
-  return route.backend == "nccl" ? !arguments.processGroup().getBoundDeviceId()
-                                 : route.backend == "nccl-lazy";
+  const P2pStream stream = route.traits.p2p_stream;
+  return stream == P2pStream::kPerPeerUnlessBound ? !arguments.processGroup().getBoundDeviceId()
+                                                  : stream == P2pStream::kPerPeer;
 }
 
 }  // namespace
 
 std::optional<DeviceLaunch> DeviceLaunch::prepare(const Route& route, const Arguments& arguments,
                                                   c10::Stream stream) {
-  const bool sound = route.communicator && !route.communicator->failed();
-  device::Timer* timer = sound ? timerFor(stream.device_index()) : nullptr;
+  const bool healthy = route.communicator && !route.communicator->failed();
+  device::Timer* timer = healthy ? timerFor(stream.device_index()) : nullptr;
   if (timer == nullptr || !launchIsVisible(route, arguments) ||
-      !timer->canMark(nativeHandle(stream))) {
+      !timer->canRecordOn(nativeHandle(stream))) {
     return std::nullopt;
   }
   return DeviceLaunch(route, arguments, *timer, stream);
@@ -55,17 +55,17 @@ DeviceLaunch::DeviceLaunch(const Route& route, const Arguments& arguments, devic
     : timer_(&timer),
       stream_(stream),
       communicator_(route.communicator),
-      lane_(arguments.counter().peer),
-      has_messages_(arguments.counter().lane != Lane::kCollective),
+      sequence_key_(arguments.sequenceKey().peer),
+      has_messages_(arguments.sequenceKey().kind != SequenceKind::kCollective),
       seeks_stream_(arguments.asyncOp() && !has_messages_ && open_batch.depth == 0 &&
                     !communicator_->ownStream()) {
   if (!has_messages_ || open_batch.depth > 0 || !messagesHaveOwnStreams(route, arguments)) {
-    lane_ = device::TimedOp::kCollectives;
+    sequence_key_ = device::TimedOp::kCollectives;
   }
 }
 
-void DeviceLaunch::markReady() {
-  ready_ = timer_->mark(nativeHandle(stream_), roleOf(stream_));
+void DeviceLaunch::recordReady() {
+  ready_ = timer_->recordEvent(nativeHandle(stream_), roleOf(stream_));
   if (seeks_stream_) {
     finder_ = std::make_unique<StreamFinder>(stream_);
   }
@@ -101,17 +101,17 @@ void DeviceLaunch::absorb(DeviceLaunch earlier) {
 }
 
 /// Null for a send or recv. One of those can wait for what this rank has yet to compute, and a
-/// timed mark behind it could hold up that very work.
-device::Mark DeviceLaunch::markEnd(const WorkPtr& work) {
+/// timed event behind it could hold up that very work.
+device::CudaEventPtr DeviceLaunch::recordEnd(const WorkPtr& work) {
   if (has_messages_) {
     return nullptr;
   }
   if (synchronous_) {
-    return timer_->mark(nativeHandle(stream_), roleOf(stream_));
+    return timer_->recordEvent(nativeHandle(stream_), roleOf(stream_));
   }
   const auto own = work ? communicator_->ownStream() : std::nullopt;
   return own && own->stream && own->gpu == stream_.device_index()
-             ? timer_->mark(*own->stream, device::StreamRole::kGroup)
+             ? timer_->recordEvent(*own->stream, device::StreamRole::kGroup)
              : nullptr;
 }
 
@@ -120,12 +120,12 @@ WorkPtr DeviceLaunch::submit(WorkPtr work) {
   contained([&] {
     const auto timed_op = std::make_shared<device::TimedOp>();
     timed_op->ready = std::move(ready_);
-    timed_op->end = timed_op->ready ? markEnd(work) : nullptr;
+    timed_op->end = timed_op->ready ? recordEnd(work) : nullptr;
     if (!timed_op->ready || (!timed_op->end && !work)) {
       return;
     }
     timed_op->communicator = communicator_;
-    timed_op->lane = lane_;
+    timed_op->sequence_key = sequence_key_;
     timed_op->timer = timer_;
     timed_op->launch_ns = record::nowNs();
     timed_op->blocking = synchronous_ && isComputeStream(stream_);

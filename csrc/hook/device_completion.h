@@ -1,5 +1,5 @@
 // How an event on a GPU ends. NCCL's future completes when the op is queued, and a synchronous op
-// has no Work at all, so the times come from marks on streams.
+// has no Work at all, so the times come from CUDA events on streams.
 #pragma once
 
 #include <memory>
@@ -22,7 +22,7 @@ class DeviceLaunch {
                                              c10::Stream stream);
 
   /// To be called last thing before the dispatch.
-  void markReady();
+  void recordReady();
 
   /// Sees to it that the op ends, as followOnHost() does.
   void follow(const OperationPtr& operation, WorkPtr& work) &&;
@@ -34,16 +34,16 @@ class DeviceLaunch {
                c10::Stream stream);
   void absorb(DeviceLaunch earlier);
   WorkPtr submit(WorkPtr work);
-  device::Mark markEnd(const WorkPtr& work);
+  device::CudaEventPtr recordEnd(const WorkPtr& work);
 
   device::Timer* timer_;
   c10::Stream stream_;
   std::shared_ptr<device::Communicator> communicator_;
-  int64_t lane_;
+  int64_t sequence_key_;
   bool has_messages_;  // sends or recvs
   bool synchronous_ = false;
   bool seeks_stream_;
-  device::Mark ready_;
+  device::CudaEventPtr ready_;
   std::unique_ptr<StreamFinder> finder_;
   std::vector<OperationPtr> operations_;
 };

@@ -12,8 +12,8 @@
 namespace commlens {
 
 DeviceWork::DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog)
-    : ForwardingWork(std::move(work)), op_(std::move(op)), hears_of_result_(needs_watchdog) {
-  op_->timed_op->has_watchdog = needs_watchdog && hearOfResult(backendWork(), op_->timed_op);
+    : ForwardingWork(std::move(work)), op_(std::move(op)), watches_result_(needs_watchdog) {
+  op_->timed_op->has_watchdog = needs_watchdog && watchResult(backendWork(), op_->timed_op);
 }
 
 template <typename Block>
@@ -22,8 +22,8 @@ void DeviceWork::observe(const Block& block) {
   contained([&] {
     wait.emplace(std::span(&op_, 1));
     // ProcessGroupNCCL aborts a group whose wait() times out before that call throws.
-    if (kindOf(backendWork()) == WorkKind::kClassic && !hears_of_result_.exchange(true)) {
-      hearOfResult(backendWork(), op_->timed_op);
+    if (kindOf(backendWork()) == WorkKind::kClassic && !watches_result_.exchange(true)) {
+      watchResult(backendWork(), op_->timed_op);
     }
   });
   try {
@@ -66,21 +66,19 @@ FuturePtr DeviceWork::getFuture() {
     return ForwardingWork::getFuture();
   }
   // In torch 2.14, nccl2 makes the caller's stream wait here. Later it doesn't.
-  device::Wait marks{.is_certain = false};
-  const auto mark = [&](device::Mark& placed) {
+  device::Wait wait{.is_certain = false};
+  const auto record_into = [&](device::CudaEventPtr& event) {
     contained([&] {
       const c10::Stream stream = currentStream(op_->device);
-      marks.exposed = isComputeStream(stream);
-      if (op_->timer.canMark(nativeHandle(stream))) {
-        placed = op_->timer.mark(nativeHandle(stream), roleOf(stream));
-      }
+      wait.exposed = isComputeStream(stream);
+      event = tryRecordEvent(op_->timer, stream);
     });
   };
-  mark(marks.before);
+  record_into(wait.before);
   FuturePtr future = ForwardingWork::getFuture();
-  mark(marks.after);
-  if (marks.before && marks.after) {
-    contained([&] { op_->timer.addWait(op_->timed_op, std::move(marks)); });
+  record_into(wait.after);
+  if (wait.before && wait.after) {
+    contained([&] { op_->timer.addWait(op_->timed_op, std::move(wait)); });
   }
   return future;
 }

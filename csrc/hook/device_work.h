@@ -1,3 +1,4 @@
+// The Work that a caller gets for an op on a GPU.
 #pragma once
 
 #include <atomic>
@@ -10,8 +11,8 @@ namespace commlens {
 /// Sees the caller wait for an op on a GPU.
 class DeviceWork final : public ForwardingWork {
  public:
-  /// With `needs_watchdog`, no mark tells the op's end before it is waited for. It must be made
-  /// before the timer has the op.
+  /// With `needs_watchdog`, no CUDA event tells the op's end before it is waited for. It must be
+  /// made before the timer has the op.
   DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog);
 
   bool wait(std::chrono::milliseconds timeout) override;
@@ -26,7 +27,7 @@ class DeviceWork final : public ForwardingWork {
   void observe(const Block& block);
 
   AwaitablePtr op_;
-  std::atomic<bool> hears_of_result_;
+  std::atomic<bool> watches_result_;
 };
 
 }  // namespace commlens

@@ -1,3 +1,4 @@
+// Where in torch's dispatcher our kernels stand.
 #pragma once
 
 #include <c10/core/DispatchKeySet.h>

@@ -1,3 +1,4 @@
+// The base of the Work objects that we return in place of the backend's.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>

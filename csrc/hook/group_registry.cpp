@@ -98,9 +98,8 @@ class GroupRegistry {
     Route& route = entry.routes[device];
     if (!route.group) {
       identifyBackend(*process_group, device, route);
-      route.followed = device == c10::kCPU && (route.backend == "gloo" || route.backend == "mpi");
-      if (device == c10::kCUDA && route.backend.starts_with("nccl") &&
-          route.backend_address != nullptr) {
+      route.traits = traitsOf(route.backend, device);
+      if (route.traits.completion == Completion::kDevice && route.backend_address != nullptr) {
         route.communicator = communicatorOf(process_group);
       }
       route.group = entry.group;

@@ -1,3 +1,4 @@
+// Finds what we know of a process group and its backend, from the ProcessGroup that an op names.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -8,6 +9,7 @@
 #include <string>
 
 #include "device/communicator.h"
+#include "hook/backend_table.h"
 #include "hook/op_table.h"
 #include "process/group.h"
 
@@ -17,13 +19,14 @@ namespace commlens {
 struct Route {
   std::shared_ptr<Group> group;
   std::string backend;
-  /// The host runs the ops, and we know how this backend's Work and futures behave.
-  bool followed = false;
-  /// Set instead for NCCL and symmetric memory, whose ops can be timed on the GPU.
+  BackendTraits traits;
+  /// Set for NCCL and symmetric memory, whose ops can be timed on the GPU.
   std::shared_ptr<device::Communicator> communicator;
   const void* backend_address = nullptr;
   /// Per row of kOps. getFuture() says no by throwing, which is too slow to ask twice.
   std::array<std::atomic<bool>, kOps.size()> lacks_future{};
+
+  [[nodiscard]] bool completesOnHost() const { return traits.completion == Completion::kHost; }
 };
 
 /// Valid for as long as `process_group` is. Null for a Python subclass, which has no backend.

@@ -28,6 +28,9 @@ void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> m
 /// An optimizer has stepped on this thread. Its number only tells it from others.
 void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes);
 
+/// Keeps the host's waits for its GPU as ranges from now on. Only a CUDA build needs it.
+void watchGpuSyncs();
+
 /// How ops are timed on the GPU from now on. It is off at first.
 void setDeviceTiming(device::Level level);
 /// Returns once the record has the ops that the GPUs have finished, or after a second for each. It

@@ -1,3 +1,4 @@
+// The Work that a caller gets for an op that the host runs, as under Gloo and MPI.
 #pragma once
 
 #include "hook/forwarding_work.h"

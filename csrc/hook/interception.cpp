@@ -4,6 +4,7 @@
 
 #include "hook/completion.h"
 #include "hook/streams.h"
+#include "process/activity.h"
 #include "process/fault.h"
 #include "process/recorder.h"
 #include "record/clock.h"
@@ -19,10 +20,11 @@ namespace commlens {
   if (route_ == nullptr) {
     return;
   }
+  countOp(/*on_gpu=*/device && device->is_cuda());
   op_index_ = arguments.opIndex();
-  counter_ = arguments.counter();
+  sequence_key_ = arguments.sequenceKey();
   if (!arguments.anySource()) {
-    seq_ = route_->group->takeSeq(counter_);
+    seq_ = route_->group->takeSeq(sequence_key_);
   }
   if (route_->communicator && dispatchesAreWatched()) {
     dispatch_.emplace(Dispatch{.group = route_->group});
@@ -48,7 +50,7 @@ void Interception::launchOnGpu(const Arguments& arguments) {
   const auto timing = on_device_ ? record::Timing::kDevice : record::Timing::kLaunch;
   operation_->begin(*route_, arguments, seq_, timing, dispatch_ ? &*dispatch_ : nullptr, stream_id);
   if (on_device_) {
-    on_device_->markReady();
+    on_device_->recordReady();
   }
 }
 
@@ -66,12 +68,13 @@ void Interception::launchOnGpu(const Arguments& arguments) {
 void Interception::refuse(bool started) noexcept {
   record::Update update{.stage = record::Stage::kUnknown};
   // The other ranks won't have counted an op that the backend refused.
-  contained(
-      [&] { update.withdraw_seq = !started && seq_ && route_->group->returnSeq(counter_, *seq_); });
+  contained([&] {
+    update.withdraw_seq = !started && seq_ && route_->group->returnSeq(sequence_key_, *seq_);
+  });
   if (!operation_) {
     return;
   }
-  if (route_->followed) {
+  if (route_->completesOnHost()) {
     update.end_ns = record::nowNs();
     update.blocked_end_ns = operation_->asyncOp() ? std::nullopt : update.end_ns;
   }

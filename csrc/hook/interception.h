@@ -1,3 +1,4 @@
+// The steps that each of our dispatcher kernels takes before and after it calls the backend.
 #pragma once
 
 #include <optional>
@@ -41,7 +42,7 @@ class Interception {
 
   size_t op_index_ = 0;
   Route* route_ = nullptr;
-  Counter counter_;
+  SequenceKey sequence_key_;
   std::optional<uint64_t> seq_;
   OperationPtr operation_;
   std::optional<Dispatch> dispatch_;  // these two for ops on a GPU alone

@@ -29,7 +29,7 @@ class BoxedKernel final : public c10::OperatorKernel {
   BoxedKernel(size_t op_index, const c10::FunctionSchema& schema)
       : op_index_(op_index),
         roles_(rolesOf(kOps.at(op_index), schema)),
-        returns_work_(kOps.at(op_index).space != kSymmetricMemory && !schema.returns().empty()),
+        returns_work_(!kOps.at(op_index).isSymmetric() && !schema.returns().empty()),
         runs_in_dispatch_(kOps.at(op_index).op == "barrier" && !returns_work_) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

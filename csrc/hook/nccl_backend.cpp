@@ -99,7 +99,7 @@ std::optional<c10::Stream> StreamFinder::found() {
   return sought_stream;
 }
 
-bool hearOfResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op) {
+bool watchResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op) {
   const auto result = kindOf(work) != WorkKind::kForeign ? work.getFutureResult() : nullptr;
   if (!result) {
     return false;

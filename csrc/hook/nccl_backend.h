@@ -60,6 +60,6 @@ class StreamFinder {
 
 /// Has the op told when the backend's watchdog finds it finished, and its communicator of a timeout
 /// in work.wait(), before the abort that follows. False if the backend has no way to tell.
-bool hearOfResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op);
+bool watchResult(c10d::Work& work, const std::shared_ptr<device::TimedOp>& timed_op);
 
 }  // namespace commlens

@@ -54,7 +54,7 @@ std::string errorText(const std::exception_ptr& error) {
 
 Operation::Operation(const Route& route, const Arguments& arguments)
     : unnumbered_in_(arguments.anySource() ? route.group : nullptr),
-      tag_(arguments.counter().tag),
+      tag_(arguments.sequenceKey().tag),
       async_op_(arguments.asyncOp()) {}
 
 Operation::~Operation() {
@@ -71,7 +71,7 @@ Operation::~Operation() {
   const int64_t backward = torch::autograd::get_current_graph_task_id();
   const Caller caller = findCaller(backward);
   const std::shared_ptr<const Label> region = regionFor(arguments, backward);
-  if (arguments.counter().lane != Lane::kCollective) {
+  if (arguments.sequenceKey().kind != SequenceKind::kCollective) {
     async_op_ = !caller.blocking_p2p;
   }
   record::Launch launch{.group = &route.group->packed(),
@@ -148,7 +148,8 @@ void Operation::endSpan() {
   if (source && !numbered_.test_and_set()) {
     update.source = unnumbered_in_->globalRank(source);
     contained([&] {
-      update.seq = unnumbered_in_->takeSeq({.lane = Lane::kRecv, .peer = *source, .tag = tag_});
+      update.seq =
+          unnumbered_in_->takeSeq({.kind = SequenceKind::kRecv, .peer = *source, .tag = tag_});
     });
   }
   this->update(update);

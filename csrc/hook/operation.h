@@ -1,3 +1,4 @@
+// Connects an op in flight to its event in the record and its row in the profiler.
 #pragma once
 
 #include <atomic>

@@ -1,3 +1,4 @@
+// Measures how many bytes of parameters an optimizer's step updates.
 #pragma once
 
 #include <cstdint>

@@ -10,6 +10,7 @@
 
 #include "hook/streams.h"
 #include "hook/timers.h"
+#include "process/activity.h"
 #include "process/fault.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
@@ -21,10 +22,9 @@ namespace {
 using record::Phase;
 
 struct PhaseThread {
-  std::optional<Edge> last_end;
-  std::optional<Edge> fsdp_forward;
+  std::optional<PhaseBoundary> last_end;
+  std::optional<PhaseBoundary> fsdp_forward;
   bool forward_is_named = false;  // since the last backward pass
-  int open_steps = 0;
   int nested_backwards = 0;
   std::optional<record::SummaryBody> summary;
 };
@@ -32,40 +32,39 @@ struct PhaseThread {
 thread_local PhaseThread phase_thread;
 std::atomic<uint32_t> optimizer_steps = 0;
 
-Edge edgeHere() {
-  Edge edge{.ns = record::nowNs(), .autograd_nodes = at::sequence_number::peek()};
+PhaseBoundary boundaryHere() {
+  PhaseBoundary boundary{.ns = record::nowNs(), .autograd_nodes = at::sequence_number::peek()};
   if (const std::optional<c10::Stream> stream = streamOfLatestGpu()) {
-    edge.on_gpu = true;
-    edge.timer = timerFor(stream->device_index());
-    if (edge.timer != nullptr && edge.timer->canMark(nativeHandle(*stream))) {
-      edge.mark =
-          edge.timer->mark(nativeHandle(*stream), roleOf(*stream), device::Precision::kPolled);
+    boundary.on_gpu = true;
+    boundary.timer = timerFor(stream->device_index());
+    if (boundary.timer != nullptr) {
+      boundary.event = tryRecordEvent(*boundary.timer, *stream, device::Precision::kPolled);
     }
   }
-  return edge;
+  return boundary;
 }
 
-/// Calls `write` with the record, at once or when the stream has come to the edge.
+/// Calls `write` with the record, at once or when the stream has come to the boundary.
 template <typename Write>
-void whenPassed(const Edge& edge, Write write) {
+void whenPassed(const PhaseBoundary& boundary, Write write) {
   const auto call = [write = std::move(write)] {
     if (record::Writer* writer = Recorder::get().writerIfMade()) {
       write(*writer);
     }
   };
-  edge.mark ? edge.timer->whenReached(edge.mark, call) : call();
+  boundary.event ? boundary.timer->whenReached(boundary.event, call) : call();
 }
 
-void keepPhase(Phase phase, const Edge& start, const Edge& end, bool implied) {
+void keepPhase(Phase phase, const PhaseBoundary& start, const PhaseBoundary& end, bool implied) {
   const record::PhaseBody on_host{.start_ns = start.ns,
                                   .end_ns = end.ns,
                                   .thread = gettid(),
                                   .step = optimizer_steps,
                                   .phase = phase,
                                   .implied = implied};
-  const bool is_marked = start.mark && end.mark && start.timer == end.timer;
-  whenPassed(is_marked ? end : Edge{}, [on_host, from = is_marked ? start.mark : nullptr,
-                                        to = end.mark](record::Writer& writer) {
+  const bool is_timed = start.event && end.event && start.timer == end.timer;
+  whenPassed(is_timed ? end : PhaseBoundary{}, [on_host, from = is_timed ? start.event : nullptr,
+                                                to = end.event](record::Writer& writer) {
     record::PhaseBody body = on_host;
     if (from && from->ns && to->ns) {
       body.device_start_ns = *from->ns;
@@ -75,7 +74,7 @@ void keepPhase(Phase phase, const Edge& start, const Edge& end, bool implied) {
   });
 }
 
-void keepSummary(record::SummaryBody summary, const Edge& end) {
+void keepSummary(record::SummaryBody summary, const PhaseBoundary& end) {
   const uint64_t step = optimizer_steps++;
   record::Writer* made = Recorder::get().writerIfMade();
   if (made == nullptr || !Recorder::get().enabled()) {
@@ -83,9 +82,9 @@ void keepSummary(record::SummaryBody summary, const Edge& end) {
   }
   made->sumLaunches(summary);
   summary.end_ns = end.ns;
-  whenPassed(end, [=, mark = end.mark, on_gpu = end.on_gpu](record::Writer& writer) {
+  whenPassed(end, [=, event = end.event, on_gpu = end.on_gpu](record::Writer& writer) {
     record::SummaryBody body = summary;
-    const std::optional<int64_t> device_ns = mark ? mark->ns : std::nullopt;
+    const std::optional<int64_t> device_ns = event ? event->ns : std::nullopt;
     body.end_ns = device_ns.value_or(body.end_ns);
     body.blocked_ns = on_gpu && !device_ns ? -1 : 0;
     writer.addSummary(step, body);
@@ -93,13 +92,13 @@ void keepSummary(record::SummaryBody summary, const Edge& end) {
 }
 
 /// The forward pass of a job that names none is all since the last phase, if that built a graph.
-void endUnnamedForward(Phase next, const Edge& edge) {
+void endUnnamedForward(Phase next, const PhaseBoundary& boundary) {
   PhaseThread& thread = phase_thread;
-  if (const std::optional<Edge> start = std::exchange(thread.fsdp_forward, std::nullopt)) {
-    keepPhase(Phase::kForward, *start, edge, /*implied=*/true);
+  if (const std::optional<PhaseBoundary> start = std::exchange(thread.fsdp_forward, std::nullopt)) {
+    keepPhase(Phase::kForward, *start, boundary, /*implied=*/true);
   } else if (next == Phase::kBackward && !thread.forward_is_named && thread.last_end &&
-             thread.last_end->autograd_nodes != edge.autograd_nodes) {
-    keepPhase(Phase::kForward, *thread.last_end, edge, /*implied=*/true);
+             thread.last_end->autograd_nodes != boundary.autograd_nodes) {
+    keepPhase(Phase::kForward, *thread.last_end, boundary, /*implied=*/true);
   }
 }
 
@@ -107,24 +106,21 @@ void endUnnamedForward(Phase next, const Edge& edge) {
 
 OpenPhase::OpenPhase(Phase phase) : phase_(phase) {
   // An optimizer that wraps another steps once.
-  if ((phase == Phase::kOptimizer && phase_thread.open_steps++ > 0) || !mayKeepPhase()) {
+  if ((phase == Phase::kOptimizer && openOptimizerSteps() > 1) || !mayKeepPhase()) {
     return;
   }
-  start_ = edgeHere();
+  start_ = boundaryHere();
   endUnnamedForward(phase, *start_);
 }
 
 void OpenPhase::close() const {
   PhaseThread& thread = phase_thread;
-  if (phase_ == Phase::kOptimizer) {
-    thread.open_steps = std::max(thread.open_steps - 1, 0);
-  }
-  const bool ends_step = phase_ == Phase::kOptimizer && thread.open_steps == 0;
+  const bool ends_step = phase_ == Phase::kOptimizer && openOptimizerSteps() <= 1;
   if (phase_ != Phase::kData) {
     thread.forward_is_named = phase_ == Phase::kForward;
   }
   if (start_ || ends_step) {
-    thread.last_end = edgeHere();
+    thread.last_end = boundaryHere();
     if (start_) {
       keepPhase(phase_, *start_, *thread.last_end, /*implied=*/false);
     }
@@ -139,16 +135,17 @@ void OpenPhase::close() const {
 
 void beginFsdpForward() {
   if (mayKeepPhase()) {
-    const Edge edge = edgeHere();
-    endUnnamedForward(Phase::kForward, edge);
-    phase_thread.fsdp_forward = edge;
+    const PhaseBoundary boundary = boundaryHere();
+    endUnnamedForward(Phase::kForward, boundary);
+    phase_thread.fsdp_forward = boundary;
   }
   phase_thread.forward_is_named = true;
 }
 
 void endFsdpForward() {
-  if (const std::optional<Edge> start = std::exchange(phase_thread.fsdp_forward, std::nullopt)) {
-    phase_thread.last_end = edgeHere();
+  if (const std::optional<PhaseBoundary> start =
+          std::exchange(phase_thread.fsdp_forward, std::nullopt)) {
+    phase_thread.last_end = boundaryHere();
     keepPhase(Phase::kForward, *start, *phase_thread.last_end, /*implied=*/false);
   }
 }
@@ -159,6 +156,7 @@ BackwardScope::BackwardScope() : nested_(torch::autograd::get_current_graph_task
   phase_thread.nested_backwards += static_cast<int>(nested_);
   // torch.compile traces a backward pass by running it on fake tensors.
   if (!nested_ && !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE)) {
+    countBackward();
     contained([&] { phase_.emplace(Phase::kBackward); });
   }
 }
@@ -176,11 +174,11 @@ bool isInNestedBackward() {
 
 void summariseStep(uint32_t optimizer, int64_t updated_bytes) {
   const record::SummaryBody summary{.updated_bytes = updated_bytes, .optimizer = optimizer};
-  if (phase_thread.open_steps > 0) {
+  if (openOptimizerSteps() > 0) {
     phase_thread.summary = summary;
     return;
   }
-  phase_thread.last_end = edgeHere();
+  phase_thread.last_end = boundaryHere();
   keepSummary(summary, *phase_thread.last_end);
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "device/mark.h"
+#include "device/cuda_event.h"
 #include "record/layout.h"
 
 namespace commlens {
@@ -15,15 +15,16 @@ class Timer;
 }
 
 /// An instant on the host, and the same point in the calling thread's stream.
-struct Edge {
+struct PhaseBoundary {
   int64_t ns = 0;
-  device::Mark mark;  // null without a GPU, and outside the sample of steps
+  device::CudaEventPtr event;  // null without a GPU, and outside the sample of steps
   device::Timer* timer = nullptr;
   bool on_gpu = false;
   uint64_t autograd_nodes = 0;
 };
 
-/// A phase from its start to its end. Phases may nest, as in an optimizer's closure.
+/// A phase from its start to its end. Phases may nest, as in an optimizer's closure. That of an
+/// optimizer must open and close within the OpenRange of its step.
 class OpenPhase {
  public:
   explicit OpenPhase(record::Phase phase);
@@ -31,7 +32,7 @@ class OpenPhase {
 
  private:
   record::Phase phase_;
-  std::optional<Edge> start_;  // null if it isn't recorded
+  std::optional<PhaseBoundary> start_;  // null if it isn't recorded
 };
 
 /// FSDP2 names where its forward pass begins, and where it ends only if the root has parameters.

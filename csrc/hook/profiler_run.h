@@ -1,3 +1,4 @@
+// Guards our rows in torch.profiler against a profiler that has stopped.
 #pragma once
 
 #include <c10/util/ThreadLocalDebugInfo.h>

@@ -74,21 +74,21 @@ void onRangeEnd(const at::RecordFunction& function, at::ObserverContext* context
 ///
 /// Were it there all the time, Gloo would open a range for each op, and copy its thread's state
 /// several times: that triples what recording an op costs.
-class Listening {
+class ScopedRangeCallback {
  public:
-  Listening()
+  ScopedRangeCallback()
       : handle_(at::addThreadLocalCallback(at::RecordFunctionCallback(onRangeStart, onRangeEnd)
                                                .scopes({at::RecordScope::USER_SCOPE}))) {}
-  ~Listening() { at::removeCallback(handle_); }
-  Listening(const Listening&) = delete;
-  Listening& operator=(const Listening&) = delete;
+  ~ScopedRangeCallback() { at::removeCallback(handle_); }
+  ScopedRangeCallback(const ScopedRangeCallback&) = delete;
+  ScopedRangeCallback& operator=(const ScopedRangeCallback&) = delete;
 
  private:
   at::CallbackHandle handle_;
 };
 
 void openRange(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Listening listening;
+  const ScopedRangeCallback callback;
   op.redispatchBoxed(keys & kAfterHook, stack);
 }
 

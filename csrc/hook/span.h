@@ -1,3 +1,4 @@
+// Shows ops in torch.profiler's table and trace.
 #pragma once
 
 #include <ATen/record_function.h>

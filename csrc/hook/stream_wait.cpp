@@ -24,37 +24,37 @@ Awaitable::~Awaitable() {
 StreamWait::StreamWait(std::span<const AwaitablePtr> ops) {
   device::Timer& timer = ops.back()->timer;
   const c10::Stream stream = currentStream(ops.back()->device);
-  marks_.exposed = isComputeStream(stream);
+  wait_.exposed = isComputeStream(stream);
   for (const AwaitablePtr& op : ops) {
     op->timed_op->report({.stage = record::Stage::kWaited});
     if (op->timed_op->ended() || &op->timer != &timer) {
       continue;
     }
-    if (!marks_.exposed) {
+    if (!wait_.exposed) {
       putOnSideStream(stream, op->timed_op);
     }
     if (op->waited.test_and_set()) {
       awaitOps(stream, {.by_stream = {{stream.id(), op->timed_op}}});
-    } else if (marks_.exposed || !op->end_is_timed) {
+    } else if (wait_.exposed || !op->end_is_timed) {
       ops_.push_back(op);
     }
   }
-  if (!ops_.empty() && timer.canMark(nativeHandle(stream))) {
-    marks_.before = timer.mark(nativeHandle(stream), roleOf(stream));
+  if (!ops_.empty()) {
+    wait_.before = tryRecordEvent(timer, stream);
   }
   for (const AwaitablePtr& op : ops_) {
-    op->timed_op->awaited = op->timed_op->awaited || marks_.exposed;
+    op->timed_op->awaited = op->timed_op->awaited || wait_.exposed;
   }
-  if (marks_.before && std::ranges::all_of(ops_, &Awaitable::end_is_timed)) {
+  if (wait_.before && std::ranges::all_of(ops_, &Awaitable::end_is_timed)) {
     post();
   }
 }
 
 void StreamWait::end() {
-  if (marks_.before && !ops_.empty()) {
-    const auto role = marks_.exposed ? device::StreamRole::kCompute : device::StreamRole::kSide;
-    marks_.after = ops_.back()->timer.mark(marks_.before->stream, role);
-    if (marks_.after) {
+  if (wait_.before && !ops_.empty()) {
+    const auto role = wait_.exposed ? device::StreamRole::kCompute : device::StreamRole::kSide;
+    wait_.after = ops_.back()->timer.recordEvent(wait_.before->stream, role);
+    if (wait_.after) {
       post();
     }
   }
@@ -62,8 +62,8 @@ void StreamWait::end() {
 
 void StreamWait::post() {
   for (const AwaitablePtr& op : ops_) {
-    marks_.for_this_op = op == ops_.back();
-    op->timer.addWait(op->timed_op, marks_);
+    wait_.for_this_op = op == ops_.back();
+    op->timer.addWait(op->timed_op, wait_);
   }
   ops_.clear();
 }

@@ -1,3 +1,4 @@
+// Times a stream's wait for ops on a GPU, which is their exposed communication.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -28,7 +29,7 @@ struct Awaitable {
 };
 using AwaitablePtr = std::shared_ptr<Awaitable>;
 
-/// Marks the current stream on either side of its first wait for some ops.
+/// Records a CUDA event on either side of the current stream's first wait for some ops.
 class StreamWait {
  public:
   /// Just before the stream is made to wait. The ops are in the order of their launch.
@@ -40,7 +41,7 @@ class StreamWait {
   void post();
 
   c10::SmallVector<AwaitablePtr, 1> ops_;
-  device::Wait marks_;
+  device::Wait wait_;
 };
 
 }  // namespace commlens

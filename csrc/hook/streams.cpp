@@ -79,6 +79,12 @@ device::StreamRole roleOf(c10::Stream stream) {
   return isComputeStream(stream) ? device::StreamRole::kCompute : device::StreamRole::kSide;
 }
 
+device::CudaEventPtr tryRecordEvent(device::Timer& timer, c10::Stream stream,
+                                    device::Precision least) {
+  const device::Stream handle = nativeHandle(stream);
+  return timer.canRecordOn(handle) ? timer.recordEvent(handle, roleOf(stream), least) : nullptr;
+}
+
 void putOnSideStream(c10::Stream stream, const std::shared_ptr<device::TimedOp>& timed_op) {
   extendSideStream(stream, {.by_stream = {{stream.id(), timed_op}}});
 }
@@ -100,8 +106,8 @@ void awaitOps(c10::Stream stream, const OpsAhead& ops) {
       continue;
     }
     device::Timer* timer = timerFor(stream.device_index());
-    if (timer == timed_op->timer && timer->canMark(nativeHandle(stream))) {
-      timer->addJoin(timed_op, timer->mark(nativeHandle(stream), device::StreamRole::kCompute));
+    if (timer == timed_op->timer) {
+      timer->addJoin(timed_op, tryRecordEvent(*timer, stream));
     }
     timed_op->awaited = true;
   }

@@ -27,6 +27,10 @@ void declareComputing();
 /// The default stream always is one. Until a pass or a step has been seen, so is every other.
 [[nodiscard]] bool isComputeStream(c10::Stream stream);
 [[nodiscard]] device::StreamRole roleOf(c10::Stream stream);
+/// Has `timer` record a CUDA event on the stream. Null while the stream is being captured, and
+/// where Timer::recordEvent() gives none.
+[[nodiscard]] device::CudaEventPtr tryRecordEvent(
+    device::Timer& timer, c10::Stream stream, device::Precision least = device::Precision::kLoose);
 /// The current stream of the GPU that an op last ran on. Null before any has.
 [[nodiscard]] std::optional<c10::Stream> streamOfLatestGpu();
 

@@ -1,3 +1,4 @@
+// The process's device timers, one for each GPU.
 #pragma once
 
 #include "device/timer.h"

@@ -1,3 +1,4 @@
+// The arguments that an op's row has in the profiler's trace.
 #pragma once
 
 #include <ATen/core/ivalue.h>

@@ -1,3 +1,4 @@
+// Lets the keeper record when and how its rank died.
 #pragma once
 
 #include <future>

@@ -1,3 +1,4 @@
+// The keeper's main job: copying a record from shared memory to its file.
 #pragma once
 
 #include <chrono>

@@ -27,7 +27,7 @@ Comm::Comm(uint64_t id, const char* name, int size, int rank)
     : rank_(rank),
       fields_(fieldsOf(id, name, size)),
       packed_(record::packGroup(fields_)),
-      counters_(fields_, 0) {}
+      sequences_(fields_, 0) {}
 
 void Comm::adopt(const Group& group, std::optional<int64_t> peer) {
   if (fields_.members) {

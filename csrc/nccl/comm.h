@@ -1,3 +1,4 @@
+// What the profiler plugin knows of each NCCL communicator.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,8 @@ class Comm {
   /// The group of the ops that the dispatcher doesn't see. It is apart from c10d's, whose numbering
   /// would otherwise depend on how threads interleave.
   [[nodiscard]] const record::Shared& packed() const { return packed_; }
-  [[nodiscard]] std::optional<uint64_t> takeSeq(const Counter& counter) {
-    return counters_.takeSeq(counter);
+  [[nodiscard]] std::optional<uint64_t> takeSeq(const SequenceKey& sequence_key) {
+    return sequences_.takeSeq(sequence_key);
   }
 
   // NCCL's proxy takes a kernel for started or stopped when a counter that the GPU writes has come
@@ -54,7 +55,7 @@ class Comm {
   int rank_;
   record::Group fields_;
   record::Shared packed_;
-  Group counters_;
+  Group sequences_;
   int64_t offset_ns_ = 0;
   std::optional<int64_t> observed_ns_;
   std::optional<std::pair<uint64_t, int>> last_broadcast_;  // its group and its root

@@ -1,3 +1,4 @@
+// The opaque handles that the profiler plugin gives NCCL, and the tables behind them.
 #pragma once
 
 #include <cstddef>

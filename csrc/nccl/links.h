@@ -1,3 +1,4 @@
+// Records the progress of NCCL's network transfers, which shows where a hung op stopped.
 #pragma once
 
 #include <array>

@@ -1,3 +1,4 @@
+// The entry point of commlens's NCCL profiler plugin.
 #pragma once
 
 namespace commlens::nccl {

@@ -132,7 +132,7 @@ std::shared_ptr<Run> Request::beginEvent(const Task& task) {
   call.origin = captured_ ? record::Origin::kGraph : record::Origin::kNccl;
   // An all-to-all is sends and recvs to NCCL.
   const bool message = call.op == "send" || call.op == "recv";
-  const std::optional<uint64_t> seq = comm_->takeSeq(message ? task.counter : Counter{});
+  const std::optional<uint64_t> seq = comm_->takeSeq(message ? task.sequence_key : SequenceKey{});
 
   Recorder& recorder = Recorder::get();
   if (!recorder.enabled()) {

@@ -1,3 +1,4 @@
+// Turns NCCL's per-channel kernel times into one start and one end for an op.
 #pragma once
 
 #include <array>

@@ -105,7 +105,8 @@ Task::Task(const abi::Coll& coll, const Comm& comm)
 
 Task::Task(const abi::P2p& p2p, const Comm& comm)
     : call(callOf(p2p.function, p2p.count, p2p.datatype)),
-      counter{.lane = call.op == "send" ? Lane::kSend : Lane::kRecv, .peer = p2p.peer},
+      sequence_key{.kind = call.op == "send" ? SequenceKind::kSend : SequenceKind::kRecv,
+                   .peer = p2p.peer},
       // A rank's message to itself is a copy, which the proxy doesn't watch.
       channels(p2p.peer == comm.rank() ? 0 : channelsUsed(call.bytes, p2p.channels)) {
   call.peer = comm.globalRank(p2p.peer);

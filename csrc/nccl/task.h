@@ -18,7 +18,7 @@ struct Task {
   Task(const abi::P2p& p2p, const Comm& comm);
 
   record::Call call;  // without shapes, which NCCL doesn't know
-  Counter counter;
+  SequenceKey sequence_key;
   int channels = 0;  // that will report a start and a stop
   std::string_view algorithm;
   std::string_view protocol;

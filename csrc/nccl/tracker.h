@@ -1,3 +1,4 @@
+// The profiler plugin's state, which all of NCCL's callbacks go through.
 #pragma once
 
 #include <cstdint>

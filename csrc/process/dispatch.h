@@ -28,6 +28,7 @@ struct DispatchWatcher {
 void watchDispatches(const DispatchWatcher& watcher);
 [[nodiscard]] bool dispatchesAreWatched();
 
+/// Tells the watcher that this thread is inside an op's dispatch, for as long as it lives.
 class DispatchScope {
  public:
   /// Does nothing for null. Otherwise there must be a watcher.

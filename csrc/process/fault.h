@@ -1,3 +1,4 @@
+// Keeps our own errors from reaching the job.
 #pragma once
 
 #include <exception>

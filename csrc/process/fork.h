@@ -1,3 +1,4 @@
+// Mutexes that are safe in a process that forks, as data loaders do.
 #pragma once
 
 #include <pthread.h>
@@ -6,6 +7,7 @@
 
 namespace commlens {
 
+/// Holds the mutex that forkSafeMutex() returns, and registers it with fork().
 template <typename Owner>
 struct ForkSafeMutex {
   static inline std::mutex mutex;

@@ -1,3 +1,4 @@
+// Process groups, and the sequence numbers by which ops are matched across ranks.
 #pragma once
 
 #include <atomic>
@@ -9,23 +10,24 @@
 
 namespace commlens {
 
-/// Which counter numbers the op.
-enum class Lane : uint8_t { kCollective, kSend, kRecv };
+/// Collectives, sends and recvs are numbered in separate sequences.
+enum class SequenceKind : uint8_t { kCollective, kSend, kRecv };
 
-/// One of a group's counters. Collectives share one; sends and recvs have one per peer and tag.
-struct Counter {
-  Lane lane = Lane::kCollective;
+/// Names one of a group's sequences of ops. Its collectives are one sequence, and its sends and its
+/// recvs have one for each peer and tag.
+struct SequenceKey {
+  SequenceKind kind = SequenceKind::kCollective;
   int64_t peer = 0;  // a rank in the group
   int64_t tag = 0;
 
-  auto operator<=>(const Counter&) const = default;
+  auto operator<=>(const SequenceKey&) const = default;
 };
 
 /// What we know of a process group, and the numbering of its ops. Any thread may call it.
 class Group {
  public:
   /// A job that never reuses a tag would otherwise grow without bound.
-  static constexpr size_t kMaxCounters = 65'536;
+  static constexpr size_t kMaxSequences = 65'536;
 
   Group(record::Group fields, uint64_t prior_ops);
 
@@ -35,16 +37,16 @@ class Group {
     return fields_.globalRank(group_rank);
   }
 
-  /// Numbers an op, from 1. Null for a counter beyond the first kMaxCounters.
-  std::optional<uint64_t> takeSeq(const Counter& counter);
+  /// Numbers an op, from 1. Null in a sequence beyond the first kMaxSequences.
+  std::optional<uint64_t> takeSeq(const SequenceKey& sequence_key);
   /// Undoes takeSeq() unless a later op already has a number, and says whether it did.
-  bool returnSeq(const Counter& counter, uint64_t seq);
+  bool returnSeq(const SequenceKey& sequence_key, uint64_t seq);
 
  private:
   record::Group fields_;
   record::Shared packed_;
   std::atomic<uint64_t> collectives_;
-  std::map<Counter, uint64_t> messages_;
+  std::map<SequenceKey, uint64_t> messages_;
 };
 
 }  // namespace commlens

@@ -1,3 +1,4 @@
+// Spares the objects that are made for every op a call to the allocator.
 #pragma once
 
 #include <array>

@@ -20,13 +20,14 @@ constexpr std::string_view kDdpPrefix = "DistributedDataParallel.forward";
 constexpr std::string_view kFsdpPrefix = "FSDP::root_pre_forward";
 constexpr std::string_view kCompiledStep = "Optimizer.step#compiled";
 constexpr std::string_view kCollection = "Python garbage collection";
+constexpr std::string_view kGpuSync = "Waiting for the GPU";
 
 // FSDP2 opens a dozen ranges per module, most of them too short to explain any delay.
 constexpr int64_t kLeastRangeNs = 1'000'000;
 
 /// Keeps a loop of ranges from pushing the events out of the record. Any thread may call it; a
 /// race only lets a range more or less through.
-class Allowance {
+class RangeBudget {
  public:
   /// `earned` never falls: it is how many ranges the job has made room for since it began.
   bool take(uint64_t earned) {
@@ -56,15 +57,16 @@ std::atomic<uint64_t> rounds = 0;
 std::atomic<uint64_t> op_rounds = 0;
 std::atomic<uint32_t> forward_passes = 0;
 std::atomic<bool> uses_ddp = false;
-Allowance phase_allowance;
-Allowance pass_allowance;
-Allowance module_allowance;
-Allowance collection_allowance;
-Allowance other_allowance;
+RangeBudget phase_budget;
+RangeBudget pass_budget;
+RangeBudget module_budget;
+RangeBudget collection_budget;
+RangeBudget gpu_sync_budget;
+RangeBudget other_budget;
 
 /// One range per event, 32 per round of the optimizer, and 20 a second.
 uint64_t rangesEarned(const record::Writer& writer, int64_t now_ns) {
-  return Allowance::kMostSaved + writer.events() + (32 * rounds) + (now_ns / 50'000'000);
+  return RangeBudget::kMostSaved + writer.events() + (32 * rounds) + (now_ns / 50'000'000);
 }
 
 record::Writer* activeWriter() {
@@ -72,16 +74,24 @@ record::Writer* activeWriter() {
   return recorder.enabled() ? recorder.writerIfMade() : nullptr;
 }
 
-void keep(std::string_view name, const record::RangeBody& body, Allowance& allowance) {
+void keep(std::string_view name, const record::RangeBody& body, RangeBudget& budget) {
   record::Writer* writer = activeWriter();
-  if (writer != nullptr && allowance.take(rangesEarned(*writer, body.end_ns))) {
+  if (writer != nullptr && budget.take(rangesEarned(*writer, body.end_ns))) {
     writer->addRange(name, body);
   }
 }
 
-void keepIfLong(std::string_view name, const record::RangeBody& body, Allowance& allowance) {
+void keepIfLong(std::string_view name, const record::RangeBody& body, RangeBudget& budget) {
   if (body.end_ns - body.start_ns >= kLeastRangeNs) {
-    keep(name, body, allowance);
+    keep(name, body, budget);
+  }
+}
+
+/// A short one costs no system call for the thread's id.
+void keepIfLongOnThisThread(std::string_view name, int64_t start_ns, int64_t end_ns,
+                            RangeBudget& budget) {
+  if (end_ns - start_ns >= kLeastRangeNs) {
+    keep(name, {.start_ns = start_ns, .end_ns = end_ns, .thread = gettid()}, budget);
   }
 }
 
@@ -124,7 +134,7 @@ OpenRange::OpenRange(std::string_view name)
     uses_ddp = uses_ddp || role_ == Role::kDdpForward;
   } else if (const auto pass = noteRangeStart(name)) {
     keepIfLong(pass->name, {.start_ns = pass->start_ns, .end_ns = start_ns_, .thread = thread_},
-               module_allowance);
+               module_budget);
   }
 }
 
@@ -138,17 +148,22 @@ void OpenRange::close(std::string_view name, uint64_t autograd_nodes) const {
     }
   } else if (role_ == Role::kOther) {
     noteRangeEnd(name, body.end_ns);
-    keepIfLong(name, body, other_allowance);
+    keepIfLong(name, body, other_budget);
   } else {
-    keep(name, body, pass_allowance);
+    keep(name, body, pass_budget);
   }
 }
 
 void noteCollection(int64_t start_ns, int64_t end_ns) {
-  if (end_ns - start_ns >= kLeastRangeNs) {
-    keep(kCollection, {.start_ns = start_ns, .end_ns = end_ns, .thread = gettid()},
-         collection_allowance);
-  }
+  keepIfLongOnThisThread(kCollection, start_ns, end_ns, collection_budget);
+}
+
+void noteGpuSync(int64_t start_ns, int64_t end_ns) {
+  keepIfLongOnThisThread(kGpuSync, start_ns, end_ns, gpu_sync_budget);
+}
+
+int openOptimizerSteps() {
+  return optimizer_thread.open_steps;
 }
 
 [[gnu::hot]] uint32_t forwardPasses() {
@@ -174,7 +189,7 @@ uint64_t stepInLaunch() {
 
 bool mayKeepPhase() {
   const record::Writer* writer = activeWriter();
-  return writer != nullptr && phase_allowance.take(rangesEarned(*writer, record::nowNs()));
+  return writer != nullptr && phase_budget.take(rangesEarned(*writer, record::nowNs()));
 }
 
 void noteOptimizerStep(uint32_t optimizer, uint64_t autograd_nodes) {

@@ -25,9 +25,17 @@ class OpenRange {
 /// A garbage collection on this thread, which is kept as a range.
 void noteCollection(int64_t start_ns, int64_t end_ns);
 
-/// How many DDP or FSDP has begun. It tells one microbatch's buckets from the next one's.
+/// This thread has waited for its GPU, which is kept as a range too.
+void noteGpuSync(int64_t start_ns, int64_t end_ns);
+
+/// How many ranges of optimizer steps this thread is in: several if one optimizer wraps another.
+[[nodiscard]] int openOptimizerSteps();
+
+/// How many forward passes DDP or FSDP has begun. That tells one microbatch's buckets from the
+/// next one's.
 [[nodiscard]] uint32_t forwardPasses();
 
+/// Whether DDP has run a forward pass in this process.
 [[nodiscard]] bool usesDdp();
 
 /// The number of the step whose ops are being launched, which is the same on all ranks that run the

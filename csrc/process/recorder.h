@@ -1,3 +1,4 @@
+// Owns the process's one record, and the threads and the keeper that serve it.
 #pragma once
 
 #include <atomic>
@@ -15,6 +16,7 @@
 
 namespace commlens {
 
+/// Where and how a process keeps its record.
 struct Settings {
   std::filesystem::path directory;  // empty keeps the record in memory
   size_t limit_bytes = size_t{64} << 20;

@@ -1,3 +1,4 @@
+// Reads a thread's CPU time and its time in the run queue.
 #pragma once
 
 #include <cstdint>

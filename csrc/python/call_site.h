@@ -1,3 +1,4 @@
+// Finds the line of the user's code that issued an op.
 #pragma once
 
 #include <cstdint>

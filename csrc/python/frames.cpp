@@ -289,12 +289,12 @@ Positions ownPositions() {
   return handledException() != nullptr;
 }
 
-std::optional<Raised> ownException(Memory& memory) {
+std::optional<HandledException> ownException(Memory& memory) {
   const PyBaseExceptionObject* exception = handledException();
   if (exception == nullptr || PyExceptionInstance_Check(exception) == 0) {
     return std::nullopt;
   }
-  Raised raised{
+  HandledException raised{
       .type = std::string(
           std::string_view(exception->ob_base.ob_type->tp_name).substr(0, record::kMaxTextBytes))};
   memory.refresh();
@@ -409,7 +409,7 @@ Positions ownPositions() {
 bool handlesException() {
   return false;
 }
-std::optional<Raised> ownException(Memory& /*memory*/) {
+std::optional<HandledException> ownException(Memory& /*memory*/) {
   return std::nullopt;
 }
 std::vector<Thread> peekThreads(Memory& /*memory*/) {

@@ -36,14 +36,15 @@ using Positions = std::vector<Position>;  // the innermost first
 [[nodiscard]] Positions ownPositions();
 
 /// The exception that the calling thread is handling, in an `except`, a `finally` or an `__exit__`.
-struct Raised {
+struct HandledException {
   std::string type;
   Positions positions;  // of its traceback
 };
 [[nodiscard]] bool handlesException();
 /// Other threads may be changing the exception, so it needs Memory::Access::kPeek.
-[[nodiscard]] std::optional<Raised> ownException(Memory& memory);
+[[nodiscard]] std::optional<HandledException> ownException(Memory& memory);
 
+/// One of the interpreter's threads.
 struct Thread {
   const void* state;
   int32_t id;  // the kernel's
@@ -53,6 +54,7 @@ struct Thread {
 /// The thread goes on meanwhile, so they may be nonsense. False where that already shows.
 [[nodiscard]] bool peekPositions(Memory& memory, Thread thread, Positions& positions);
 
+/// A copy of what we need from a code object, which may be freed at any time.
 struct Code {
   std::string file;  // both in UTF-8
   std::string name;

@@ -9,6 +9,7 @@
 
 namespace commlens::python {
 
+/// The paths by which files are told apart. Only Python knows them.
 struct Libraries {
   /// How the paths begin of the files that stand between a site and its op.
   std::vector<std::string> plumbing;

@@ -1,3 +1,4 @@
+// Reads memory that another thread may free meanwhile, without crashing.
 #pragma once
 
 #include <array>

@@ -1,3 +1,4 @@
+// Limits how much CPU time the stack sampler takes.
 #pragma once
 
 #include <algorithm>

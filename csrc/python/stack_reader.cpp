@@ -33,7 +33,7 @@ std::optional<Lines> StackReader::peek(Thread thread) {
 
 std::optional<std::pair<std::string, Lines>> StackReader::exception() {
   const uint64_t freed = codesFreed();
-  std::optional<Raised> raised = ownException(memory_);
+  std::optional<HandledException> raised = ownException(memory_);
   if (!raised) {
     return std::nullopt;
   }

@@ -1,3 +1,4 @@
+// Turns the interpreter's raw frames into stacks of functions and lines.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,7 @@
 
 namespace commlens::python {
 
+/// A code object that has been read, with the lines that have been looked up in it.
 struct KnownCode {
   Code code;
   uint32_t generation;
@@ -21,6 +23,7 @@ struct KnownCode {
   std::unordered_map<size_t, int> lines;  // by instruction; a table is decoded from its start
 };
 
+/// The line that one frame is at.
 struct Line {
   std::shared_ptr<const KnownCode> in;
   int number;

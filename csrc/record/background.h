@@ -1,3 +1,4 @@
+// The set-up that each of our own threads needs.
 #pragma once
 
 #include <pthread.h>

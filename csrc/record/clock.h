@@ -1,3 +1,4 @@
+// The clocks that a record's times are read from.
 #pragma once
 
 #include <chrono>

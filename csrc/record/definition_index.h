@@ -1,3 +1,4 @@
+// Lets the writer store a repeated call, group or name only once.
 #pragma once
 
 #include <cstdint>

@@ -41,6 +41,7 @@ struct Call {
   std::optional<std::string_view> exception_site;
 };
 
+/// A process group, as the record describes it.
 struct Group {
   std::string id;
   std::string label;
@@ -78,6 +79,7 @@ inline uint64_t hashOf(const Shared* shared) {
   return shared != nullptr ? shared->hash : 0;
 }
 
+/// Whether a call is packed with its shapes and splits.
 enum class Detail : uint8_t { kFull, kWithoutLists };
 
 /// Appends to `out`.

@@ -1,3 +1,4 @@
+// A fast hash for an op's hot path.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// The shared memory through which a rank and its keeper process coordinate.
 #pragma once
 
 #include <pthread.h>

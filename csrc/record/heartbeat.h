@@ -1,3 +1,4 @@
+// Lets readers tell a stuck process from a suspended or a dead one.
 #pragma once
 
 #include <chrono>

@@ -1,3 +1,4 @@
+// What a record's header says of its process, its rank and its job.
 #pragma once
 
 #include <cstdint>

@@ -21,7 +21,7 @@ Descriptor outOfTheWay(int fd) {
 
 template <typename Condition>
 void awaitKeeper(const Condition& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + Keeper::kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + Keeper::kTimeout;
   while (!condition() && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(500));
   }
@@ -41,12 +41,12 @@ Keeper::Keeper(const std::filesystem::path& program, const Storage& storage,
   const Descriptor status(stat >= 0 ? stat : open("/dev/null", O_RDONLY | O_CLOEXEC));
   const std::array given = {outOfTheWay(theirs.get()), outOfTheWay(storage.recordFd()),
                             outOfTheWay(storage.handoverFd()), outOfTheWay(status.get())};
-  spawnUnseen({program, path_, std::to_string(storage.limitBytes()),
-               flush ? std::to_string(static_cast<int>(*flush)) : "auto"},
-              {{STDIN_FILENO, given[0].get()},
-               {Handover::kRecordFd, given[1].get()},
-               {Handover::kOwnFd, given[2].get()},
-               {Handover::kStatFd, given[3].get()}});
+  spawnDetached({program, path_, std::to_string(storage.limitBytes()),
+                 flush ? std::to_string(static_cast<int>(*flush)) : "auto"},
+                {{STDIN_FILENO, given[0].get()},
+                 {Handover::kRecordFd, given[1].get()},
+                 {Handover::kOwnFd, given[2].get()},
+                 {Handover::kStatFd, given[3].get()}});
   lifeline_ = outOfTheWay(ours.get()).release();
 }
 

@@ -1,3 +1,4 @@
+// Starts and controls the helper process that writes the record's file.
 #pragma once
 
 #include <atomic>
@@ -21,7 +22,7 @@ namespace commlens::record {
 class Keeper {
  public:
   /// The most that the job waits for an answer, at its start and at its exit.
-  static constexpr std::chrono::milliseconds kPatience{1000};
+  static constexpr std::chrono::milliseconds kTimeout{1000};
 
   /// `flush` is whether other hosts read the file; by default, that goes by its file system.
   /// The record must have its Heartbeat. Throws std::system_error if the process can't be started.

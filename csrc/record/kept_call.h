@@ -1,3 +1,4 @@
+// Keeps an op's arguments for the replays of a CUDA graph.
 #pragma once
 
 #include <deque>

@@ -19,6 +19,7 @@ inline constexpr size_t kHeaderBytes = 4096;
 inline constexpr size_t kCellBytes = 56;
 inline constexpr uint32_t kNoCell = UINT32_MAX;
 
+/// How the process stands. One that was killed still reads as running.
 enum class ProcessState : uint32_t { kRunning, kExited, kSaved };
 inline constexpr int32_t kUnknownExitCode = -1;
 /// Whether the process has run, or may be running, ops that the record lacks.
@@ -30,6 +31,7 @@ enum class Sampling : uint32_t { kNoSampler, kOn, kWithoutWaits, kForbidden, kUn
 /// Whether a keeper copies the record into this file, and how that stands.
 enum class Keeping : uint32_t { kNone, kLive, kBehind, kFinal };
 
+/// The start of a record. The cells follow it.
 struct Header {
   std::array<char, 16> magic;
   uint32_t version;
@@ -68,18 +70,19 @@ struct Header {
 };
 static_assert(sizeof(Header) == kHeaderBytes);
 
+/// What a cell holds.
 enum class Kind : uint8_t {
   kEmpty,
   kEvent,
   kDefinition,
   kContinuation,
-  kMark,
+  kMarker,
   kClaimed,
   kKernel,
   kLink,
 };
-/// What a cell of kind kMark holds. A reader passes over those that it doesn't know.
-enum class Mark : uint8_t { kSteps, kRange, kSamples, kSetUp, kPhase, kSummary };
+/// What a cell of kind kMarker holds. A reader passes over those that it doesn't know.
+enum class MarkerKind : uint8_t { kSteps, kRange, kSamples, kSetUp, kPhase, kSummary };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 /// How far the caller has got with an op. kUnknown is for one whose waits can't be seen.
@@ -114,8 +117,8 @@ inline constexpr Bits kFutureTakenBit{15, 1};
 inline constexpr Bits kDoubtfulBit{12, 1};  // of a kernel note: the times may be another kernel's
 inline constexpr Bits kReadyBit{13, 1};     // a kernel note that only has the event's `ready_ns`
 inline constexpr Bits kTotalBit{3, 1};   // of a claimed cell, which then holds a TotalBody for good
-inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a mark
-inline constexpr Bits kMarkBits{8, 4};
+inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a marker
+inline constexpr Bits kMarkerKindBits{8, 4};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
 // These two share an event's `call`. The largest record has fewer than 2^29 cells.
@@ -133,6 +136,7 @@ constexpr uint64_t makeStamp(Kind kind, uint64_t number) {
 /// A moment is a 48-bit offset from the launch: nanoseconds, or microseconds with this bit set.
 inline constexpr uint64_t kMicrosecondsFlag = uint64_t{1} << 47;
 
+/// One op of this rank.
 struct EventBody {
   int64_t launch_ns;
   uint32_t call;
@@ -153,6 +157,7 @@ struct EventBody {
   }
 };
 
+/// The first cell of something that repeats, such as a call or a group, and is stored only once.
 struct DefinitionBody {
   uint32_t next;
   uint32_t length;
@@ -161,11 +166,13 @@ struct DefinitionBody {
   std::array<char, 24> payload;
 };
 
+/// A further cell of a definition that doesn't fit in one.
 struct ContinuationBody {
   uint32_t next;
   std::array<char, 44> payload;
 };
 
+/// When consecutive steps ended. The cell's number is the first one's.
 struct StepsBody {
   std::array<int64_t, 6> end_ns;
 };
@@ -246,6 +253,7 @@ struct TotalBody {
 // The next two are notes from NCCL on the event whose number they carry. They are rewritten in
 // place, so each of their words must make sense by itself.
 
+/// When an op's kernels ran, and how.
 struct KernelBody {
   int64_t start_ns;           // 0 until a channel has started
   int64_t end_ns;             // counts once the status is ok
@@ -271,6 +279,7 @@ struct LinkBody {
   std::array<char, 13> reserved;
 };
 
+/// The unit in which a record is written. Its stamp says which body it has.
 struct Cell {
   uint64_t stamp;
   union {
@@ -289,8 +298,8 @@ struct Cell {
   };
 
   [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(stamp); }
-  [[nodiscard]] bool holds(Mark mark) const {
-    return kind() == Kind::kMark && kMarkBits.get<Mark>(stamp) == mark;
+  [[nodiscard]] bool holds(MarkerKind marker) const {
+    return kind() == Kind::kMarker && kMarkerKindBits.get<MarkerKind>(stamp) == marker;
   }
   [[nodiscard]] uint64_t number() const { return kNumberBits.get(stamp); }
 };

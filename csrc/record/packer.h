@@ -1,3 +1,4 @@
+// A small MessagePack encoder.
 #pragma once
 
 #include <concepts>

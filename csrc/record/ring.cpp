@@ -48,7 +48,7 @@ uint32_t Ring::claim() {
     Cell& cell = cells_[index];
     const Kind kind = cell.kind();
     const bool in_use = kind == Kind::kDefinition || kind == Kind::kContinuation ||
-                        kind == Kind::kClaimed || cell.holds(Mark::kSamples);
+                        kind == Kind::kClaimed || cell.holds(MarkerKind::kSamples);
     if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
       noteChange(index);
       evict(cell);
@@ -110,8 +110,8 @@ void Ring::prepare() {
 
 void Ring::evict(Cell& cell) {
   const uint64_t stamp = cell.stamp;
-  const bool is_range = cell.holds(Mark::kRange);
-  const bool is_set_up = cell.holds(Mark::kSetUp);
+  const bool is_range = cell.holds(MarkerKind::kRange);
+  const bool is_set_up = cell.holds(MarkerKind::kSetUp);
   retract(cell, makeStamp(Kind::kClaimed, 0));
   if (is_set_up) {
     for (const uint32_t used : {cell.set_up.call, cell.set_up.caller, cell.set_up.error}) {

@@ -1,3 +1,4 @@
+// The ring buffer that keeps a record at a fixed size.
 #pragma once
 
 #include <array>

@@ -80,7 +80,7 @@ void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
     index = spare_.back();
     spare_.pop_back();
     ring_[index].samples = {.thread = thread};
-    stamp = kMarkBits.with(makeStamp(Kind::kMark, start_ms), Mark::kSamples);
+    stamp = kMarkerKindBits.with(makeStamp(Kind::kMarker, start_ms), MarkerKind::kSamples);
     count = 0;
   }
   ring_[index].samples.stacks[count] = stack;

@@ -1,3 +1,4 @@
+// Stores the stack sampler's samples in the record.
 #pragma once
 
 #include <cstdint>

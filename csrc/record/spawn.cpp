@@ -62,7 +62,7 @@ int runParent(Spawn& spawn) {
 
 }  // namespace
 
-void spawnUnseen(std::vector<std::string> command, const std::map<int, int>& descriptors) {
+void spawnDetached(std::vector<std::string> command, const std::map<int, int>& descriptors) {
   const auto spawn = std::make_shared<Spawn>();
   spawn->parent_stays = adoptsOrphans();
   for (std::string& word : command) {

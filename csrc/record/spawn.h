@@ -1,3 +1,4 @@
+// Starts the keeper so that the job doesn't see it as a child.
 #pragma once
 
 #include <map>
@@ -10,6 +11,6 @@ namespace commlens::record {
 /// blocked, and a session of its own, since launchers kill a rank's whole process group.
 /// `descriptors` has one of ours for each number that the program is to get. Throws
 /// std::system_error.
-void spawnUnseen(std::vector<std::string> command, const std::map<int, int>& descriptors);
+void spawnDetached(std::vector<std::string> command, const std::map<int, int>& descriptors);
 
 }  // namespace commlens::record

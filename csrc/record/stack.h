@@ -15,6 +15,7 @@
 
 namespace commlens::record {
 
+/// A Python function's file and name, packed once.
 struct Function {
   /// `library_at` is where in `path` the name of an installed package begins, if it is in one.
   Function(std::string_view path, std::optional<size_t> library_at, std::string_view name);
@@ -24,6 +25,7 @@ struct Function {
   uint64_t hash;
 };
 
+/// A call stack, with a hash for each depth, by which the record finds frames that it already has.
 class Stack {
  public:
   struct Frame {

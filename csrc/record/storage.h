@@ -1,3 +1,4 @@
+// Maps the memory that holds a record.
 #pragma once
 
 #include <atomic>

@@ -18,6 +18,7 @@ Result checked(Result result) {
   return result;
 }
 
+/// Owns a file descriptor, and closes it.
 class Descriptor {
  public:
   Descriptor() = default;

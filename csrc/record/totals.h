@@ -1,3 +1,4 @@
+// Per-op totals that cover the whole run, also once old events have been overwritten.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// A lock that doubles as a sequence count for readers in other processes.
 #pragma once
 
 #include <pthread.h>

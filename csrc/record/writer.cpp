@@ -282,8 +282,9 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
     return;
   }
   const uint64_t step = steps - 1;
-  Cell* cell = find(steps_, Kind::kMark);
-  uint64_t count = cell != nullptr && cell->holds(Mark::kSteps) ? kCountBits.get(cell->stamp) : 0;
+  Cell* cell = find(steps_, Kind::kMarker);
+  uint64_t count =
+      cell != nullptr && cell->holds(MarkerKind::kSteps) ? kCountBits.get(cell->stamp) : 0;
   if (count == 0 || count == cell->steps.end_ns.size() || steps_.number + count != step) {
     steps_ = {.cell = ring_.claim(), .number = step};
     cell = &ring_[steps_.cell];
@@ -291,7 +292,7 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
     count = 0;
   }
   cell->steps.end_ns[count] = *end_ns;
-  publish(cell->stamp, kCountBits.with(makeStamp(Kind::kMark, steps_.number), count + 1));
+  publish(cell->stamp, kCountBits.with(makeStamp(Kind::kMarker, steps_.number), count + 1));
 }
 
 Ticket Writer::beginSetUp(const SetUp& set_up, const Launch& launch) {
@@ -310,7 +311,8 @@ Ticket Writer::beginSetUp(const SetUp& set_up, const Launch& launch) {
                  .error = kNoCell,
                  .place = set_up.place,
                  .members = members.value()};
-  const uint64_t stamp = kMarkBits.with(makeStamp(Kind::kMark, ticket.number), Mark::kSetUp);
+  const uint64_t stamp =
+      kMarkerKindBits.with(makeStamp(Kind::kMarker, ticket.number), MarkerKind::kSetUp);
   publish(cell.stamp, kFollowedBit.with(stamp, true));
   return ticket;
 }
@@ -322,8 +324,8 @@ void Writer::endSetUp(Ticket ticket, int64_t end_ns, std::optional<std::string_v
   const Shared text = packText(error.value_or(""));
   const std::scoped_lock lock(mutex_);
   const uint32_t definition = useShared(error ? &text : nullptr);
-  Cell* cell = find(ticket, Kind::kMark);
-  if (cell == nullptr || !cell->holds(Mark::kSetUp)) {
+  Cell* cell = find(ticket, Kind::kMarker);
+  if (cell == nullptr || !cell->holds(MarkerKind::kSetUp)) {
     ring_.release(definition);
     return;
   }
@@ -346,7 +348,8 @@ void Writer::addRange(std::string_view name, RangeBody body) {
                                                : kNoCell;
   });
   cell.range = body;
-  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, ranges_++), Mark::kRange));
+  publish(cell.stamp,
+          kMarkerKindBits.with(makeStamp(Kind::kMarker, ranges_++), MarkerKind::kRange));
 }
 
 void Writer::addPhase(const PhaseBody& body) {
@@ -356,7 +359,8 @@ void Writer::addPhase(const PhaseBody& body) {
   const std::scoped_lock lock(mutex_);
   Cell& cell = ring_[ring_.claim()];
   cell.phase = body;
-  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, phases_++), Mark::kPhase));
+  publish(cell.stamp,
+          kMarkerKindBits.with(makeStamp(Kind::kMarker, phases_++), MarkerKind::kPhase));
 }
 
 void Writer::sumLaunches(SummaryBody& body) {
@@ -377,7 +381,7 @@ void Writer::addSummary(uint64_t step, SummaryBody body) {
   body.blocked_ns = body.blocked_ns < 0 ? -1 : blocked_ns_;
   Cell& cell = ring_[ring_.claim()];
   cell.summary = body;
-  publish(cell.stamp, kMarkBits.with(makeStamp(Kind::kMark, step), Mark::kSummary));
+  publish(cell.stamp, kMarkerKindBits.with(makeStamp(Kind::kMarker, step), MarkerKind::kSummary));
 }
 
 void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,

@@ -1,3 +1,4 @@
+// The interface through which everything is written to a record.
 #pragma once
 
 #include <array>

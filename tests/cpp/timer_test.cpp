@@ -49,11 +49,11 @@ class HeldOp {
       seen->update.start_ns = start_ns ? start_ns : update.start_ns;
       seen->error = update.error;
     };
-    // Held back until both marks are there, as when the host is ahead of the GPU.
+    // Held back until both events are there, as when the host is ahead of the GPU.
     const auto gate = launchHeld(stream, 0);
-    timed_op->ready = timer.mark(stream, StreamRole::kCompute);
+    timed_op->ready = timer.recordEvent(stream, StreamRole::kCompute);
     kernel = launchHeld(stream, duration_ns, behind != nullptr ? behind->kernel : nullptr);
-    timed_op->end = timer.mark(stream, StreamRole::kCompute);
+    timed_op->end = timer.recordEvent(stream, StreamRole::kCompute);
     timer.follow(timed_op);
     emulator::release(gate);
   }
@@ -99,12 +99,12 @@ class TimerTest : public testing::Test {
  protected:
   /// As a job's first op does, this ties the clocks together however busy the machine is.
   void SetUp() override {
-    const Mark on_idle_stream = timer_.mark(nullptr, StreamRole::kCompute);
+    const CudaEventPtr on_idle_stream = timer_.recordEvent(nullptr, StreamRole::kCompute);
     timer_.settle();
   }
   void TearDown() override { EXPECT_EQ(emulator::controls().broken_captures, 0); }
 
-  static std::shared_ptr<Communicator> sound() {
+  static std::shared_ptr<Communicator> healthy() {
     return std::make_shared<Communicator>([] { return std::nullopt; });
   }
 
@@ -116,7 +116,7 @@ class TimerTest : public testing::Test {
   }
 
   Timer timer_{gpu(), Level::kGroups, [] { return 0; }};
-  std::shared_ptr<Communicator> communicator_ = sound();
+  std::shared_ptr<Communicator> communicator_ = healthy();
 };
 
 TEST_F(TimerTest, AGpuWithoutAContextGetsNone) {
@@ -137,7 +137,7 @@ TEST_F(TimerTest, AStuckOpHasAStartAndNoEndUntilItEnds) {
 
 TEST_F(TimerTest, AnOpThatNeverEndsHoldsUpNoOther) {
   const HeldOp never(timer_, communicator_, 0);
-  const HeldOp other_group(timer_, sound(), kMs);
+  const HeldOp other_group(timer_, healthy(), kMs);
   const HeldOp same_group(timer_, communicator_, kMs);
   for (const HeldOp* op : {&other_group, &same_group}) {
     op->finish();
@@ -171,7 +171,7 @@ TEST_F(TimerTest, AnEndThatFollowsAnErrorIsAFailure) {
 TEST_F(TimerTest, QueriesLeaveAnotherThreadsCaptureAlone) {
   const Stream capturing = emulator::newStream();
   emulator::beginCapture(capturing, emulator::kGlobal);
-  EXPECT_FALSE(timer_.canMark(capturing));
+  EXPECT_FALSE(timer_.canRecordOn(capturing));
   const HeldOp op(timer_, communicator_, kMs);
   op.finish();
   op.expectTrueTimes();
@@ -179,21 +179,21 @@ TEST_F(TimerTest, QueriesLeaveAnotherThreadsCaptureAlone) {
   EXPECT_EQ(emulator::endCapture(capturing, &graph), 0);
 }
 
-TEST_F(TimerTest, MarksAreBoundedAndReused) {
+TEST_F(TimerTest, CudaEventsAreBoundedAndReused) {
   const Stream stream = emulator::newStream();
   const int64_t before = emulator::controls().driver_events;
   for (int round = 0; round < 2; ++round) {
-    std::vector<Mark> marks;
-    while (Mark mark = timer_.mark(stream, StreamRole::kCompute)) {
-      marks.push_back(std::move(mark));
+    std::vector<CudaEventPtr> events;
+    while (CudaEventPtr event = timer_.recordEvent(stream, StreamRole::kCompute)) {
+      events.push_back(std::move(event));
     }
-    EXPECT_GE(marks.size(), MarkPool::kMaxMarks - 1);  // the anchor keeps one
-    while (std::ranges::count_if(marks, [](const Mark& mark) { return mark.use_count() > 1; }) >
-           1) {
+    EXPECT_GE(events.size(), CudaEventPool::kMaxEvents - 1);  // GpuClock keeps one
+    while (std::ranges::count_if(
+               events, [](const CudaEventPtr& event) { return event.use_count() > 1; }) > 1) {
       timer_.settle();
     }
   }
-  EXPECT_EQ(emulator::controls().driver_events - before, MarkPool::kMaxMarks - 1);
+  EXPECT_EQ(emulator::controls().driver_events - before, CudaEventPool::kMaxEvents - 1);
 }
 
 TEST(SampleTest, StepsThatCouldLoseTheirOverlapAreUnderTwoInAThousand) {
@@ -214,7 +214,7 @@ TEST_F(TimerTest, ManyThreadsEndTheirOpsInAnyOrder) {
       std::vector<HeldOp> ops;
       ops.reserve(100);
       for (int64_t index = 0; index < 100; ++index) {
-        ops.emplace_back(timer_, sound(), index * 1000);
+        ops.emplace_back(timer_, healthy(), index * 1000);
       }
       std::ranges::shuffle(ops, std::mt19937(seed));
       std::ranges::for_each(ops, &HeldOp::finish);

@@ -116,8 +116,9 @@ TEST_F(WriterTest, StacksSamplesAndSetUpCallsShareAWrappingRing) {
   sampler.join();
   expectEveryEventWhole();
   size_t runs = 0;
-  for (const Cell& cell : view().all(Kind::kMark)) {
-    for (size_t run = 0; cell.holds(Mark::kSamples) && run < kCountBits.get(cell.stamp); ++run) {
+  for (const Cell& cell : view().all(Kind::kMarker)) {
+    for (size_t run = 0; cell.holds(MarkerKind::kSamples) && run < kCountBits.get(cell.stamp);
+         ++run) {
       ASSERT_EQ(view().payload(cell.samples.stacks.at(run)), packLine(1).payload);
       ++runs;
     }
@@ -276,7 +277,7 @@ TEST_F(WriterTest, StepsShareCells) {
   for (int64_t steps = 1; steps <= 8; ++steps) {
     writer_->markSteps(steps, steps * 100);
   }
-  const auto cells = view().all(Kind::kMark);
+  const auto cells = view().all(Kind::kMarker);
   ASSERT_EQ(cells.size(), 2U);
   EXPECT_EQ(cells[1].number(), 6U);
   EXPECT_EQ(kCountBits.get(cells[1].stamp), 2U);

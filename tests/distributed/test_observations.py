@@ -3,6 +3,7 @@
 import importlib
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,3 +167,25 @@ def test_a_call_on_a_bare_backend_is_noted_and_then_costs_nothing(run_job, tmp_p
 
     noted = ([2, 2], ("a bare backend",), False)
     assert run_job(job, 3) == [noted, noted, ([1, 1], (), True)]
+
+
+def test_a_store_is_noted_only_if_a_thread_waits_in_it_between_its_ops(run_job):
+    def job(rank):
+        store, noted = dist.group.WORLD.get_group_store(), []
+        store.set("key", "value")
+        for _ in range(3):  # set-up
+            dist.barrier()
+            assert [store.get("key") for _ in range(10)] == [b"value"] * 10
+        with ThreadPoolExecutor(1) as heartbeat:
+            for step in range(12):
+                dist.barrier()
+                dist.distributed_c10d._store_based_barrier(rank, store, str(step), 2, store.timeout)
+                heartbeat.submit(lambda: store.wait(["key"])).result()
+        noted.append(unseen_ways())
+        for _ in range(10):
+            if rank == 0:  # on a GPU, DDP's ops are launched by autograd's thread
+                torch.ones(1, requires_grad=True).backward()
+            store.wait(["key"])
+        return [*noted, unseen_ways()], "get" in vars(dist.PrefixStore)
+
+    assert run_job(job) == [([(), ("a store",)], False), ([(), ()], True)]

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support import emulator, ranks
+from support.backends import BACKENDS
 from support.emulator import MS
 
 pytestmark = pytest.mark.timed
@@ -96,8 +97,7 @@ def launch(gpu, tmp_path_factory):
     def launch(job, backend, queues, timing):
         if job in NEEDS and not importlib.util.find_spec(NEEDS[job]):
             pytest.skip(f"{NEEDS[job]} is not installed")
-        if backend == "nccl2" and not hasattr(dist, "ProcessGroupNCCL2"):
-            pytest.skip("this torch has no nccl2")
+        BACKENDS[backend].require()
         [port] = ranks.free_ports(1)
         size, records = 4 if job == "megatron_core" else 2, tmp_path_factory.mktemp(job)
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size}
@@ -130,7 +130,7 @@ def union_ns(intervals):
 
 
 def assert_close(pairs, parts=1):
-    """To 2%, or 0.2 ms for each part. In the median, since a busy host polls some marks late."""
+    """To 2%, or 0.2 ms for each part. In the median, since a busy host polls some events late."""
     recorded, true = zip(*pairs, strict=True)
     error_ns = statistics.median(abs(ours - truth) for ours, truth in pairs)
     assert error_ns <= max(0.02 * statistics.median(true), parts * 0.2 * MS), (recorded, true)

@@ -18,8 +18,9 @@ import commlens
 from support import cli, emulator
 from support.emulator import LAUNCHES, MS, Kernel, all_reduce, ones, settled
 from support.ranks import wait_until
+from support.unseen import unseen_ways
 
-CLOCK_ERROR_NS = 2 * MS  # of two anchors at their worst
+CLOCK_ERROR_NS = 2 * MS  # of two syncs of the clock at their worst
 
 
 def outcomes(events):
@@ -443,3 +444,19 @@ def test_the_report_says_that_graphs_are_replayed_and_symmetric_memory_is_used(s
         results()
     [warning] = [each for each in commlens.load(tmp_path).report().warnings if "bypasses" in each]
     assert warning.endswith("In use on rank 1: CUDA graphs, symmetric memory")
+
+
+def test_a_graph_without_communication_is_not_noted_as_unseen(run):
+    def job():
+        values = ones(4)
+        with torch.cuda.graph(with_an_op := torch.cuda.CUDAGraph()):
+            all_reduce()
+        with torch.cuda.graph(only_compute := torch.cuda.CUDAGraph()):
+            values += 1
+        all_reduce()
+        only_compute.replay()
+        before = unseen_ways()
+        with_an_op.replay()
+        return values.tolist(), before, unseen_ways()
+
+    assert run(job) == ([2] * 4, (), ("CUDA graphs",))

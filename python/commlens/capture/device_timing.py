@@ -24,6 +24,7 @@ def _prepare(extension: Any) -> bool:
     except TypeError:
         warn("NCCL is not timed: this compiler's ABI is not that of torch's Python bindings")
         return False
+    extension.watch_gpu_syncs()
     _watch_batches(extension)
     _watch_shutdown(extension)
     stream_waits.watch(extension)

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from commlens.backends import backend_of
 from commlens.capture import device_timing, rendezvous, settings, task_limit
 from commlens.capture.build import KEEPER_FILE
 from commlens.errors import warn
@@ -60,8 +61,8 @@ class GroupWatcher:
         for group, ranks in c10d._world.pg_group_ranks.items():
             if isinstance(group, dist.ProcessGroup):
                 prior_ops = _count_ops(group)
-                # Gloo's count takes in sends and recvs too, so its zero shows that nothing ran.
-                unused = prior_ops == 0 and dist.get_backend(group) == "gloo"
+                # Only a count that takes in sends and recvs can show that nothing ran.
+                unused = prior_ops == 0 and backend_of(dist.get_backend(group)).counts_p2p
                 self._declare(group, ranks, prior_ops or 0, seq_aligned=unused)
 
     def expect_world(self, rank: int, size: int, place: rendezvous.Rendezvous) -> None:

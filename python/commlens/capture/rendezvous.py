@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from commlens.backends import backend_of
 from commlens.capture import settings
 
 
@@ -30,7 +31,7 @@ def expected_world(arguments: Mapping[str, Any]) -> tuple[int, int, Rendezvous] 
     backend = str(arguments.get("backend")).lower()
     if backend == "fake":  # which meets nobody
         return None
-    if backend == "mpi":
+    if backend_of(backend).launcher:
         launched = settings.launcher_place()
         return (*launched[:2], Rendezvous()) if launched and launched[0] < launched[1] else None
     url = urlparse(arguments.get("init_method") or "env://")
