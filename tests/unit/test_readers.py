@@ -1,12 +1,14 @@
 """A new format is one reader, a new backend is one row, and all readers say the same things."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import commlens
+from commlens.backends import BACKENDS, known_backend
 from commlens.readers import common, sources
 from commlens.readers.protocol import Reader
 from commlens.record import layout
@@ -84,6 +86,14 @@ def test_a_new_backend_is_one_row(tmp_path):
         print(json.dumps(tables.events(names).rows()))
     """)
     assert json.loads(done.stdout) == [["all_reduce", "toy", "cpu", "future", False, True]]
+
+
+def test_the_recorder_has_the_same_backends():
+    table = (cli.ROOT / "csrc/hook/backend_table.h").read_text()
+    rows = re.findall(r'^ *\{"([\w-]+)\*?", +c10::k(\w+),', table, re.MULTILINE)
+    assert {(known_backend(name).name, device != "CPU") for name, device in rows} == {
+        (backend.name, backend.on_gpu) for backend in BACKENDS
+    }
 
 
 def _kernel_trace(directory, kernel, **arguments):
