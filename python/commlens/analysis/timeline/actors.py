@@ -32,8 +32,7 @@ def find_actors(ops: Ops) -> Actors:
     if on_host.any():
         beside_gpu, reached = _host_ops_beside_gpu(ops, on_host)
         in_background |= beside_gpu
-    follows = _predecessors(ops, on_host)
-    return Actors(in_background, _before_queueing(ops, follows, reached), follows)
+    return Actors(in_background, reached, _predecessors(ops, on_host))
 
 
 def _on_other_threads(ops: Ops) -> Flags:
@@ -83,15 +82,3 @@ def _predecessors(ops: Ops, on_host: Flags) -> Integers:
         close = times.ready[rows] - times.end[earlier] <= _HANDOVER_S
         follows[rows] = np.where((found >= 0) & (earlier < rows) & close, earlier, -1)
     return follows
-
-
-def _before_queueing(ops: Ops, follows: Integers, reached: Floats) -> Floats:
-    """The compute stream may have let such an op go at any time since the op that it follows."""
-    times, rows = ops.times, np.arange(len(ops))
-    # If the compute stream itself waited for the earlier op, it is what the later one waited for.
-    released = times.blocked_end[follows] >= times.ready - _HANDOVER_S
-    released &= times.blocked_end[follows] <= times.ready + _HANDOVER_S
-    first = np.where((follows >= 0) & ~released, follows, rows)
-    while (first[first] != first).any():
-        first = first[first]
-    return reached[first]

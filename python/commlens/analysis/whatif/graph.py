@@ -54,8 +54,9 @@ class StepGraph:
     follows_s: Floats  # from that one's end until this one is ready
     transfer_s: Floats  # from when all that is there until it ends
     # The least time that it took on any rank, which tells its transfer without comparing clocks.
-    # NaN if the rank that came last did not see it end.
+    # NaN if it is not on record on all ranks.
     least_s: Floats
+    is_bound: Flags  # the rank that came last saw it end only later, so it may have taken less
 
     def __len__(self) -> int:
         return len(self.step)
@@ -104,13 +105,13 @@ def graph_of(
     )
     bucket = estimated | (events.future_taken[event] & waited.valid)
     end, behind = _queue(timeline, actions, block, bucket)
-    seen_late = transfers.seen_late[event]
+    seen_late, seen_end = transfers.seen_late[event], end
     end = np.where(seen_late, arrival, end)
     batched = _batched(actions.process_index, begin, arrival, end, tied & events.is_message[event])
     queued = np.where(behind != here, end[behind], -np.inf)
     whole = operations.sizes[operations.ids] == matches.operations.sizes[match]
-    own_s = end - np.maximum(np.where(batched > arrival, batched, begin), queued)
-    own_s = np.where(whole & (needs == last) & ~seen_late, own_s, np.inf)
+    own_s = seen_end - np.maximum(np.where(batched > arrival, batched, begin), queued)
+    own_s = np.where(whole & (needs == last), own_s, np.inf)
     told = np.isfinite(own_s[last]) & matches.matched[event]
     follows = row_of(timeline.actors.follows[event])
     follows = np.where(tied & tied[follows] & (follows < here), follows, here)
@@ -157,6 +158,7 @@ def graph_of(
         # Without its peers an op's time is unknown, and the replay's error shows what that leaves.
         transfer_s=np.where(tied, np.maximum(end - np.maximum(batched, queued), 0), 0),
         least_s=np.where(told, operations.min(own_s)[operations.ids].clip(0), np.nan),
+        is_bound=seen_late[last],
     )
 
 

@@ -22,24 +22,18 @@ class ComputeSegments:
     """
 
     def __init__(self, graph: StepGraph, table: WorkTable, peers: Peers, calls: CallArrays) -> None:
-        step_index = table.steps.searchsorted(graph.step)
-        rank_index = table.process_indices.searchsorted(graph.process_index)
         closes = graph.launches | ~graph.waits
         ends = np.flatnonzero(closes)
-        position = _positions(graph, ends, peers.role[rank_index[ends]], calls)
-        # An op that waits behind another on a side stream doesn't show where it was launched.
-        is_queued = graph.launches[ends] & (graph.follows[ends] != ends)
-        closes[ends] = shown = ~np.isin(position, position[is_queued])
-        ends, self.position = ends[shown], position[shown]
-
         self.of_action: Integers = np.cumsum(closes) - closes
         self.work_s = Groups(self.of_action, len(ends)).sum(graph.work_s)
         whole_s = self.work_s[self.of_action]
         self._share = np.divide(graph.work_s, whole_s, out=closes * 1.0, where=whole_s > 0)
-        self.step_index, self.rank_index = step_index[ends], rank_index[ends]
+        self.step_index = table.steps.searchsorted(graph.step[ends])
+        self.rank_index = table.process_indices.searchsorted(graph.process_index[ends])
         self.role = peers.role[self.rank_index]
+        self.position = _positions(graph, ends, self.role, calls)
         self.across_peers = Groups.of(self.position, self.step_index)
-        self.late_for = _next_launches(graph.launches, rank_index)[ends]
+        self.late_for = ends[_next_launches(graph.launches[ends], self.rank_index)]
 
     def __len__(self) -> int:
         return len(self.work_s)
@@ -62,7 +56,7 @@ def _positions(graph: StepGraph, ends: Integers, role: Integers, calls: CallArra
 
 
 def _next_launches(launches: Flags, rank_index: Integers) -> Integers:
-    """For each action, its rank's next launch. After the rank's last, it is the rank's first."""
+    """For each segment, its rank's next that ends in a launch. After the last, the first."""
     rows = np.flatnonzero(launches)
     following = rows[rows.searchsorted(np.arange(len(launches))) % len(rows)]
     firsts = rows[Groups.of(rank_index[rows]).firsts]

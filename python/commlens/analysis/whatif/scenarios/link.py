@@ -49,11 +49,13 @@ def find(model: StepModel) -> Iterator[Scenario]:
         return
     launches = _launches(model)
     ops = launches.group_by("operation", maintain_order=True).agg(
-        pl.col("sequence_key", "transfer_key", "step_index", "size", "transfer_s").first(),
+        pl.col(
+            "sequence_key", "transfer_key", "step_index", "size", "transfer_s", "is_bound"
+        ).first(),
         crosses_hosts=pl.col("host").min() != pl.col("host").max(),
     )
     by_step = ops.group_by(*_COMPARABLE, "sequence_key", "step_index").agg(
-        pl.col("transfer_s").median(), ops=pl.len()
+        pl.col("transfer_s").median(), is_bound=pl.col("is_bound").mean() >= 0.5, ops=pl.len()
     )
     # Most kinds of transfer differ too little to be worth a closer look.
     transfer_s = pl.col("transfer_s")
@@ -63,9 +65,13 @@ def find(model: StepModel) -> Iterator[Scenario]:
     slow = [each for kind in by_step.partition_by(_COMPARABLE) if len(each := _slow_steps(kind))]
     if not slow:
         return
-    ops = ops.join(
-        pl.concat(slow), on=[*_COMPARABLE, "sequence_key", "step_index"], maintain_order="left"
-    ).with_columns(extra_s=pl.col("transfer_s") - pl.col("peers_s"))
+    ops = (
+        ops.filter(~pl.col("is_bound"))
+        .join(
+            pl.concat(slow), on=[*_COMPARABLE, "sequence_key", "step_index"], maintain_order="left"
+        )
+        .with_columns(extra_s=pl.col("transfer_s") - pl.col("peers_s"))
+    )
     members = launches.join(ops.select("operation", "extra_s"), "operation", maintain_order="left")
     added_s = np.zeros(len(model.graph))
     added_s[members["row"].to_numpy()] = -members["extra_s"].to_numpy()
@@ -92,7 +98,7 @@ def find(model: StepModel) -> Iterator[Scenario]:
 
 
 def _launches(model: StepModel) -> pl.DataFrame:
-    """Those whose transfer time is known. Of an op's rows, one that receives comes first."""
+    """Those with a transfer time. Of an op's rows, one that receives comes first."""
     graph, table, calls = model.graph, model.table, model.calls
     rows = np.flatnonzero(graph.launches & ~np.isnan(graph.least_s))
     call = graph.call[rows]
@@ -108,6 +114,7 @@ def _launches(model: StepModel) -> pl.DataFrame:
         "transfer_key": calls.transfer_key[call],
         "size": np.floor(_SIZES_PER_DOUBLING * np.log2(graph.bytes[rows] + 2)),
         "transfer_s": graph.least_s[rows],
+        "is_bound": graph.is_bound[rows],
     }
     order = "operation", "is_destination"
     return pl.DataFrame(columns).sort(order, descending=[False, True], maintain_order=True)
@@ -127,8 +134,11 @@ def _slow_steps(comparable: pl.DataFrame) -> pl.DataFrame:
     least_s = max((_SLOWER - 1) * float(np.median(quick_s)), count * MIN_GAIN_S)
     excess_s, slow = find_excess(np.where(np.isnan(totals_s), quick_s, totals_s), least_s)
     peers_s = pl.col("transfer_s") - pl.Series(excess_s[step, group] / count)
-    found = comparable.select(*_COMPARABLE, "sequence_key", "step_index", peers_s=peers_s)
-    return found.filter(pl.Series(slow[step, group]))
+    # An upper bound can show that a group is quick, but not that it is slow.
+    found = comparable.with_columns(peers_s=peers_s).filter(
+        pl.Series(slow[step, group]), is_bound=False
+    )
+    return found.select(*_COMPARABLE, "sequence_key", "step_index", "peers_s")
 
 
 def _worst_of_each_group(ops: pl.DataFrame, members: pl.DataFrame) -> pl.DataFrame:

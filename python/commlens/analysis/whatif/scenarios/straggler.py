@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags, Floats, Groups
+from commlens.analysis.arrays import Flags, Floats, Groups, coalesce
 from commlens.analysis.whatif.contrasts import SlowVsBaseline
 from commlens.analysis.whatif.model import StepModel
 from commlens.analysis.whatif.scenario import Scenario
@@ -61,10 +61,15 @@ def find(model: StepModel) -> Iterator[Scenario]:
     peers_s = over(segments.across_peers.ids, healthy_s, MEDIAN)
     # It keeps its own ups and downs, within the range that nine in ten of its peers' have.
     own_s = over(own_position, work_s, MEDIAN).clip(1e-9)
-    scaled_s = work_s * over(own_position, peers_s, MEDIAN) / own_s
+    level_s = over(own_position, peers_s, MEDIAN)
+    scaled_s = level_s + (work_s - own_s) * np.minimum(level_s / own_s, 1)
     apart_s = healthy_s - over(segments.position, healthy_s, MEDIAN)
     bounds_s = (over(segments.position, apart_s, pl.col("x").quantile(q)) for q in (0.05, 0.95))
-    added_s = np.nan_to_num(peers_s + np.clip(scaled_s - peers_s, *bounds_s) - work_s)
+    fixed_s = coalesce((peers_s + np.clip(scaled_s - peers_s, *bounds_s)).clip(0), work_s)
+    # Medians don't add up where launches move about, as on side streams. The peers' means do.
+    mean_s = coalesce(over(segments.across_peers.ids, healthy_s, pl.col("x").mean()), work_s)
+    own = Groups.of(slow * (segments.rank_index + 1))
+    added_s = fixed_s * (own.sum(mean_s) / own.sum(fixed_s).clip(1e-9))[own.ids] - work_s
 
     for cells in _slow_together(model.excess_s, model.is_slow):
         theirs, excess_s = cells[segments.step_index, segments.rank_index], model.excess_s * cells
