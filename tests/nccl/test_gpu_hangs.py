@@ -129,6 +129,20 @@ def test_a_host_that_synchronizes_before_its_next_op_shows_its_gpu_stuck(emulate
     assert finding.message.startswith("Rank 1 waits for a GPU that is stuck in earlier work")
 
 
+def test_a_rank_that_is_killed_during_a_long_kernel_is_dead_and_not_stalled(emulated, tmp_path):
+    def program(rank):
+        torch.cuda._sleep(MS * 1000 * FOR_EVER_S)
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        torch.cuda.synchronize()
+
+    with started_on_gpus(tmp_path, program) as job:
+        check = settled(tmp_path, lambda check: check.findings and check.events == 2 * SIZE)
+        job.kill([2])
+        [finding] = commlens.load(tmp_path).check(FOR_EVER_S).findings
+    assert summary(check) == [("stalled", tuple(range(SIZE)), None, ())]
+    assert (finding.kind, finding.ranks, finding.faulty_hosts) == ("dead", (2,), ())
+
+
 def test_a_gpu_that_may_wait_in_a_replayed_graph_is_not_blamed(emulated, tmp_path):
     def program(rank):
         values, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()

@@ -97,7 +97,7 @@ def train(layout, faults, release, *, host_ahead=False):
             optimizer.zero_grad()
             if not host_ahead:
                 batch[0, 0].item()
-        torch.cuda.synchronize()
+        dist.destroy_process_group()
 
     return program
 

@@ -18,7 +18,7 @@ from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.order_mismatches import OrderMismatch
 from commlens.analysis.hangs.stacks import is_synchronizing
-from commlens.analysis.hangs.waits import Actor, Wait
+from commlens.analysis.hangs.waits import LEAST_LONG_S, Actor, Wait
 from commlens.analysis.timeline.open_waits import STREAM
 from commlens.tables.process import ProcessState
 
@@ -266,8 +266,8 @@ class Causes:
         """Whether the rank is stopped in the op, or its GPU is what keeps it from the op."""
         if rank not in pending.inside:
             stream = self._stuck_stream(rank)
-            if stream and stream.long and stream.actor in pending.blocked_on:
-                return True
+            if stream and stream.actor in pending.blocked_on:
+                return (stream.age_s or 0) >= LEAST_LONG_S
             return pending.row.device != "cpu" and is_synchronizing(self._job, rank)
         is_stopped = self._job.state(rank) is ProcessState.STOPPED
         return is_stopped or Actor(rank, STREAM) in pending.blocked_on

@@ -55,7 +55,9 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     # A rank that is missing on one thread can be merely waiting on another.
     at_fault = {rank for cause in causes if cause.kind != "missing" for rank in cause.ranks}
     findings = [_finding(job, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
-    findings = with_set_up(job, stuck_after_s, findings)
+    involved = {rank for each in findings for rank in (*each.ranks, *each.held_up)}
+    ran_ahead = {actor.rank for actor in found.waits if actor.is_stream} & involved
+    findings = with_set_up(job, stuck_after_s, findings, ran_ahead)
     if findings:
         at_fault = {rank for finding in findings for rank in finding.ranks}
         at_fault |= {rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks}

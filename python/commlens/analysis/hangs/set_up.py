@@ -16,8 +16,13 @@ from commlens.wording import ranks_text
 _SOON_S = 60
 
 
-def with_set_up(job: Job, stuck_after_s: float, findings: list[Finding]) -> list[Finding]:
-    """Takes the findings about ops, and drops those that only follow from the set-up."""
+def with_set_up(
+    job: Job, stuck_after_s: float, findings: list[Finding], ran_ahead: set[int]
+) -> list[Finding]:
+    """Takes the findings about ops, and drops those that only follow from the set-up.
+
+    The hosts that `ran_ahead` of a blocked GPU hang there, wherever they have got to since.
+    """
     set_up = SetUpCalls(job, stuck_after_s)
     if world := next(of_world(set_up), None):
         return [world]
@@ -28,9 +33,8 @@ def with_set_up(job: Job, stuck_after_s: float, findings: list[Finding]) -> list
         )
         return [members, *findings] if last_s - made_s > _SOON_S else [members]
     last = set_up.last
-    for ranks in grouped(
-        set_up.held, lambda rank: (last[rank].op, last[rank].member_runs)
-    ).values():
+    held = [rank for rank in set_up.held if rank not in ran_ahead]
+    for ranks in grouped(held, lambda rank: (last[rank].op, last[rank].member_runs)).values():
         findings = _explain(set_up, ranks, findings)
     return findings
 

@@ -67,7 +67,8 @@ def find_waits(job: Job, stuck_after_s: float, *, polled: bool = False) -> dict[
         if not failed and process.state is ProcessState.EXITED and not process.exit_code:
             continue
         until_ns, patience_s = row.end_ns if failed else process.seen_ns, stuck_after_s
-        if job.has_ended(row.rank):
+        is_reached = each["evidence"] != Evidence.UNREACHED
+        if job.has_ended(row.rank) and is_reached:  # earlier waits don't tell how long work takes
             patience_s = min(patience_s, max(2 * each["longest_ns"] / 1e9, LEAST_LONG_S))
         waits[actor] = Wait(
             actor=actor,
@@ -76,7 +77,7 @@ def find_waits(job: Job, stuck_after_s: float, *, polled: bool = False) -> dict[
             age_s=None if until_ns is None else process.awake_s(each["since_ns"], until_ns),
             patience_s=patience_s,
             is_seen=each["is_seen"],
-            is_reached=each["evidence"] != Evidence.UNREACHED,
+            is_reached=is_reached,
             messages=tuple(rows[position] for position in each["messages"]),
         )
     return waits
