@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-_LISTED = 5
+_LISTED = 5  # problems, so that an error stays one short message
 
 
 class InputError(Exception):

@@ -19,7 +19,7 @@ from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
 from commlens.workers import Cluster, Threads, Workers
 
-_LEAST_WINDOW = 1000
+_LEAST_WINDOW = 1000  # events. A smaller window would be nearly all margins
 
 
 class Run:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-_LISTED_RUNS, _LISTED_HOSTS = 8, 4
+_LISTED_RUNS, _LISTED_HOSTS = 8, 4  # more would not fit on a line, and are counted
 
 
 def plural(count: int, noun: str) -> str:

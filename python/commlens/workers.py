@@ -13,9 +13,9 @@ import polars as pl
 
 from commlens.errors import InputError
 
-_MAX_THREADS = 8
+_MAX_THREADS = 8  # each holds a window in memory, and more would crowd out a job on this host
 _HELD_EVENTS = 2_000_000  # by all threads together, which is about a GiB
-_PATIENCE_S = 10
+_PATIENCE_S = 10  # for a scheduler to answer, and to have a worker
 _SPAWN_MS = 3000  # of work, from which starting processes pays
 
 _Shared = TypeVar("_Shared")
@@ -24,6 +24,8 @@ _Result = TypeVar("_Result")
 
 
 class Workers(Protocol):
+    """Something that calls a function on many items, here or elsewhere."""
+
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
@@ -31,6 +33,8 @@ class Workers(Protocol):
 
 
 class InTurn:
+    """Works on one item after the other, on the calling thread."""
+
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
@@ -38,6 +42,8 @@ class InTurn:
 
 
 class Processes:
+    """Works in new processes, for functions that hold the GIL."""
+
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
@@ -48,6 +54,8 @@ class Processes:
 
 @dataclass(frozen=True)
 class Threads:
+    """Works on this machine's cores, for functions that spend their time in NumPy or Polars."""
+
     # Only then may we tune the allocator, or spawn processes, which import the main module again.
     in_own_command: bool = False
     most: int = _MAX_THREADS
@@ -76,7 +84,7 @@ class Threads:
 
 @dataclass(frozen=True)
 class Cluster:
-    """All data goes as tasks, which Dask runs again if their worker dies."""
+    """Works on a Dask cluster. All data goes as tasks, which are run again if a worker dies."""
 
     address: str
 

@@ -51,9 +51,7 @@ def test_a_stuck_job_can_be_read_while_it_hangs_and_after_sigkill(hook_built, tm
 
     assert ops() == expected
     assert [header.state for header in headers(tmp_path)] == [State.RUNNING] * 2
-    assert (
-        "There is no exit mark from ranks 0-1: killed" in commlens.load(tmp_path).report().warnings
-    )
+    assert "Ranks 0-1 had not exited: killed" in commlens.load(tmp_path).report().warnings
 
 
 def test_the_header_names_the_process_and_its_exit(hook_built, tmp_path):

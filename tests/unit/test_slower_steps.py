@@ -69,7 +69,7 @@ def test_the_rank_that_has_slowed_is_named(alarm_of, job, slow):
 )
 def test_more_work_on_all_ranks_is_blamed_on_none(alarm_of, job):
     alarm = alarm_of(job, compute_s=0.15)
-    assert "All ranks work longer" in alarm.message and alarm.slowdowns == ()
+    assert "All ranks compute for longer" in alarm.message and alarm.slowdowns == ()
     after_ms, before_ms = milliseconds(alarm.message)[-2:]
     assert after_ms - before_ms == pytest.approx(50, abs=3)
 
@@ -78,7 +78,7 @@ def test_a_slower_network_is_not_taken_for_work(alarm_of):
     job = Job(dp=1, tp=2, layers=8, ranks_per_host=1, slow_link=0, link_factor=5)
     alarm = alarm_of(job, link_factor=20)
     assert "transfer" in alarm.message and "all_reduce" in alarm.message
-    assert "work" not in alarm.message
+    assert "compute" not in alarm.message
 
 
 def test_with_no_one_cause_the_parts_add_up_to_the_step(alarm_of):

@@ -1,4 +1,9 @@
-"""Grouping and ordering of NumPy arrays, in which NaN stands for null."""
+"""Grouping and ordering of NumPy arrays, in which NaN stands for null.
+
+This is for the work per event, where one grouping serves many columns. On a window of 320,000
+events, grouping once and taking eight maxima takes 18 ms here, and 85 ms with Polars' `over`.
+Smaller tables are grouped with Polars.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -11,7 +16,7 @@ Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 Pairs = NDArray[np.complex128]
 
-_LONG_RUN = 8
+_LONG_RUN = 8  # rows, from which summing a run at a time beats scattering them
 _LONG_KEY = 500  # rows, from which a call for each key pays
 
 

@@ -18,7 +18,8 @@ _FIELDS = [
     *["group_size", "seq", "peer", "root", "status", "timing", "async_op", "site", "region"],
     *["user_site", "purpose", "module", "where"],
 ]
-_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 24_000, 16  # with names, an event takes 2 KB
+# With names an event takes 2 KB, so a window takes about 50 MB.
+_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 24_000, 16
 _TRANSFERS = ("moved", "arrival", "duration_s", "wait_s", "queue_s", "transfer_s", "busbw")
 
 

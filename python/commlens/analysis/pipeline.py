@@ -1,4 +1,4 @@
-"""A run, made ready to be analysed window by window."""
+"""The driver that takes a run from its tables to a report's figures, a verdict and a diagnosis."""
 
 import bisect
 import copy
@@ -19,6 +19,7 @@ from commlens.analysis.steps.boundaries import find_boundaries
 from commlens.analysis.steps.run_steps import RunSteps, find_steps
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.timeline.ops import Window
+from commlens.analysis.timeline.phases import Phases
 from commlens.analysis.verdict import judge
 from commlens.analysis.whatif.actions import Actions, actions_of
 from commlens.analysis.whatif.findings import Verdict
@@ -43,6 +44,8 @@ from commlens.workers import InTurn, Threads, Workers
 
 
 class Outcome(NamedTuple):
+    """What one pass over all of a run's windows gives."""
+
     summary: Summary
     verdict: Verdict
     digest: Tables  # with enough of the events to tell whether `check` has a finding
@@ -59,6 +62,12 @@ class _Shared(NamedTuple):
 
 
 class Pipeline:
+    """The one driver of the analysis, for report, check, the monitor and the page.
+
+    It finds the run's steps, cuts a large run into windows, builds each window's tables once, and
+    has threads or Dask workers analyse them.
+    """
+
     def __init__(
         self, tables: Tables, workers: Workers | None = None, window_events: int | None = None
     ) -> None:
@@ -67,16 +76,17 @@ class Pipeline:
         self._paused = any(process.pause is not Pause.NEVER for process in tables.processes)
         self.parts = parts_of(tables)
         self.arrays = arrays_of(tables, self.parts)
+        self.phases = Phases(tables)
 
     @functools.cached_property
     def steps(self) -> RunSteps:
         tables = self.tables
-        marks = find_boundaries(tables)
+        boundaries = find_boundaries(tables)
         counts = np.array([each.events for each in tables.store.index])
-        marking = np.isin(np.arange(len(counts)), marks.process_index if marks else ())
+        marking = np.isin(np.arange(len(counts)), boundaries.process_index if boundaries else ())
         lead = int(((counts > 0) * (1 + marking)).argmax())
         highs = (np.arange(len(counts)) == lead) * NO_BOUND
-        shared = self.arrays, marks, tables.ranges(slice(lead, lead + 1))
+        shared = self.arrays, boundaries, tables.ranges(slice(lead, lead + 1))
         [steps] = self._given_workers.map(
             find_steps, shared, [tables.store.excerpt(0 * highs, highs)]
         )
@@ -139,7 +149,7 @@ class Pipeline:
         return self._verdict(table, _graphs_of_run(timeline, actions, table))
 
     def _verdict(self, table: WorkTable, graphs: list[StepGraph]) -> Verdict:
-        return judge(self.tables, self.arrays, self.steps, table, graphs)
+        return judge(self.tables, self.arrays, self.steps, self.phases, table, graphs)
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables
@@ -191,22 +201,16 @@ class Pipeline:
         highs, timeline_of = np.zeros_like(lows), functools.lru_cache(1)(self.timeline)
 
         def last_step(window: int) -> int:
-            timeline = timeline_of(window)
-            return int(timeline.ops.step[timeline.ops.own].max(initial=-1))
+            ops = timeline_of(window).ops
+            return int(ops.step[ops.own].max(initial=-1))
 
         first = bisect.bisect_left(range(len(self.windows)), steps.start, key=last_step)
-        for timeline in map(timeline_of, range(first, len(self.windows))):
+        for ops in (timeline_of(window).ops for window in range(first, len(self.windows))):
             # With the step before, from which the first one's gaps are measured.
-            wanted = (timeline.ops.step >= steps.start - 1) & (timeline.ops.step < steps.stop)
-            np.minimum.at(
-                lows, timeline.ops.events.process_index[wanted], timeline.ops.events.number[wanted]
-            )
-            np.maximum.at(
-                highs,
-                timeline.ops.events.process_index[wanted],
-                timeline.ops.events.number[wanted] + 1,
-            )
-            if timeline.ops.step[timeline.ops.own].min(initial=steps.stop) >= steps.stop:
+            wanted = (ops.step >= steps.start - 1) & (ops.step < steps.stop)
+            np.minimum.at(lows, ops.events.process_index[wanted], ops.events.number[wanted])
+            np.maximum.at(highs, ops.events.process_index[wanted], ops.events.number[wanted] + 1)
+            if ops.step[ops.own].min(initial=steps.stop) >= steps.stop:
                 break
         timeline_of.cache_clear()
         return Timeline(
@@ -228,9 +232,8 @@ def _analyse(
         graphs = _graphs_of_run(timeline, actions, table)
     del actions
     summary = summarise(timeline, stats, shared.steps, exact=window.is_whole)
-    digest = shared.signs and digest_of(
-        timeline.ops.events, timeline.ops.matches, timeline.ops.own, shared.signs
-    )
+    ops = timeline.ops
+    digest = shared.signs and digest_of(ops.events, ops.matches, ops.own, shared.signs)
     return summary, digest, graphs, findings
 
 

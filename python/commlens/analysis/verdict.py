@@ -35,7 +35,12 @@ _OP_FIELDS = ("op", "group", "site", "user_site", "purpose", "module")
 
 
 def judge(
-    tables: Tables, arrays: RunArrays, steps: RunSteps, table: WorkTable, graphs: list[StepGraph]
+    tables: Tables,
+    arrays: RunArrays,
+    steps: RunSteps,
+    phases: Phases,
+    table: WorkTable,
+    graphs: list[StepGraph],
 ) -> Verdict:
     """The graphs are those of the table's sample, one for each of its spans. They are used up."""
     if not graphs:
@@ -58,7 +63,7 @@ def judge(
     # Without steps, the run counts as one.
     whole_s = float(steps.lengths_s[steps.steady].mean() if steps.found else table.step_s.sum())
     predicts = steps.found and model.has_all_ranks
-    activity, (ways, unseen_ranks) = Activity(tables, Phases(tables)), unseen_ways(tables)
+    activity, (ways, unseen_ranks) = Activity(tables, phases), unseen_ways(tables)
     found = []
     for index in gains.significant:
         scenario = without_waiters(scenarios[index], model, activity, unseen_ranks)

@@ -48,6 +48,8 @@ def _call_after(name: str, callback: Callable[[Arguments, Any], None]) -> None:
 
 
 class GroupWatcher:
+    """Tells the hook the members and the name of each process group that the job makes."""
+
     def __init__(self, extension: Any) -> None:
         self._extension = extension
         self.late_import = dist.is_initialized() or c10d._default_pg_init_method is not None

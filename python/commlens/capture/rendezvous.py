@@ -12,6 +12,8 @@ from commlens.capture import settings
 
 
 class Rendezvous(NamedTuple):
+    """The store at which a job's ranks meet."""
+
     name: str = ""  # the same on every host
     address: str | None = None  # as this process has it
 

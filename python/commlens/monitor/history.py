@@ -10,7 +10,7 @@ from commlens.monitor.alerts import SlowerStep, key_of
 from commlens.monitor.status import LiveStatus, StepParts
 from commlens.wording import time_text
 
-_REMEMBERED = 320  # a change is noticed at most 300 steps late
+_REMEMBERED = 320  # analyses. A change is noticed at most 300 steps late
 _MOST = 0.5  # of a change, which its cause must account for
 
 
@@ -21,6 +21,8 @@ class _Analysed(NamedTuple):
 
 
 class History:
+    """Keeps the monitor's earlier analyses, to compare a slower job with."""
+
     def __init__(self) -> None:
         self._analysed: deque[_Analysed] = deque(maxlen=_REMEMBERED)
 
@@ -69,7 +71,7 @@ def _what_grew(
     slowdowns: Sequence[Slowdown],
 ) -> str:
     def change(before_s: float, after_s: float) -> str:
-        return f"{time_text(after_s)} a step ({time_text(before_s)} before)"
+        return f"{time_text(after_s)} per step ({time_text(before_s)} before)"
 
     work = change(float(before.work_s.mean()), float(after.work_s.mean()))
     transfers = change(before.for_transfers_s, after.for_transfers_s)
@@ -78,8 +80,8 @@ def _what_grew(
         return " ".join([f"The ranks wait longer for transfers: {transfers}.", *which[:1]])
     # In proportion, since a stage of a pipeline works for only a part of each step.
     if (after.work_s >= before.work_s * (1 + least_s / slower.before_s)).all():
-        return f"All ranks work longer between their ops: {work}."
+        return f"All ranks compute for longer between their ops: {work}."
     return (
-        f"No one cause accounts for that. On average a rank works {work}, waits for others "
+        f"No one cause accounts for that. On average a rank computes for {work}, waits for others "
         f"{change(before.for_peers_s, after.for_peers_s)} and for transfers {transfers}."
     )

@@ -12,6 +12,8 @@ from commlens.readers.records.file import Newest
 _REMEMBERED = 600  # steps, in which a change of a few percent shows even in a noisy job
 # It looks after every step, and may wake somebody, so it waits for more steps than a report does.
 _SLOWER_STEPS = 12
+# It reads more of the newest events until it has enough steps to infer them surely, and no more
+# than it can afford at each look.
 _LEAST_EVENTS, _MOST_EVENTS, _LEAST_STEPS = 500, 200_000, 6
 
 
@@ -43,7 +45,7 @@ class SlowerSteps:
 
 
 class Pace:
-    """From the first rank that runs ops: all ranks take as long over a step."""
+    """Follows the job's step time from the first rank that runs ops, as all ranks take as long."""
 
     def __init__(self) -> None:
         self.lengths = SlowerSteps()
@@ -73,8 +75,8 @@ class Pace:
                 None,
                 0,
             )
-        self.events_per_step = (events - tables.dropped) / len(steps.marks.step)
-        ends_ns = steps.marks.end_ns[steps.marks.step.searchsorted(steps.steps)]
+        self.events_per_step = (events - tables.dropped) / len(steps.boundaries.step)
+        ends_ns = steps.boundaries.end_ns[steps.boundaries.step.searchsorted(steps.steps)]
         # Unless the job marks them, the newest may yet turn out to go on.
         known = slice(None if steps.source == "marked" else -1)
         columns = steps.steps[known], steps.lengths_s[known], ends_ns[known]

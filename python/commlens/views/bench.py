@@ -20,7 +20,7 @@ _HEAD = [
     "busbw (GB/s)",
     "#wrong",
 ]
-_LISTED = 8
+_LISTED = 8  # so that the results stay on one screen
 
 
 def bench_text(bench: Bench) -> str:

@@ -11,8 +11,9 @@ from commlens.tables.job import Tables
 from commlens.tables.schemas import FIELDS
 from commlens.views.text import printable, printable_json
 
+# These keep an export within 500 MiB, however wide its rows.
 _READ_EVENTS, _BATCH_VALUES = 40_000, 125_000
-_BATCHES_IN_GROUP = 24
+_BATCHES_IN_GROUP = 24  # so that a row group of Parquet is large enough to compress well
 _FORMULA = ("=", "+", "-", "@")
 
 

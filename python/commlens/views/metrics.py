@@ -23,7 +23,7 @@ _FINDINGS = ("missing", "mismatch", "deadlock", "stalled", "dead", "failed", "un
 
 
 class Metrics(Collector):
-    """Any thread may collect them."""
+    """The Prometheus metrics of the latest snapshot. Any thread may collect them."""
 
     def __init__(self) -> None:
         self._metrics: list[Metric] = []

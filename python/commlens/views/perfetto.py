@@ -12,11 +12,11 @@ from commlens.analysis.ops.clocks import Clock
 from commlens.tables.ops import DIRECTION
 from commlens.views.text import printable_json
 
-_BATCH_ROWS = 2500
+_BATCH_ROWS = 2500  # that are turned into text at a time, to bound the memory
 _THREAD = ["process", "track", "lane"]
 _FIRST_TID = 2**24  # above any pid
 _ARROWS = 8  # from one late rank, to those that waited longest
-_ARROW_WAIT_NS = 100_000
+_ARROW_WAIT_NS = 100_000  # a shorter wait is within the clocks' error
 _ARGS = ["seq", "peer", "root", "bytes", "dtype", "site", "region", "step", "status", "timing"]
 _ARGS += ["user_site", "purpose", "module"]
 _ARGS += ["wait_s", "queue_s", "transfer_s"]

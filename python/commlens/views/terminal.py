@@ -26,8 +26,8 @@ from commlens.wording import (
     time_text,
 )
 
-_WARNINGS = 8
-_NOTABLE_SHARE = 0.01
+_WARNINGS = 8  # more would push the verdict off the screen
+_NOTABLE_SHARE = 0.01  # of a step, since less would round to nothing
 _OP_HEAD = [
     "op",
     "group",

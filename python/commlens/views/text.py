@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from commlens.wording import plural, time_text
 
 UPPER_BOUND_NOTE = "<= marks ops whose end was only seen later, as when the caller waited for it."
-_MAX_CELL = 40
+_MAX_CELL = 40  # characters, so that one long name leaves room for the other columns
 
 
 def timed_text(seconds: float | None, *, upper_bound: bool) -> str:

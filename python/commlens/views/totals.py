@@ -8,7 +8,7 @@ from commlens.record.launches import unpack
 from commlens.views.text import UPPER_BOUND_NOTE, columns_text, timed_text
 from commlens.wording import plural, size_text, time_text
 
-_ROWS = 50
+_ROWS = 50  # about two screens
 _KEY = ["op", "backend", "group", "dtype", "bytes"]
 _HEAD = ["op", "backend", "group", "dtype", "size", "count", "mean", "total"]
 

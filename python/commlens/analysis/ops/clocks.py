@@ -15,8 +15,9 @@ from commlens.analysis.ops.offsets import Offsets, align_times, solve
 from commlens.record.column import Column
 
 _DEVICE_SLACK_S = 100e-6  # a GPU's times were themselves placed on the host's clock
-_SAMPLED_PAIRS, _PAIRS_PER_CLOCK = 20_000, 100  # of an operation and a clock
-_OPS_PER_SEQUENCE = 16  # that are kept in any case
+# Pairs of an operation and a clock. More hardly tighten the bounds of a window.
+_SAMPLED_PAIRS, _PAIRS_PER_CLOCK = 20_000, 100
+_OPS_PER_SEQUENCE = 16  # that are kept in any case, since a rare op may be all that ties two clocks
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Clock:
 
 
 class Reading(NamedTuple):
-    """Each clock minus the lowest rank's, at one instant."""
+    """The offsets of all clocks from the lowest rank's, as measured at one instant."""
 
     at_s: float
     offsets_s: Floats
@@ -40,8 +41,9 @@ class Reading(NamedTuple):
 
 
 class Clocks:
-    """`origins_ns` are times on each clock, at about the same instant, to count seconds from.
+    """Converts each rank's recorded times to seconds on one clock.
 
+    `origins_ns` are times on each clock, at about the same instant, to count seconds from.
     Everything is put on the clock `base`. With `sampled`, only some of the ops are asked.
     """
 

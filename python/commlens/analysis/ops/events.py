@@ -21,7 +21,10 @@ class CallKeys(NamedTuple):
 
 
 class Events:
-    """By process, and then oldest first. A `process_index` is a process's place among the run's."""
+    """The recorded columns of some events, by process and then oldest first.
+
+    A `process_index` is a process's place among the run's. It is the rank, if all have a record.
+    """
 
     def __init__(self, launches: Launches, arrays: RunArrays) -> None:
         self.launches, self.arrays, self.calls = launches, arrays, arrays.calls

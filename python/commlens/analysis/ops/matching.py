@@ -14,7 +14,7 @@ from commlens.record import layout
 
 
 class Unusable(enum.IntEnum):
-    """Why an event has no transfer time. 0 is that it has one."""
+    """The reason why an event has no transfer time. 0 means that it has one."""
 
     PENDING = 1
     FAILED = 2
@@ -28,6 +28,8 @@ class Unusable(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Matches:
+    """Says which events are the same op on different ranks, and which can be compared."""
+
     operations: Groups  # an event without a number to go by is alone in one
     sequences: Groups  # what is numbered together
     numbered: Flags

@@ -15,17 +15,23 @@ from numpy.typing import NDArray
 
 from commlens.analysis.arrays import Floats, Integers
 
-DRIFT_LIMITS = (200e-6, 2000e-6)  # the first that the events allow is assumed
-_KNOT_SPACING_S = 0.1
-_MAX_CELLS = 500_000  # knots times clocks
-_MAX_HOPS = 300
-_BLOCK_OPS, _MAX_BLOCKS = 20, 256  # over which ends are compared
-_TIGHT_S = 0.001
+# A quartz clock drifts by under 200 ppm, and one that NTP or a hypervisor corrects by more. The
+# first that the events allow is assumed.
+DRIFT_LIMITS = (200e-6, 2000e-6)
+_KNOT_SPACING_S = 0.1  # a clock drifts by at most 20 us in this time
+_MAX_CELLS = 500_000  # knots times clocks, which keeps each array to 4 MB
+_MAX_HOPS = 300  # more than the deepest pipeline has stages. Fewer only leave bounds wider
+# Ends are compared over enough ops for a median, in no more blocks than a slow drift needs.
+_BLOCK_OPS, _MAX_BLOCKS = 20, 256
+_TIGHT_S = 0.001  # bounds this close need no second opinion, since ends differ by as much
 
 
 @dataclass(frozen=True)
 class Offsets:
-    """Each clock minus clock 0. The rows of a clock that isn't known have an infinite error."""
+    """The offset of each clock from clock 0, over the run.
+
+    The rows of a clock that isn't known have an infinite error.
+    """
 
     knots_s: Floats  # on clock 0; an odd number, evenly spread over the run
     offsets_s: Floats  # by clock and knot

@@ -20,7 +20,9 @@ from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.matching import Matches
 from commlens.record import layout
 
-_LONG_S = 0.002
+# An op has waited if it lasts twice the usual error of a clock. It was ended by a rank that seems
+# to come within a tenth of that time after its end.
+_LONG_S, _JUST_AFTER = 0.002, 0.1
 
 
 class Times(NamedTuple):
@@ -37,6 +39,8 @@ class Times(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfers:
+    """Each op's size, its bandwidth, and the parts of its duration."""
+
     bytes: Integers  # of the operation, which is as large as its largest event
     moved: Floats  # over the bus
     late: Integers  # the last linked event to start before this one ended; or -1
@@ -108,19 +112,19 @@ def _arrivals(events: Events, matches: Matches, times: Times) -> tuple[Integers,
         late[early] = some[last_until(ids[some], times.begin[some], ids[early], until[early])]
         arrival[early] = times.begin[late[early]]
 
-        # It can't have ended before those that it takes from began, though the clocks say so.
-        gives = (calls.is_source & calls.synchronizes)[events.call]
-        giver = operations.argmax(np.where(gives, times.begin, -np.inf))[ids[early]]
-        bound = gives[giver] & (times.begin[giver] > until[early])
+        # It can't have ended before its sources began, though the clocks say so.
+        is_source = (calls.is_source & calls.synchronizes)[events.call]
+        source = operations.argmax(np.where(is_source, times.begin, -np.inf))[ids[early]]
+        bound = is_source[source] & (times.begin[source] > until[early])
         bound &= (calls.is_destination & calls.synchronizes)[events.call[early]]
-        late[early[bound]], arrival[early[bound]] = giver[bound], until[early[bound]]
+        late[early[bound]], arrival[early[bound]] = source[bound], until[early[bound]]
 
         # Nor is it chance if a long op ends just as a rank on another clock comes to it.
         clock, lasted_s = events.arrays.clocks, until[early] - times.begin[early]
         freed = (clock[events.process_index[early]] != clock[events.process_index[last]]) & (
             lasted_s > _LONG_S
         )
-        freed &= times.begin[last] - until[early] < lasted_s / 10
+        freed &= times.begin[last] - until[early] < _JUST_AFTER * lasted_s
         late[early[freed]], arrival[early[freed]] = last[freed], until[early[freed]]
     return np.where(linked, late, -1), only(linked, arrival)
 
@@ -144,10 +148,10 @@ def _shares(events: Events, rows: Integers, arrival: Floats, end: Floats, moved:
     the others' time as its transfer.
     """
     sequence_keys = events.grouped_by(
-        lambda uses: (
-            uses.process_index,
-            events.calls.group[uses.call],
-            events.direction(uses.call),
+        lambda keys: (
+            keys.process_index,
+            events.calls.group[keys.call],
+            events.direction(keys.call),
         )
     )
     rows = rows[in_order(sequence_keys.ids[rows], arrival[rows])]

@@ -13,12 +13,16 @@ from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import ExcessWork
 
+# These keep the charts within the room on the page, and a column at least a pixel wide.
 _MOST_CELLS, _MOST_COLUMNS, _MOST_TRAFFIC_ROWS = 1_000_000, 2000, 256
 
 
 @dataclass(frozen=True)
 class StepMap:
-    """A column is a step or, in a long run, the worst of some that follow each other."""
+    """The page's map of ranks by steps.
+
+    A column is a step or, in a long run, the worst of some that follow each other.
+    """
 
     firsts: Integers
     lasts: Integers
@@ -29,12 +33,16 @@ class StepMap:
 
 @dataclass(frozen=True)
 class Traffic:
+    """The bytes that each rank sent to each other one, as the page's matrix."""
+
     merged: int  # ranks in a row or column
     bytes: Floats  # by sender and receiver; NaN for none, if an end has no record
 
 
 @dataclass(frozen=True)
 class Overview:
+    """All that the page shows beyond the report itself."""
+
     ranks: pl.DataFrame
     ops: pl.DataFrame
     groups: pl.DataFrame

@@ -8,6 +8,7 @@ from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import ExcessWork
 from commlens.analysis.windows.summary import Summary
 
+# The page has room for so many rows in all, and shows between these many for a rank.
 _MOST_OP_ROWS, _LEAST_PER_RANK, _MOST_PER_RANK = 60_000, 3, 30
 _TIMES = ("duration_s", "wait_s", "transfer_s")
 OP_KEY = ("op", "group", "group_size", "where")

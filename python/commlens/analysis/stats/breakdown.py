@@ -17,7 +17,10 @@ KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module", "ho
 
 @dataclass(frozen=True)
 class Steps:
-    """All but `count` leave the warm-up out. Times are per rank and step; overlaps count once."""
+    """A job's step time, and where it goes.
+
+    All but `count` leave the warm-up out. Times are per rank and step, and overlaps count once.
+    """
 
     count: int
     mean_s: float | None  # from one step's end to the next's, so the first has no time
@@ -41,7 +44,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Share:
-    """Bytes and times are totals per rank."""
+    """One row of `report --by`. Its bytes and times are totals per rank."""
 
     key: str | int | None
     count: int
@@ -85,7 +88,7 @@ def _step_sums(summary: Summary) -> pl.DataFrame:
 def summarise_steps(summary: Summary, steps: RunSteps, ranks: int) -> Steps | None:
     if steps.source is None:
         return None
-    steady, known = steps.steady, np.unique(steps.marks.step)
+    steady, known = steps.steady, np.unique(steps.boundaries.step)
     numbers = steps.steps[steady]
     lengths_s, between_s = steps.lengths_s[steady], steps.between_s[steady]
     known = known[steps.is_chosen(known)]

@@ -16,7 +16,7 @@ from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text, runs_text
 
 ABOUT_FINDINGS = "`commlens check`"  # how the warning begins that repeats the first finding
-_LISTED_RANKS = 4
+_LISTED_RANKS = 4  # more would push the other warnings off the screen
 
 
 def find_caveats(
@@ -49,9 +49,9 @@ def _about_ranks(tables: Tables) -> Iterator[str]:
             f"There is no usable record of {runs_text('rank', gaps)}, so the ops that they were in "
             "have no wait or transfer time"
         )
-    for life in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.KILLED):
-        if unmarked := [process.rank for process in processes if process.state is life]:
-            yield f"There is no exit mark from {ranks_text(unmarked)}: {life.value}"
+    for state in (ProcessState.RUNNING, ProcessState.STOPPED, ProcessState.KILLED):
+        if ranks := [process.rank for process in processes if process.state is state]:
+            yield f"{ranks_text(ranks).capitalize()} had not exited: {state.value}"
     if failed := [process.rank for process in processes if process.exit_code]:
         yield f"The exit status of {ranks_text(failed)} was not 0"
 
@@ -82,7 +82,7 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
     if len(dropped := uses.filter(pl.col("kernels_dropped") > 0)):
         yield (
             f"NCCL's kernel times were left out for {on_ranks(dropped, 'kernels_dropped')}, as "
-            "they may be other kernels'. Those events have the GPU's own marks, if any"
+            "they may be other kernels'. Those events have the times of their CUDA events, if any"
         )
     if len(unaligned := uses.filter(~pl.col("seq_aligned"))):
         yield (
@@ -125,7 +125,7 @@ def _about_gaps(tables: Tables) -> Iterator[str]:
     if tables.dropped:
         setting = tables.advice.buffer_setting or "buffer"
         yield (
-            f"The oldest {plural(tables.dropped, 'event')} made way for newer ones; "
+            f"The oldest {plural(tables.dropped, 'event')} were overwritten; "
             f"ranks are compared where all have a record. A larger {setting} keeps more"
         )
 

@@ -14,11 +14,13 @@ from commlens.analysis.whatif.findings import Slowdown
 from commlens.errors import InputError
 
 SCHEMA = 1
-_ALIKE_PERCENT = 5
+_ALIKE_PERCENT = 5  # a last, short batch or a step of warm-up changes a run's totals by less
 
 
 @dataclass(frozen=True)
 class Change:
+    """One figure in two runs."""
+
     before: float | None
     after: float | None
     percent: float | None
@@ -32,6 +34,8 @@ class Change:
 
 @dataclass(frozen=True)
 class OpChange(OpKey):
+    """How one row of ops differs between two runs."""
+
     count: Change  # per step, if both runs have steps; likewise the next
     total_duration_s: Change
     wait_s: Change
@@ -42,7 +46,7 @@ class OpChange(OpKey):
 
 @dataclass(frozen=True)
 class OpTotalChange:
-    """All sizes of an op on a group. Per step, if both runs have steps."""
+    """How all sizes of an op on a group differ together, per step if both runs have steps."""
 
     op: str
     group: str | None
@@ -54,6 +58,8 @@ class OpTotalChange:
 
 @dataclass(frozen=True)
 class Diff:
+    """What `commlens diff` says. docs/reference/commands.md describes it."""
+
     schema: int
     measure: str  # "step", or without steps "communication": the time of all ops, per rank
     time_s: Change

@@ -15,6 +15,8 @@ _PERCENTILES = (0.01, 0.5, 0.9, 0.99)
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean and some percentiles of a bandwidth."""
+
     mean: float
     p01: float
     p50: float
@@ -24,7 +26,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class OpKey:
-    """What a row of ops stands for."""
+    """The fields that ops must share to be in one row of the report."""
 
     op: str
     backend: str
@@ -36,7 +38,10 @@ class OpKey:
 
 @dataclass(frozen=True)
 class OpRow(OpKey):
-    """A time is the mean per rank and op. Where a duration's parts are known, they add up to it."""
+    """One row of the report's table of ops.
+
+    A time is the mean per rank and op. Where a duration's parts are known, they add up to it.
+    """
 
     count: int  # a collective once, however many ranks took part
     events: int  # once per rank
@@ -63,15 +68,15 @@ class OpRow(OpKey):
 
 def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """What can't be matched by number happened at least as often as any one rank saw it."""
-    sequence_key = list(dict.fromkeys([*by, "group_id", "op"]))
-    by_rank = uses.group_by(*sequence_key, "rank").agg(pl.col("events", "operations").sum())
-    sequence_keys = by_rank.group_by(sequence_key).agg(
+    keys = list(dict.fromkeys([*by, "group_id", "op"]))
+    by_rank = uses.group_by(*keys, "rank").agg(pl.col("events", "operations").sum())
+    sequences = by_rank.group_by(keys).agg(
         pl.col("events", "operations").sum(), seen=pl.col("events").max()
     )
     # An operation of several hosts is counted on one of them only.
     operations = "seen" if "host" in by else pl.max_horizontal("operations", "seen")
     count = pl.when(IS_MESSAGE).then("events").otherwise(operations)
-    return sequence_keys.group_by(by).agg(count=count.sum())
+    return sequences.group_by(by).agg(count=count.sum())
 
 
 def summarise_ops(

@@ -30,15 +30,15 @@ from commlens.tables.bench import Bench
 from commlens.tables.process import RankProcess
 
 SCHEMA = 1
-SCREEN_ROWS = 12
-_SCREEN_SIZES = 6
+SCREEN_ROWS = 12  # which leaves room for the verdict on a terminal of 24 lines
+_SCREEN_SIZES = 6  # of one op, so that it takes at most half of those rows
 _CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_aligned"]
 _CALL_FIELDS += ["user_site", "purpose", "module"]
 
 
 @dataclass(frozen=True)
 class Report:
-    """docs/reference/report.md says what each field means."""
+    """What `commlens report` says. docs/reference/report.md describes each field."""
 
     schema: int
     world_size: int

@@ -12,6 +12,8 @@ _KEY = ["op", "backend", "group", "group_size"]
 
 @dataclass(frozen=True)
 class Total:
+    """The counters of one op on one group, which outlast the events that were overwritten."""
+
     op: str
     backend: str
     group: str | None

@@ -9,6 +9,8 @@ _IMBALANCE = 2  # times the median rank
 
 @dataclass(frozen=True)
 class Flow:
+    """The bytes that one rank sent to another over the run."""
+
     sender: int
     receiver: int
     bytes: int

@@ -15,7 +15,7 @@ _SAMPLED = "profiler"  # what a report calls the source of such steps
 
 @dataclass(frozen=True)
 class StepBoundaries:
-    """By process and then by step, each on its process's clock."""
+    """When each process ended each step, on its own clock. It is sorted by process and step."""
 
     source: str
     count: int  # of the whole run, with the steps that a full record has dropped
@@ -44,7 +44,7 @@ class StepBoundaries:
 def find_boundaries(tables: Tables) -> StepBoundaries | None:
     if count := max(process.steps for process in tables.processes):
         source = _SAMPLED if tables.steps_are_sampled else "marked"
-        return _marks(tables, source, count, tables.steps)
+        return _boundaries(tables, source, count, tables.steps)
     rounds = tables.optimizer_steps
     counts = rounds.group_by("rank").len().filter(pl.col("len") > 1)
     if counts.is_empty():
@@ -58,7 +58,7 @@ def find_boundaries(tables: Tables) -> StepBoundaries | None:
     )
     ends = rounds.filter(pl.col("rank").is_in(_in_step_with(tables, lead))).join(steps, on="round")
     ends = ends.with_columns(start_ns=pl.lit(None, pl.Int64))
-    return _marks(tables, "optimizer", dropped + len(steps), ends)
+    return _boundaries(tables, "optimizer", dropped + len(steps), ends)
 
 
 def _ends_step(optimizer: Integers) -> Flags:
@@ -93,7 +93,7 @@ def _in_step_with(tables: Tables, lead: pl.DataFrame) -> list[int]:
     return [rank for rank, last in lasts.items() if abs(last - lead["round"][-1]) <= (not ended)]
 
 
-def _marks(tables: Tables, source: str, count: int, ends: pl.DataFrame) -> StepBoundaries:
+def _boundaries(tables: Tables, source: str, count: int, ends: pl.DataFrame) -> StepBoundaries:
     ends = ends.filter(pl.col("step") < 2**36).sort("rank", "step")
     ranks = np.array([process.rank for process in tables.processes])
     columns = ends.select("step", pl.col("start_ns").fill_null(UNKNOWN_NS), "end_ns")

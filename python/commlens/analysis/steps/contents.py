@@ -6,16 +6,23 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Flags, Floats, Groups, Integers, hashed, in_runs, mode
+from commlens.analysis.chance import TIME_SLICE_S
 from commlens.analysis.steps.rank_ops import RankOps
 from commlens.tables.ranges import FORWARD, LOADER
 
-_UNUSUAL_GAP, _LEAST_BETWEEN = 0.2, 0.05  # of a step
+# Time between steps is a fifth of a step if only a late start shows it, which jitter doesn't reach,
+# and a twentieth if other ops do.
+_UNUSUAL_GAP, _LEAST_BETWEEN = 0.2, 0.05
+# Steps. DDP rebuilds its buckets in the second, or with a static graph the third.
 _MOST_SETTLING = 3
-_LEAST_BETWEEN_NS = 10_000_000  # above what a busy scheduler causes
+_SIX_SIGMAS = 9  # in median absolute deviations
 
 
 class StepContents:
-    """Takes the ends of consecutive steps, which are known by their place among those."""
+    """Compares the ops and ranges of one rank's steps with those of its usual step.
+
+    It takes the ends of consecutive steps, and knows a step by its place among those.
+    """
 
     def __init__(self, ops: RankOps, ends_ns: Integers, ranges: pl.DataFrame) -> None:
         self._ops, self._ends_ns, self._ranges = ops, ends_ns, ranges
@@ -98,7 +105,7 @@ class StepContents:
                 until_ns = min(self._ops.end_ns[rows][-tail - 1], self._ends_ns[step])
                 between_ns[step] = max(between_ns[step], until_ns - from_ns)
         return np.where(
-            between_ns >= max(_LEAST_BETWEEN * self._usual_ns, _LEAST_BETWEEN_NS),
+            between_ns >= max(_LEAST_BETWEEN * self._usual_ns, TIME_SLICE_S * 1e9),
             between_ns / 1e9,
             0,
         )
@@ -118,7 +125,9 @@ class StepContents:
         if np.isnan(starts_ns).all():
             return np.zeros(len(starts_ns))
         late_ns = starts_ns - np.nanmedian(starts_ns)
-        least_ns = max(_UNUSUAL_GAP * self._usual_ns, 9 * float(np.nanmedian(np.abs(late_ns))))
+        least_ns = max(
+            _UNUSUAL_GAP * self._usual_ns, _SIX_SIGMAS * float(np.nanmedian(np.abs(late_ns)))
+        )
         return np.where(late_ns > least_ns, late_ns, 0)
 
     @property

@@ -16,13 +16,16 @@ def steps_of(
     events: Events, matches: Matches, begin: Floats, clocks: Clocks, steps: RunSteps
 ) -> Integers:
     """-1 for none. Where a rank's own marks leave it open, the lead's decide."""
-    own, lead = events.columns["step"], steps.marks.rows_of(steps.lead_process)
+    own, lead = events.columns["step"], steps.boundaries.rows_of(steps.lead_process)
     if lead.start == lead.stop or own.valid.all():
         return np.where(own.valid, own.values, -1)
-    lowest, highest = _by_own_marks(events, steps)
+    lowest, highest = _by_own_boundaries(events, steps)
     if (lowest == highest).all():
         return lowest
-    numbers, ends_ns = steps.marks.step[lead], np.maximum.accumulate(steps.marks.end_ns[lead])
+    numbers, ends_ns = (
+        steps.boundaries.step[lead],
+        np.maximum.accumulate(steps.boundaries.end_ns[lead]),
+    )
     clock = np.full(len(numbers), events.arrays.clocks[steps.lead_process])
     [ends] = clocks.align(clock, Column.full(ends_ns))
     place = ends.searchsorted(begin)
@@ -52,21 +55,21 @@ def _closing_late(
     return np.extract(begin[rows] - ends[place[rows] - 1] < next_end - begin[rows], rows)
 
 
-def _by_own_marks(events: Events, steps: RunSteps) -> tuple[Integers, Integers]:
+def _by_own_boundaries(events: Events, steps: RunSteps) -> tuple[Integers, Integers]:
     """The first and the last step that each event can be in."""
     lowest, highest = np.zeros(len(events), np.int64), np.full(len(events), 2**62)
     if steps.source != "optimizer":
         return lowest, highest
-    marks, launch_ns = steps.marks, events.columns["launch_ns"].values
+    boundaries, launch_ns = steps.boundaries, events.columns["launch_ns"].values
     process_indices = np.arange(len(events.arrays.ranks) + 1)
     bounds = (
         itertools.pairwise(each.searchsorted(process_indices).tolist())
-        for each in (events.process_index, marks.process_index)
+        for each in (events.process_index, boundaries.process_index)
     )
     for (low, high), (first, last) in zip(*bounds, strict=True):
         if low < high and first < last:
-            numbers = marks.step[first:last]
-            place = marks.end_ns[first:last].searchsorted(launch_ns[low:high])
+            numbers = boundaries.step[first:last]
+            place = boundaries.end_ns[first:last].searchsorted(launch_ns[low:high])
             lowest[low:high] = np.where(place > 0, numbers[place - 1] + 1, 0)
             highest[low:high] = np.where(place < len(numbers), numbers[place % len(numbers)], 2**62)
     return lowest, highest

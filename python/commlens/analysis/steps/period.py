@@ -14,17 +14,20 @@ from numpy.typing import NDArray
 from commlens.analysis.arrays import Flags, Floats, Groups, Integers, stable_order
 from commlens.analysis.steps.rank_ops import RankOps
 
+# Three rounds give two gaps to compare, and five leave room for a warm-up too.
 _MIN_REPEATS, _SURE_REPEATS = 3, 5
-_ALIKE = 0.7  # of the rounds, and of the ops in them
-_MAX_CANDIDATES = 200
-_MAX_PHRASE = 3
-_CLEARLY_MORE = 1.5
+_ALIKE = 0.7  # of the rounds and their ops, which allows an evaluation after every fourth step
+_MAX_CANDIDATES = 200  # the rarest ops are tried, since a step runs its own only once
+_MAX_NGRAM = 3  # ops in a row, which is enough to tell the turn of a pipeline's schedule
+_CLEARLY_MORE = 1.5  # halfway between the same and twice as much
 _LEAST_TIME_SHARE = 1 / 3  # of the rounds that cover most; start-up's ops cover far less
 _LEAST_STEP_S = 0.005  # shorter rounds are hardly steps, if there are longer ones
 _FEW_ROUNDS = 8  # up to which a long round is more often a step's start than a checkpoint
 
 
 class Period(NamedTuple):
+    """The steps that one rank's ops suggest."""
+
     lasts: Integers  # the ops that end a step
     sure: bool  # no other reading fits the ops about as well
 
@@ -43,7 +46,7 @@ def find_period(ops: RankOps) -> Period | None:
 
 def _candidates(ops: RankOps, tokens: Integers) -> list[Integers]:
     """The most frequent first. Where some rounds carry gradients, only those."""
-    found = [each for phrases in _phrases(tokens) for each in _recurring(ops, phrases)]
+    found = [each for ngrams in _ngrams(tokens) for each in _recurring(ops, ngrams)]
     for wanted in (ops.is_bucket, ops.trains):
         if wanted.any():
             counts = np.cumsum(wanted)
@@ -51,12 +54,12 @@ def _candidates(ops: RankOps, tokens: Integers) -> list[Integers]:
     return sorted(found, key=lambda lasts: (-len(lasts), -lasts[-1]))
 
 
-def _phrases(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def _ngrams(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Each op alone, and with those that follow it: in a pipeline no one op is once a step."""
-    phrases = tokens
-    for ahead in range(1, _MAX_PHRASE + 1):
-        yield phrases
-        phrases = Groups.of(phrases, np.roll(tokens, -ahead)).ids
+    ngrams = tokens
+    for ahead in range(1, _MAX_NGRAM + 1):
+        yield ngrams
+        ngrams = Groups.of(ngrams, np.roll(tokens, -ahead)).ids
 
 
 def _recurring(ops: RankOps, tokens: NDArray[Any]) -> Iterator[Integers]:

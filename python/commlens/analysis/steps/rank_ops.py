@@ -9,6 +9,8 @@ from commlens.analysis.ops.events import Events
 
 
 class RankOps(NamedTuple):
+    """The columns of one rank's ops from which steps are inferred."""
+
     kind: Integers  # equal for ops that are the same call but for their size
     bytes: Integers
     launch_ns: Integers

@@ -18,16 +18,19 @@ from commlens.errors import InputError
 from commlens.tables.store import Excerpt
 from commlens.wording import numbers_text
 
-_SLICE_OPS = 256
+_SLICE_OPS = 256  # about as many as a step has, and what the recorder takes for one
 
 
 @dataclass(frozen=True)
 class RunSteps:
-    """A run in which none are found is cut into slices instead, for the model to go by."""
+    """A run's steps and their lengths.
+
+    A run in which none are found is cut into slices instead, for the simulation to go by.
+    """
 
     source: str | None
     count: int
-    marks: StepBoundaries  # of inferred steps and slices, the lead's only
+    boundaries: StepBoundaries  # of inferred steps and slices, the lead's only
     lead_process: int  # whose ends tell the steps of the ranks that have none
     steps: Integers  # those whose length is known, in order
     lengths_s: Floats  # from one end to the next, unless starts are known
@@ -76,7 +79,7 @@ class RunSteps:
             raise InputError(f"the last {last} steps are none")
         if steps is not None and steps.step != 1:
             raise InputError(f"the steps of {steps} don't follow each other")
-        known = np.unique(self.marks.step)
+        known = np.unique(self.boundaries.step)
         if not self.found or not len(known):
             raise InputError("no steps were found to choose from; mark them with commlens.step()")
         wanted = known[dataclasses.replace(self, chosen=steps).is_chosen(known)][-(last or 0) :]
@@ -89,19 +92,21 @@ def find_steps(
     shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame], lead: Excerpt
 ) -> RunSteps:
     """From the job's marks if it has any, and from the lead's ranges and events."""
-    arrays, marks, ranges = shared
+    arrays, boundaries, ranges = shared
     events = Events(lead(), arrays)
     if not len(events):
         none = np.zeros(0, np.int64)
-        marks = marks or StepBoundaries("", 0, none, none, none, none)
-        return _run_steps(marks.source or None, marks, int(marks.process_index[:1].sum()), None)
+        boundaries = boundaries or StepBoundaries("", 0, none, none, none, none)
+        return _run_steps(
+            boundaries.source or None, boundaries, int(boundaries.process_index[:1].sum()), None
+        )
     ops, process_index, sure, closing_line = (
         RankOps.of(events),
         int(events.process_index[0]),
         True,
         None,
     )
-    if marks is None:
+    if boundaries is None:
         telling, last = np.flatnonzero(~arrays.calls.is_engine_kernel[events.call]), len(events) - 1
         period = find_period(ops.take(telling)) if len(telling) else None
         lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
@@ -113,16 +118,16 @@ def find_steps(
             np.full(len(steps), UNKNOWN_NS),
             ends_ns,
         )
-        marks = StepBoundaries("inferred", len(steps), *columns)
+        boundaries = StepBoundaries("inferred", len(steps), *columns)
         if period is None:
-            return _run_steps(None, marks, process_index, None)
+            return _run_steps(None, boundaries, process_index, None)
         sure, closing_line = period.sure, _closing_line(arrays.calls.line[events.call], lasts)
-    elif marks.source == "optimizer":
-        contents = StepContents(ops, marks.end_ns[marks.rows_of(process_index)], ranges)
-        marks = _with_skipped(marks, process_index, contents.skipped_ends_ns())
-    contents = StepContents(ops, marks.end_ns[marks.rows_of(process_index)], ranges)
-    found = _run_steps(marks.source, marks, process_index, contents)
-    if marks.source in ("marked", "optimizer"):
+    elif boundaries.source == "optimizer":
+        contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
+        boundaries = _with_skipped(boundaries, process_index, contents.skipped_ends_ns())
+    contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
+    found = _run_steps(boundaries.source, boundaries, process_index, contents)
+    if boundaries.source in ("marked", "optimizer"):
         found = _by_the_gpu(found, ops, process_index)
     return dataclasses.replace(found, sure=sure, closing_line=closing_line)
 
@@ -132,8 +137,8 @@ def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
 
     How far before changes from step to step, so then the lead's GPU gives the lengths.
     """
-    own = steps.marks.rows_of(process_index)
-    numbers, marked_ns = steps.marks.step[own], steps.marks.end_ns[own]
+    own = steps.boundaries.rows_of(process_index)
+    numbers, marked_ns = steps.boundaries.step[own], steps.boundaries.end_ns[own]
     reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
     ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
     if np.array_equal(ends_ns, marked_ns):
@@ -152,56 +157,76 @@ def _closing_line(lines: Integers, lasts: Integers) -> int | None:
     return None if (lines[lasts[:-1] + 1] == line).any() else line
 
 
-def _with_skipped(marks: StepBoundaries, process_index: int, ends_ns: Integers) -> StepBoundaries:
+def _with_skipped(
+    boundaries: StepBoundaries, process_index: int, ends_ns: Integers
+) -> StepBoundaries:
     """The other ranks get no end for a skipped step, and only leave its number out."""
     if not len(ends_ns):
-        return marks
-    own = marks.rows_of(process_index)
-    places = marks.end_ns[own].searchsorted(ends_ns)
-    before = marks.step[own][places]
-    rows, renumbered = own.start + places, marks.step + before.searchsorted(marks.step, "right")
+        return boundaries
+    own = boundaries.rows_of(process_index)
+    places = boundaries.end_ns[own].searchsorted(ends_ns)
+    before = boundaries.step[own][places]
+    rows, renumbered = (
+        own.start + places,
+        boundaries.step + before.searchsorted(boundaries.step, "right"),
+    )
     return StepBoundaries(
-        marks.source,
-        marks.count + len(ends_ns),
-        process_index=np.insert(marks.process_index, rows, process_index),
+        boundaries.source,
+        boundaries.count + len(ends_ns),
+        process_index=np.insert(boundaries.process_index, rows, process_index),
         step=np.insert(renumbered, rows, before + np.arange(len(before))),
-        start_ns=np.insert(marks.start_ns, rows, UNKNOWN_NS),
-        end_ns=np.insert(marks.end_ns, rows, ends_ns),
+        start_ns=np.insert(boundaries.start_ns, rows, UNKNOWN_NS),
+        end_ns=np.insert(boundaries.end_ns, rows, ends_ns),
     )
 
 
 def _run_steps(
-    source: str | None, marks: StepBoundaries, process_index: int, contents: StepContents | None
+    source: str | None,
+    boundaries: StepBoundaries,
+    process_index: int,
+    contents: StepContents | None,
 ) -> RunSteps:
-    follows = (np.diff(marks.step, prepend=-2) == 1) & (
-        np.diff(marks.process_index, prepend=-1) == 0
+    follows = (np.diff(boundaries.step, prepend=-2) == 1) & (
+        np.diff(boundaries.process_index, prepend=-1) == 0
     )
-    starts_ns = np.where(marks.start_ns == UNKNOWN_NS, np.roll(marks.end_ns, 1), marks.start_ns)
-    timed = follows | (marks.start_ns != UNKNOWN_NS)
-    each = Groups.of(marks.step[timed])
-    steps = marks.step[timed][each.firsts]
-    lengths_s = each.sum((marks.end_ns - starts_ns)[timed] / 1e9) / each.sizes
+    starts_ns = np.where(
+        boundaries.start_ns == UNKNOWN_NS, np.roll(boundaries.end_ns, 1), boundaries.start_ns
+    )
+    timed = follows | (boundaries.start_ns != UNKNOWN_NS)
+    each = Groups.of(boundaries.step[timed])
+    steps = boundaries.step[timed][each.firsts]
+    lengths_s = each.sum((boundaries.end_ns - starts_ns)[timed] / 1e9) / each.sizes
 
     between_s = np.zeros(len(steps))
     if contents is not None:
-        own = marks.rows_of(process_index)
+        own = boundaries.rows_of(process_index)
         found_s = contents.between_s(by_optimizer=source == "optimizer")[follows[own]]
-        between_s[steps.searchsorted(marks.step[own][follows[own]])] = found_s
+        between_s[steps.searchsorted(boundaries.step[own][follows[own]])] = found_s
         between_s = np.minimum(between_s, lengths_s)
     # A record that begins late has no warm-up in it, but a profile's first steps can be one.
-    begins = marks.is_sample or (source is not None and 0 in marks.step[:1])
+    begins = boundaries.is_sample or (source is not None and 0 in boundaries.step[:1])
     warm = count_warmup(lengths_s) if begins else 0
-    first = int(marks.step.min()) if len(marks.step) else 0
+    first = int(boundaries.step.min()) if len(boundaries.step) else 0
     if begins and len(steps):
         first = int(steps[warm])
         if contents is not None and contents.settled:
-            first = max(first, int(marks.step[marks.rows_of(process_index)][contents.settled]))
+            first = max(
+                first, int(boundaries.step[boundaries.rows_of(process_index)][contents.settled])
+            )
     lead_process = (
         process_index
-        if process_index in marks.process_index
-        else int(marks.process_index[:1].sum())
+        if process_index in boundaries.process_index
+        else int(boundaries.process_index[:1].sum())
     )
     microbatches = contents.microbatches if contents and source != "inferred" else None
     return RunSteps(
-        source, marks.count, marks, lead_process, steps, lengths_s, between_s, first, microbatches
+        source,
+        boundaries.count,
+        boundaries,
+        lead_process,
+        steps,
+        lengths_s,
+        between_s,
+        first,
+        microbatches,
     )

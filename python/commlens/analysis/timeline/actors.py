@@ -17,7 +17,7 @@ _HANDOVER_S = 0.0005
 
 
 class Actors(NamedTuple):
-    """Columns of the ops table."""
+    """How each row of `Ops` stands to the actor that runs its rank's steps."""
 
     in_background: Flags  # the steps go on beside it, whether or not its own caller is blocked
     reached: Floats  # when the step's actor was at the place where it launches the op
@@ -37,7 +37,7 @@ def find_actors(ops: Ops) -> Actors:
 
 def _on_other_threads(ops: Ops) -> Flags:
     """A thread that is blocked while its rank ends a step is not the one that runs the steps."""
-    events, boundaries = ops.events, ops.steps.marks
+    events, boundaries = ops.events, ops.steps.boundaries
     if not ops.steps.is_marked or not len(ops) or not np.ptp(events.calls.thread):
         return np.zeros(len(ops), np.bool_)
     began, ended = events.columns["blocked_start_ns"], events.columns["blocked_end_ns"]

@@ -37,7 +37,7 @@ MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
 
 @dataclass(frozen=True)
 class Waits:
-    """A row for each row of `Ops`. Its times are NaN if that op held no step up.
+    """The time for which each row of `Ops` held its rank's step up, or NaN if it did not.
 
     The lengths count overlaps once, so their sum over a process is time that really passed.
     """

@@ -20,7 +20,10 @@ from commlens.record.column import Column
 
 
 class Actions(NamedTuple):
-    """A row per action, by process and time. One that neither launches nor waits ends its step."""
+    """The launches, waits and ends of steps of each rank, with the compute before each.
+
+    They are sorted by process and time. One that neither launches nor waits ends its step.
+    """
 
     event: Integers  # its row of `Ops`. For the end of a step, the last that the step launched.
     process_index: Integers
@@ -95,7 +98,7 @@ def _merged(process: Integers, following: Floats, after: Integers, at: Floats) -
 
 def _marked(ops: Ops, name: str, process: Integers, step: Integers) -> Floats:
     """When these ranks marked the start or the end of these steps; NaN if they didn't."""
-    boundaries = ops.steps.marks
+    boundaries = ops.steps.boundaries
     if not ops.steps.is_marked or not len(boundaries.step):
         return np.full(len(process), np.nan)
     rows = boundaries.find(process, step)

@@ -99,7 +99,7 @@ class SlowGroup:
 
 @dataclass(frozen=True)
 class ExcessWork:
-    """By step and rank, the work beyond that of peer ranks; and by rank, which those are."""
+    """Each rank's compute beyond that of its peers in each step, for the page to draw."""
 
     steps: Integers
     ranks: Integers

@@ -18,10 +18,10 @@ _ROWS = ("launch", "operation", "needs", "behind", "follows")
 
 @dataclass(frozen=True)
 class StepGraph:
-    """A row for each action of some steps, by span of steps, process and time.
+    """The actions of some steps and their dependencies, as the simulator takes them.
 
-    docs/reference/report.md has a worked example. A column that names another row names its own
-    where there is none.
+    The rows are by span of steps, process and time. A column that names another row names its own
+    where there is none. docs/reference/report.md has a worked example.
     """
 
     block: Integers  # as in `Sample`

@@ -98,7 +98,7 @@ def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTabl
         judged &= rows.sum(~stats["matched"]) == 0
     judged &= active.sum() > 1
     follows = np.append(False, judged)[:-1]
-    if steps.marks.is_sample:
+    if steps.boundaries.is_sample:
         follows &= np.diff(numbers, prepend=0) == 1
     return WorkTable(
         steps=numbers[judged],

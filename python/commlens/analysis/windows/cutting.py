@@ -18,20 +18,26 @@ from commlens.tables.job import Tables
 from commlens.tables.store import NO_BOUND, Excerpt, SparseIndex
 from commlens.workers import Workers
 
-WHOLE_EVENTS = 1_000_000  # a run with no more is one window
+WHOLE_EVENTS = 1_000_000  # a run with no more fits in 500 MiB, and is one window
+# A window then takes about 150 MiB, and has more than its margins of each process.
 _WINDOW_EVENTS, _EVENTS_PER_PROCESS = 320_000, 32
-_MARGIN_STEPS, _MARGIN_SHARE, _LEAST_MARGIN = 1.5, 1 / 16, 12  # of one process's events
+# A margin must hold the peers of a window's events, which are at most a step away. Without steps it
+# is a share of the window.
+_MARGIN_STEPS, _MARGIN_SHARE, _LEAST_MARGIN = 1.5, 1 / 16, 12
 
 
 class Windows:
-    """`size` is the events in each. The cuts depend on the run and on that alone."""
+    """The sequence of a run's windows, each of which has about `size` events.
+
+    The cuts depend on the run and on that size alone, so any workers give the same result.
+    """
 
     def __init__(
         self, tables: Tables, arrays: RunArrays, steps: float, workers: Workers, size: int | None
     ) -> None:
         self._tables, self._arrays, self._workers = tables, arrays, workers
-        self._marks = tables.store.index
-        counts = np.array([marks.events for marks in self._marks])
+        self._indexes = tables.store.index
+        counts = np.array([index.events for index in self._indexes])
         self._origins_ns = self._first_launches_ns()
         if size is None:
             size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(counts))
@@ -42,9 +48,9 @@ class Windows:
             return
 
         self._strides = np.array([SparseIndex.stride(count) for count in counts.tolist()])
-        self._lengths = np.array([len(marks.numbers) for marks in self._marks])
+        self._lengths = np.array([len(index.numbers) for index in self._indexes])
         self._firsts = np.cumsum(self._lengths) - self._lengths
-        self._numbers = np.concatenate([*(marks.numbers for marks in self._marks), [NO_BOUND]])
+        self._numbers = np.concatenate([*(index.numbers for index in self._indexes), [NO_BOUND]])
         share = counts / self._count
         begun = counts + np.array([process.dropped for process in tables.processes])
         margin = np.clip(
@@ -56,7 +62,7 @@ class Windows:
         self.events_in_each += 2 * int((self._margins * self._strides).sum())
 
         self._fits = self._fit_clocks()
-        times_s = self._aligned_marks_s(self._fits)
+        times_s = self._aligned_index_s(self._fits)
         everyone_s = np.concatenate(times_s)
         order = np.argsort(everyone_s, kind="stable")
         passed = np.cumsum(np.repeat(self._strides, self._lengths)[order])
@@ -72,7 +78,7 @@ class Windows:
 
     def __getitem__(self, index: int) -> Window:
         if self._count == 1:
-            lows = np.zeros(len(self._marks), np.int64)
+            lows = np.zeros(len(self._indexes), np.int64)
             highs = lows + NO_BOUND
             return Window(
                 self._tables.store.excerpt(lows, highs), lows, highs, self._origins_ns, True
@@ -89,9 +95,9 @@ class Windows:
     def between(self, lows: Integers, highs: Integers) -> Window:
         """Any of each process's events, by their numbers, and the few that follow."""
         process_index = int((highs - lows).argmax())
-        mark = self._marks[process_index].numbers.searchsorted(lows[process_index], "right") - 1
+        entry = self._indexes[process_index].numbers.searchsorted(lows[process_index], "right") - 1
         index = int(
-            np.clip(self._cuts[process_index].searchsorted(mark, "right") - 1, 0, self._count - 1)
+            np.clip(self._cuts[process_index].searchsorted(entry, "right") - 1, 0, self._count - 1)
         )
         excerpt = self._tables.store.excerpt(lows, highs + _LEAST_MARGIN)
         return Window(excerpt, lows, highs, self._origins_at(index), is_whole=False)
@@ -100,22 +106,24 @@ class Windows:
         shifts_s = _offsets_at(self._fits, self._cuts_s[index])
         return self._origins_ns + (1e9 * shifts_s).astype(np.int64)
 
-    def _number_at(self, mark: Integers) -> Integers:
-        return self._numbers[np.where(mark < self._lengths, self._firsts + np.maximum(mark, 0), -1)]
+    def _number_at(self, entry: Integers) -> Integers:
+        return self._numbers[
+            np.where(entry < self._lengths, self._firsts + np.maximum(entry, 0), -1)
+        ]
 
     def _excerpt(self, first: Integers, last: Integers) -> Excerpt:
         return self._tables.store.excerpt(self._number_at(first), self._number_at(last))
 
     def _first_launches_ns(self) -> Integers:
         origins_ns = np.full(self._arrays.clocks.max() + 1, 2**62)
-        firsts_ns = [marks.launch_ns[0] if marks.events else 2**62 for marks in self._marks]
+        firsts_ns = [index.launch_ns[0] if index.events else 2**62 for index in self._indexes]
         np.minimum.at(origins_ns, self._arrays.clocks, firsts_ns)
         return np.where(origins_ns == 2**62, 0, origins_ns)
 
-    def _aligned_marks_s(self, fits: "_Fits") -> list[Floats]:
+    def _aligned_index_s(self, fits: "_Fits") -> list[Floats]:
         times_s = []
-        for marks, clock in zip(self._marks, self._arrays.clocks.tolist(), strict=True):
-            local_s = (np.maximum.accumulate(marks.launch_ns) - self._origins_ns[clock]) / 1e9
+        for index, clock in zip(self._indexes, self._arrays.clocks.tolist(), strict=True):
+            local_s = (np.maximum.accumulate(index.launch_ns) - self._origins_ns[clock]) / 1e9
             times_s.append((local_s - fits[0][clock]) / (1 + fits[1][clock]))
         return times_s
 
@@ -132,7 +140,7 @@ class Windows:
         late_s = self._probe(self._lengths - 2 * self._margins)
         guess_s = coalesce(late_s, (walls_ns[0] - walls_ns) / 1e9)
 
-        times_s = self._aligned_marks_s((guess_s, still))
+        times_s = self._aligned_index_s((guess_s, still))
         began_s = max(each[0] for each in times_s if len(each))
         ended_s = float(np.median([each[-1] for each in times_s if len(each)]))
         early_s = self._probe(np.array([each.searchsorted(began_s) for each in times_s]))

@@ -36,6 +36,8 @@ Values = Iterator[tuple[str, NDArray[Any]]]
 
 @dataclass(frozen=True)
 class Summary:
+    """The sums of one window, or of all of them, from which a report is made."""
+
     # "uses" by process, call, peer and size; "steps"; and a sketch for each of BANDWIDTHS. Each of
     # MEANS is a sum, and has a count under `known_` and its name.
     sums: dict[str, Sums]
@@ -81,15 +83,15 @@ def summarise(
 
 def merge(summaries: Iterable[Summary]) -> Summary:
     """Takes them in the order of their windows."""
-    piles: dict[str, SumAccumulator] = defaultdict(SumAccumulator)
+    accumulators: dict[str, SumAccumulator] = defaultdict(SumAccumulator)
     stats, readings, unusable = [], [], []
     for summary in summaries:
         for name, sums in summary.sums.items():
-            piles[name].add(sums)
+            accumulators[name].add(sums)
         stats.append(summary.stats)
         readings += summary.readings
         unusable.append(summary.unusable)
-    totals = {name: pile.total() for name, pile in piles.items()}
+    totals = {name: accumulator.total() for name, accumulator in accumulators.items()}
     return Summary(totals, np.concatenate(stats), np.sum(unusable, axis=0), readings)
 
 

@@ -9,12 +9,12 @@ import polars as pl
 from commlens.analysis.arrays import Floats, Groups, Integers, stable_order
 
 _DROPPED_BITS = 44  # of a float's 52: what is left, centred, is within 1/512 of it
-_LEAST_PILED = 200_000
+_LEAST_PENDING = 200_000  # rows, below which adding up costs more in calls than it saves in memory
 
 
 @dataclass(frozen=True)
 class Sums:
-    """A row per key. A value whose name begins with `max_` is a maximum."""
+    """A table of totals with a row per key. A value whose name begins with `max_` is a maximum."""
 
     keys: dict[str, Integers]
     values: dict[str, Floats]
@@ -36,7 +36,7 @@ class SumAccumulator:
     def add(self, sums: Sums) -> None:
         self._parts.append(sums)
         self._rows += len(sums)
-        if len(self._parts) > 1 and self._rows > max(_LEAST_PILED, 2 * len(self._parts[0])):
+        if len(self._parts) > 1 and self._rows > max(_LEAST_PENDING, 2 * len(self._parts[0])):
             self.total()
 
     def total(self) -> Sums:

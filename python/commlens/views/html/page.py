@@ -22,7 +22,8 @@ from commlens.views.terminal import summary_lines
 from commlens.views.text import printable
 from commlens.wording import hosts_text, plural, ranks_text, share_text, time_text
 
-_MOST_WARNINGS, _MOST_TEXT, _MOST_BOXES = 50, 1000, 12
+_MOST_WARNINGS, _MOST_TEXT, _MOST_BOXES = 50, 1000, 12  # nobody reads more, and the JSON has all
+# The page stays under the 10 MB that mail and chat accept.
 _MOST_BYTES, _MARKUP_BYTES = 9_500_000, 1_500_000
 
 

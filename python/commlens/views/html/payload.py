@@ -15,7 +15,7 @@ from commlens.analysis.stats.report import Report
 from commlens.views.text import printable
 from commlens.wording import group_text, runs_text
 
-_MOST_TEXT, _MOST_POINTS = 200, 2000
+_MOST_TEXT, _MOST_POINTS = 200, 2000  # a chart can show no longer labels, and no more points
 _MOST_EVENTS = 1_500_000  # however well they compress, since packing them takes time
 
 

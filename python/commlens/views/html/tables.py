@@ -10,7 +10,7 @@ from commlens.views.terminal import busbw_text, exposed_text
 from commlens.views.text import timed_text
 from commlens.wording import ranks_text, share_text, size_text
 
-_MOST_ROWS = 1000
+_MOST_ROWS = 1000  # a browser lays out longer tables slowly
 
 MEANINGS = {
     "op": "the kind of collective or message",
@@ -46,11 +46,15 @@ MEANINGS = {
 
 
 class Cell(NamedTuple):
+    """One cell of a table on the page."""
+
     text: str
     figure: float | None = None  # to sort by
 
 
 class Table(NamedTuple):
+    """One table on the page, with the terms that explain its columns."""
+
     title: str
     head: dict[str, str]  # with each column's meaning
     rows: list[list[Cell]]
