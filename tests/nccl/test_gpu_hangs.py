@@ -11,8 +11,8 @@ from commlens.views.diagnosis import check_text
 from support import gpu_hangs
 from support.gpu_hangs import MS, SIZE, Fault, started_on_gpus, train
 from support.hung_jobs import FOR_EVER_S, STUCK_S, assert_steps_are_the_reports
-from support.ranks import wait_until
 
+LIMIT_S = 60
 KINDS = {"host": "missing", "gpu": "stalled"}
 
 
@@ -29,17 +29,16 @@ def truth(fault):
 
 
 def settled(directory, condition):
-    """The diagnosis, once `condition` holds of it and no rank launches any more."""
-
-    def look():
-        before = commlens.load(directory).check(STUCK_S)
-        if not condition(before):
-            return None
+    """The diagnosis once `condition` holds of it and no rank launches any more, or the last one."""
+    deadline_s = time.monotonic() + LIMIT_S
+    before = commlens.load(directory).check(STUCK_S)
+    while True:
         time.sleep(STUCK_S)
         after = commlens.load(directory).check(STUCK_S)
-        return before.events == after.events and after
-
-    return wait_until(look)
+        is_still = before.events == after.events
+        if (condition(before) and condition(after) and is_still) or time.monotonic() > deadline_s:
+            return after
+        before = after
 
 
 def hang_at(directory, fault):
@@ -118,14 +117,18 @@ def test_hosts_that_run_ahead_into_another_group_make_no_deadlock(emulated, tmp_
     assert (finding.op, finding.group, finding.suspected) == ("all_reduce", "default", True)
 
 
-def test_a_host_that_synchronizes_before_its_next_op_shows_its_gpu_stuck(emulated, tmp_path):
+@pytest.mark.parametrize("call", ["synchronize", "item"])
+def test_a_host_that_waits_for_its_gpu_before_its_next_op_shows_it_stuck(emulated, tmp_path, call):
     def program(rank):
-        torch.cuda._sleep(MS * 1000 * FOR_EVER_S * (rank == 1))
-        torch.cuda.synchronize()
-        dist.all_reduce(torch.ones(1, device="cuda"))
+        values = torch.ones(1, device="cuda")
+        for step in range(5):
+            torch.cuda._sleep(MS * (1000 * FOR_EVER_S if (rank, step) == (1, 4) else 60))
+            values.item() if call == "item" else torch.cuda.synchronize()
+            dist.all_reduce(values)
+            commlens.step()
 
     with started_on_gpus(tmp_path, program):
-        [finding] = hang_at(tmp_path, Fault("gpu", 1, None)).findings
+        [finding] = hang_at(tmp_path, Fault("gpu", 1, 4)).findings
     assert finding.message.startswith("Rank 1 waits for a GPU that is stuck in earlier work")
 
 

@@ -14,6 +14,7 @@ from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack, stack_of
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
+from commlens.tables.ranges import GPU_SYNC, busy_within
 from commlens.wording import ranks_text
 
 _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there
@@ -79,8 +80,29 @@ def frames_now(job: Job, rank: int) -> tuple[str, ...]:
 
 
 def is_synchronizing(job: Job, rank: int) -> bool:
-    """Whether a host is seen to wait for its GPU. A call such as `item()` has no frame to show."""
-    return any(map(_SYNCHRONIZE.search, frames_now(job, rank)[:1]))
+    """Whether a host is waiting for its GPU.
+
+    A call such as `item()` has no frame of its own, and its wait is only recorded when it ends. So
+    that is told from the earlier times that the main thread had the stack that it has now.
+    """
+    row, samples = job.last_rows.get(rank), job.samples(rank)
+    if row is None or samples is None:
+        return False
+    if any(map(_SYNCHRONIZE.search, frames_now(job, rank)[:1])):
+        return True
+    # The kernel's id of the main thread is the pid. Another thread's waits say nothing of it.
+    waits = job.ranges(row).filter(name=GPU_SYNC, thread=job.processes[rank].pid or 0)
+    waits = waits.sort("start_ns").select("start_ns", "end_ns")
+    for thread in samples.threads if len(waits) else ():
+        if thread.name == MAIN_THREAD:
+            edges_ns = np.append(thread.start_ns, samples.until_ns).clip(max=row.launch_ns)
+            same = np.flatnonzero(thread.stack == thread.stack[-1])
+            from_ns, to_ns = edges_ns[same], edges_ns[same + 1]
+            # A run of samples goes on until the next one, and so outlasts the call by a period.
+            in_call_ns = (to_ns - from_ns - samples.period_s * 1e9).clip(0).sum()
+            if 2 * busy_within(waits.to_numpy(), from_ns, to_ns).sum() > in_call_ns:
+                return True
+    return False
 
 
 def _locate(
