@@ -91,8 +91,13 @@ class Graph:
         """The waits that lead to these nodes, directly or not, with the nearest first."""
         if not self.op_of:
             return []
-        starts = [node for node in nodes if node in self._digraph]
-        layers = list(_networkx().bfs_layers(self._digraph.reverse(copy=False), starts))[1:]
+        starts: set[Node] = set()
+        for node in nodes:
+            if node in self._digraph:
+                starts.add(node)
+            elif isinstance(node, Actor):
+                starts.update(self.blocks.get(node, ()))
+        layers = list(_networkx().bfs_layers(self._digraph.reverse(copy=False), list(starts)))[1:]
         actors = (sorted(node for node in layer if isinstance(node, Actor)) for layer in layers)
         return [self._waits[actor] for layer in actors for actor in layer]
 
@@ -125,9 +130,13 @@ class Graph:
 
     @cached_property
     def _digraph(self) -> Any:
+        """It leaves out the actors that wait for nobody, which can be most of a large job's."""
         graph = _networkx().DiGraph()
         graph.add_edges_from(self.op_of.items())
-        graph.add_edges_from((op, actor) for op in self.pending_ops for actor in op.blocked_on)
+        for pending in self.pending_ops:
+            graph.add_edges_from(
+                (pending, actor) for actor in pending.blocked_on if actor in self.op_of
+            )
         return graph
 
     def _read_ops(self, rows: list[Row]) -> None:
