@@ -91,7 +91,7 @@ def test_a_job_gets_slower_and_deadlocks_while_prometheus_scrapes(hook_built, tm
         [slower] = wait_until(
             lambda: [each for each in told("slower_step") if each["after_s"] > 0.09]
         )
-        assert "Rank 1 " in slower["message"] and "augment" in slower["message"]
+        assert "Straggler: rank 1 " in slower["message"] and "augment" in slower["message"]
         [host] = wait_until(lambda: query("commlens_host_slowdown_cost_seconds > 0.04"))
         assert host["metric"]["host"] == os.uname().nodename
         wait_until(lambda: query('ALERTS{alertname="StepSlower"}'))

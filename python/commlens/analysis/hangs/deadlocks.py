@@ -47,7 +47,7 @@ def blame_deadlock(job: Job, graph: Graph, component: list[Node]) -> list[int]:
 
 
 def _changed_side(job: Job, pending_ops: list[PendingOp]) -> list[int]:
-    """Those that have left their routine. But most also come to a new call at the end of a loop."""
+    """Those that have left their routine. But most also reach a new call at the end of a loop."""
     sides = pending_ops[:_MAX_HISTORIES]
     changed, is_new = [], False
     for side in sides:

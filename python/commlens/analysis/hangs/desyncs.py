@@ -35,7 +35,7 @@ class Desync:
 
 
 def find_desync(job: Job, ours: list[int], theirs: list[Row], symptom: str | None) -> Desync | None:
-    """`ours` differ from `theirs` in the field `symptom`, or never came to their op."""
+    """`ours` differ from `theirs` in the field `symptom`, or never reached their op."""
     sequence_key, seq = theirs[0].sequence_key, theirs[0].seq or 0
     # Rank 0 is the likeliest to have lines of its own.
     pair = sequences_of(job, sequence_key, (max(ours), max(row.rank for row in theirs)), seq)
@@ -88,7 +88,7 @@ class _Comparison:
             return None
         short, count = self._choose_loop(at, shifts, is_new)
         long, left_out = 1 - short, abs(shifts[0].left_out) if shifts else None
-        is_new[short] &= not is_new[long]  # the long side came to that call too, only later
+        is_new[short] &= not is_new[long]  # the long side reached that call too, only later
         changed = self._changed(at, short, count, is_new, sides, rejoined=bool(shifts))
         if by_size and changed is None:
             return None
