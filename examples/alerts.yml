@@ -42,7 +42,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A step takes {{ $value | printf "%.2f" }} times what it did.
+          summary: Step time is {{ $value | printf "%.2f" }} times what it did.
 
       - alert: SlowHost
         expr: >

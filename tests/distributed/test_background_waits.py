@@ -42,3 +42,27 @@ def test_its_waits_hide_no_straggler_and_are_not_exposed(run_job, tmp_path):
     assert report.slowdowns[0].cost_s == pytest.approx(DELAY_S, rel=0.2)
     # Two ranks of three wait for the straggler. The savers' waits would add most of a step each.
     assert report.steps.exposed_s == pytest.approx(DELAY_S * 2 / SIZE, abs=WORK_S / 3)
+
+
+@pytest.mark.parametrize("meets", [True, False], ids=["in a file", "not at all"])
+def test_ranks_that_meet_in_a_way_of_their_own_get_no_all_clear(report_of, tmp_path, meets):
+    def prepare():
+        time.sleep(0.08)
+
+    def job(rank):
+        for step in range(12):
+            ready = tmp_path / f"ready-{step}"
+            if rank == 1 or not meets:
+                prepare()
+                ready.touch()
+            while not ready.exists():
+                time.sleep(0.001)
+            dist.all_reduce(torch.ones(1))
+            commlens.step()
+
+    report = report_of(job)
+    assert report.stragglers == ()
+    if meets:
+        assert "in prepare (" in report.doubt and "not recorded" in report.doubt
+    else:
+        assert report.doubt is None

@@ -66,7 +66,8 @@ def find_excess(values_s: Floats, least_s: float) -> tuple[Floats, Flags]:
     # Of two or three peers, the median is one of them, and would have no noise.
     centre_s = values_s.mean(axis=1) if peers < 4 else np.median(values_s, axis=1)
     own_s = values_s - centre_s[:, None]
-    noise, medians_s = Noise(own_s), np.median(own_s, axis=0)
+    # Each peer is part of the centre, so it lies nearer to that than to the others.
+    noise, medians_s = Noise(own_s * np.sqrt(peers / (peers - 1))), np.median(own_s, axis=0)
     quick_s = np.quantile(medians_s, 0.25, method="lower")  # which holds when most peers are slow
     always = lasting(own_s) - quick_s >= max(least_s, noise.chance_level(steps, peers))
     if always.any():

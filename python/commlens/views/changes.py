@@ -63,8 +63,8 @@ def _step_lines(diff: Diff) -> Iterator[str]:
         moved_s = abs((between_s.after or 0) - (between_s.before or 0))
         if moved_s >= _NOTABLE_SHARE * (diff.time_s.before or 0):
             yield (
-                f"The time between steps is {_pair(between_s, time_text)} a step. The median step "
-                f"takes {_change_text(diff.median_s)}."
+                f"The time between steps is {_pair(between_s, time_text)} per step. "
+                f"The median step takes {_change_text(diff.median_s)}."
             )
 
 
@@ -77,7 +77,7 @@ def _overlap_lines(diff: Diff) -> Iterator[str]:
         yield f"Overlap {change} of the GPU's communication."
     overlaps = diff.overlapped_s and (diff.overlapped_s.before or diff.overlapped_s.after)
     if overlaps and exposed_s and exposed_s.percent is not None:
-        yield f"Communication that no work hides takes {_change_text(exposed_s)} a step."
+        yield f"Exposed communication is {_change_text(exposed_s)} per step."
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

@@ -150,7 +150,7 @@ def _ops_text(report: Report) -> str:
         lines.append(omitted_text(len(rest), "row", holding=count))
     if overlaps:
         lines.append(
-            "exposed is the share of an op's time that neither work nor an earlier op hid."
+            "exposed is the share of an op's time that neither compute nor an earlier op hid."
         )
     if any(row.upper_bound for row in shown):
         lines.append(UPPER_BOUND_NOTE)

@@ -1,1 +1,1 @@
-"""What a rank was doing in a stretch of time."""
+"""Says what a rank was doing in a span of time, from its stack samples, ranges and phases."""

@@ -111,7 +111,7 @@ def graph_of(
     queued = np.where(behind != here, end[behind], -np.inf)
     whole = operations.sizes[operations.ids] == matches.operations.sizes[match]
     own_s = seen_end - np.maximum(np.where(batched > arrival, batched, begin), queued)
-    own_s = np.where(whole & (needs == last), own_s, np.inf)
+    own_s = np.where(tied & whole & (needs == last), own_s, np.inf)
     told = np.isfinite(own_s[last]) & matches.matched[event]
     follows = row_of(timeline.actors.follows[event])
     follows = np.where(tied & tied[follows] & (follows < here), follows, here)

@@ -44,7 +44,9 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
         kept = np.flatnonzero(~in_background)
         resumes[kept] = np.diff(np.cumsum(resumes)[kept], prepend=0) > 0
     first = cells.min(np.where(launches, events.number[event], 2**62))
-    unfinished = (events.status != layout.OK) & ~events.is_message
+    # On the host, a message that nobody waits for stays pending.
+    may_stay_pending = events.is_message & events.calls.on_host[events.call]
+    unfinished = (events.status != layout.OK) & ~may_stay_pending
     columns = {
         "step": actions.step[firsts],
         "process_index": actions.process_index[firsts],

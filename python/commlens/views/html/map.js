@@ -78,7 +78,7 @@ function drawMap(run, choice) {
   plot.replaceChildren(canvas, overlay);
 
   $("#map .legend").replaceChildren(...[
-    most > 0 && swatch("var(--calm)", "no more work than peer ranks"),
+    most > 0 && swatch("var(--calm)", "no more compute than peer ranks"),
     most > 0 && swatch("var(--wait)", `${timeText(most)} more in that step`),
     cells.flat().includes(null) && swatch("var(--unjudged)", "not judged: warm-up, unfinished, or not comparable"),
     run.ranks.length < run.worldSize && swatch(HATCHED, "no record"),
@@ -89,7 +89,7 @@ function drawMap(run, choice) {
   const describe = ({ value, rank, at }) => {
     const steps = map.firsts[at] === map.lasts[at] ? `step ${map.firsts[at]}, which took` : `steps ${map.firsts[at]}-${map.lasts[at]}, of which the longest took`;
     const host = run.byRank.get(rank)?.host;
-    const what = value === undefined ? "no record" : value === null ? "not judged" : value ? `${timeText(value)} more work than peer ranks` : "no more work than peer ranks";
+    const what = value === undefined ? "no record" : value === null ? "not judged" : value ? `${timeText(value)} more compute than peer ranks` : "no more compute than peer ranks";
     const length = map.step[at] === null ? "an unknown time" : timeText(map.step[at]);
     return `${rank === undefined ? "Some ranks" : `Rank ${rank}`}${host ? ` on ${host}` : ""} in ${steps} ${length}: ${what}.`;
   };

@@ -10,7 +10,7 @@ function timeBars(run, rank) {
   const rows = shown.flatMap(([name, work]) => {
     const blocked = Math.max(run.meanStep - work, 0);
     const bar = html("div", { class: "bar" }, part(work, "unsplit"), part(blocked, "wait"));
-    return [html("span", {}, name), html("div", {}, bar, `${timeText(work)} working, ${timeText(blocked)} blocked`)];
+    return [html("span", {}, name), html("div", {}, bar, `${timeText(work)} computing, ${timeText(blocked)} blocked`)];
   });
   return [
     html("h3", {}, "Where a mean step's time goes"),

@@ -143,10 +143,10 @@ function drawPanel(rows, path, span, axisTitle, choice, zoomTo) {
 function pathText(path) {
   const total = (stretches) => stretches.reduce((sum, [, from, to]) => sum + to - from, 0);
   const work = [...groupBy(path.filter((each) => !each[3]), ([rank]) => rank)].map(([rank, own]) => [rank, total(own)]);
-  const told = work.sort((a, b) => b[1] - a[1]).slice(0, 3).map(([rank, us]) => `${micro(us)} of rank ${rank}'s work`);
+  const told = work.sort((a, b) => b[1] - a[1]).slice(0, 3).map(([rank, us]) => `${micro(us)} of rank ${rank}'s compute`);
   const rest = work.slice(3).reduce((sum, [, us]) => sum + us, 0);
-  const parts = [...told, rest > 0 && `${micro(rest)} of other ranks' work`, `${micro(total(path.filter((each) => each[3])))} of transfers`];
-  return `The critical path is the chain that decided this step's length: ${parts.filter(Boolean).join(", ")}. Gaps between ops are work.`;
+  const parts = [...told, rest > 0 && `${micro(rest)} of other ranks' compute`, `${micro(total(path.filter((each) => each[3])))} of transfers`];
+  return `The critical path is the chain that decided this step's length: ${parts.filter(Boolean).join(", ")}. Gaps between ops are compute.`;
 }
 
 const command = (text) => html("code", {}, `commlens ${text.replace("PATH", () => packed.paths)}`);

@@ -128,7 +128,7 @@ def _slow_steps(comparable: pl.DataFrame) -> pl.DataFrame:
     count = float(np.median(comparable["ops"].to_numpy()))
     totals_s = np.full((step.max() + 1, group.max() + 1), np.nan)
     totals_s[step, group] = count * comparable["transfer_s"].to_numpy()
-    if len(totals_s) < 2:
+    if min(totals_s.shape) < 2:
         return comparable.clear()
     quick_s = np.nanquantile(totals_s, 0.25, axis=1, method="lower", keepdims=True)
     least_s = max((_SLOWER - 1) * float(np.median(quick_s)), count * MIN_GAIN_S)
