@@ -107,7 +107,9 @@ def print_errors(scores: list[Score]) -> None:
             errors[fault.kind].append(error)
     for kind, own in sorted(errors.items()):
         median, high = np.quantile(own, [0.5, 0.95])
-        print(f"{kind}: the predicted step is off by {median:.1%}, and at p95 by {high:.1%}")
+        off = f"off by {median:.1%}, and at p95 by {high:.1%}"
+        caveat = ", from a step in which all transfers are instant" * (kind == "communication")
+        print(f"{kind}: the predicted step is {off}{caveat}")
 
 
 def summarise(scores: list[Score]) -> None:
