@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +80,8 @@ class Fault(NamedTuple):
 
 
 def load_batch(until):
+    """Even a batch that is there takes a moment, so the stuck line has been sampled before."""
+    time.sleep(0.004)
     wait_until(until.exists, FOR_EVER_S)
 
 
@@ -89,8 +92,7 @@ def train(layout, faults, release, *, host_ahead=False):
         parameters, compute = layout(rank)
         optimizer, batch = torch.optim.SGD(parameters), torch.ones(2, WIDTH, device="cuda")
         for step in range(STEPS):
-            if Fault("host", rank, step) in faults:
-                load_batch(release)
+            load_batch(release if Fault("host", rank, step) in faults else release.parent)
             torch.cuda._sleep(MS * (1000 * FOR_EVER_S if Fault("gpu", rank, step) in faults else 1))
             compute(batch)
             optimizer.step()

@@ -8,7 +8,7 @@ import numpy as np
 from commlens.analysis.arrays import Floats
 from commlens.analysis.causes.explanation import Explanation, explain, find_data_loading
 from commlens.analysis.causes.probes import Activity
-from commlens.analysis.causes.unseen import doubt_from_stacks, unseen_ways, without_waiters
+from commlens.analysis.causes.unseen import doubt_from_stacks, without_waiters
 from commlens.analysis.chance import LEAST_STEPS
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.steps.run_steps import RunSteps
@@ -63,7 +63,7 @@ def judge(
     # Without steps, the run counts as one.
     whole_s = float(steps.lengths_s[steps.steady].mean() if steps.found else table.step_s.sum())
     predicts = steps.found and model.has_all_ranks
-    activity, (ways, unseen_ranks) = Activity(tables, phases), unseen_ways(tables)
+    activity, unseen_ranks = Activity(tables, phases), tables.unseen_ranks
     found = []
     for index in gains.significant:
         scenario = without_waiters(scenarios[index], model, activity, unseen_ranks)
@@ -77,7 +77,7 @@ def judge(
     named_s = sum((_named_excess_s(each, model) for each, _ in found), np.zeros(table.work_s.shape))
 
     doubt = _doubt(tables, steps, model)
-    if ways:
+    if ways := tables.unseen_ways(tables.processes):
         uses = "uses" if len(unseen_ranks) == 1 else "use"
         unseen = f"{ranks_text(unseen_ranks)} also {uses} {', '.join(ways)}"
         unseen += ", in which a wait is not recorded and looks like compute"

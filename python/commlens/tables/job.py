@@ -33,6 +33,7 @@ from commlens.tables.schemas import (
 )
 from commlens.tables.store import NO_BOUND, FrameStore, SparseIndex, Store, frame_of_launches
 from commlens.tables.traits import with_traits
+from commlens.unseen import GRAPHS
 
 # An earlier time counts from a boot or a profile's start, and is no Unix time.
 _YEAR_2001_NS = 10**18
@@ -99,6 +100,19 @@ class Tables:
         world. `forward` counts the passes that DDP or FSDP had begun by then.
         """
         return self.store.frame()
+
+    def unseen_ways(self, processes: Iterable[Process]) -> tuple[str, ...]:
+        """The ways in which these processes communicate past the recorder."""
+        ways = dict.fromkeys(way for process in processes for way in process.unseen)
+        if GRAPHS in ways and self.calls["is_replayed"].any():  # NCCL's plugin saw the replays
+            del ways[GRAPHS]
+        return tuple(ways)
+
+    @cached_property
+    def unseen_ranks(self) -> list[int]:
+        """The ranks that have such a way."""
+        ways = set(self.unseen_ways(self.processes))
+        return [process.rank for process in self.processes if ways.intersection(process.unseen)]
 
     def ranges(self, process_indices: slice = slice(None)) -> pl.DataFrame:
         """The named ranges of some of the processes."""

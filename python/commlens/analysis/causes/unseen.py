@@ -17,20 +17,10 @@ from commlens.analysis.whatif.contrasts import SAMPLED_RANKS, SlowVsBaseline
 from commlens.analysis.whatif.model import StepModel
 from commlens.analysis.whatif.scenario import Scenario
 from commlens.record.stacks import Stack
-from commlens.tables.job import Tables
-from commlens.unseen import GRAPHS
 from commlens.wording import ranks_text, time_text
 
 # A wait can pass for either of these causes, but not for a loader or a collection.
 _MAY_BE_A_WAIT = (None, "code", "device")
-
-
-def unseen_ways(tables: Tables) -> tuple[list[str], list[int]]:
-    """The ways of communicating past torch's ops that the job has, and the ranks that have one."""
-    seen = {GRAPHS} if tables.calls["is_replayed"].any() else set()  # by NCCL's plugin
-    ways = {each.rank: [way for way in each.unseen if way not in seen] for each in tables.processes}
-    names = dict.fromkeys(way for own in ways.values() for way in own)
-    return list(names), [rank for rank, own in ways.items() if own]
 
 
 def without_waiters(

@@ -19,7 +19,7 @@ from commlens.analysis.hangs.order_mismatches import find_order_mismatches
 from commlens.analysis.hangs.set_up import with_set_up
 from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
-from commlens.analysis.hangs.unseen import unseen_ways, without_unseen_waiters
+from commlens.analysis.hangs.unseen import without_unseen_waiters
 from commlens.analysis.hangs.waits import Actor, find_waits
 from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
@@ -82,7 +82,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         processes=tables.rank_processes(),
         idle_s=idle_s,
         stacks=find_stacks(job, sorted(job.processes)) if show_all else None,
-        unseen=unseen_ways(job, job.processes),
+        unseen=job.tables.unseen_ways(job.processes.values()),
     )
     return with_log(check, tables.log, tables.warnings) if tables.log else check
 

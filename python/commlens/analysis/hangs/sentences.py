@@ -9,7 +9,6 @@ from commlens.analysis.hangs.findings import Link, Place
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.unmatched import Unmatched
-from commlens.analysis.hangs.unseen import unseen_ways
 from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
@@ -69,7 +68,8 @@ def describe(job: Job, cause: Cause) -> str:
 
 def _unseen(job: Job, cause: Cause) -> str:
     assert cause.row is not None
-    ranks, ways = cause.may_wait_unseen, " or ".join(unseen_ways(job, cause.may_wait_unseen))
+    ranks = cause.may_wait_unseen
+    ways = " or ".join(job.tables.unseen_ways(job.processes[rank] for rank in ranks))
     op = (
         "it either"
         if cause.ranks

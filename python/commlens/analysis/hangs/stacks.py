@@ -95,13 +95,11 @@ def is_synchronizing(job: Job, rank: int) -> bool:
     waits = waits.sort("start_ns").select("start_ns", "end_ns")
     for thread in samples.threads if len(waits) else ():
         if thread.name == MAIN_THREAD:
-            edges_ns = np.append(thread.start_ns, samples.until_ns).clip(max=row.launch_ns)
-            same = np.flatnonzero(thread.stack == thread.stack[-1])
-            from_ns, to_ns = edges_ns[same], edges_ns[same + 1]
-            # A run of samples goes on until the next one, and so outlasts the call by a period.
-            in_call_ns = (to_ns - from_ns - samples.period_s * 1e9).clip(0).sum()
-            if 2 * busy_within(waits.to_numpy(), from_ns, to_ns).sum() > in_call_ns:
-                return True
+            # A run's stack was only seen at its start. By its end the thread may be far on.
+            seen_ns = thread.start_ns[:-1][thread.stack[:-1] == thread.stack[-1]]
+            return bool(
+                2 * busy_within(waits.to_numpy(), seen_ns, seen_ns + 1).sum() > len(seen_ns)
+            )
     return False
 
 

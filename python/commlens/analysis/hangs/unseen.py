@@ -5,23 +5,13 @@ a rank that uses such a way is only named if something shows that it is not wait
 """
 
 import dataclasses
-from collections.abc import Iterable
 
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.stacks import frames_now
 from commlens.tables.process import ProcessState
-from commlens.unseen import GRAPHS
 
 _DATA_LOADER = "torch/utils/data/"
-
-
-def unseen_ways(job: Job, ranks: Iterable[int]) -> tuple[str, ...]:
-    """The ways in which these ranks communicate past the recorder."""
-    ways = dict.fromkeys(way for rank in ranks for way in job.processes[rank].unseen)
-    if GRAPHS in ways and job.tables.calls["is_replayed"].any():  # NCCL's plugin saw the replays
-        del ways[GRAPHS]
-    return tuple(ways)
 
 
 def without_unseen_waiters(job: Job, cause: Cause) -> Cause:
@@ -38,7 +28,7 @@ def without_unseen_waiters(job: Job, cause: Cause) -> Cause:
 
 
 def _may_be_waiting(job: Job, cause: Cause, rank: int) -> bool:
-    if rank not in job.processes or not unseen_ways(job, [rank]):
+    if rank not in job.processes or not job.tables.unseen_ways([job.processes[rank]]):
         return False
     has_left = job.state(rank) is ProcessState.EXITED and not job.has_crashed(rank)
     if has_left or job.processes[rank].was_stopped:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
-from commlens.analysis.causes.unseen import unseen_ways
 from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.findings import Finding, Link
 from commlens.analysis.hangs.sentences import progress_text
@@ -92,11 +91,10 @@ def _about_events(tables: Tables, uses: pl.DataFrame) -> Iterator[str]:
 
 
 def _about_unseen(tables: Tables) -> Iterator[str]:
-    ways, ranks = unseen_ways(tables)
-    if ways:
+    if ways := tables.unseen_ways(tables.processes):
         yield (
             f"Communication that bypasses torch's ops is not recorded, and counts as compute. In "
-            f"use on {ranks_text(ranks)}: {', '.join(ways)}"
+            f"use on {ranks_text(tables.unseen_ranks)}: {', '.join(ways)}"
         )
 
 
