@@ -14,7 +14,7 @@ from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack, stack_of
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
-from commlens.tables.ranges import GPU_SYNC, busy_within
+from commlens.tables.ranges import GPU_SYNC
 from commlens.wording import ranks_text
 
 _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there
@@ -92,14 +92,14 @@ def is_synchronizing(job: Job, rank: int) -> bool:
         return True
     # The kernel's id of the main thread is the pid. Another thread's waits say nothing of it.
     waits = job.ranges(row).filter(name=GPU_SYNC, thread=job.processes[rank].pid or 0)
-    waits = waits.sort("start_ns").select("start_ns", "end_ns")
+    waits_ns = waits.select("start_ns", "end_ns").to_numpy()
     for thread in samples.threads if len(waits) else ():
         if thread.name == MAIN_THREAD:
-            # A run's stack was only seen at its start. By its end the thread may be far on.
-            seen_ns = thread.start_ns[:-1][thread.stack[:-1] == thread.stack[-1]]
-            return bool(
-                2 * busy_within(waits.to_numpy(), seen_ns, seen_ns + 1).sum() > len(seen_ns)
-            )
+            # A run's edges are only known to a period, so a wait counts for the run at its middle.
+            same = np.flatnonzero(thread.stack[:-1] == thread.stack[-1])
+            runs = thread.start_ns.searchsorted(waits_ns.sum(axis=1) // 2, "right") - 1
+            waited_ns = np.diff(waits_ns)[np.isin(runs, same)].sum()
+            return bool(2 * waited_ns > np.diff(thread.start_ns)[same].sum())
     return False
 
 
