@@ -96,10 +96,12 @@ def is_synchronizing(job: Job, rank: int) -> bool:
     for thread in samples.threads if len(waits) else ():
         if thread.name == MAIN_THREAD:
             # A run's edges are only known to a period, so a wait counts for the run at its middle.
-            same = np.flatnonzero(thread.stack[:-1] == thread.stack[-1])
+            same = np.flatnonzero(thread.stack == thread.stack[-1])
             runs = thread.start_ns.searchsorted(waits_ns.sum(axis=1) // 2, "right") - 1
             waited_ns = np.diff(waits_ns)[np.isin(runs, same)].sum()
-            return bool(2 * waited_ns > np.diff(thread.start_ns)[same].sum())
+            # Its present run may reach back through earlier steps, if it does little else.
+            edges_ns = np.append(thread.start_ns, samples.until_ns).clip(max=row.launch_ns)
+            return bool(2 * waited_ns > np.diff(edges_ns)[same].sum())
     return False
 
 
