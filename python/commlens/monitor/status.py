@@ -10,11 +10,13 @@ from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import event_table, in_one_window
 from commlens.analysis.hangs.findings import Check
 from commlens.analysis.steps.run_steps import RunSteps
-from commlens.analysis.timeline.waits import MAY_BLOCK
+from commlens.analysis.timeline.open_waits import Evidence, find_open_waits
+from commlens.analysis.timeline.ops import Ops
 from commlens.analysis.whatif.findings import Verdict
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
+_BLOCKED = ("blocked_start_ns", "blocked_end_ns")
 RECENT_STEPS = 20  # enough for a verdict, and few enough to follow a change
 LEAST_JUDGED = 3  # steps, for anything to be announced of them
 
@@ -99,7 +101,7 @@ def status_of(
     recent = recent.fill_nan(None)
     figures = {process: rest for process, *rest in recent.drop("blocked").rows()}
 
-    places, ranks = _places(tables), []
+    places, ranks = _places(tables, timeline.ops), []
     for process in tables.processes:
         step, busbw, share = figures.get(process.rank, (None, None, None))
         op, group, where, inside, since_ns = places.get(
@@ -150,27 +152,22 @@ def _step_parts(events: pl.DataFrame, steps: RunSteps) -> StepParts | None:
     )
 
 
-def _places(tables: Tables) -> dict[int, list[Any]]:
-    """By process: the op, its group and line, whether the rank is in it, and since when.
-
-    A running rank's events are read a moment after it was last seen, and may have ended by then.
-    """
-    names = ["process", "op", "group", "where", "status", "async_op", "future_taken", "dispatching"]
-    events = tables.events([*names, "launch_ns", "end_ns", "blocked_start_ns"])
+def _places(tables: Tables, ops: Ops) -> dict[int, list[Any]]:
+    """By process: the op, its group and line, whether the rank waits in it, and since when."""
+    events = tables.events(["process", "op", "group", "where", "launch_ns", "end_ns", *_BLOCKED])
+    waits = find_open_waits(ops, tables.calls, np.zeros(len(ops), np.bool_), polled=False)
+    if len(waits):
+        waits = waits.filter(pl.col("evidence").is_in([Evidence.BLOCKED, Evidence.LIKELY]))
+    is_open = pl.int_range(pl.len()).is_in(waits["position"].to_list() if len(waits) else [])
+    # A running rank's events are read a moment after it was last seen, and may have ended by then.
     running = {
         each.rank: each.seen_ns for each in tables.processes if each.state is ProcessState.RUNNING
     }
     seen_ns = pl.col("process").replace_strict(running, default=None, return_dtype=pl.Int64)
+    was_open = seen_ns.is_between(*_BLOCKED, closed="left").fill_null(False)
+    events = events.with_columns(in_op=is_open | was_open)
+    current = pl.concat([events.filter("in_op"), events.unique("process", keep="last")])
     began_ns = pl.coalesce("blocked_start_ns", "launch_ns")
-    was_open = (began_ns <= seen_ns) & (seen_ns < pl.col("end_ns"))
-    in_op = (((pl.col("status") == "pending") | was_open) & MAY_BLOCK).fill_null(False)
-    events = events.with_columns(in_op=in_op)
-    current = pl.concat(
-        [
-            events.filter("in_op").unique("process", keep="first"),
-            events.unique("process", keep="last"),
-        ]
-    )
     since_ns = pl.when("in_op").then(began_ns).otherwise(pl.coalesce("end_ns", began_ns))
     current = current.unique("process", keep="first")
     rows = current.select("process", "op", "group", "where", "in_op", since_ns).rows()

@@ -14,7 +14,6 @@ from commlens.analysis.arrays import Flags, Integers
 from commlens.analysis.ops.calls import MAIN_THREAD, THREAD
 from commlens.analysis.ops.events import Events
 from commlens.analysis.timeline.ops import Ops
-from commlens.analysis.timeline.waits import SEEN_BLOCKING
 from commlens.record import layout
 from commlens.tables.ops import IS_MESSAGE
 from commlens.tables.store import frame_of_launches
@@ -93,7 +92,8 @@ def _evidence() -> pl.Expr:
     """Null for an op that blocks nobody."""
     message, on_host = pl.col("message"), pl.col("on_host")
     is_untimed, is_waited = pl.col("timing") == "launch", pl.col("blocked_start_ns").is_not_null()
-    blocks = SEEN_BLOCKING.fill_null(~message)
+    # If the input doesn't say whether a call was asynchronous, only a collective blocks.
+    blocks = (~pl.col("async_op") | pl.col("dispatching") | is_waited).fill_null(~message)
     shows_waits = pl.col("async_op").is_not_null() & (on_host | (pl.col("timing") == "device"))
 
     def follows(condition: pl.Expr, *alike: str) -> pl.Expr:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
 from commlens.analysis.arrays import (
     Flags,
@@ -25,14 +24,6 @@ from commlens.record import layout
 
 # A profiler's row can end a scheduler's tick late. That is only assumed of an op 20 times as long.
 _LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05
-
-SEEN_BLOCKING = (
-    ~pl.col("async_op") | pl.col("dispatching") | pl.col("blocked_start_ns").is_not_null()
-)
-"""The caller of an unfinished op is held up in it. Null if a file doesn't say."""
-
-MAY_BLOCK = SEEN_BLOCKING | pl.col("future_taken")
-"""Or it may be, unseen, on its future. How long a finished op held it up is `find_waits`'s."""
 
 
 @dataclass(frozen=True)
