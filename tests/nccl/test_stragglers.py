@@ -124,6 +124,19 @@ def test_a_host_that_reads_a_value_before_its_op_waits_for_the_gpu(tmp_path):
     assert_slow_gpu(report_of(program, tmp_path))
 
 
+def test_the_step_is_the_gpus_where_only_some_hosts_run_ahead(tmp_path):
+    def program(rank):
+        for _ in range(STEPS):
+            kernel(1 / 2)
+            emulator.all_reduce()
+            if rank == 0:  # as when it alone logs the loss
+                torch.cuda.synchronize()
+            emulator.optimizer_step()
+        torch.cuda.synchronize()
+
+    assert report_of(program, tmp_path).steps.median_s == pytest.approx(COMPUTE_S / 2, rel=0.15)
+
+
 def test_hosts_that_wait_for_a_hidden_loader_on_gloo_lose_the_job_nothing(tmp_path):
     job = dataclasses.replace(SLOW_GPU, layout="fsdp", fault="slow_loader", hidden=True, size=0.8)
 
