@@ -127,7 +127,7 @@ def find_steps(
         boundaries = _with_skipped(boundaries, process_index, contents.skipped_ends_ns())
     contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
     found = _run_steps(boundaries.source, boundaries, process_index, contents)
-    if boundaries.source in ("marked", "optimizer"):
+    if boundaries.source in ("marked", "optimizer") and not arrays.calls.on_host[events.call].all():
         found = _by_the_gpu(found, ops, process_index)
     return dataclasses.replace(found, sure=sure, closing_line=closing_line)
 
@@ -135,14 +135,13 @@ def find_steps(
 def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
     """A host that runs ahead marks a step before its GPU has come to the step's last op.
 
-    How far before changes from step to step, so then the lead's GPU gives the lengths.
+    How far before changes from step to step and from rank to rank, so the lead's GPU gives the
+    lengths.
     """
     own = steps.boundaries.rows_of(process_index)
     numbers, marked_ns = steps.boundaries.step[own], steps.boundaries.end_ns[own]
     reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
     ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
-    if np.array_equal(ends_ns, marked_ns):
-        return steps
     follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
     lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
     warmup = steps.warmup
