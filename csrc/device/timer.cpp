@@ -1,13 +1,13 @@
 #include "device/timer.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <string>
 #include <utility>
 
 #include "process/fault.h"
 #include "record/background.h"
 #include "record/clock.h"
+#include "record/hardware_queues.h"
 
 namespace commlens::device {
 namespace {
@@ -16,22 +16,14 @@ constexpr int64_t kPeriodNs = record::nanoseconds(Timer::kPeriod);
 /// A thread that is due sooner than this is not worth a system call in the job's.
 constexpr int64_t kMinSleepNs = 200'000;
 
-constexpr size_t kDefaultQueues = 8;
-
-/// Megatron asks for one.
-size_t hardwareQueues() {
-  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");  // NOLINT(concurrency-mt-unsafe)
-  return queues != nullptr ? std::strtoul(queues, nullptr, 10) : kDefaultQueues;
-}
-
 }  // namespace
 
 Timer::Timer(std::unique_ptr<Gpu> gpu, Level level, std::function<uint64_t()> step)
     : gpu_(std::move(gpu)),
       level_(level),
       step_(std::move(step)),
-      queues_(hardwareQueues()),
-      few_queues_(queues_ < kDefaultQueues),
+      queues_(record::hardwareQueues()),
+      few_queues_(queues_ < record::kDefaultQueues),
       thread_([this] { run(); }) {}
 
 Timer::~Timer() {

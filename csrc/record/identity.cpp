@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "record/clock.h"
+#include "record/hardware_queues.h"
 #include "record/packer.h"
 
 namespace commlens::record {
@@ -77,7 +78,8 @@ Identity identifyThisProcess(const World& world) {
              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
              world.rendezvous.substr(0, kMaxWorldTextBytes), world.restart, world.late_import,
              pidNamespace(), world.address.substr(0, kMaxWorldTextBytes),
-             world.job_id.substr(0, kMaxWorldTextBytes), run_ids);
+             world.job_id.substr(0, kMaxWorldTextBytes), run_ids,
+             static_cast<int32_t>(hardwareQueues()));
 
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   // So that a `commlens run` knows its own records without opening any.

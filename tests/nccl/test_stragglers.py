@@ -79,6 +79,13 @@ def test_the_healthy_twin_has_no_slowdown(tmp_path, shape):
     assert_healthy(commlens.load(tmp_path).report())
 
 
+def test_a_stream_that_stands_behind_a_slow_link_in_one_queue_is_not_a_slow_gpu(tmp_path):
+    changes = {"fault": "slow_link", "link_dimension": "replicate", "layout": "hsdp", "queues": 1}
+    record(job := dataclasses.replace(SLOW_GPU, **changes), tmp_path)
+    slowdowns = slowdowns_of(commlens.load(tmp_path).report())
+    assert [(each.kind, each.ranks) for each in slowdowns] == [("link", job.link)]
+
+
 def kernel(share):
     torch.cuda._sleep(int(share * COMPUTE_S * 1000 * MS))
 

@@ -346,3 +346,10 @@ def test_diff_says_what_changed_and_can_fail(writers, tmp_path):
     assert result["time_s"]["percent"] == pytest.approx(48, abs=3)
     assert "within the threshold" in commlens_cli("diff", *paths[::-1], "--threshold", 10).stdout
     assert "does not exist" in commlens_cli("diff", paths[0], tmp_path / "c", status=2).stderr
+
+
+def test_a_loader_that_is_slow_on_a_lone_stage_is_not_shared_out(report_of):
+    job = SHAPES["pipeline"]
+    report = report_of(job, slow=(Slow(2, 0.15),))
+    assert found(report) == [("stage", (2,))]
+    assert report.balanced_step_s == pytest.approx(simulate(job).step_s, rel=0.03)

@@ -33,6 +33,7 @@ class _Identity(msgspec.Struct, array_like=True):
     address: bytes = b""
     job_id: bytes = b""
     run_ids: bytes = b""
+    hardware_queues: Int64 = 0
 
 
 _IDENTITY = msgspec.msgpack.Decoder(_Identity)
@@ -62,6 +63,7 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     address: str  # of the rendezvous, as this process has it
     job_id: str  # the scheduler's and the launcher's
     run_ids: str  # of each `commlens run` that it was under, joined by dashes
+    hardware_queues: int  # of its GPU, or 0 if that was not recorded
     version: int
     cells: int
     events: int

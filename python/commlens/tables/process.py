@@ -49,6 +49,7 @@ class Process:
     set_up: SetUp = SetUp()
     lag_s: float = 0  # how much of its end may be missing, if no last copy of its record was made
     is_silent: bool = False  # it counts as killed only since its file has stopped changing
+    has_one_queue: bool = False  # all streams of its GPU share one hardware queue
     unseen: tuple[str, ...] = ()  # ways of communicating that it uses, and that aren't recorded
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
 

@@ -85,7 +85,7 @@ class Activity:
         spans = spans.sort("process_index", "start_ns")
         work_s = spans["work_s"].to_numpy()
         gap_s = max(work_s.sum() / _PROBES, _LEAST_GAP_S)
-        counts = np.ceil(work_s / gap_s).astype(np.int64)
+        counts = np.ceil(work_s / gap_s).astype(np.int64).clip(1)
         span = np.repeat(np.arange(len(spans)), counts)
         length_s = (work_s / counts)[span]
         turn = np.arange(len(span)) - (np.cumsum(counts) - counts)[span] + 0.5

@@ -56,6 +56,8 @@ class CallArrays:
     kind: Integers  # by KIND
     line: Integers  # by role key and site
     transfer_key: Integers  # by role key, backend and the label that the group was given
+    group_key: Integers  # the same, for all ops of such a group
+    caller_key: Integers  # by purpose and module, or -1 without a purpose
     position_key: Integers  # by what marks its place in a step, but for its peer and size
 
     @property
@@ -70,6 +72,7 @@ class RunArrays:
     calls: CallArrays
     ranks: Integers  # of the processes, in order
     clocks: Integers  # by process; the lowest rank's is 0
+    has_one_queue: Flags  # by process
 
 
 def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
@@ -111,11 +114,18 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         role_key=told_apart("op", "group_size"),
         line=told_apart("op", "group_size", "site"),
         transfer_key=told_apart("op", "group_size", "backend", GIVEN_LABEL),
+        group_key=told_apart("group_size", "backend", GIVEN_LABEL),
+        caller_key=pl.when(pl.col("purpose").is_null())
+        .then(-1)
+        .otherwise(told_apart("purpose", "module")),
         position_key=told_apart("op", "group_id", "site", "dtype"),
     ).with_columns(pl.selectors.boolean().fill_null(False))
     arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}
 
     ranks = [process.rank for process in tables.processes]
     return RunArrays(
-        CallArrays(**arrays), np.array(ranks, np.int64), np.array(tables.clocks, np.int64)
+        CallArrays(**arrays),
+        np.array(ranks, np.int64),
+        np.array(tables.clocks, np.int64),
+        np.array([process.has_one_queue for process in tables.processes]),
     )

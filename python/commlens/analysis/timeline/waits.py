@@ -85,11 +85,33 @@ def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:
     step = ops.step if ops.steps.found else np.full(len(ops), -1)
     rows, from_s[rows], to_s[rows] = _estimates(events, times, step)
     estimated[rows] = True
+    rows, stalled_from = _queue_stalls(ops, actors)
+    stalls = ~(from_s[rows] <= stalled_from)
+    rows = rows[stalls]
+    from_s[rows], estimated[rows] = stalled_from[stalls], True
+    to_s[rows] = np.fmax(to_s[rows], times.end[rows])
     # A host that got to an op before its GPU had run dry kept that waiting only from then on.
     rows = np.flatnonzero(actors.reached > times.ready)
     from_s[rows] = np.clip(actors.reached[rows], from_s[rows], to_s[rows])
     from_s[actors.in_background] = to_s[actors.in_background] = np.nan
     return from_s, to_s, estimated
+
+
+def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats]:
+    """The ops for which the compute stream waited in the hardware queue, and from when.
+
+    With one queue, an op on a side stream that must wait for an earlier one holds back all that
+    was launched after it. That wait is known to have begun at the op before, if one call of a
+    framework launched both with no compute between, as HSDP does its two reductions.
+    """
+    events, calls = ops.events, ops.events.calls
+    if not events.arrays.has_one_queue.any():
+        return np.zeros(0, np.int64), np.zeros(0)
+    rows = np.flatnonzero((actors.follows >= 0) & events.arrays.has_one_queue[events.process_index])
+    call, before = events.call[rows], events.call[rows - 1]
+    at_once = (calls.caller_key[call] >= 0) & (calls.caller_key[call] == calls.caller_key[before])
+    rows = rows[at_once & (calls.group[call] != calls.group[before])]
+    return actors.follows[rows], ops.times.ready[rows - 1]
 
 
 def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:

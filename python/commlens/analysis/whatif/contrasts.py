@@ -35,7 +35,9 @@ class SlowVsBaseline(NamedTuple):
         comparable = self.baseline & np.isin(position, position[slow])
         baseline = _of_some_ranks(comparable, segments.rank_index)
 
-        rows = np.flatnonzero((slow | baseline)[segments.of_action] & (graph.work_s > 0))
+        # A segment without any compute still counts as a baseline, through its launch.
+        counts = (graph.work_s > 0) | (graph.launches & (segments.work_s == 0)[segments.of_action])
+        rows = np.flatnonzero((slow | baseline)[segments.of_action] & counts)
         segment, launches = segments.of_action[rows], np.flatnonzero(graph.launches)
         following = launches[launches.searchsorted(rows).clip(max=len(launches) - 1)]
         is_own = (following >= rows) & (graph.process_index[following] == graph.process_index[rows])

@@ -168,6 +168,7 @@ def _process(record: Record, state: ProcessState) -> Process:
         rendezvous=header.rendezvous,
         set_up=record.set_up,
         lag_s=(header.keep_period_ns + header.beat_period_ns) / 1e9 * lags,
+        has_one_queue=header.hardware_queues == 1,
         unseen=ways_in(header.unseen),
         is_silent=lags and not local and state is ProcessState.KILLED,
     )

@@ -38,7 +38,8 @@ class ExposedCommunication(Scenario):
 
     def describe(self, words: Wording) -> str:
         size = f" of {size_text(words.size_bytes)}" if words.size_bytes else ""
-        return f"the step waits {time_text(self.exposed_s)} for the transfer{size} in {words.op}"
+        waits = f"the step waits {time_text(self.exposed_s)} for transfers"
+        return f"{waits}, most for that{size} in {words.op}"
 
     def advise(self, words: Wording) -> str:
         advice = "Move fewer bytes."
@@ -164,21 +165,24 @@ class _Search:
         hidden_s *= ~(graph.bucket & self._calls.waits_seen[graph.call])[launch]
         hidden_s *= ~self._calls.on_side_stream[graph.call[launch]]
 
-        transfer_key = self._calls.transfer_key[graph.call]
-        kinds = Groups.of(transfer_key[launch])
-        totals_s = kinds.sum(exposed_s) / self._rank_steps.count
-        for kind in np.flatnonzero(totals_s >= least_gain_s(self._model.step_s)):
-            own = kinds.ids == kind
+        kinds = Groups.of(self._calls.transfer_key[graph.call[launch]])
+        overlap = kinds.sum(hidden_s) / kinds.sum(exposed_s)
+        # Where compute could hide under a third of an op, only a faster transfer can help. That
+        # would speed up all such ops of its group, so they are one scenario.
+        overlaps, group_key = overlap[kinds.ids] >= 1 / 3, self._calls.group_key[graph.call]
+        fixes = Groups.of(overlaps, np.where(overlaps, kinds.ids, group_key[launch]))
+        totals_s = fixes.sum(exposed_s) / self._rank_steps.count
+        for fix in np.flatnonzero(totals_s >= least_gain_s(self._model.step_s)):
+            own, first = fixes.ids == fix, fixes.firsts[fix]
             ops = np.isin(np.arange(len(graph)), launch[own])
             saved_s = Groups(launch[own], len(graph)).sum(hidden_s[own])
-            # Where compute could hide under a third, only a faster transfer can help.
-            if (overlap := hidden_s[own].sum() / exposed_s[own].sum()) < 1 / 3:
-                alike = transfer_key == transfer_key[launch[own][0]]
-                overlap, saved_s = 0, graph.transfer_s * (alike & ~self._fixed)
+            if not overlaps[first]:
+                keys = self._calls.transfer_key[graph.call]
+                saved_s = graph.transfer_s * (np.isin(keys, keys[ops]) & ~self._fixed)
             yield ExposedCommunication(
                 **self._fix(ops, Change(transfer_s=-saved_s)),
-                exposed_s=totals_s[kind],
-                overlap=overlap,
+                exposed_s=totals_s[fix],
+                overlap=overlap[kinds.ids[first]] * overlaps[first],
                 are_buckets=bool(graph.bucket[launch[own]].all()),
             )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from commlens.analysis.arrays import Groups
+from commlens.analysis.arrays import Floats, Groups
 from commlens.analysis.chance import Noise
 from commlens.analysis.whatif.contrasts import SlowVsBaseline
 from commlens.analysis.whatif.model import StepModel
@@ -18,7 +18,10 @@ from commlens.wording import numbers_text
 
 @dataclass(frozen=True, kw_only=True)
 class HeavyStage(Scenario):
-    """The fix evens the roles' work out, and keeps its sum."""
+    """The fix evens the roles' work out, and keeps its sum.
+
+    Work that lies outside the schedule, as a loader's does, can't be shared out, and is taken away.
+    """
 
     kind = "stage"
     title = "Unbalanced stages"
@@ -67,6 +70,9 @@ def find(model: StepModel) -> Iterator[Scenario]:
     if not heavy.any() or heavy.all():
         return
     others_s = np.average(work_s[~heavy], weights=sizes[~heavy])
+    outside_s = _outside_schedule_s(model, work_s - others_s) * heavy[segments.role]
+    if is_outside := outside_s.any():
+        heavy = np.isin(np.arange(len(sizes)), segments.role[outside_s > 0])
     heavy_s = np.average(work_s[heavy], weights=sizes[heavy])
     named, by_step_s = heavy[peers.role], cells_s.reshape(-1, len(peers.role))
     lead_s = by_step_s[:, named].mean(axis=1) - by_step_s[:, ~named].mean(axis=1)
@@ -74,7 +80,8 @@ def find(model: StepModel) -> Iterator[Scenario]:
     if heavy_s - others_s < max(by_chance_s, TICK_S):
         return
     scale = np.divide(even_s, work_s, out=np.ones(len(work_s)), where=work_s > 0)
-    change, launch = model.fix_work(model.work_s * (scale[segments.role] - 1))
+    evened_s = model.work_s * (scale[segments.role] - 1)
+    change, launch = model.fix_work(-outside_s if is_outside else evened_s)
     stages, last_stage = np.unique(peers.stage[named]), int(peers.stage.max())
     is_pipeline = peers.stage.min() == 0 < last_stage
     whole_stages = is_pipeline and (np.isin(peers.stage, stages) == named).all()
@@ -90,3 +97,15 @@ def find(model: StepModel) -> Iterator[Scenario]:
         stages=tuple(stages.tolist()) if whole_stages else (),
         last_stage=last_stage,
     )
+
+
+def _outside_schedule_s(model: StepModel, excess_s: Floats) -> Floats:
+    """By segment, a role's excess if most of it comes before its first op or after its last."""
+    segments = model.segments
+    cells = Groups.of(segments.step_index, segments.rank_index)
+    rows, usual_s = np.arange(len(segments)), over(segments.position, model.work_s, MEDIAN)
+    at_edge = (rows == cells.firsts[cells.ids]) | (rows == cells.max(rows)[cells.ids])
+    longest_inside_s = Groups.of(segments.role).max(usual_s * ~at_edge)[segments.role]
+    beyond_s, own_s = usual_s - longest_inside_s, excess_s[segments.role]
+    is_outside = at_edge & (longest_inside_s > 0) & (2 * beyond_s > own_s)
+    return np.where(is_outside, np.minimum(own_s, model.work_s).clip(0), 0)
