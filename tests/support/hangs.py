@@ -124,6 +124,24 @@ def one_more_metric(rank):
         dist.barrier()
 
 
+def one_more_in_a_step(rank):
+    optimizer = torch.optim.SGD(nn.Linear(8, 8).parameters())
+    for step in range(8):
+        for _ in range(2 + (step == 5 and rank != 1)):
+            average(1.0)  # once more
+        optimizer.step()
+    dist.barrier()
+
+
+def one_more_after_a_batch(rank):
+    model = DistributedDataParallel(nn.Linear(8, 8))
+    for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(8, 8))):
+        model(batch).sum().backward()
+        average(1.0)
+        if step == 5 and rank != 1:
+            average(2.0)  # at the end
+
+
 def lone_evaluation(rank):
     model = DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
     optimizer = torch.optim.SGD(model.parameters())
@@ -231,6 +249,8 @@ HANGS = {
         epochs(lambda rank, _: 6 + (rank == 2)), "mismatch", "count", ALL, "a batch"
     ),
     "one more on most": Hang(one_more_metric, "mismatch", "op", (0, 2), "one more", "called from"),
+    "one more in a step": Hang(one_more_in_a_step, "mismatch", "count", (0, 2), "once more"),
+    "one more at the end": Hang(one_more_after_a_batch, "mismatch", "count", (0, 2), "at the end"),
     "lone forward": Hang(lone_evaluation, "mismatch", "op", (1,), "evaluates", "model's .module"),
     "generation": Hang(generation, "mismatch", "count", ALL, "a token", "Generation of unequal"),
     "checkpoint on rank 0": Hang(

@@ -80,7 +80,7 @@ def test_a_slow_job_opens_on_its_verdict_and_a_step_that_shows_it(open_page, slo
     assert page.inner_text("h1").startswith("Step time is")
     assert re.search("Straggler: rank 5 .*, in steps 10-25", page.inner_text(".slowdown"))
     assert 10 <= int(page.input_value("#step-number")) <= 25
-    assert re.search(r"length: [\d.]+ ms of rank 5's work", page.inner_text("#step .about"))
+    assert re.search(r"length: [\d.]+ ms of rank 5's compute", page.inner_text("#step .about"))
     assert page.locator("#step path.path").get_attribute("d")
     assert "Host: host-2" in page.inner_text("#rank") and "median of all" in page.inner_text(
         "#rank"

@@ -158,4 +158,4 @@ def _of_desync(job: Job, desync: Desync) -> Advice | None:
     if _is_rank_0_alone(desync) and known != _GENERATION:
         shorter = known == _UNEQUAL and not desync.ran_forward and desync.short[0].rank == 0
         return _ONLY_RANK_0_OR_SHORTER if shorter else _ONLY_RANK_0
-    return known or (_UNEQUAL if desync.counts[0] > 1 else None)
+    return known or (_UNEQUAL if desync.counts[0] > 1 and not desync.within_step else None)

@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Integers
+from commlens.analysis.chance import LEAST_STEPS
 from commlens.analysis.hangs import alignment
 from commlens.analysis.hangs.alignment import Count, Shift
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.sequences import Sequence, sequences_of
-from commlens.tables.ranges import FORWARD
+from commlens.tables.ranges import FORWARD, LOADER
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Desync:
     left_out: int | None = None  # ops, where later ones show that
     new_side: list[Row] | None = None  # if one side's call had never been made before
     ran_forward: bool = False  # the short side had, since its last backward pass
+    within_step: bool = False  # one step of the side at fault has the call more or less often
     agreed: Row | None = None  # the op before
     rounds: int | None = None  # of the outer loop before this one, if the record has them all
 
@@ -89,7 +91,10 @@ class _Comparison:
         short, count = self._choose_loop(at, shifts, is_new)
         long, left_out = 1 - short, abs(shifts[0].left_out) if shifts else None
         is_new[short] &= not is_new[long]  # the long side reached that call too, only later
-        changed = self._changed(at, short, count, is_new, sides, rejoined=bool(shifts))
+        goes_on = bool(shifts) or (is_new[long] and self._is_same_batch(long, at))
+        changed = odd_step = None if is_new[long] else self._side_with_odd_step(at, long)
+        if changed is None:
+            changed = self._changed(at, short, count, is_new, sides, goes_on=goes_on)
         if by_size and changed is None:
             return None
         new_side = sides[is_new.index(True)] if any(is_new) else None
@@ -105,6 +110,7 @@ class _Comparison:
             new_side=new_side,
             ran_forward=self._ran_forward(short, at),
             agreed=self._row(short, at - 1) if at else None,
+            within_step=odd_step is not None,
             rounds=count.rounds if count.usual and self._pair[0].first_seq == 1 else None,
         )
 
@@ -118,6 +124,7 @@ class _Comparison:
         shorts = [int(each.left_out < 0) for each in shifts] or [0, 1]
         short, count = max(((each, self._count(at, each)) for each in shorts), key=merit)
         may_end = alignment.opens_round(self._calls[1][:at], self._calls[1 - short][at])
+        may_end &= not self._is_same_batch(short, at)
         if is_new[short] and not shifts and not may_end:
             return 1 - short, Count(0, None, 0)  # so the new call is one too many
         return short, count
@@ -134,6 +141,34 @@ class _Comparison:
         passes = self._job.ranges(last).filter(pl.col("name").str.starts_with(FORWARD[0]))
         since = passes["start_ns"].is_between(last.launch_ns, self._row(side, at).launch_ns)
         return bool(since.any() or own.forward[at - 1] > own.forward[buckets[-1]])
+
+    def _is_same_batch(self, side: int, at: int) -> bool:
+        """Whether a side that has a loader called its last op's helper again without asking it.
+
+        A loop over a loader ends by asking for one more batch, so this side is still in its loop.
+        """
+        if not at:
+            return False
+        before, row = self._row(side, at - 1), self._row(side, at)
+        loads = self._job.ranges(row).filter(pl.col("name").str.starts_with(LOADER))["start_ns"]
+        has_loader = (loads < before.launch_ns).sum() > 1
+        asked = loads.is_between(before.launch_ns, row.launch_ns).any()
+        return has_loader and not asked and row.site == before.site
+
+    def _side_with_odd_step(self, at: int, long: int) -> int | None:
+        """The only side that has a step with an unusual count of the long side's call."""
+        if not self._job.has_step_marks:
+            return None
+        odd = []
+        for side, (own, calls) in enumerate(zip(self._pair, self._calls, strict=True)):
+            steps = self._job.ops.step[own.indexes[calls == self._calls[long][at]]]
+            # The first step may be a warm-up, and the last one may be cut short or have no end.
+            counts = np.unique(steps, return_counts=True)[1][1:-1]
+            if len(counts) < LEAST_STEPS:
+                return None
+            if np.ptp(counts):
+                odd.append(side)
+        return odd[0] if len(odd) == 1 else None
 
     def _sides(self, at: int) -> list[list[Row]]:
         """Every rank's op there. A rank that has neither side's call stays with its own side."""
@@ -168,18 +203,18 @@ class _Comparison:
         is_new: list[bool],
         sides: list[list[Row]],
         *,
-        rejoined: bool,
+        goes_on: bool,
     ) -> int | None:
         """The side that left its own routine, if that can be told.
 
-        With `rejoined`, later ops show that the long side then went on as the short one had.
+        With `goes_on`, the long side is known not to have left its loop.
         """
         if is_new.count(True) == 1:
             new = is_new.index(True)
             # Most ranks also reach something new when a loop ends as it should. But it has not
             # ended if they are in the middle of a round, or go on with it afterwards.
             history, routine = self._calls[1 - new][:at], self._calls[1 - new][at]
-            is_added = new != short and (rejoined or not alignment.opens_round(history, routine))
+            is_added = new != short and (goes_on or not alignment.opens_round(history, routine))
             if is_added or len(sides[new]) <= len(sides[1 - new]):
                 return new
         elif count.usual is not None and count.now <= count.usual:

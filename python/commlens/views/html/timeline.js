@@ -200,7 +200,7 @@ function drawStep(run, step, choice) {
   };
   const span = step.span ?? [0, whole];
   const adrift = rows.filter((each) => !each.aligned);
-  const origin = run.map && [...step.byRank.values()].every((each) => each.aligned) ? "from the end of the last step's ops" : "from the first op";
+  const origin = run.map && [...step.byRank.values()].every((each) => each.aligned) ? "from the start of the step" : "from the first op";
   const panels = [
     [rows.filter((each) => each.aligned), step.path, origin],
     ...adrift.map((row) => [[row], null, `from rank ${row.rank}'s first op; its clock can't be aligned`]),
