@@ -24,9 +24,13 @@ void GpuClock::observe(const CudaEventPtr& event, int64_t from_ns, int64_t by_ns
   least_ns_ -= drift_ns;
   most_ns_ = std::min(most_ns_ + drift_ns, most_ns);
   if (!reference_ || least_ns_ > most_ns_ || recorded_ns > most_ns_) {
-    // An idle stream comes to an event at once, so the lower bound is usually the closer one.
-    least_ns_ = offset_ns_ = least_ns;
+    // The earlier bounds are given up, but not the offset: this event's may be milliseconds wide.
+    least_ns_ = least_ns;
     most_ns_ = most_ns;
+  }
+  if (!reference_) {
+    // An idle stream comes to an event at once, so the lower bound is usually the closer one.
+    offset_ns_ = least_ns;
   }
   // A query may see an event some time after the GPU has noted it, so that bound can be wrong.
   least_ns_ = std::max(least_ns_, least_ns <= most_ns_ ? least_ns : recorded_ns);

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "../emulator/device.h"
+#include "device/gpu_clock.h"
 #include "record/clock.h"
 
 namespace commlens::device {
@@ -194,6 +195,26 @@ TEST_F(TimerTest, CudaEventsAreBoundedAndReused) {
     }
   }
   EXPECT_EQ(emulator::controls().driver_events - before, CudaEventPool::kMaxEvents - 1);
+}
+
+TEST_F(TimerTest, BoundsThatContradictEachOtherDoNotSetTheClockBackByAPoll) {
+  const std::unique_ptr<Gpu> device = gpu();
+  CudaEventPool pool(*device, true);
+  GpuClock clock(*device);
+  const CudaEventPtr first = pool.recordOn(nullptr, Precision::kTimed);
+  const int64_t origin_ns = first->recorded_from_ns;
+  clock.observe(first, origin_ns, origin_ns + kMs);
+  // Gives the error of an event that the host launched long before, and found within these bounds.
+  const auto errorNs = [&](int64_t from_ns, int64_t by_ns) {
+    const CudaEventPtr event = pool.recordOn(nullptr, Precision::kTimed);
+    const int64_t true_ns = origin_ns + device->elapsedNs(first->handle, event->handle);
+    event->recorded_from_ns = true_ns - (100 * kMs);
+    clock.observe(event, true_ns + from_ns, true_ns + by_ns);
+    clock.convert(*event);
+    return event->ns.value_or(0) - true_ns;
+  };
+  EXPECT_NEAR(errorNs(kMs / 2, kMs), 0, kMs);  // a query missed it, though it had been reached
+  EXPECT_NEAR(errorNs(-10 * kMs, kMs / 10), 0, kMs);
 }
 
 TEST(SampleTest, StepsThatCouldLoseTheirOverlapAreUnderTwoInAThousand) {
