@@ -51,7 +51,9 @@ def test_a_small_delay_needs_many_steps_to_stand_out_from_noise():
 def test_a_job_is_slower_only_if_it_stays_so():
     steps, lengths_s = np.arange(60), np.random.default_rng(0).normal(1, 0.02, 60)
     assert find_slower_from(steps, lengths_s + 0.2 * (steps >= 40)).step == 40
-    assert find_slower_from(steps, lengths_s + 5.0 * (steps % 10 == 9)) is None
+    checkpoints_s = 5.0 * (steps % 15 == 9)
+    assert find_slower_from(steps, lengths_s + checkpoints_s) is None
+    assert find_slower_from(steps, lengths_s + checkpoints_s + 0.2 * (steps >= 30)).step == 30
 
 
 @pytest.mark.parametrize(("gain", "named"), [(0.6 * MIN_GAIN, []), (1.5 * MIN_GAIN, [(1,)])])

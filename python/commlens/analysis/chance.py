@@ -1,9 +1,9 @@
 """Tells a lasting difference from one that chance could have made.
 
-Stragglers, slow links and a job that has become slower all rest on this one test. A difference
-lasts if it holds in two steps of three. It is beyond chance if the job's own step-to-step noise,
-shuffled among steps and peers, would give one as large in about one job of 500. The odds of such
-a shuffle are binomial, so they are worked out and not drawn.
+Stragglers, heavy stages and slow links all rest on this one test. A difference lasts if it holds
+in two steps of three. It is beyond chance if the job's own step-to-step noise, shuffled among steps
+and peers, would give one as large in about one job of 500. The odds of such a shuffle are binomial,
+so they are worked out and not drawn.
 """
 
 import itertools

@@ -12,6 +12,7 @@ from commlens.readers.records.file import Newest
 _REMEMBERED = 600  # steps, in which a change of a few percent shows even in a noisy job
 # It looks after every step, and may wake somebody, so it waits for more steps than a report does.
 _SLOWER_STEPS = 12
+_SIGMAS = 5.5  # once in 50 million, since it tries hundreds of places at each of those looks
 # It reads more of the newest events until it has enough steps to infer them surely, and no more
 # than it can afford at each look.
 _LEAST_EVENTS, _MOST_EVENTS, _LEAST_STEPS = 500, 200_000, 6
@@ -35,7 +36,7 @@ class SlowerSteps:
                 self.slower = None
                 self._forget_before(step - _SLOWER_STEPS // 2 + 1)
         steps, lengths_s = map(np.array, zip(*self._steps, strict=True))
-        if found := find_slower_from(steps, lengths_s, _SLOWER_STEPS):
+        if found := find_slower_from(steps, lengths_s, _SLOWER_STEPS, _SIGMAS):
             self.slower = found
             self._forget_before(found.step)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from commlens.analysis.arrays import Floats, Integers
-from commlens.analysis.chance import Noise, lasting
 from commlens.wording import time_text
 
 # A step is warm-up if it takes a quarter longer than three in four of the next 20.
@@ -17,6 +16,8 @@ _LEAST_FOLLOWING = 3  # steps that are left to compare with
 _RECOMPILED_STEPS, _RECOMPILED_RATIO = 4, 3
 _LEAST_RATIO = 1.05  # a GPU that warms up, or a host that gets busier, slows a job by less
 _LEAST_STEPS = 5  # on either side of a change, so that an evaluation or a pause is none
+_SIGMAS = 3.5  # once in 4,000, since a run has about ten different places to try
+_NEARLY_ALL = 0.97  # of the pairs of an early and a late step, where too few reach those odds
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def count_warmup(lengths_s: Floats) -> int:
 
 
 def find_slower_from(
-    steps: Integers, lengths_s: Floats, least_steps: int = _LEAST_STEPS
+    steps: Integers, lengths_s: Floats, least_steps: int = _LEAST_STEPS, sigmas: float = _SIGMAS
 ) -> SlowerFrom | None:
     """The step from which the job has stayed slower, if there is one, for report and monitor."""
     if len(steps) < 2 * least_steps:
@@ -62,10 +63,16 @@ def find_slower_from(
     shortfall_s = np.cumsum(clipped_s.mean() - clipped_s)[:-1]
     first = int((shortfall_s / np.sqrt(before * before[::-1])).argmax()) + 1
     early_s, late_s = lengths_s[:first], lengths_s[first:]
-    if (fewest := min(len(early_s), len(late_s))) < least_steps:
+    if min(len(early_s), len(late_s)) < least_steps:
         return None
     before_s, after_s = float(np.median(early_s)), float(np.median(late_s))
-    by_chance_s = Noise(lengths_s).chance_level(fewest, len(steps))
-    if after_s < _LEAST_RATIO * before_s or lasting(late_s) + lasting(-early_s) <= by_chance_s:
+    if after_s < _LEAST_RATIO * before_s or not _is_beyond_chance(early_s, late_s, sigmas):
         return None
     return SlowerFrom(int(steps[first]), before_s, after_s)
+
+
+def _is_beyond_chance(early_s: Floats, late_s: Floats, sigmas: float) -> bool:
+    """The test of Mann and Whitney. It goes by order alone, so a pause counts as just one step."""
+    pairs, wins = len(early_s) * len(late_s), np.sort(early_s).searchsorted(late_s).sum()
+    sigma = np.sqrt(pairs * (len(early_s) + len(late_s) + 1) / 12)
+    return bool(wins >= min(pairs / 2 + sigmas * sigma, _NEARLY_ALL * pairs))
