@@ -58,7 +58,11 @@ at::Tensor onCpu(const at::Tensor& tensor) {
 at::Generator generatorFor(const c10::IValue& given, c10::Device gpu) {
   at::Generator theirs =
       given.isNone() ? at::globalContext().defaultGenerator(gpu) : given.toGenerator();
-  return at::detail::createCPUGenerator(theirs.current_seed() + (theirs.get_offset() << 16));
+  // The CPU's generator uses only 32 bits of its seed, and DTensor advances the offset by a
+  // tensor's size, often a large power of two. So all of the offset's bits must reach those 32.
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  const uint64_t mixed_offset = (theirs.get_offset() * kGoldenRatio) >> 32;
+  return at::detail::createCPUGenerator(theirs.current_seed() + mixed_offset);
 }
 
 Stack argumentsOnCpu(const c10::FunctionSchema& schema, Stack arguments, c10::Device gpu) {
