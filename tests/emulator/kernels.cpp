@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
 #include <iostream>
@@ -172,6 +173,20 @@ void runOp(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
   }
 }
 
+/// torch has this op only for GPUs. `rstd` broadcasts over `input`, and has the type to compute in.
+std::tuple<at::Tensor, at::Tensor> rmsNormBackward(const at::Tensor& grad_out,
+                                                   const at::Tensor& input, at::IntArrayRef shape,
+                                                   const at::Tensor& rstd,
+                                                   const std::optional<at::Tensor>& weight,
+                                                   std::array<bool, 2> /*output_mask*/) {
+  const at::Tensor grad = grad_out.to(rstd.scalar_type());
+  const at::Tensor normalized = input.mul(rstd);
+  const at::Tensor scaled = weight && weight->defined() ? grad.mul(*weight) : grad;
+  const at::Tensor mean =
+      scaled.mul(normalized).sum_to_size(rstd.sizes()).div(c10::multiply_integers(shape));
+  return {scaled.sub(normalized.mul(mean)).mul(rstd), grad.mul(normalized).sum_to_size(shape)};
+}
+
 /// Swallows torch's warning that a kernel has been overridden.
 class IgnoreWarnings final : public c10::WarningHandler {
  public:
@@ -202,6 +217,8 @@ class IgnoreWarnings final : public c10::WarningHandler {
                     torch::dispatch(kKey, torch::CppFunction::makeFromBoxedFunction<runOp>()));
     }
   }
+  library->impl("_fused_rms_norm_backward",
+                torch::dispatch(c10::DispatchKey::CPU, &rmsNormBackward));
   return library;
 }();
 
