@@ -1,6 +1,7 @@
 #include "hook/arguments.h"
 
 #include <ATen/SparseTensorImpl.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <algorithm>
@@ -224,6 +225,13 @@ int64_t Arguments::messageBytes(int64_t group_size) const {
   return 0;
 }
 
+bool Arguments::tracksGrad() const {
+  const auto is_parameter = [](const at::Tensor* tensor) {
+    return tensor->requires_grad() && tensor->is_leaf();
+  };
+  return std::ranges::any_of(inputs_, is_parameter) && c10::GradMode::is_enabled();
+}
+
 void Arguments::describe(const Route& route, record::Call& call) const {
   const Group& group = *route.group;
   const c10::Device device = device_.value_or(c10::kCPU);
@@ -238,6 +246,7 @@ void Arguments::describe(const Route& route, record::Call& call) const {
   }
   call.peer = group.globalRank(peer_);
   call.tag = tag_;
+  call.tracks_grad = tracksGrad();
   call.root = group.globalRank(root_);
   call.bytes = messageBytes(group.fields().size);
   readShapes(inputs_, call.input_shapes);
@@ -250,6 +259,7 @@ void Arguments::describe(const Route& route, record::Call& call) const {
   const c10::Device device = device_.value_or(c10::kCPU);
   fingerprint.add(op_index_ | size_t{reduce_op_.value_or(0)} << 8 |
                   static_cast<size_t>(device.type()) << 16 |
+                  static_cast<size_t>(tracksGrad()) << 24 |
                   size_t{static_cast<uint16_t>(device.index())} << 32);
   fingerprint.add(peer_.value_or(root_.value_or(0)));
   fingerprint.add(tag_.value_or(0));

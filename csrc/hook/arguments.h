@@ -86,6 +86,7 @@ class Arguments {
 
  private:
   [[nodiscard]] const Tensors& outputs() const { return in_place_ ? inputs_ : outputs_; }
+  [[nodiscard]] bool tracksGrad() const;
   [[nodiscard]] int64_t messageBytes(int64_t group_size) const;
 
   size_t op_index_;

@@ -364,7 +364,13 @@ std::optional<Code> readCode(Memory& memory, const void* address) {
   code.first_line = object.co_firstlineno;
 #if COMMLENS_PYTHON == 310
   code.instructions = INT32_MAX;
+  code.qualified_name = code.name;
 #else
+  // Code that was renamed, as torch.compile does, keeps its old qualified name.
+  if (!readText(memory, object.co_qualname, code.qualified_name) ||
+      !code.qualified_name.ends_with("." + code.name)) {
+    code.qualified_name = code.name;
+  }
   code.first_instruction =
       reinterpret_cast<uintptr_t>(address) + offsetof(PyCodeObject, co_code_adaptive);
   code.instructions = object.ob_base.ob_size;

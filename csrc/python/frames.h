@@ -56,8 +56,9 @@ struct Thread {
 
 /// A copy of what we need from a code object, which may be freed at any time.
 struct Code {
-  std::string file;  // both in UTF-8
+  std::string file;  // all three in UTF-8
   std::string name;
+  std::string qualified_name;  // with its class, which Python 3.10 doesn't know
   std::string line_table;
   int first_line = 0;
   uintptr_t first_instruction = 0;

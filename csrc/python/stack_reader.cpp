@@ -110,8 +110,9 @@ std::shared_ptr<KnownCode> StackReader::codeOf(const Position& position, uint64_
     bytes_ = 0;
   }
   bytes_ += sizeof(KnownCode) + sizeof(record::Function) + code->line_table.size() +
-            (2 * (code->file.size() + code->name.size()));
-  auto function = std::make_shared<record::Function>(code->file, libraryAt(code->file), code->name);
+            (2 * (code->file.size() + code->qualified_name.size()));
+  auto function =
+      std::make_shared<record::Function>(code->file, libraryAt(code->file), code->qualified_name);
   return codes_[position.code] = std::make_shared<KnownCode>(KnownCode{
              .code = std::move(*code), .generation = position.generation, .function = function});
 }

@@ -38,9 +38,10 @@ Shared::Shared(std::string packed)
 [[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
   const bool with_lists = detail == Detail::kFull && call.shapes_known;
-  const bool with_stream = call.stream || call.exception_type;
+  const bool with_exception = call.exception_type || call.tracks_grad;
+  const bool with_stream = call.stream || with_exception;
   packer.array(12 + (with_lists || with_stream ? 4 : 0) + (with_stream ? 1 : 0) +
-               (call.exception_type ? 2 : 0));
+               (with_exception ? 2 : 0) + (call.tracks_grad ? 1 : 0));
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
               call.async_op, call.peer, call.tag, call.root, call.bytes,
               static_cast<uint8_t>(call.origin));
@@ -55,8 +56,11 @@ Shared::Shared(std::string packed)
   if (with_stream) {
     packer.each(call.stream);
   }
-  if (call.exception_type) {
+  if (with_exception) {
     packer.each(call.exception_type, call.exception_site);
+  }
+  if (call.tracks_grad) {
+    packer.each(call.tracks_grad);
   }
 }
 

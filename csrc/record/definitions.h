@@ -39,6 +39,7 @@ struct Call {
   // What the calling thread was handling: its type, and the line that raised it.
   std::optional<std::string_view> exception_type;
   std::optional<std::string_view> exception_site;
+  bool tracks_grad = false;  // it is given a parameter, outside torch.no_grad()
 };
 
 /// A process group, as the record describes it.

@@ -12,6 +12,7 @@ from commlens.analysis.hangs.findings import Check
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
 from commlens.analysis.stats.report import Report, check_key, report_of
+from commlens.analysis.whatif.hypotheses import parse_hypotheses
 from commlens.errors import InputError
 from commlens.readers.bench.reader import read_bench
 from commlens.readers.progress import showing_progress
@@ -34,15 +35,18 @@ class Run:
     ) -> None:
         self._paths = paths
         self._tables, self._workers, self._window = tables, workers, window
-        self._outcomes: dict[range | None, Outcome] = {}
+        self._outcomes: dict[object, Outcome] = {}
 
     @cached_property
     def _whole(self) -> Pipeline:
         return Pipeline(self._tables, self._workers, self._window)
 
-    def _analysed(self, steps: range | None, last: int | None) -> tuple[Pipeline, Outcome]:
-        analysis = self._whole.of_steps(steps, last)
-        if (chosen := analysis.steps.chosen) not in self._outcomes:
+    def _analysed(
+        self, steps: range | None, last: int | None, what_if: str | Sequence[str] = ()
+    ) -> tuple[Pipeline, Outcome]:
+        hypotheses = parse_hypotheses(what_if)
+        analysis = self._whole.of_steps(steps, last, hypotheses)
+        if (chosen := (analysis.steps.chosen, hypotheses)) not in self._outcomes:
             with showing_progress("Analysing", lambda: len(analysis.windows)) as tick:
                 self._outcomes[chosen] = analysis.sum_up(tick)
         return analysis, self._outcomes[chosen]
@@ -84,14 +88,16 @@ class Run:
         *,
         steps: range | None = None,
         last: int | None = None,
+        what_if: str | Sequence[str] = (),
     ) -> Report:
         """With `by` as any key of `commlens report --by` but op, it also has a `breakdown`.
 
-        It is of the whole run, or of some `steps`, or of the `last` few.
+        It is of the whole run, or of some `steps`, or of the `last` few. `what_if` takes
+        changes to replay the job with, such as "bandwidth=2".
         """
         check_key(by)
         bench = None if baseline is None else read_bench(Path(baseline))  # before the long part
-        report = report_of(*self._analysed(steps, last), by)
+        report = report_of(*self._analysed(steps, last, what_if), by)
         return report if bench is None else report.against(bench)
 
     def page(
@@ -101,14 +107,15 @@ class Run:
         *,
         steps: range | None = None,
         last: int | None = None,
+        what_if: str | Sequence[str] = (),
     ) -> tuple[Report, str]:
         """The report, and the same as one HTML file that needs no network."""
         from commlens.analysis.overview.building import build_overview
         from commlens.views.html.page import page_html
 
-        report = self.report(by, baseline, steps=steps, last=last)
+        report = self.report(by, baseline, steps=steps, last=last, what_if=what_if)
         with showing_progress("Drawing the page"):
-            overview = build_overview(*self._analysed(steps, last), report)
+            overview = build_overview(*self._analysed(steps, last, what_if), report)
             return report, page_html(report, overview, self._paths)
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False) -> Check:

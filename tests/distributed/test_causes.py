@@ -1,5 +1,6 @@
 """Why a rank of a real Gloo job is late."""
 
+import re
 import time
 from functools import partial
 
@@ -46,7 +47,8 @@ def test_a_loader_that_is_slow_on_every_rank_gets_a_line(report_of):
     report = report_of(job(Injection("loader", 0.05), slow_ranks=(0, 1)))
     assert not report.stragglers and report.data_loading.function == "decode"
     assert report.data_loading.time_s == pytest.approx(0.05, rel=0.25)
-    assert "of each step in the data loader, in decode" in report_text(report)
+    said = r"of each step in the data loader\. .*\n  Cause: .* in decode "
+    assert re.search(said, report_text(report))
 
 
 def test_a_slow_block_of_a_sharded_model_is_named(report_of):

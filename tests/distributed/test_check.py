@@ -302,6 +302,7 @@ def test_a_lost_file_or_a_paused_record_takes_no_blame_from_the_missing_rank(sta
     job = start(program, size=4)
     job.finding(lambda found: both_wait(found) and found.ranks == (1,))
     next(tmp_path.glob("rank-2.*")).unlink()
+    job.finding(lambda found: found.waiting == (0,))  # rank 2 may have been the first to wait
     assert [(found.ranks, found.waiting) for found in job.findings()] == [((1,), (0,))]
 
 

@@ -189,3 +189,15 @@ def test_a_store_is_noted_only_if_a_thread_waits_in_it_between_its_ops(run_job):
         return [*noted, unseen_ways()], "get" in vars(dist.PrefixStore)
 
     assert run_job(job) == [([(), ("a store",)], False), ([(), ()], True)]
+
+
+def test_an_op_tracks_grad_only_on_a_parameter_outside_no_grad(run_job, tmp_path):
+    def job(rank):
+        weight = nn.Parameter(torch.ones(2))
+        for tensor, grad in ((weight, True), (weight, False), (weight.data, True), (weight, True)):
+            with torch.set_grad_enabled(grad):
+                dist.broadcast(tensor, 0)
+
+    run_job(job, env={"COMMLENS_DIR": tmp_path})
+    events = commlens.load(tmp_path).events.filter(rank=0)
+    assert events["tracks_grad"].to_list() == [True, False, False, True]

@@ -10,7 +10,8 @@ The truth follows from a job's shape alone. Three things can't be known from any
 - A loader that is hidden behind a host that runs ahead slows nothing, and nobody is to be named.
 
 A healthy job's transfers take at most a tenth of its compute, which is less than the report calls
-`communication`. So it rightly has no slowdown of any kind.
+`communication`. So it rightly has no slowdown, but for the `bubble` of a pipeline with few
+microbatches, which is no fault and is not counted.
 """
 
 import math
@@ -191,6 +192,7 @@ def slowdowns_in(report):
     return [
         Verdict(each.kind, each.ranks, each.causes[0].cause if each.causes else None)
         for each in report.slowdowns
+        if each.kind != "bubble"
     ]
 
 

@@ -44,9 +44,10 @@ def draw_job(seed, max_size=256):
 def is_right(slowdowns, faults):
     """For `draw_job`: each obvious fault is found with exactly its ranks, and no other is.
 
-    Those jobs have no truth about `communication`, so it is left out.
+    Those jobs have no truth about `communication` and `bubble`, so those are left out.
     """
-    found = sorted((each.kind, each.ranks) for each in slowdowns if each.kind != "communication")
+    of_faults = (each for each in slowdowns if each.kind not in ("communication", "bubble"))
+    found = sorted((each.kind, each.ranks) for each in of_faults)
     drawn = [(fault.kind, fault.ranks) for fault in faults]
     needed = [(fault.kind, fault.ranks) for fault in faults if fault.gain >= _OBVIOUS_GAIN]
     return len(set(found)) == len(found) and set(needed) <= set(found) <= set(drawn)

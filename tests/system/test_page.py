@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import commlens
+from commlens.wording import time_text
 from support.cli import commlens_cli
 from support.nasty import NASTY, write_nasty
 from support.ranks import start_job, wait_until
@@ -88,6 +89,17 @@ def test_a_slow_job_opens_on_its_verdict_and_a_step_that_shows_it(open_page, slo
     for table in page.locator(".scroll").all():
         terms = table.locator("xpath=following-sibling::dl[1]//dt").all_text_contents()
         assert set(table.locator("th").all_text_contents()) <= set(terms)
+
+
+def test_the_first_picture_is_the_budget_drawn_to_scale(open_page, slow):
+    page, report = open_page(slow), commlens.load(slow).report()
+    assert page.locator("figure, canvas, svg").first.get_attribute("id") == "budget"
+    bars = page.locator("#budget .stack")
+    assert bars.count() == 1 + len(report.stage_budgets) == 3
+    drawn = bars.first.locator(".bubble").bounding_box()["width"]
+    [bubble] = (each for each in report.budget if each.part == "bubble")
+    assert drawn / bars.first.bounding_box()["width"] == pytest.approx(bubble.share, abs=0.01)
+    assert f"bubble {time_text(bubble.time_s)}" in page.inner_text("#budget .parts")
 
 
 def test_the_map_chooses_a_step_and_a_rank_and_the_address_keeps_them(open_page, slow):

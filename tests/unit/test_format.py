@@ -191,7 +191,8 @@ def test_format_version_2_still_opens():
     )
     assert report.slowdowns[0].ranks == (1,)
     assert report.slowdowns[0].causes[0].function == "__getitem__"
-    assert report.steps.estimated and run.events["waited"].is_null().all() and run.phases.is_empty()
+    assert report.steps.estimated and run.phases.is_empty()
+    assert run.events["waited"].is_null().all() and run.events["tracks_grad"].is_null().all()
     set_up = read_record(
         open_record(next((ROOT / "tests/fixtures/format-2").glob("rank-1.*")))
     ).set_up

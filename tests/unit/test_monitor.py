@@ -1,6 +1,8 @@
 """The monitor on simulated records, and the pairing of hosts."""
 
 import itertools
+import json
+import re
 import time
 
 import numpy as np
@@ -19,6 +21,7 @@ from commlens.readers.sources import read_tables
 from commlens.record.events import events_of
 from commlens.record.layout import HEADER, Pause, Sampling
 from commlens.tables.bench import Pair
+from commlens.views.live import look_json, screen_text
 from commlens.views.metrics import Metrics
 from commlens.workloads.pairing import MOST_ROUNDS, network_of, plan_rounds, round_robin
 from support.native import on_this_host
@@ -101,6 +104,20 @@ def test_the_series_are_few_and_name_the_slow_host(writers, tmp_path):
     )
     assert (value("commlens_step"), value("commlens_ranks", {"state": "exited"})) == (39, 64)
     assert generate_latest(registry).count(b"commlens_rank_waiting_ratio{") == 16
+
+
+def test_top_and_the_metrics_have_a_budget_that_adds_up(writers, tmp_path):
+    write(simulated := simulate(Job(pp=4, dp=2, microbatches=4, steps=30)), writers, tmp_path)
+    look, metrics = Monitor(tmp_path, 10, share=1).look(thorough=True), Metrics()
+    metrics.update(look)
+    [family] = (each for each in metrics.collect() if each.name == "commlens_step_budget_seconds")
+    parts = {(each.labels["part"], each.labels["group"]): each.value for each in family.samples}
+    assert sum(parts.values()) == pytest.approx(simulated.step_s, rel=0.02)
+    assert parts["bubble", ""] == pytest.approx(simulated.step_s * 3 / 7, rel=0.1)
+    assert {group for part, group in parts if part == "communication"} == {"pp", "dp"}
+    assert re.search(r"\nPer step: compute [\d.]+ ms, bubble [\d.]+ ms", screen_text(look, 200, 40))
+    budget = json.loads(look_json(look))["budget"]
+    assert sum(each["time_s"] for each in budget) == pytest.approx(sum(parts.values()))
 
 
 @pytest.mark.parametrize(("other_pair", "hosts"), [(None, []), ([0, 2], ["c"])])

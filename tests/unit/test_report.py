@@ -89,14 +89,16 @@ def test_counts_sizes_times_and_the_first_screen(writers, tmp_path):
         {"rank": 1, "offset_s": 0, "error_s": 0, "drift_ppm": 0, "drift_error_ppm": 0}
     ]
     assert commlens_cli("report", tmp_path).stdout.splitlines() == [
-        "Step time is 100 ms, and could be about 80 ms.",
+        "Step time is 100 ms, and could be about 80 ms. The bottleneck is a straggler.",
+        "",
+        "  compute   in no phase that is on record     80 ms   80%",
+        "  default   transfer 10 ms, waiting 10 ms     20 ms   20%",
+        "",
         "Straggler: rank 1 is 20 ms late per step for all_reduce at train.py:1. "
-        "That costs 20 ms per step.",
-        "  Fix: Compare its input, its device and the code that only it runs with peer ranks.",
+        "Fixing it gains 20 ms per step.",
+        "",
         "2 ranks ran 5 operations on gloo, in 5 steps of 100 ms "
         "(median 100 ms, after 1 of warm-up).",
-        "Per rank and step: 10 ms waiting for other ranks, 10 ms in transfer, "
-        "80 ms of compute alone.",
         "Exposed communication is 20 ms, or 20% of the step; no communication overlaps compute.",
         "",
         "op          group        dtype       size  count  duration   wait  queue  transfer"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import commlens
 from commlens.analysis.chance import find_excess
 from commlens.analysis.steps.pace import find_slower_from
+from commlens.analysis.whatif import advice
 from commlens.analysis.whatif.scenario import Scenario
 from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.analysis.whatif.significance import MIN_GAIN
@@ -66,22 +67,23 @@ def test_a_sure_straggler_is_named_only_if_it_matters(writers, tmp_path, gain, n
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FullPrecision(Scenario):
-    kind, title = "precision", "Full precision"
+    kind, title, bottleneck = "precision", "Full precision", "full precision"
 
     def describe(self, words):
         return f"compute before {words.op} could take half as long"
 
-    def advise(self, words):
-        return "Use autocast."
-
 
 def find_full_precision(model):
     change, launch = model.fix_work(-model.work_s / 2)
-    yield FullPrecision(change=change, step_indices=model.every_step, launch=launch)
+    yield FullPrecision(
+        change=change, step_indices=model.every_step, launch=launch, cause="float32"
+    )
 
 
 def test_a_new_kind_of_slowdown_is_a_class_and_a_row(writers, tmp_path, monkeypatch):
     monkeypatch.setitem(SCENARIOS, FullPrecision, find_full_precision)
+    row = advice.Advice("autocast", "precision", None, "float32", "Use autocast.")
+    monkeypatch.setattr(advice, "ADVICE", (*advice.ADVICE, row))
     write(simulate(Job()), writers, tmp_path)
     report, page = commlens.load(tmp_path).page()
     [slowdown] = report.to_dict()["slowdowns"]

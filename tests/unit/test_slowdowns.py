@@ -47,7 +47,8 @@ def named(report):
 
 
 def found(report):
-    return [(slowdown.kind, slowdown.ranks) for slowdown in report.slowdowns]
+    """But for a pipeline's bubble, which is no fault. test_budget.py has that."""
+    return [(each.kind, each.ranks) for each in report.slowdowns if each.kind != "bubble"]
 
 
 @pytest.mark.parametrize("marks_steps", [True, False])
@@ -118,7 +119,7 @@ def test_a_job_that_gets_slower_says_from_which_step(report_of):
     slow = tuple(Slow(rank, 0.03, range(25, 40)) for rank in range(4))
     report = report_of(Job(steps=40), slow=slow)
     assert (report.slowdowns, report.steps.slower_from.step) == ((), 25)
-    assert report_text(report).startswith("The job is slower from step 25 on")
+    assert "\nThe job is slower from step 25 on" in report_text(report)
 
 
 @pytest.mark.parametrize(("name", "kind", "ranks", "step_s", "balanced_s"), PRODUCTION)
@@ -156,7 +157,7 @@ def test_a_balanced_job_names_nobody_and_its_clocks_are_recovered(writers, shape
         {},
         (),
     )
-    assert report_text(report).startswith("There is no straggler.")
+    assert "\nThere is no straggler.\n" in report_text(report)
     for clock in report.clocks:  # also of ranks that share no group with rank 0
         assert clock.error_s < 0.01
         assert clock.offset_s == pytest.approx(truth.offset_s(clock.rank), abs=clock.error_s + 1e-4)

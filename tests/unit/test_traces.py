@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from support.traces import BASE_NS, launch, metadata, row, save, trace, training_rows
+from support.traces import BASE_NS, STEP_US, launch, metadata, row, save, trace, training_rows
 
 
 def write_job(directory, steps=range(5, 10), name="rank{}.json", pid=1, **options):
@@ -52,6 +52,35 @@ def test_kernels_are_described_by_their_metadata_or_by_the_op_that_launched_them
     assert run.events.select("timing", "algorithm", "protocol").unique().rows() == [
         ("kernel", "ring", "ll")
     ]
+
+
+def test_phases_are_placed_where_the_gpu_came_to_them(tmp_path):
+    """The host launches all of a step in its first 8 ms, and the GPU computes for 75."""
+
+    def rows(rank):
+        for step in range(5, 10):
+            began, number = step * STEP_US, 10 * step
+            yield row(f"ProfilerStep#{step}", "user_annotation", began, STEP_US - 1)
+            loader = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+            yield row(loader, "user_annotation", began + 1, 5000)
+            yield from launch(began + 5010, "forward", began + 5020, 20_000, number)
+            yield row(
+                "autograd::engine::evaluate_function: MmBackward0", "cpu_op", began + 6000, 99
+            )
+            yield from launch(began + 6010, "backward", began + 25_020, 45_000, number + 1)
+            reduce = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(x)"
+            described = metadata("allreduce", 10**6, 10**6) | {"stream": 7}
+            yield from launch(began + 6500, reduce, began + 70_020, 19_970, number + 2, **described)
+            yield row("Optimizer.step#SGD.step", "user_annotation", began + 7000, 99)
+            yield from launch(began + 7010, "update", began + 89_990, 10_000, number + 3)
+
+    for rank in range(2):
+        save(tmp_path / f"{rank}.json", trace(rows(rank), rank))
+    run = commlens.load(tmp_path)
+    assert run.phases["phase"].to_list()[:4] == ["data", "forward", "backward", "optimizer"]
+    parts = {each.part: each.time_s for each in run.report().budget if each.time_s > 1e-3}
+    planted = {"data": 5, "forward": 20, "backward": 45, "optimizer": 10, "communication": 20}
+    assert parts == pytest.approx({part: ms / 1000 for part, ms in planted.items()}, abs=1e-3)
 
 
 def test_folders_strays_copies_time_bases_and_cycles(tmp_path):

@@ -24,6 +24,7 @@ from commlens.analysis.verdict import judge
 from commlens.analysis.whatif.actions import Actions, actions_of
 from commlens.analysis.whatif.findings import Verdict
 from commlens.analysis.whatif.graph import StepGraph, graph_of
+from commlens.analysis.whatif.hypotheses import Hypothesis
 from commlens.analysis.whatif.sampling import Sample, choose_sample, span_bounds
 from commlens.analysis.whatif.work_table import WorkTable, step_stats_of, tabulate
 from commlens.analysis.windows.cutting import Windows
@@ -77,6 +78,7 @@ class Pipeline:
         self.parts = parts_of(tables)
         self.arrays = arrays_of(tables, self.parts)
         self.phases = Phases(tables)
+        self.hypotheses: tuple[Hypothesis, ...] = ()
 
     @functools.cached_property
     def steps(self) -> RunSteps:
@@ -107,9 +109,12 @@ class Pipeline:
         workers, events = self._given_workers, self.windows.events_in_each
         return workers.for_windows(events) if isinstance(workers, Threads) else workers
 
-    def of_steps(self, steps: range | None, last: int | None) -> "Pipeline":
-        """The same, of only some steps."""
+    def of_steps(
+        self, steps: range | None, last: int | None, hypotheses: tuple[Hypothesis, ...] = ()
+    ) -> "Pipeline":
+        """The same, of only some steps, and with some what-ifs for the verdict to replay."""
         chosen = copy.copy(self)
+        chosen.hypotheses = hypotheses
         chosen.windows, chosen.steps = self.windows, self.steps.choose(steps, last)
         return chosen
 
@@ -149,7 +154,9 @@ class Pipeline:
         return self._verdict(table, _graphs_of_run(timeline, actions, table))
 
     def _verdict(self, table: WorkTable, graphs: list[StepGraph]) -> Verdict:
-        return judge(self.tables, self.arrays, self.steps, self.phases, table, graphs)
+        return judge(
+            self.tables, self.arrays, self.steps, self.phases, table, graphs, self.hypotheses
+        )
 
     def sum_up(self, tick: Callable[[int], None] = lambda windows: None) -> Outcome:
         tables = self.tables

@@ -24,6 +24,7 @@ class Key(str, enum.Enum):
     PURPOSE = "purpose"
     MODULE = "module"
     HOST = "host"
+    RANK = "rank"
 
 
 def report(
@@ -46,15 +47,23 @@ def report(
     last: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Only the last N steps.")
     ] = None,
+    what_if: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CHANGE",
+            help="Replay the job with bandwidth=2, bandwidth:GROUP=2, compute=2 or "
+            "microbatches=16. It may be repeated.",
+        ),
+    ] = None,
 ) -> None:
-    """Find stragglers and other bottlenecks, and show each op's time and bandwidth."""
+    """Show where a step's time goes, the bottlenecks, and each op's time and bandwidth."""
     from commlens.views.terminal import report_text
 
     run = load(*paths, attempt=attempt, scheduler=scheduler, window=window)
     if html is None:
-        result = run.report(by.value, baseline, steps=steps, last=last)
+        result = run.report(by.value, baseline, steps=steps, last=last, what_if=what_if or ())
     else:
-        result, page = run.page(by.value, baseline, steps=steps, last=last)
+        result, page = run.page(by.value, baseline, steps=steps, last=last, what_if=what_if or ())
         with writing(html, paths) as file:
             file.write(page.encode())
         if html == Path("-"):

@@ -60,4 +60,4 @@ class AlertDeduplicator:
 def key_of(slowdown: Slowdown) -> object:
     """A rank that has just become slow first looks as if it paused."""
     kind = "rank" if slowdown.kind == "pause" and slowdown.ranks else slowdown.kind
-    return kind, slowdown.ranks
+    return slowdown.title if kind == "overhead" else kind, slowdown.ranks

@@ -45,7 +45,9 @@ class History:
             return _cost_s(slowdown) - was_s
 
         least_s = _MOST * (slower.after_s - slower.before_s)
-        came = tuple(each for each in status.verdict.slowdowns if growth_s(each) >= least_s)
+        # A bubble only grows with the work that fills the pipeline.
+        causes = (each for each in status.verdict.slowdowns if each.kind != "bubble")
+        came = tuple(each for each in causes if growth_s(each) >= least_s)
         if came:
             why = came[0].message
         elif status.verdict.doubt:

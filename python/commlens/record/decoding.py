@@ -129,7 +129,7 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         rows = (kinds == kind.value).nonzero()[0] if present[kind] else _NO_ROWS
         return oldest_first(cells, rows)
 
-    definitions = Definitions(image, header.rank, header.events)
+    definitions = Definitions(image, header)
     calls, errors = _resolve(_distinct(calls_of(found), count), definitions.call), {}
     if (failed := _HAS_FAILED.take(found[:, 0].astype(np.uint8))).any():
         errors = _resolve(_distinct(found[failed, 2] >> np.uint64(32), count), definitions.text)

@@ -11,6 +11,7 @@ import msgspec
 from commlens.record import layout
 from commlens.record.callers import caller_fields
 from commlens.record.fields import MAX_RANKS, Int64, Size, text
+from commlens.record.header import Header
 from commlens.record.layout import Image, Kind
 from commlens.record.stacks import Frame, Stack, stack_of
 
@@ -46,6 +47,7 @@ class _PackedCall(msgspec.Struct, array_like=True):
     stream: Int64 | None = None
     exception_type: bytes | None = None
     exception_site: bytes | None = None
+    tracks_grad: bool = False
 
 
 class _PackedGroup(msgspec.Struct, array_like=True):
@@ -118,10 +120,10 @@ class Definitions:
     Every method may raise `DamagedError`. Together they read each cell at most once.
     """
 
-    def __init__(self, image: Image, rank: int, events: int) -> None:
+    def __init__(self, image: Image, header: Header) -> None:
         self._cells = image[layout.HEADER_BYTES :].data
-        self._rank = rank
-        self._events = events
+        self._rank, self._events = header.rank, header.events
+        self._knows_grad = header.version >= 3  # a call that tracks none leaves the field out
         self._visited = bytearray(len(self._cells) // layout.CELL_BYTES)
         self._shared: dict[tuple[int, type], Any] = {}
         self._frames: dict[int, tuple[Frame, int]] = {}  # with the cell of the next one out
@@ -151,6 +153,7 @@ class Definitions:
             "stream": packed.stream,
             "exception_type": text(packed.exception_type),
             "exception_site": text(packed.exception_site),
+            "tracks_grad": packed.tracks_grad if self._knows_grad else None,
             "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
             "rank": group.rank if group else self._rank,
@@ -270,7 +273,11 @@ class Definitions:
 @functools.lru_cache(maxsize=2**14)
 def _frame_of(path: bytes, library_at: int | None, line: int, function: bytes) -> Frame:
     library = None if library_at is None else text(path[library_at:])
-    return Frame(text(path), line, text(function), library)
+    # A qualified name, as in "main.<locals>.Block.forward".
+    *_, owner, name = f".{text(function)}".split(".")
+    if not owner.isidentifier():
+        return Frame(text(path), line, name if owner == "<locals>" else text(function), library)
+    return Frame(text(path), line, name, library, owner)
 
 
 def _ranges(runs: list[int]) -> tuple[range, ...]:

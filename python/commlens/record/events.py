@@ -65,6 +65,7 @@ class Event:
     waited: bool | None = None
     exception_type: str | None = None
     exception_site: str | None = None
+    tracks_grad: bool | None = None
 
 
 def events_of(record: Record) -> list[Event]:

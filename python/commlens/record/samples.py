@@ -40,7 +40,7 @@ class Samples:
 def samples_of(image: Image) -> Samples:
     """Decodes the samples in a record."""
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
-    definitions = Definitions(image, header.rank, header.events)
+    definitions = Definitions(image, header)
     cells = markers_of(image, MarkerKind.SAMPLES).view(layout.SAMPLES)[:, 0]
     cells = cells[np.argsort(layout.NUMBER.of(cells["stamp"]), kind="stable")]
 

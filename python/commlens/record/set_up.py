@@ -63,7 +63,7 @@ def summarise_set_up(markers: NDArray[Any], definitions: Definitions) -> SetUp:
 def find_new_group(image: Image, place: int) -> SetUpCall | None:
     header = parse_header(image[: layout.HEADER_BYTES].tobytes())
     markers = markers_of(image, MarkerKind.SET_UP).view(layout.SET_UP)[:, 0]
-    definitions = Definitions(image, header.rank, header.events)
+    definitions = Definitions(image, header)
     return next((_call(marker, definitions) for marker in markers[markers["place"] == place]), None)
 
 

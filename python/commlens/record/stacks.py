@@ -20,6 +20,12 @@ class Frame(NamedTuple):
     line: int
     function: str
     library: str | None  # the file from its package's name on, unless it is the user's
+    owner: str | None = None  # the class of a method, where that is known
+
+    @property
+    def name(self) -> str:
+        """As in "Attention.forward"."""
+        return f"{self.owner}.{self.function}" if self.owner else self.function
 
     @property
     def site(self) -> str:
@@ -54,10 +60,9 @@ class Stack:
 
     @functools.cached_property
     def id(self) -> int:
-        """A hash of the frames, which is the same in every process."""
-        return int.from_bytes(
-            hashlib.blake2b(repr(self.frames).encode(), digest_size=7).digest(), "big"
-        )
+        """A hash of the frames, which is the same in every process, and in an export."""
+        places = [(each.file, each.line, each.function, each.library) for each in self.frames]
+        return int.from_bytes(hashlib.blake2b(repr(places).encode(), digest_size=7).digest(), "big")
 
     @functools.cached_property
     def user_frames(self) -> tuple[int, ...]:

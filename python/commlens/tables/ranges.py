@@ -6,7 +6,9 @@ from commlens.record.column import Integers
 
 OPTIMIZER = "Optimizer.step#"
 LOADER = "enumerate(DataLoader)#"
-FORWARD = ("DistributedDataParallel.forward", "FSDP::root_pre_forward")
+NO_WORKERS = "SingleProcessDataLoaderIter"  # in the name of such a range
+DDP_FORWARD = "DistributedDataParallel.forward"
+FORWARD = (DDP_FORWARD, "FSDP::root_pre_forward")
 GPU_SYNC = "Waiting for the GPU"
 COLLECTION = "Python garbage collection"
 # csrc/process/modules.cpp makes these, around an FSDP2 module's own work.

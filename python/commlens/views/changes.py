@@ -13,7 +13,7 @@ _NOTABLE_SHARE = 0.01  # of a step
 
 
 def diff_text(diff: Diff) -> str:
-    opening = [_headline(diff), *_step_lines(diff), *_overlap_lines(diff)]
+    opening = [_headline(diff), *_budget_lines(diff), *_step_lines(diff), *_overlap_lines(diff)]
     opening += [f"New in B: {each.message}" for each in diff.slowdowns_came]
     opening += [f"Gone in B: {each.message}" for each in diff.slowdowns_went]
     parts = ["\n".join(map(printable, opening))]
@@ -48,6 +48,25 @@ def _headline(diff: Diff) -> str:
     side = "over" if diff.regressed else "within"
     side = f"per microbatch, {side}" if diff.threshold_on == "microbatch_s" else side
     return f"{sentence}: {side} the threshold of {diff.threshold_percent:g}%."
+
+
+def _budget_lines(diff: Diff) -> Iterator[str]:
+    """The parts that changed, which add up to the step's change but for the small ones."""
+    least_s = _NOTABLE_SHARE * max(diff.time_s.before or 0, diff.time_s.after or 0)
+    rows = [
+        [
+            f"{each.part} on {each.group}" if each.group else each.part,
+            _pair(each.time_s, time_text),
+            f"{'+' if moved_s > 0 else '-'}{time_text(abs(moved_s))}",
+        ]
+        for each in diff.budget[:SCREEN_ROWS]
+        if abs(moved_s := (each.time_s.after or 0) - (each.time_s.before or 0)) >= least_s
+    ]
+    if rows:
+        table = columns_text(["part", "per step", "change"], rows, left=1)
+        yield from (f"  {line}" for line in table.split("\n"))
+    elif diff.budget:
+        yield f"No part of the step changed by {_NOTABLE_SHARE:.0%} of it."
 
 
 def _step_lines(diff: Diff) -> Iterator[str]:

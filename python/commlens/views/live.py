@@ -11,6 +11,7 @@ from commlens.monitor.alerts import Item
 from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import RankStatus
 from commlens.tables.process import ProcessState
+from commlens.views.budget import budget_text
 from commlens.views.diagnosis import check_text, finding_text
 from commlens.views.text import columns_text, printable, printable_json
 from commlens.views.verdict import doubt_text, slowdown_lines, step_text
@@ -34,6 +35,8 @@ def screen_text(look: Snapshot, width: int, height: int) -> str:
     verdict = check_text(check) if check.findings else _verdict_text(status.verdict)
     if look.slower and not check.findings:
         verdict = f"{printable(look.slower.change)}\n{verdict}"
+    if status.verdict.budget.parts and not check.findings:
+        head += f"\nPer step: {printable(budget_text(status.verdict.budget.parts))}."
     opening = f"{head}\n{verdict}\n"
 
     used = sum(max(-(-len(line) // width), 1) for line in opening.split("\n")) + 2
@@ -63,6 +66,7 @@ def look_json(look: Snapshot) -> str:
         "step_s": look.step_s,
         "slower": look.slower,
         "findings": look.findings,
+        "budget": status.verdict.budget.parts,
         "slowdowns": status.verdict.slowdowns,
         "doubt": status.verdict.doubt,
         "ranks": status.ranks,

@@ -15,6 +15,7 @@ from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.monitor.monitor import Snapshot
 from commlens.monitor.status import LiveStatus
 from commlens.tables.process import ProcessState
+from commlens.views.budget import rows_of
 from commlens.views.live import by_interest
 from commlens.views.text import printable
 
@@ -127,6 +128,16 @@ def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
         {
             (kind,): max((each.cost_s for each in slowdowns if each.kind == kind), default=0)
             for kind in kinds
+        },
+    )
+    yield _gauges(
+        "step_budget_seconds",
+        "Where a mean rank's step goes. The parts add up to the mean of the last steps.",
+        ["part", "group"],
+        {
+            (part, row.name if row.is_group else ""): time_s
+            for row in rows_of(status.verdict.budget.parts)
+            for part, time_s in row.times_s.items()
         },
     )
     by_host = {(host,): each.cost_s for each in slowdowns[::-1] for host in each.hosts[:_NAMED]}

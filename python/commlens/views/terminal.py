@@ -6,6 +6,7 @@ from commlens.analysis.stats.breakdown import Share, Steps
 from commlens.analysis.stats.caveats import ABOUT_FINDINGS
 from commlens.analysis.stats.ops import OpRow
 from commlens.analysis.stats.report import SCREEN_ROWS, Report
+from commlens.views.budget import budget_lines
 from commlens.views.diagnosis import finding_text
 from commlens.views.text import (
     UPPER_BOUND_NOTE,
@@ -15,7 +16,7 @@ from commlens.views.text import (
     timed_text,
     warning_lines,
 )
-from commlens.views.verdict import findings
+from commlens.views.verdict import opening, remarks, slowdown_lines, what_if_lines
 from commlens.wording import (
     group_text,
     numbers_text,
@@ -55,7 +56,7 @@ _REASONS = {
 
 def summary_lines(report: Report) -> Iterator[str]:
     yield _summary(report)
-    yield from _step_lines(report.steps)
+    yield from _step_lines(report.steps, has_budget=bool(report.budget))
     if report.hidden_share is not None:
         yield f"{report.hidden_share:.0%} of the GPU's communication is hidden behind compute."
     yield from _clock_lines(report)
@@ -63,7 +64,13 @@ def summary_lines(report: Report) -> Iterator[str]:
 
 def report_text(report: Report) -> str:
     parts = [finding_text(each, report.processes) for each in report.findings]
-    parts.append("\n".join(map(printable, [*findings(report), *summary_lines(report)])))
+    sections = [
+        [opening(report) or ""],
+        [f"  {line}".rstrip() for line in budget_lines(report)],
+        [*slowdown_lines(report.slowdowns), *what_if_lines(report)],
+        [*remarks(report), *summary_lines(report)],
+    ]
+    parts += ["\n".join(map(printable, lines)) for lines in sections if any(lines)]
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
     if report.dropped and report.totals:
@@ -99,7 +106,7 @@ def _summary(report: Report) -> str:
     return f"{sentence}."
 
 
-def _step_lines(steps: Steps | None) -> Iterator[str]:
+def _step_lines(steps: Steps | None, *, has_budget: bool) -> Iterator[str]:
     if steps and steps.mean_s and (steps.between_s or 0) >= _NOTABLE_SHARE * steps.mean_s:
         yield (
             f"{time_text(steps.between_s)} of that lies between steps, as evaluation, logging and "
@@ -113,7 +120,8 @@ def _step_lines(steps: Steps | None) -> Iterator[str]:
         "of compute alone": steps.idle_s,
     }
     known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
-    yield f"Per rank and step: {known}."
+    if not has_budget:
+        yield f"Per rank and step: {known}."
     overlapped = f"{time_text(steps.overlapped_s)} of" if (steps.overlapped_s or 0) > 1e-6 else "no"
     exposed = "about " * steps.estimated + time_text(steps.exposed_s)
     share = (
@@ -203,29 +211,30 @@ def busbw_text(row: OpRow) -> str:
 
 
 def _shares_text(report: Report) -> str:
-    rows = list(report.breakdown)
-    order = "most blocked"
-    if report.by == "step" and len(rows) > SCREEN_ROWS:
-        longest = sorted(rows, key=lambda row: -(row.step_s or 0))[:SCREEN_ROWS]
-        rows, order = [row for row in rows if row in longest], "longest"
-    timed = report.by == "step"
-    head = [report.by, *["time"] * timed, *_SHARE_HEAD]
-    lines = [
-        columns_text(head, [_share_cells(row, timed=timed) for row in rows[:SCREEN_ROWS]], left=1)
-    ]
-    if len(report.breakdown) > SCREEN_ROWS:
-        lines.append(
-            f"These are the {SCREEN_ROWS} {order} of {len(report.breakdown):,}; --json has all."
-        )
+    rows, order = list(report.breakdown), "most blocked"
+    if report.by == "step":
+        chosen, order = sorted(rows, key=lambda row: -(row.step_s or 0)), "longest"
+    elif report.by == "rank":  # the others wait for the one that is blocked least
+        chosen = sorted(rows, key=lambda row: (row.per_step or row).blocked_s or 0)
+        order = "least blocked"
+    else:
+        chosen = rows
+    keys, timed = {row.key for row in chosen[:SCREEN_ROWS]}, report.by == "step"
+    cells = [_share_cells(row, timed=timed) for row in rows if row.key in keys]
+    lines = [columns_text([report.by, *["time"] * timed, *_SHARE_HEAD], cells, left=1)]
+    if len(rows) > SCREEN_ROWS:
+        lines.append(f"These are the {SCREEN_ROWS} {order} of {len(rows):,}; --json has all.")
+    if any(row.per_step for row in rows):
+        return "\n".join([*lines, "Figures are per rank and step, without start-up and warm-up."])
     return "\n".join([*lines, "Bytes and times are totals per rank."])
 
 
 def _share_cells(row: Share, *, timed: bool) -> list[str]:
-    key = "-" if row.key is None else str(row.key)
+    key, own = "-" if row.key is None else str(row.key), row.per_step or row
     return [
         key if len(key) <= 40 else f"...{key[-37:]}",  # the end of a path says the most
         *[time_text(row.step_s)] * timed,
-        f"{row.count:,}",
-        size_text(round(row.bytes)),
-        *map(time_text, (row.wait_s, row.transfer_s, row.blocked_s, row.overlapped_s)),
+        f"{own.count:,.0f}" if own.count >= 100 else f"{own.count:.3g}",
+        size_text(round(own.bytes)),
+        *map(time_text, (own.wait_s, own.transfer_s, own.blocked_s, own.overlapped_s)),
     ]

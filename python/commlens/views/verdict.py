@@ -4,24 +4,32 @@ from collections.abc import Iterator, Sequence
 
 from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import Slowdown
+from commlens.views.budget import largest_text
 from commlens.wording import size_text, time_text
 
 NO_STRAGGLER = "There is no straggler."
 _LISTED = 3  # slowdowns, so that the tables still fit on the screen
 
 
-def findings(report: Report) -> Iterator[str]:
-    """A cause and a fix each have an indented line."""
-    if first := opening(report):
-        yield first
-    yield from slowdown_lines(report.slowdowns)
-    yield from remarks(report)
-
-
 def opening(report: Report) -> str | None:
-    if report.slowdowns and report.steps and report.steps.mean_s:
-        return step_text(report.steps.mean_s, report.best_step_s, report.slowdowns)
-    return None
+    if not (report.steps and report.steps.mean_s and (report.slowdowns or report.budget)):
+        return None
+    best_s = report.best_step_s if report.slowdowns else None
+    sentence = step_text(report.steps.mean_s, best_s, report.slowdowns)
+    if report.slowdowns:
+        return f"{sentence} The bottleneck is {report.slowdowns[0].bottleneck}."
+    return f"{sentence} {largest_text(report.budget)}"
+
+
+def what_if_lines(report: Report) -> Iterator[str]:
+    if not (report.what_if and report.steps and (step_s := report.steps.mean_s)):
+        return
+    rows = [(each.change, each.step_s) for each in report.what_if.changes]
+    if len(rows) > 1:
+        rows.append(("all of those", report.what_if.step_s))
+    for change, then_s in rows:
+        percent = f"{then_s / step_s - 1:+.1%}"
+        yield f"With {change}, step time would be {time_text(then_s)} ({percent})."
 
 
 def remarks(report: Report) -> Iterator[str]:
@@ -31,11 +39,10 @@ def remarks(report: Report) -> Iterator[str]:
         yield doubt_text(report.doubt, found_some=bool(report.slowdowns))
     if steps and (slower := steps.slower_from):
         yield slower.text
-    if report.judged_steps and not (report.slowdowns or report.doubt or report.findings):
+    # Exposed communication may be one slow host's.
+    is_shared = all(each.kind in ("bubble", "overhead") for each in report.slowdowns)
+    if report.judged_steps and is_shared and not (report.doubt or report.findings):
         yield NO_STRAGGLER
-    if loading := report.data_loading:
-        yield loading.message
-        yield f"  Fix: {loading.advice}"
     for uneven in report.imbalances[:1]:
         times = (
             f", {uneven.received_bytes / uneven.others_bytes:,.3g} times"
@@ -57,14 +64,17 @@ def step_text(step_s: float, best_s: float | None, slowdowns: Sequence[Slowdown]
 
 
 def slowdown_lines(slowdowns: Sequence[Slowdown], listed: int = _LISTED) -> Iterator[str]:
+    """A cause and a fix each have an indented line."""
     for slowdown in slowdowns[:listed]:
         yield slowdown.summary
         if slowdown.explanation:
             yield f"  Cause: {slowdown.explanation}"
-        yield f"  Fix: {slowdown.advice}"
+        if slowdown.advice:
+            yield f"  Fix: {slowdown.advice}"
     if rest := slowdowns[listed:]:
         kinds = ", ".join(dict.fromkeys(each.kind for each in rest))
-        yield f"... and {len(rest):,} more ({kinds}); `commlens report --json` has all."
+        gain = time_text(sum(each.gain_s for each in rest))
+        yield f"... and {len(rest):,} more ({kinds}) for {gain}; `commlens report --json` has all."
 
 
 def doubt_text(doubt: str, *, found_some: bool) -> str:

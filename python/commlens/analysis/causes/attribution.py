@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
 from commlens.analysis.causes.excess import Excess
 from commlens.analysis.causes.probes import UNSAMPLED
-from commlens.analysis.whatif.findings import CauseKind
 from commlens.record.stacks import Frame, Stack, stack_of
 
+CauseKind = Literal["data", "gc", "cpu_contention", "compile", "device", "code"]
 LEAST_SHARE = 0.1  # of the excess. Fixing a smaller cause would hardly show in the step.
 SIGMAS = 2.5  # of the samples' error, which chance exceeds once in 160
 _T = TypeVar("_T")
@@ -48,7 +48,7 @@ class _Part:
     @property
     def key(self) -> object:
         frame = self.frame if self.kind in _BY_FUNCTION else None
-        return self.kind, self.thread, frame and (frame.short_file, frame.function)
+        return self.kind, self.thread, frame and (frame.short_file, frame.name)
 
 
 def _candidates(stack: Stack) -> Sequence[int]:

@@ -6,7 +6,7 @@ from commlens.analysis.causes.probes import UNSAMPLED
 
 _BUSY = 0.25  # of its time, from which a thread is taken to work and not just to poll
 _BUSIER = 2  # times as often as on peer ranks
-_IS_HELPED = (pl.col("helper_busy") >= _BUSY).cast(pl.Float64)
+IS_HELPED = pl.col("helper_busy") >= _BUSY
 
 Excess = pl.DataFrame
 """Rows by rank and time: `process_index`, `kind`, `stack`, `module`, `thread`, and `excess_s`.
@@ -34,7 +34,7 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
     on_host = pl.col("kind") != "device"
     waiting = pl.col("wait") * on_host
     asleep = (1 - pl.col("cpu") - pl.col("wait")).clip(0) * (pl.col("kind") == "code")
-    helped = asleep * _IS_HELPED * _helpers_are_busier(probes)
+    helped = asleep * IS_HELPED * _helpers_are_busier(probes)
 
     def part(share: pl.Expr, **columns: pl.Expr) -> Excess:
         rows = probes.with_columns(excess_s=pl.col("length_s") * pl.col("factor") * share)
@@ -56,6 +56,6 @@ def split_by_state(probes: pl.DataFrame) -> Excess:
 
 def _helpers_are_busier(probes: pl.DataFrame) -> bool:
     """A thread that is as busy everywhere is not what sets the slow ranks apart."""
-    rate = (_IS_HELPED * pl.col("length_s")).sum() / pl.col("length_s").sum()
+    rate = (IS_HELPED * pl.col("length_s")).sum() / pl.col("length_s").sum()
     rates = dict(probes.group_by("slow").agg(rate).rows())
     return bool(rates.get(True, 0) > _BUSIER * rates.get(False, 1))

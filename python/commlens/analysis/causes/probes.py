@@ -1,15 +1,15 @@
 """Lays evenly spaced instants over some work, and looks up what its rank was doing at each."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.causes.spans import NEVER_NS, Spans
 from commlens.analysis.timeline.phases import Phases
-from commlens.analysis.whatif.contrasts import Spans
-from commlens.analysis.whatif.graph import NEVER_NS
 from commlens.record.layout import NO_CELL
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack
@@ -71,6 +71,14 @@ class Activity:
     @property
     def has_kernels(self) -> bool:
         return not self._tables.compute.is_empty()
+
+    def loads_in_process(self, process_index: int) -> bool:
+        """Whether the rank's DataLoader has no workers."""
+        return bool(self._ranges(process_index)["name"].str.contains(ranges.NO_WORKERS).any())
+
+    def is_in(self, has_it: Callable[[Stack], bool]) -> pl.Expr:
+        """For the probes that have been made so far, whether their stacks pass a test."""
+        return pl.col("stack").is_in([at for at, each in enumerate(self.stacks) if has_it(each)])
 
     def knows_of(self, spans: Spans) -> bool:
         """Whether there is anything to look up."""

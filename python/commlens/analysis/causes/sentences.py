@@ -1,11 +1,9 @@
-"""Says what a cause is, and what to do about it."""
+"""Says what a cause is."""
 
 from collections.abc import Sequence
 
 from commlens.analysis.causes.attribution import Culprit
-from commlens.analysis.whatif.findings import Cause
 from commlens.record.stacks import Frame
-from commlens.wording import time_text
 
 _LISTED = 3  # causes, which is what fits on a line
 _WHERE = {
@@ -15,21 +13,9 @@ _WHERE = {
     "compile": "in torch.compile",
     "device": "on the GPU, whose host had launched the work in time",
 }
-LOADER_ADVICE = "Give the DataLoader more workers, or read and decode its samples ahead of time."
-_HOST_ADVICE = (
-    "Its CPU launches kernels too slowly: look at its cores and their binding, or launch fewer. "
-    "`commlens run` names the function."
-)
-_ADVICE = {
-    "data": LOADER_ADVICE,
-    "gc": "Call gc.freeze() after set-up; or gc.disable(), and gc.collect() on all ranks in the "
-    "same step.",
-    "cpu_contention": "Give it cores of its own: look for other processes there, a CPU quota, and "
-    "too many threads or loader workers.",
-    "compile": "See with TORCH_LOGS=recompiles why it compiles again; pad its inputs, or mark "
-    "their sizes as dynamic.",
-    "device": "Compare its GPU's clocks and temperature, and the sizes of its inputs, with the "
-    "others'.",
+_SEEN = {
+    "worker_start": " The DataLoader starts new workers there, as it does for each epoch.",
+    "gil": " That thread holds the GIL meanwhile.",
 }
 
 
@@ -52,9 +38,7 @@ def cause_text(culprit: Culprit) -> str:
 
 def frame_text(frame: Frame) -> str:
     return (
-        frame.short_site
-        if frame.function == "<module>"
-        else f"{frame.function} ({frame.short_site})"
+        frame.short_site if frame.function == "<module>" else f"{frame.name} ({frame.short_site})"
     )
 
 
@@ -65,19 +49,12 @@ def _callee(culprit: Culprit) -> Frame | None:
     return next((frame for frame in inner if frame.in_framework), None)
 
 
-def loading_text(time_s: float, culprit: Culprit) -> str:
-    return f"Every rank spends at least {time_text(time_s)} of each step {cause_text(culprit)}."
-
-
-def why_text(causes: Sequence[Cause], *, too_few: bool) -> str:
-    if not causes:
+def why_text(culprits: Sequence[Culprit], main_kind: str | None, *, too_few: bool) -> str:
+    if not culprits:
         return "There are too few samples to say why." if too_few else "No one cause stands out."
-    rest = "".join(f"; {each.share:.0%} {each.text}" for each in causes[1:_LISTED])
-    return f"{causes[0].share:.0%} of that is {causes[0].text}{rest}."
-
-
-def fix_for(culprit: Culprit) -> str | None:
-    """What is done about such a cause as a rule. The job's own code has no such fix."""
-    if culprit.kind == "code":
-        return _HOST_ADVICE if culprit.by_kernels else None
-    return _ADVICE[culprit.kind]
+    first, *others = culprits[:_LISTED]
+    rest = "".join(f"; {each.share:.0%} {cause_text(each)}" for each in others)
+    seen = _SEEN.get(main_kind or "", "")
+    if first.by_kernels and first.kind == "code":
+        seen = " `commlens run` names the function that its host is in."
+    return f"{first.share:.0%} of that is {cause_text(first)}{rest}.{seen}"

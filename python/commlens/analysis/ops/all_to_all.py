@@ -53,11 +53,20 @@ def _elements(side: str) -> pl.Expr:
 
 
 def summarise_calls(parts: pl.DataFrame) -> pl.DataFrame:
-    """Per call, the larger of what it sends to and gets from other ranks."""
+    """Per call, the larger of what it sends to and gets from other ranks, and both in all."""
     to_others = pl.col("part").filter(pl.col("other") != pl.col("rank")).sum()
     return (
         parts.group_by("call", "side")
-        .agg(exchanged=to_others, has_empty_part=(pl.col("part") == 0).any())
+        .agg(
+            exchanged=to_others,
+            total=pl.col("part").sum(),
+            has_empty_part=(pl.col("part") == 0).any(),
+        )
         .group_by("call")
-        .agg(pl.col("exchanged").max(), pl.col("has_empty_part").any())
+        .agg(
+            pl.col("exchanged").max(),
+            pl.col("has_empty_part").any(),
+            sent=pl.col("total").filter(side="input").first(),
+            received=pl.col("total").filter(side="output").first(),
+        )
     )

@@ -33,6 +33,8 @@ class CallArrays:
     parties: Integers  # how many events make an operation
     bus_factor: Floats
     exchanged: Floats  # the bytes of an all-to-all that cross between ranks
+    sent: Floats  # all of its input and its output, with the rank's own part; NaN for other ops
+    received: Floats
     sends: Flags
     receives: Flags
     reduces: Flags  # as gradients are
@@ -45,6 +47,7 @@ class CallArrays:
     inline: Flags  # synchronous, on a GPU's default stream
     on_host: Flags
     on_side_stream: Flags  # it was called on a GPU stream other than the default one
+    times_exact: Flags  # and not those at which a watchdog looked
     waits_seen: Flags  # its input shows when the caller waited
     is_engine_kernel: Flags  # an inference engine's own, which each layer runs alike
     # These only tell calls apart.
@@ -90,6 +93,9 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
     columns = calls.select(
         pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
         "exchanged",
+        "sent",
+        "received",
+        "times_exact",
         "async_op",
         "waits_seen",
         "is_engine_kernel",

@@ -20,7 +20,7 @@ _MOST_STEPS = 400  # of one window, since the page has no room for more
 _MOST_WINDOWS = 4  # each is read and analysed again
 
 
-_OF_TRANSFERS = {each.kind for each in SCENARIOS if each.is_about_transfers}
+_OF_UNEVEN_WORK = {each.kind for each in SCENARIOS if each.balances}
 _Step = tuple[pl.DataFrame, CriticalPaths]
 
 
@@ -51,7 +51,7 @@ def telling_steps(
         return steps[len(steps) // 2] if steps else None
 
     def best_of(slowdown: Slowdown) -> int | None:
-        if excess is None or not slowdown.steps or slowdown.kind in _OF_TRANSFERS:
+        if excess is None or not slowdown.steps or slowdown.kind not in _OF_UNEVEN_WORK:
             return typical(list(slowdown.steps))
         rows = np.isin(excess.steps, slowdown.steps)
         seconds = excess.seconds[rows].clip(0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -12,7 +13,7 @@ from commlens.analysis.steps.pace import SlowerFrom, find_slower_from
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.windows.summary import UNIONS, Summary
 
-KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module", "host")
+KEYS = ("group", "site", "region", "step", "user_site", "purpose", "module", "host", "rank")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ class Steps:
 
 
 @dataclass(frozen=True)
+class StepShare:
+    """The same figures as a `Share` has, per rank and step, without start-up and warm-up."""
+
+    count: float
+    bytes: float
+    wait_s: float | None
+    transfer_s: float | None
+    blocked_s: float | None
+    overlapped_s: float | None
+    exposed_s: float | None
+
+
+@dataclass(frozen=True)
 class Share:
     """One row of `report --by`. Its bytes and times are totals per rank."""
 
@@ -55,12 +69,13 @@ class Share:
     overlapped_s: float | None
     step_s: float | None = None
     exposed_s: float | None = None
+    per_step: StepShare | None = None  # None without steps, and for a row that is a step
 
 
-def _per_rank(ranks: int | pl.Expr) -> dict[str, pl.Expr]:
+def _per_rank(ranks: int | pl.Expr, prefix: str = "") -> dict[str, pl.Expr]:
     """Null rather than too small, where over a tenth of the time is that of unusable events."""
     for_peers_s, exposed_s, active_s, blocked_s, in_flight_s = (
-        pl.col(name).sum() / ranks for name in UNIONS
+        pl.col(prefix + name).sum() / ranks for name in UNIONS
     )
     timed = pl.col("known_duration_s").sum() >= 0.5 * pl.col("events").sum()
     matched = timed & (pl.col("matched_s").sum() >= 0.9 * pl.col("duration_s").sum())
@@ -124,9 +139,9 @@ def _step_times(sums: pl.DataFrame, steps: RunSteps, ranks: int) -> dict[str, An
 
 
 def break_down(
-    uses: pl.DataFrame, summary: Summary, run_steps: RunSteps, by: str
+    uses: pl.DataFrame, summary: Summary, run_steps: RunSteps, steady_steps: int, by: str
 ) -> tuple[Share, ...]:
-    """Steps in their order, and anything else by blocked time."""
+    """Steps and ranks in their order, and anything else by blocked time."""
     if by == "step" and run_steps.found:
         steps = _step_sums(summary).with_columns(step=pl.when(pl.col("step") >= 0).then("step"))
         ranks = pl.col("ranks").first()
@@ -139,11 +154,23 @@ def break_down(
             uses.with_columns(step=pl.lit(None, pl.Int64)),
             pl.col("process_index").n_unique(),
         )
-        total_bytes = (pl.col("bytes").cast(pl.Float64) * pl.col("events")).sum()
+        size, cells = pl.col("bytes").cast(pl.Float64), ranks * steady_steps
+        figures = _per_rank(cells, "steady_") | {
+            "count": pl.col("steady_events").sum() / cells,
+            "bytes": (size * pl.col("steady_events")).sum() / cells,
+        }
+        per_step = pl.struct(each.alias(name) for name, each in figures.items())
+        total_bytes = (size * pl.col("events")).sum()
         rows = (
             uses.group_by(by)
-            .agg(bytes=total_bytes / ranks, **_per_rank(ranks))
+            .agg(bytes=total_bytes / ranks, **_per_rank(ranks), per_step=per_step)
             .join(count_ops(uses, [by]), on=by, nulls_equal=True)
             .sort("blocked_s", by, descending=[True, False], nulls_last=True)
         )
-    return tuple(Share(**row) for row in rows.rename({by: "key"}).iter_rows(named=True))
+        if run_steps.found and steady_steps:
+            blocked_s = pl.col("per_step").struct.field("blocked_s")
+            rows = rows.sort(blocked_s, descending=True, nulls_last=True, maintain_order=True)
+        else:
+            rows = rows.drop("per_step")
+        rows = rows.sort(by) if by == "rank" else rows
+    return msgspec.convert(rows.rename({by: "key"}).to_dicts(), tuple[Share, ...])

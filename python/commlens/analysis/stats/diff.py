@@ -57,6 +57,15 @@ class OpTotalChange:
 
 
 @dataclass(frozen=True)
+class PartChange:
+    """How one part of a step's budget differs between two runs."""
+
+    part: str
+    group: str | None  # or the dimension, where a job has many groups without a name
+    time_s: Change
+
+
+@dataclass(frozen=True)
 class Diff:
     """What `commlens diff` says. docs/reference/commands.md describes it."""
 
@@ -83,6 +92,7 @@ class Diff:
     hidden_share: Change | None = None
     exposed_s: Change | None = None  # these two per rank and step
     overlapped_s: Change | None = None
+    budget: tuple[PartChange, ...] = ()  # the largest change first; empty unless both runs have one
 
     def to_dict(self) -> dict[str, Any]:
         """What `commlens diff --json` prints."""
@@ -131,6 +141,7 @@ def compare(before: Report, after: Report, threshold_percent: float | None = Non
         op_totals=_op_totals(ops),
         slowdowns_came=_only_in(after, before),
         slowdowns_went=_only_in(before, after),
+        budget=_part_changes(runs) if before.budget and after.budget else (),
         hidden_share=Change.between(before.hidden_share, after.hidden_share),
     )
     diff = _with_steps(diff, *steps) if per_step else diff
@@ -165,11 +176,21 @@ def _with_steps(diff: Diff, *steps: Steps) -> Diff:
     )
 
 
+def _part_changes(runs: Sequence[Report]) -> tuple[PartChange, ...]:
+    times_s: dict[tuple[str, str | None], list[float]] = {}
+    for index, run in enumerate(runs):
+        for each in run.budget:
+            times_s.setdefault((each.part, each.dimension), [0, 0])[index] += each.time_s
+    ordered = sorted(times_s.items(), key=lambda each: -abs(each[1][1] - each[1][0]))
+    return tuple(PartChange(*key, Change.between(*pair)) for key, pair in ordered)
+
+
 def _only_in(run: Report, other: Report) -> tuple[Slowdown, ...]:
     """Nothing is said to have come or gone where the other run could not be judged."""
 
     def key(slowdown: Slowdown) -> object:
-        return slowdown.kind, slowdown.ranks, slowdown.kind == "communication" and slowdown.op
+        op = slowdown.kind == "communication" and slowdown.op
+        return slowdown.kind, slowdown.title, slowdown.ranks, op
 
     theirs = set(map(key, other.slowdowns))
     return tuple(each for each in run.slowdowns if key(each) not in theirs and other.judged_steps)

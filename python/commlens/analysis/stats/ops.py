@@ -69,12 +69,14 @@ class OpRow(OpKey):
 def count_ops(uses: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
     """What can't be matched by number happened at least as often as any one rank saw it."""
     keys = list(dict.fromkeys([*by, "group_id", "op"]))
-    by_rank = uses.group_by(*keys, "rank").agg(pl.col("events", "operations").sum())
+    by_rank = uses.group_by(*dict.fromkeys([*keys, "rank"])).agg(
+        pl.col("events", "operations").sum()
+    )
     sequences = by_rank.group_by(keys).agg(
         pl.col("events", "operations").sum(), seen=pl.col("events").max()
     )
-    # An operation of several hosts is counted on one of them only.
-    operations = "seen" if "host" in by else pl.max_horizontal("operations", "seen")
+    # An operation of several hosts or ranks is counted on one of them only.
+    operations = "seen" if {"host", "rank"} & {*by} else pl.max_horizontal("operations", "seen")
     count = pl.when(IS_MESSAGE).then("events").otherwise(operations)
     return sequences.group_by(by).agg(count=count.sum())
 

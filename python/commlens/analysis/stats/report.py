@@ -24,7 +24,16 @@ from commlens.analysis.stats.traffic import (
     find_imbalances,
     find_traffic,
 )
-from commlens.analysis.whatif.findings import DataLoading, Slowdown, SlowGroup, SlowStep, Straggler
+from commlens.analysis.whatif.findings import (
+    BudgetPart,
+    DataLoading,
+    Slowdown,
+    SlowGroup,
+    SlowStep,
+    StageBudget,
+    Straggler,
+    WhatIf,
+)
 from commlens.analysis.windows.summary import Summary
 from commlens.tables.bench import Bench
 from commlens.tables.process import RankProcess
@@ -72,6 +81,11 @@ class Report:
     processes: tuple[RankProcess, ...] = ()
     findings: tuple[Finding, ...] = ()  # those of `check`
     data_loading: DataLoading | None = None
+    budget: tuple[BudgetPart, ...] = ()
+    stage_budgets: tuple[StageBudget, ...] = ()
+    pipeline: str | None = None
+    budget_splits_waits: bool = True
+    what_if: WhatIf | None = None
     steady_steps: int = field(default=0, repr=False)  # whose ops are on record
 
     def against(self, bench: Bench) -> "Report":
@@ -130,13 +144,21 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
     unused = [(int(summary.unusable[why]), why.name.lower()) for why in Unusable]
     hidden = [each.hidden_share for each in tables.processes if each.hidden_share is not None]
     caveats = find_caveats(outcome.digest, uses, clocks, outcome.findings)
+    step_figures = summarise_steps(summary, steps, uses["process_index"].n_unique())
+    if step_figures:
+        step_figures = dataclasses.replace(
+            step_figures,
+            microbatches=verdict.microbatches or step_figures.microbatches,
+            slower_from=None if verdict.grows else step_figures.slower_from,
+        )
+    steady_steps = int(np.isin(steps.steady_numbers, summary.sums["steps"].keys["step"]).sum())
     return Report(
         schema=SCHEMA,
         world_size=tables.world_size,
         ranks=tuple(process.rank for process in tables.processes),
         events=int(summary.unusable.sum()),
         dropped=tables.dropped,
-        steps=summarise_steps(summary, steps, uses["process_index"].n_unique()),
+        steps=step_figures,
         ops=ops,
         shared_busbw_bytes_per_s=shared_busbw(uses),
         hidden_share=float(np.mean(hidden)) if hidden else None,
@@ -148,7 +170,7 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
         traffic=find_traffic(uses, exchanges),
         clocks=clocks,
         by=by,
-        breakdown=() if by == "op" else break_down(uses, summary, steps, by),
+        breakdown=() if by == "op" else break_down(uses, summary, steps, steady_steps, by),
         unused={why: count for count, why in sorted(unused, reverse=True) if count},
         totals=find_totals(tables),
         windows=len(analysis.windows),
@@ -160,7 +182,12 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
         processes=tables.rank_processes(),
         findings=outcome.findings,
         data_loading=verdict.data_loading,
-        steady_steps=int(np.isin(steps.steady_numbers, summary.sums["steps"].keys["step"]).sum()),
+        budget=verdict.budget.parts,
+        stage_budgets=verdict.budget.stages,
+        pipeline=verdict.budget.pipeline,
+        budget_splits_waits=verdict.budget.splits_waits,
+        what_if=verdict.what_if,
+        steady_steps=steady_steps,
         warnings=(*tables.warnings, *caveats),
         folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS

@@ -17,6 +17,7 @@ _RECOMPILED_STEPS, _RECOMPILED_RATIO = 4, 3
 _LEAST_RATIO = 1.05  # a GPU that warms up, or a host that gets busier, slows a job by less
 _LEAST_STEPS = 5  # on either side of a change, so that an evaluation or a pause is none
 _SIGMAS = 3.5  # once in 4,000, since a run has about ten different places to try
+_STEADY_RISES = 3  # two can be a change, and the few steps in which it came about
 _NEARLY_ALL = 0.97  # of the pairs of an early and a late step, where too few reach those odds
 
 
@@ -69,6 +70,17 @@ def find_slower_from(
     if after_s < _LEAST_RATIO * before_s or not _is_beyond_chance(early_s, late_s, sigmas):
         return None
     return SlowerFrom(int(steps[first]), before_s, after_s)
+
+
+def grows_steadily(lengths_s: Floats) -> bool:
+    """Whether the steps become slower three times or more, and not once or twice for good."""
+
+    def rises(some_s: Floats, most: int) -> int:
+        if not most or not (slower := find_slower_from(np.arange(len(some_s)), some_s)):
+            return 0
+        return 1 + sum(rises(each, most - 1) for each in np.split(some_s, [slower.step]))
+
+    return rises(lengths_s, _STEADY_RISES) >= _STEADY_RISES
 
 
 def _is_beyond_chance(early_s: Floats, late_s: Floats, sigmas: float) -> bool:

@@ -147,7 +147,11 @@ def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
     warmup = steps.warmup
     if len(lengths_s) and numbers[0] == 0:
         warmup = max(warmup, int(steps.steps[count_warmup(lengths_s)]))
-    between_s = np.minimum(steps.between_s, lengths_s)
+    # Time between steps is taken from a host's mark, after which the GPU may still have had work.
+    plain_s = lengths_s[steps.between_s == 0]
+    between_s = np.minimum(
+        steps.between_s, (lengths_s - np.median(plain_s) if len(plain_s) else lengths_s).clip(0)
+    )
     return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s, warmup=warmup)
 
 

@@ -69,16 +69,19 @@ def _host_ops_beside_gpu(ops: Ops, on_host: Flags) -> tuple[Flags, Floats]:
 def _predecessors(ops: Ops, on_host: Flags) -> Integers:
     """An op on a side stream that got ready just as an earlier op ended was waiting for that.
 
-    HSDP's all-reduce follows its reduce-scatter in this way.
+    HSDP's all-reduce follows its reduce-scatter in this way, and so does an op whose stream shares
+    a hardware queue with another's.
     """
     events, times = ops.events, ops.times
     follows = np.full(len(ops), -1)
     rows = np.flatnonzero(events.calls.on_side_stream[events.call])
-    ended = np.flatnonzero(~on_host & ~np.isnan(times.end))
+    # An op whose end was only seen later has ended soon after its last rank came.
+    end = np.where(ops.transfers.seen_late, ops.transfers.arrival, times.end)
+    ended = np.flatnonzero(~on_host & ~np.isnan(end))
     if len(rows) and len(ended):
         process = events.process_index
-        found = last_until(process[ended], times.end[ended], process[rows], times.ready[rows])
+        found = last_until(process[ended], end[ended], process[rows], times.ready[rows])
         earlier = ended[found]
-        close = times.ready[rows] - times.end[earlier] <= _HANDOVER_S
+        close = times.ready[rows] - end[earlier] <= _HANDOVER_S
         follows[rows] = np.where((found >= 0) & (earlier < rows) & close, earlier, -1)
     return follows

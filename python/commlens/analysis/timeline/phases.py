@@ -24,7 +24,7 @@ class Phases:
         one = slice(process_index, process_index + 1)
         if len(phases := self._tables.phases(one)):
             return phases
-        # An input without phases may still have the range that torch opens around a batch.
+        # A record of an older format still has the range that torch opens around a batch.
         loads = self._tables.ranges(one).filter(pl.col("name").str.starts_with(ranges.LOADER))
         loads = loads.select("rank", "thread", "start_ns", "end_ns", phase=pl.lit("data"))
         return pl.concat([phases, loads], how="diagonal")

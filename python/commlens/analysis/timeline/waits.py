@@ -100,18 +100,33 @@ def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:
 def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats]:
     """The ops for which the compute stream waited in the hardware queue, and from when.
 
-    With one queue, an op on a side stream that must wait for an earlier one holds back all that
-    was launched after it. That wait is known to have begun at the op before, if one call of a
-    framework launched both with no compute between, as HSDP does its two reductions.
+    With one queue, an op on another stream that must wait for an earlier one holds back all that
+    was launched after it.
     """
     events, calls = ops.events, ops.events.calls
     if not events.arrays.has_one_queue.any():
         return np.zeros(0, np.int64), np.zeros(0)
-    rows = np.flatnonzero((actors.follows >= 0) & events.arrays.has_one_queue[events.process_index])
+    has_one_queue, times = events.arrays.has_one_queue[events.process_index], ops.times
+
+    # Such a wait began at the op before, if one call of a framework launched both with no compute
+    # between, as HSDP does its two reductions.
+    rows = np.flatnonzero((actors.follows >= 0) & has_one_queue)
     call, before = events.call[rows], events.call[rows - 1]
     at_once = (calls.caller_key[call] >= 0) & (calls.caller_key[call] == calls.caller_key[before])
     rows = rows[at_once & (calls.group[call] != calls.group[before])]
-    return actors.follows[rows], ops.times.ready[rows - 1]
+
+    # An op also waits for the one before it in its group. That shows in the compute stream, which
+    # comes to its next op only once that one has ended.
+    queued = 1 + np.flatnonzero((has_one_queue & ~calls.on_host[events.call])[1:-1])
+    group, process = calls.group[events.call], events.process_index
+    stalls = (group[queued] == group[queued - 1]) & (process[queued - 1] == process[queued + 1])
+    stalls &= times.ready[queued] > times.begin[queued - 1]  # and so is not of the same batch
+    ended = times.end[queued - 1]
+    queued = queued[stalls & (times.ready[queued] < ended) & (ended <= times.ready[queued + 1])]
+    return (
+        np.append(actors.follows[rows], queued - 1),
+        np.append(times.ready[rows - 1], times.ready[queued]),
+    )
 
 
 def _estimates(events: Events, times: Times, step: Integers) -> tuple[Integers, Floats, Floats]:

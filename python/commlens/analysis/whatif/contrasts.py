@@ -6,18 +6,11 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Flags, Groups, Integers
-from commlens.analysis.whatif.graph import NEVER_NS, StepGraph
+from commlens.analysis.causes.spans import NEVER_NS, Spans
+from commlens.analysis.whatif.graph import StepGraph
 from commlens.analysis.whatif.segments import ComputeSegments
 
 SAMPLED_RANKS = 8  # of each side, whose stacks are read. That is a whole host as a rule.
-
-Spans = pl.DataFrame
-"""A row per piece of work: `process_index`, `start_ns` and `work_s`, on its rank's own clock.
-
-launch_ns: when the host launched the op that follows it, as in the graph.
-slow: whether it is on the side that costs the job.
-unit, position: a unit's pieces are compared together, with the other side's at their position.
-"""
 
 
 class SlowVsBaseline(NamedTuple):

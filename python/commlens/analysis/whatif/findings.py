@@ -1,30 +1,60 @@
 """What the model says of a job. docs/reference/report.md describes each field."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from commlens.analysis.arrays import Floats, Integers
-
-CauseKind = Literal["data", "gc", "cpu_contention", "compile", "device", "code"]
+from commlens.analysis.causes.explanation import Cause
 
 
 @dataclass(frozen=True)
-class Cause:
-    """What ranks were doing in some of the time that they lost."""
+class BudgetPart:
+    """Some of a mean rank's mean step."""
 
-    cause: CauseKind
+    part: str
+    group: str | None
+    time_s: float
     share: float
-    site: str | None = None
-    function: str | None = None
-    module: str | None = None
-    thread: str | None = None  # unless it is the one that runs the steps
-    stack: tuple[str, ...] = ()
-    text: str = ""  # all that, as in "in the data loader, in decode (data.py:88)"
+    dimension: str | None  # the group's label, or one name for unnamed groups that do the same
+
+
+@dataclass(frozen=True)
+class StageBudget:
+    """The budget of a mean rank of one pipeline stage."""
+
+    stage: int
+    ranks: tuple[int, ...]
+    budget: tuple[BudgetPart, ...]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Where a step's time goes. It has no parts if no step is on record in full."""
+
+    parts: tuple[BudgetPart, ...] = ()
+    stages: tuple[StageBudget, ...] = ()
+    pipeline: str | None = None  # as in "2 microbatches on 2 stages"
+    splits_waits: bool = True  # not if `communication` may include waiting for ranks without record
+
+
+@dataclass(frozen=True)
+class WhatIfChange:
+    """The mean step with one change alone."""
+
+    change: str
+    step_s: float
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """The mean step with all the changes that the user asked about."""
+
+    step_s: float
+    changes: tuple[WhatIfChange, ...]
 
 
 @dataclass(frozen=True)
 class DataLoading:
-    """The time that a step waits for its data loader, on the rank where that is least."""
+    """What a data loader that is slow on every rank costs a step."""
 
     time_s: float
     share: float
@@ -42,7 +72,8 @@ class Slowdown:
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     steps: tuple[int, ...]
-    cost_s: float  # what the mean step gains if only this is fixed
+    gain_s: float  # what the mean step gains once those before it are fixed
+    cost_s: float  # what it gains if only this is fixed
     cost_once_others_mended_s: float
     expected_step_s: float | None
     op: str
@@ -50,10 +81,13 @@ class Slowdown:
     site: str | None
     is_upper_bound: bool = False  # the record can't show that all of the cost can be saved
     title: str = ""  # the kind, as people call it
+    bottleneck: str = ""  # what is wrong, in a few words
     summary: str = ""  # what is wrong and what it costs, beginning with the title
     explanation: str | None = None  # the causes, in a sentence
     message: str = ""  # those two together
-    advice: str = ""
+    advice: str = ""  # empty where no fix is known
+    advice_name: str | None = None  # of its row in the table of advice
+    advice_gain_s: float | None = None  # the part of `gain_s` that following it gains
     user_site: str | None = None
     purpose: str | None = None
     module: str | None = None
@@ -114,7 +148,7 @@ class ExcessWork:
 class Verdict:
     """All that the simulation says of a job."""
 
-    slowdowns: tuple[Slowdown, ...] = ()  # the costliest first
+    slowdowns: tuple[Slowdown, ...] = ()  # in the order in which to fix them
     stragglers: tuple[Straggler, ...] = ()  # the worst first
     slow_steps: tuple[SlowStep, ...] = ()
     slow_groups: tuple[SlowGroup, ...] = ()
@@ -125,3 +159,7 @@ class Verdict:
     doubt: str | None = None  # why the slowdowns may not be all that there are
     excess: ExcessWork | None = None
     data_loading: DataLoading | None = None
+    budget: Budget = Budget()
+    microbatches: int | None = None  # of a pipeline
+    grows: bool = False  # a slowdown is that the steps grow steadily
+    what_if: WhatIf | None = None

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from commlens.analysis.arrays import Flags, Floats, Groups, Integers, latest_earlier, stable_order
+from commlens.analysis.arrays import (
+    Flags,
+    Floats,
+    Groups,
+    Integers,
+    latest_earlier,
+    only,
+    stable_order,
+)
+from commlens.analysis.causes.spans import NEVER_NS
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.whatif.actions import Actions
 from commlens.analysis.whatif.sampling import Sample
 
 _SAME_KERNEL_S = 1e-4  # a trace gives the ops of one kernel ends that are this close
-NEVER_NS = 2**63 - 1
 _ROWS = ("launch", "operation", "needs", "behind", "follows")
 
 
@@ -33,6 +41,7 @@ class StepGraph:
     origin_s: Floats  # when its block began, on its window's clock
     free_since: Floats  # these two as in `Actions`, but from `origin_s`
     until: Floats
+    wait_from_s: Floats  # when the wait that ends here began, likewise; NaN for other rows
     free_ns: Integers  # `free_since` on the rank's own clock, as its samples are
     launch: Integers  # the row that launched the op that this one waits for
     lag_s: Floats  # from when the rank and the op are both ready until the rank goes on
@@ -46,6 +55,8 @@ class StepGraph:
     bucket: Flags  # it is waited for through its future, as DDP's buckets are
     forward: Integers  # how many forward passes DDP or FSDP had begun, or -1
     launch_ns: Integers  # when the host launched an op that a GPU runs later, or else NEVER_NS
+    ready_s: Floats  # from `origin_s`, when its own rank was ready for it
+    arrival_s: Floats  # and when all that it needs were; NaN if those are not on record
     operation: Integers  # the first row that launches the same op
     needs: Integers  # the last row that had launched it when it ended here
     needs_all: Flags  # that was the last of all, so the op needs every one of them
@@ -137,6 +148,7 @@ def graph_of(
         origin_s=origin_s,
         free_since=actions.free_since - origin_s,
         until=actions.until - origin_s,
+        wait_from_s=only(actions.waits, timeline.waits.from_s[event] - origin_s),
         free_ns=started_ns - before_ns.astype(np.int64),
         launch=launch,
         lag_s=np.where(actions.waits & linked, np.maximum(actions.until - ended, 0), 0),
@@ -149,6 +161,8 @@ def graph_of(
         bucket=bucket,
         forward=np.where(forward.valid, forward.values, -1),
         launch_ns=np.where(on_gpu, launch_ns.values, NEVER_NS),
+        ready_s=begin - origin_s,
+        arrival_s=np.where(tied & whole, batched - origin_s, np.nan),
         operation=operations.firsts[operations.ids],
         needs=needs,
         needs_all=needs == last,

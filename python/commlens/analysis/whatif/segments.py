@@ -38,6 +38,12 @@ class ComputeSegments:
     def __len__(self) -> int:
         return len(self.work_s)
 
+    def spread(self, part_s: Floats, is_measured: Flags) -> Floats:
+        """Gives the segments on which a part was not measured its share at their position."""
+        positions = Groups.of(self.position)
+        share = positions.sum(part_s) / positions.sum(self.work_s * is_measured).clip(1e-12)
+        return np.where(is_measured, part_s, share[positions.ids] * self.work_s)
+
     def change(self, added_s: Floats) -> Change:
         """Shares what is added to each segment out among its actions."""
         return Change(work_s=added_s[self.of_action] * self._share)

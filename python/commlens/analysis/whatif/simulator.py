@@ -23,9 +23,20 @@ class Change:
 
     work_s: Floats | float = 0
     transfer_s: Floats | float = 0
+    # A factor for the time in which the busiest rank waits for ranks of other roles. That is a
+    # pipeline's filling and draining, which takes as long as one microbatch does.
+    bubble: float = 1
+
+    @staticmethod
+    def without(ops: Flags) -> "Change":
+        return Change(transfer_s=np.where(ops, -np.inf, 0))
 
     def __add__(self, other: "Change") -> "Change":
-        return Change(self.work_s + other.work_s, self.transfer_s + other.transfer_s)
+        return Change(
+            self.work_s + other.work_s,
+            self.transfer_s + other.transfer_s,
+            self.bubble * other.bubble,
+        )
 
 
 class PathPart(NamedTuple):
@@ -44,7 +55,10 @@ class StepSimulator:
     rank, a rank leaves a wait. An edge says how long after one instant another is at the earliest.
     """
 
-    def __init__(self, graph: StepGraph, sample: Sample) -> None:
+    def __init__(
+        self, graph: StepGraph, sample: Sample, crosses_roles: Flags | bool = False
+    ) -> None:
+        """`crosses_roles` marks the rows whose waits a change of the bubble scales."""
         self._graph = graph
         opens = np.diff(graph.process_index, prepend=-1) != 0
         opens |= np.diff(graph.block, prepend=-1) != 0
@@ -61,6 +75,11 @@ class StepSimulator:
         self._first_edge = number[target[order]].searchsorted(np.arange(len(reached) + 1))
         self._levels = np.flatnonzero(np.diff(level[reached], append=-1)) + 1
 
+        self._waits = waits = np.flatnonzero(graph.waits)
+        self._comes, self._leaves = number[waits], number[3 * len(graph) + waits]
+        share = sample.weight[sample.steps.searchsorted(graph.step)] / sample.weight.sum()
+        self._in_bubble = (share * crosses_roles)[waits]
+
         closes = np.flatnonzero(~graph.launches & ~graph.waits)
         self._closes, self._step = number[closes], graph.step[closes]
         self._steps, self._weight = Groups.of(self._step), sample.weight
@@ -71,9 +90,34 @@ class StepSimulator:
     def step_s(self, changes: Sequence[Change]) -> Floats:
         """The mean step after each change. NaN if ops wait for each other in a circle."""
         at_once = max(_CELLS // len(self._source), 1)
-        batches = (changes[first : first + at_once] for first in range(0, len(changes), at_once))
-        ends_s = (self._run(self._lengths_s(batch))[self._closes].T for batch in batches)
-        return np.array([self._mean_step_s(each) for each in itertools.chain.from_iterable(ends_s)])
+        steps_s = []
+        for first in range(0, len(changes), at_once):
+            batch = changes[first : first + at_once]
+            for change, times_s in zip(batch, self._run(self._lengths_s(batch)).T, strict=True):
+                step_s = self._mean_step_s(times_s[self._closes])
+                if change.bubble != 1:
+                    step_s += (change.bubble - 1) * self._bubble_s(change, times_s)
+                steps_s.append(step_s)
+        return np.array(steps_s)
+
+    def waits_s(self, change: Change) -> Floats:
+        """By row, how long it waits for other ranks after a change."""
+        waits_s = np.zeros(len(self._graph))
+        waits_s[self._waits] = self._for_peers_s(change, self._run(self._lengths_s([change]))[:, 0])
+        return waits_s
+
+    def _for_peers_s(self, change: Change, times_s: Floats) -> Floats:
+        graph, waits = self._graph, self._waits
+        transfer_s = (graph.transfer_s + change.transfer_s).clip(0)[graph.launch[waits]]
+        waited_s = times_s[self._leaves] - times_s[self._comes]
+        return np.asarray((waited_s - graph.lag_s[waits] - transfer_s).clip(0))
+
+    def _bubble_s(self, change: Change, times_s: Floats) -> float:
+        """Per step, on the rank that waits least."""
+        waits_s = self._for_peers_s(change, times_s)
+        ranks = Groups.of(self._graph.process_index[self._waits])
+        busiest = ranks.sum(waits_s).argmin()
+        return float(ranks.sum(waits_s * self._in_bubble)[busiest])
 
     def critical_path(self, step: int, ranks: Integers) -> list[PathPart] | None:
         """The longest path through the block of a step, up to that step's end.

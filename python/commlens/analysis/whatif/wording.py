@@ -21,7 +21,6 @@ class Wording:
     op: str  # with its purpose and its line
     size_bytes: int | None
     cause: str | None  # the kind that accounts for most of the time, if one does
-    cause_fix: str | None  # what is done about that kind as a rule
 
     @property
     def who(self) -> str:

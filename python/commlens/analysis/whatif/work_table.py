@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Flags, Floats, Groups, Integers, Runs, hashed
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, Runs, hashed, known
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.whatif.actions import Actions
@@ -25,7 +25,8 @@ _STATS = np.dtype(
         ("work_s", np.float32),  # NaN if some of the step is not on record
         ("signature", np.uint32),  # of which ops ran how often
         ("linked", np.bool_),  # some op is
-        ("matched", np.bool_),  # all are
+        ("timed", np.bool_),  # some op has exact times
+        ("matched", np.bool_),  # all are matched
     ]
 )
 
@@ -57,6 +58,9 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
         "signature": cells.sum(hashed(events.calls.role_key)[events.call[event]] * launches)
         % 2**32,
         "linked": cells.max(timeline.ops.matches.linked[event]),
+        "timed": cells.max(
+            (known(timeline.ops.times.start) & events.calls.times_exact[events.call])[event]
+        ),
         "matched": cells.min(timeline.ops.matches.matched[event]),
     }
     stats = np.zeros(len(firsts), _STATS)
@@ -79,6 +83,7 @@ class WorkTable:
     signature: Integers
     events: Integers  # by step
     follows: Flags  # by step: no other step with ops lies between it and the one before
+    is_comparable: bool  # not if no op is matched across ranks, as in one rank's trace
 
 
 def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTable:
@@ -95,10 +100,13 @@ def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTabl
     work_s, whole = table(stats["work_s"])[:, active], present[:, active].all(axis=1)
     # A rank's first work in a step reaches back to its last op.
     judged = whole & np.append(True, whole)[:-1] & ~np.isnan(work_s).any(axis=1)
-    judged &= np.isin(numbers, steps.steady_numbers) & (rows.sum(stats["linked"]) > 0)
+    judged &= np.isin(numbers, steps.steady_numbers)
     if paused:
         judged &= rows.sum(~stats["matched"]) == 0
-    judged &= active.sum() > 1
+    comparable = judged & (rows.sum(stats["linked"]) > 0) & (active.sum() > 1)
+    judged = (
+        comparable if comparable.any() else judged & (rows.sum(stats["timed"]) > 0) & active.any()
+    )
     follows = np.append(False, judged)[:-1]
     if steps.boundaries.is_sample:
         follows &= np.diff(numbers, prepend=0) == 1
@@ -110,6 +118,7 @@ def tabulate(stats: RankStepStats, steps: RunSteps, *, paused: bool) -> WorkTabl
         signature=(table(stats["signature"])[judged][:, active] % 2**32).astype(np.int64),
         events=rows.sum(stats["events"])[judged].astype(np.int64),
         follows=follows[judged],
+        is_comparable=bool(comparable.any()),
     )
 
 

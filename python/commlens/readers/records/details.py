@@ -9,6 +9,7 @@ from commlens.readers.records.steps import read_phases, read_summaries
 from commlens.record.layout import Image
 from commlens.record.samples import Samples, samples_of
 from commlens.record.set_up import SetUpCall, find_new_group
+from commlens.tables.schemas import PHASE_SCHEMA
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,11 @@ class RecordDetails:
 
     rank: int
     read_image: Callable[[], Image]
+    has_phases: bool
 
     def phases(self) -> pl.DataFrame:
+        if not self.has_phases:
+            return pl.DataFrame(schema=PHASE_SCHEMA)
         return read_phases(self.rank, self.read_image())
 
     def summaries(self) -> pl.DataFrame:

@@ -170,7 +170,10 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
     calls, totals = call_rows.frame(), total_rows.frame()
     steps = pl.DataFrame(np.concatenate(whole.steps), ["rank", "step", "end_ns"], orient="row")
     processes = tuple(record.process for record in records)
-    details = [RecordDetails(record.process.rank, record.read_image) for record in records]
+    details = [
+        RecordDetails(record.process.rank, record.read_image, record.has_phases)
+        for record in records
+    ]
     return Tables(
         store=RecordStore(events, [record.sparse_index for record in records]),
         calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(misnumbered, counts))),

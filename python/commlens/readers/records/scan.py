@@ -26,7 +26,7 @@ from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.decoding import Record
 from commlens.record.header import Header
-from commlens.record.image import without_events
+from commlens.record.image import markers_of, without_events
 from commlens.record.launches import Piece
 from commlens.record.layout import Image
 from commlens.record.stacks import Stack
@@ -57,6 +57,7 @@ class ScannedRecord(NamedTuple):
     sparse_index: SparseIndex
     read_ranges: Callable[[], pl.DataFrame]
     read_image: Callable[[], Image]
+    has_phases: bool  # or may have, if they stay in its file
     late_import: bool
     generation: int  # of its newest world
     is_counted: bool  # its totals cover all its events
@@ -118,7 +119,8 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
     image: Callable[[], Image] = functools.partial(read_image, str(path))
     is_in_memory = options.newest is None and isinstance(events, Piece)
-    if is_in_memory and (process.is_sampled or record.set_up.last):
+    has_phases = not is_in_memory or len(markers_of(record.image, layout.MarkerKind.PHASE)) > 0
+    if is_in_memory and (process.is_sampled or record.set_up.last or has_phases):
         image = without_events(record.image).view
     indexed = record.piece.events[:: SparseIndex.stride(len(record))]
     return record, ScannedRecord(
@@ -129,6 +131,7 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
         ),
         read_ranges=ranges,
         read_image=image,
+        has_phases=has_phases,
         late_import=header.late_import,
         generation=max((group.generation for group in record.groups), default=0),
         is_counted=bool(record.totals) or not header.events,

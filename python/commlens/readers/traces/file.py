@@ -115,6 +115,7 @@ class Trace:
     # The ops that launch other libraries' communication kernels, by their external id.
     library_ops: dict[str, Span] = field(default_factory=dict)
     ranges: list[Span] = field(default_factory=list)  # those of torch's that tell the steps
+    # The start and the end of each of autograd's nodes.
     backward_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))
     launches: dict[int | None, Launch] = field(default_factory=dict)  # by correlation
     # The start, the end and the correlation of each other kernel.
@@ -218,7 +219,7 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
             launch = Launch(row.tid, start_us, "Graph" in row.name)
             trace.launches[_CORRELATED.decode(row.args).correlation] = launch
         elif row.name in backward:
-            trace.backward_us.append(start_us)
+            trace.backward_us.extend(times)
         elif row.name in named:
             trace.ranges.append(Span(row.name, row.tid, start_us, end_us, {}))
         elif row.cat in _GPU and row.name not in communicating:

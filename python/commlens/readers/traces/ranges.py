@@ -14,7 +14,7 @@ def ranges_of(trace: Trace, rank: int) -> pl.DataFrame:
     rows = [
         (rank, span.name, None, trace.ns(span.start_us), trace.ns(span.end_us)) for span in spans
     ]
-    backward = np.sort(trace.backward_us).searchsorted([span.end_us for span in spans])
+    backward = np.sort(trace.backward_us[::2]).searchsorted([span.end_us for span in spans])
     return pl.DataFrame(rows, RANGE_SCHEMA, orient="row").with_columns(backward=backward)
 
 

@@ -22,6 +22,7 @@ from commlens.readers.traces.file import Trace, read_trace
 from commlens.readers.traces.gaps import Gaps, describe_gaps
 from commlens.readers.traces.order import Period, guess_groups, number_ops
 from commlens.readers.traces.overlap import Compute
+from commlens.readers.traces.phases import phases_of
 from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
 from commlens.record.column import Integers
 from commlens.record.fields import MAX_RANKS
@@ -48,6 +49,7 @@ class _Cycle:
     compute_ns: Integers  # disjoint intervals
     overlap_ns: tuple[int, int]  # communication, and the part of it that was hidden
     ranges: pl.DataFrame
+    phases: pl.DataFrame
     gaps: Gaps
 
 
@@ -131,6 +133,9 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
         advice=Advice("profile with a schedule, and call the profiler's step()"),
         optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
         range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
+        phase_readers=[
+            functools.partial(pl.concat, [cycle.phases for cycle in own]) for own in run.values()
+        ],
         compute=pl.DataFrame(np.concatenate(compute), COMPUTE_SCHEMA, orient="row"),
     )
 
@@ -169,6 +174,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         overlap_ns=compute.overlap_ns() if trace.compute else (0, 0),
         gaps=Gaps.of(trace, events),
         ranges=ranges_of(trace, rank),
+        phases=phases_of(trace, rank),
     )
 
 

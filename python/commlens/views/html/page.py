@@ -16,6 +16,7 @@ from commlens.analysis.stats.report import Report
 from commlens.tables.process import ProcessState
 from commlens.views import verdict
 from commlens.views.diagnosis import last_text
+from commlens.views.html.budget import budget_picture
 from commlens.views.html.payload import packed, run_payload, step_payloads
 from commlens.views.html.tables import MEANINGS, tables_of
 from commlens.views.terminal import summary_lines
@@ -64,6 +65,7 @@ def page_html(report: Report, overview: Overview, paths: Sequence[str]) -> str:
         report=report,
         overview=overview,
         headline=headline,
+        budget=budget_picture(report),
         remarks=remarks,
         warnings=warnings[:_MOST_WARNINGS],
         more_warnings=max(len(warnings) - _MOST_WARNINGS, 0),
@@ -82,11 +84,11 @@ def page_html(report: Report, overview: Overview, paths: Sequence[str]) -> str:
 
 def _verdict(report: Report) -> list[str]:
     """The headline, and what else there is to say beside the findings and slowdowns."""
-    rest = [*verdict.remarks(report), *summary_lines(report)]
+    rest = [*verdict.what_if_lines(report), *verdict.remarks(report), *summary_lines(report)]
     if report.findings:
         first = report.findings[0]
         return [f"{'Suspected: ' * first.suspected}{first.message}", *rest]
-    if report.slowdowns:
+    if report.slowdowns or report.budget:
         opening = verdict.opening(report) or f"{plural(len(report.slowdowns), 'slowdown')} found."
         return [opening, *rest]
     return rest

@@ -36,12 +36,12 @@ MEANINGS = {
     "step without it": "the mean step, had its slowdown been fixed",
     "members": "the group's ranks",
     "in like groups": "the same transfer's time in other groups",
-    "bytes": "summed over the run, for one rank",
+    "bytes": "for one rank, over the run or per step",
     "ops": "how many operations",
-    "waited": "time blocked while another rank had yet to come, summed for one rank",
-    "in transfer": "time with an op in flight and every rank there, summed for one rank",
-    "blocked": "time in which the caller was held up, summed for one rank",
-    "overlapped": "time with an op in flight while the caller went on, summed for one rank",
+    "waited": "time blocked while another rank had yet to come, for one rank",
+    "in transfer": "time with an op in flight and every rank there, for one rank",
+    "blocked": "time in which the caller was held up, for one rank",
+    "overlapped": "time with an op in flight while the caller went on, for one rank",
 }
 
 
@@ -65,7 +65,7 @@ def _text(value: str | None) -> Cell:
     return Cell(value or "-")
 
 
-def _count(value: int | None) -> Cell:
+def _count(value: float | None) -> Cell:
     return Cell("-" if value is None else f"{value:,}", value)
 
 
@@ -149,15 +149,16 @@ def tables_of(report: Report) -> Iterator[Table]:
         duration=lambda row: _time(row.duration_s, upper_bound=(row.op, row.group) in bounded),
         total=lambda row: _time(row.total_duration_s, upper_bound=(row.op, row.group) in bounded),
     )
-    key = {"step": _count}.get(report.by, _text)
+    key = {"step": _count, "rank": _count}.get(report.by, _text)
+    per_step = ", per step" * any(row.per_step for row in report.breakdown)
     yield _table(
-        f"By {report.by.replace('_', ' ')}",
-        report.breakdown,
-        **{report.by: lambda row: key(row.key)},
-        ops=lambda row: _count(row.count),
-        bytes=lambda row: _size(row.bytes),
-        waited=lambda row: _time(row.wait_s),
-        in_transfer=lambda row: _time(row.transfer_s),
-        blocked=lambda row: _time(row.blocked_s),
-        overlapped=lambda row: _time(row.overlapped_s),
+        f"By {report.by.replace('_', ' ')}{per_step}",
+        [(row.key, row.per_step or row) for row in report.breakdown],
+        **{report.by: lambda row: key(row[0])},
+        ops=lambda row: _count(round(row[1].count, 2)),
+        bytes=lambda row: _size(row[1].bytes),
+        waited=lambda row: _time(row[1].wait_s),
+        in_transfer=lambda row: _time(row[1].transfer_s),
+        blocked=lambda row: _time(row[1].blocked_s),
+        overlapped=lambda row: _time(row[1].overlapped_s),
     )

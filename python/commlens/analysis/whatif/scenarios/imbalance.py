@@ -20,6 +20,8 @@ class Imbalance(Scenario):
 
     kind = "imbalance"
     title = "Load imbalance"
+    bottleneck = "load imbalance"
+    balances = True
 
     deviation: float  # the mean, as a share of the work
     jitter_share: float  # of that, which equal work has too
@@ -32,11 +34,6 @@ class Imbalance(Scenario):
             f"a different rank is last each time, as peer ranks' compute before {words.op} "
             f"differs by {self.deviation:.0%} on average"
         )
-
-    def advise(self, words: Wording) -> str:
-        if words.cause_fix and words.cause != "device":  # more work is the GPU's, and no fault
-            return words.cause_fix
-        return "Give the ranks equal work in each step: pack sequences, or group them by length."
 
 
 def find(model: StepModel) -> Iterator[Scenario]:
@@ -56,6 +53,7 @@ def find(model: StepModel) -> Iterator[Scenario]:
             step_indices=model.every_step,
             launch=launch,
             contrast=SlowVsBaseline(added_s < 0, added_s > 0),
+            cause="uneven_work",
             deviation=uneven_s / work_s,
             jitter_share=jitter_s / uneven_s,
         )

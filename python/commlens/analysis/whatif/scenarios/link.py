@@ -28,7 +28,7 @@ class SlowLink(Scenario):
 
     kind = "link"
     title = "Slow link"
-    is_about_transfers = True
+    bottleneck = "a slow link"
 
     def describe(self, words: Wording) -> str:
         worst, *others = self.slow_groups
@@ -38,9 +38,6 @@ class SlowLink(Scenario):
             f"{time_text(worst.transfer_s)} {way} {words.who}, and "
             f"{time_text(worst.others_transfer_s)} elsewhere{words.when}"
         )
-
-    def advise(self, words: Wording) -> str:
-        return "Check the links there; `commlens bench --pairs` measures them without the job."
 
 
 def find(model: StepModel) -> Iterator[Scenario]:
@@ -82,6 +79,7 @@ def find(model: StepModel) -> Iterator[Scenario]:
         step_indices=model.every_step if len(steps) == sampled else steps,
         launch=groups["row"][0],
         rank_indices=_in_common(groups["rank_index"].to_list(), model),
+        cause="slow_link",
         slow_groups=tuple(
             SlowGroup(
                 group=model.call_of(row)["group"],

@@ -30,6 +30,8 @@ class Pauses(Scenario):
 
     kind = "pause"
     title = "Pauses"
+    bottleneck = "pauses"
+    balances = True
 
     length_s: float  # the median
     hiccup_share: float  # of the time lost, that a healthy host could have lost too
@@ -43,17 +45,23 @@ class Pauses(Scenario):
         )
         return f"{who} for {time_text(self.length_s)} before {words.op}{words.when}"
 
-    def advise(self, words: Wording) -> str:
-        if words.cause_fix:
-            return words.cause_fix
-        if words.ranks:
-            return "If that is logging or a checkpoint, do it less often or in the background."
-        if words.cause:
-            return "Have all ranks do that in the same step, or do it in the background."
-        return (
-            "If they are garbage collections, call gc.disable(), and gc.collect() on all ranks in "
-            "the same step."
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class SharedPauses(Pauses):
+    """All ranks pause in the same steps, so none waits for another."""
+
+    kind = "overhead"
+    title = "Pauses on all ranks"
+    balances = False
+
+    def name_bottleneck(self, words: Wording) -> str:
+        what = {"compile": "recompiling", "worker_start": "starting the DataLoader's workers"}
+        return (what | {"data": "data loading"}).get(words.cause or "", self.bottleneck)
+
+    def describe(self, words: Wording) -> str:
+        what = {"compile": "recompiles", "worker_start": "waits for each epoch's first batch"}
+        does = what.get(words.cause or "", "stalls")
+        return f"every rank {does} for {time_text(self.length_s)}{words.when}"
 
 
 def find(model: StepModel) -> Iterator[Scenario]:
@@ -72,12 +80,12 @@ def find(model: StepModel) -> Iterator[Scenario]:
         # A checkpoint may have an op of its own, before which its ranks always pause.
         baseline |= (pause_s == 0) & ~np.isin(segments.position, segments.position[baseline])
         lost_s = np.sort(excess_s[steps].max(axis=1))
-        yield Pauses(
+        yield (SharedPauses if named.all() else Pauses)(
             change=change,
             step_indices=steps,
             launch=launch,
-            rank_indices=np.flatnonzero(named),
-            excess_s=excess_s,
+            rank_indices=np.flatnonzero(named & ~named.all()),
+            excess_s=None if named.all() else excess_s,
             contrast=SlowVsBaseline(paused, baseline),
             length_s=float(np.median(excess_s[excess_s > 0])),
             hiccup_share=lost_s[lost_s < HICCUP_S][-2:].sum() / lost_s.sum(),

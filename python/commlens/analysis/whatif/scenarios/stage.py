@@ -25,16 +25,12 @@ class HeavyStage(Scenario):
 
     kind = "stage"
     title = "Unbalanced stages"
+    bottleneck = "an unbalanced stage"
+    balances = True
 
     ratio: float  # of its work to the others'
     stages: tuple[int, ...]  # empty unless the roles are the stages of a pipeline
-    last_stage: int
-
-    @property
-    def _end(self) -> str | None:
-        if self.stages == (0,):
-            return "first"
-        return "last" if self.stages == (self.last_stage,) else None
+    end: str | None  # "first" or "last", if it is that stage alone
 
     def describe(self, words: Wording) -> str:
         times = f"{self.ratio:.2g} times" if self.ratio < 10 else "over ten times"
@@ -42,20 +38,9 @@ class HeavyStage(Scenario):
             runs, has = words.verb("runs", "run"), words.verb("has", "have")
             return f"{words.who} {runs} other ops than the rest, and {has} {times} their compute"
         name = f"pipeline {numbers_text('stage', self.stages)}"
-        name = f"the {self._end} pipeline stage" if self._end else name
+        name = f"the {self.end} pipeline stage" if self.end else name
         has = "has" if len(self.stages) == 1 else "have"
         return f"{name}, on {words.who}, {has} {times} the compute of the others"
-
-    def advise(self, words: Wording) -> str:
-        if words.cause_fix and words.cause != "device":  # more work is the GPU's, and no fault
-            return words.cause_fix
-        if not self.stages:
-            return "Share the work out more evenly."
-        where = {"first": "later", "last": "earlier", None: "the other"}[self._end]
-        advice = f"Move layers from {'it' if len(self.stages) == 1 else 'them'} to {where} stages"
-        if len(words.ranks) == 1 or (words.whole_hosts and len(words.hosts) == 1):
-            advice += ", unless it is its device or its input that is slow"
-        return f"{advice}."
 
 
 def find(model: StepModel) -> Iterator[Scenario]:
@@ -79,12 +64,12 @@ def find(model: StepModel) -> Iterator[Scenario]:
     by_chance_s = Noise(lead_s).chance_level(len(lead_s), len(sizes)) if len(lead_s) > 1 else 0
     if heavy_s - others_s < max(by_chance_s, TICK_S):
         return
-    scale = np.divide(even_s, work_s, out=np.ones(len(work_s)), where=work_s > 0)
-    evened_s = model.work_s * (scale[segments.role] - 1)
-    change, launch = model.fix_work(-outside_s if is_outside else evened_s)
+    change, launch = model.fix_work(-outside_s if is_outside else _evening_s(model, work_s))
     stages, last_stage = np.unique(peers.stage[named]), int(peers.stage.max())
     is_pipeline = peers.stage.min() == 0 < last_stage
     whole_stages = is_pipeline and (np.isin(peers.stage, stages) == named).all()
+    end = {(0,): "first", (last_stage,): "last"}.get(tuple(stages.tolist()))
+    one_host = named.sum() == 1 or len(set(model.hosts[named])) == 1 < len(set(model.hosts))
     theirs = named[segments.rank_index]
     yield HeavyStage(
         change=change,
@@ -95,8 +80,31 @@ def find(model: StepModel) -> Iterator[Scenario]:
         contrast=SlowVsBaseline(theirs, ~theirs, by_step=True),
         ratio=heavy_s / others_s if others_s else np.inf,
         stages=tuple(stages.tolist()) if whole_stages else (),
-        last_stage=last_stage,
+        end=end,
+        cause="heavy_stage" if whole_stages and not is_outside else None,
+        facts={
+            "it": "it" if len(stages) == 1 else "them",
+            "other": {"first": "later", "last": "earlier", None: "the other"}[end],
+            "unless": ", unless it is its device that is slow" * bool(one_host),
+        },
     )
+
+
+def _evening_s(model: StepModel, work_s: Floats) -> Floats:
+    """What to add to each segment, given each role's work in a step.
+
+    Layers take their passes and their share of the optimizer with them, but not the loader.
+    """
+    segments, sizes = model.segments, np.bincount(model.peers.role)
+    roles, kept = Groups.of(segments.role), model.work_s / segments.work_s.clip(1e-12)
+    data_s, optimizer_s = (model.phase_s[name] * kept for name in ("data", "optimizer"))
+    added_s = np.zeros(len(segments))
+    for part_s in (optimizer_s, model.work_s - data_s - optimizer_s):
+        role_s = work_s * roles.sum(part_s) / roles.sum(model.work_s).clip(1e-12)
+        even_s = np.average(role_s, weights=sizes)
+        scale = np.divide(even_s, role_s, out=np.ones(len(role_s)), where=role_s > 0)
+        added_s += part_s * (scale[segments.role] - 1)
+    return added_s
 
 
 def _outside_schedule_s(model: StepModel, excess_s: Floats) -> Floats:

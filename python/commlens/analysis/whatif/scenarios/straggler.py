@@ -25,6 +25,8 @@ class Straggling(Scenario):
 
     kind = "rank"
     title = "Straggler"
+    bottleneck = "a straggler"
+    balances = True
 
     delay_s: float  # of one rank, in a step that it is late in. Without steps, in the whole run.
 
@@ -32,17 +34,6 @@ class Straggling(Scenario):
         per_step = " per step" if len(words.steps) > 1 else ""
         late = f"{words.verb('is', 'are')} {time_text(self.delay_s)} late{per_step}"
         return f"{words.who} {late} for {words.op}{words.when}"
-
-    def advise(self, words: Wording) -> str:
-        its, it_runs = words.verb("its", "their"), words.verb("it runs", "they run")
-        if words.cause_fix:
-            storage = f"Compare {its} files and their storage with the other ranks'. "
-            return storage * (words.cause == "data") + words.cause_fix
-        if words.whole_hosts:
-            return "Check that host's devices, cooling and other processes, or run without it."
-        return (
-            f"Compare {its} input, {its} device and the code that only {it_runs} with peer ranks."
-        )
 
 
 def find(model: StepModel) -> Iterator[Scenario]:

@@ -11,7 +11,7 @@ import polars as pl
 
 from commlens.analysis.causes.attribution import LEAST_SHARE, SIGMAS
 from commlens.analysis.causes.explanation import LEAST_SAMPLES, explain
-from commlens.analysis.causes.probes import UNSAMPLED, Activity
+from commlens.analysis.causes.probes import UNSAMPLED
 from commlens.analysis.causes.sentences import frame_text
 from commlens.analysis.whatif.contrasts import SAMPLED_RANKS, SlowVsBaseline
 from commlens.analysis.whatif.model import StepModel
@@ -23,9 +23,7 @@ from commlens.wording import ranks_text, time_text
 _MAY_BE_A_WAIT = (None, "code", "device")
 
 
-def without_waiters(
-    scenario: Scenario, model: StepModel, activity: Activity, unseen_ranks: list[int]
-) -> Scenario:
+def without_waiters(scenario: Scenario, model: StepModel, unseen_ranks: list[int]) -> Scenario:
     """Of ranks that are late together, only those stay named whose cause can't be a wait."""
     named, contrast = scenario.rank_indices, scenario.contrast
     may_wait = np.isin(model.ranks[named], unseen_ranks)
@@ -33,7 +31,7 @@ def without_waiters(
         return scenario
     for place in np.flatnonzero(may_wait)[:SAMPLED_RANKS]:
         own = contrast._replace(slow=contrast.slow & (model.segments.rank_index == named[place]))
-        cause = explain(own.spans(model.graph, model.segments), activity).main_kind
+        cause = explain(own.spans(model.graph, model.segments), model.activity).main_kind
         may_wait[place] = cause in _MAY_BE_A_WAIT
     if not may_wait.all():
         theirs = np.isin(model.segments.rank_index, named[~may_wait])
@@ -47,9 +45,9 @@ def _user_line(stack: Stack) -> str | None:
     return frame_text(stack.frames[stack.user_frames[0]]) if stack.user_frames else None
 
 
-def doubt_from_stacks(model: StepModel, activity: Activity) -> str | None:
+def doubt_from_stacks(model: StepModel) -> str | None:
     """Peer ranks that do different things, and still take equally long, wait for each other."""
-    members, segments = max(model.peers.members, key=len), model.segments
+    members, segments, activity = max(model.peers.members, key=len), model.segments, model.activity
     if len(members) < 2 or not activity.is_sampled(model.table.process_indices[members[0]]):
         return None
     theirs = np.isin(segments.rank_index, members)
