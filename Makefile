@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
 BENCHMARKS ?= overhead steady_state training_step record_size sampler real_jobs slow_jobs \
-	slowdowns causes faults hangs deaths diagnosis watching logs large_runs cluster workloads
+	slowdowns advice budget causes faults hangs deaths diagnosis watching logs large_runs cluster workloads
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
@@ -125,8 +125,10 @@ benchmark: hook $(VENV)/.frameworks emulator
 	failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
 	done; \
-	BUILD=$(BUILD)/cuda $(WITH_EMULATOR) $(BUILD)/cuda/venv/bin/python benchmarks/gpu_jobs.py \
-		|| failed="$$failed gpu_jobs"; \
+	for name in gpu_jobs advice budget; do \
+		BUILD=$(BUILD)/cuda $(WITH_EMULATOR) $(BUILD)/cuda/venv/bin/python benchmarks/$$name.py \
+			|| failed="$$failed $$name(emulated)"; \
+	done; \
 	test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
 
 lint: $(VENV)/.lint $(GOOGLETEST)

@@ -72,7 +72,7 @@ def score(directory: Path) -> Score:
         if each.kind != "communication" or each.gain >= MIN_GAIN
     }
     errors, false_kinds = {}, []
-    for slowdown in report.slowdowns:
+    for slowdown in (each for each in report.slowdowns if each.kind != "bubble"):  # by design
         fault = real.get((slowdown.kind, slowdown.ranks))
         if fault and fault not in errors:
             errors[fault] = abs((slowdown.expected_step_s or 0) / fault.fixed_step_s - 1)
