@@ -23,13 +23,14 @@ class Images(Dataset):
 
 
 def decode(*, large: bool) -> torch.Tensor:
-    time.sleep(0.02 if large else 0.005)
-    return torch.randn(256)
+    time.sleep(0.015 if large else 0)
+    return torch.ones(256, 256)
 
 
 def main() -> None:
-    model = nn.parallel.DistributedDataParallel(nn.Linear(256, 256))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+    model = nn.parallel.DistributedDataParallel(layers)
+    optimizer = torch.optim.AdamW(model.parameters())
     for batch in DataLoader(Images(), batch_size=4):
         optimizer.zero_grad()
         model(batch).square().mean().backward()

@@ -74,7 +74,7 @@ def test_a_job_is_watched_as_it_runs_sticks_goes_on_and_is_killed(tmp_path):
         top.expect("suspected missing: Rank 1 is alive, but has not reached all_reduce")
         wait_until(lambda: "Waiting:     ranks 0, 2 for" in log.read_text())
         (tmp_path / "hang").unlink()
-        top.expect(r"running\. Step time is .*\s+(Straggler: rank 1|No straggler)")
+        top.expect(r"running\. Step time is .*\s+Per step: .*\s+(Straggler: rank 1|No straggler)")
         assert "3 ranks: 3 running." in cli.commlens_cli("top", out).stdout
 
         (tmp_path / "hang").touch()

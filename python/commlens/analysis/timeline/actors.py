@@ -75,8 +75,8 @@ def _predecessors(ops: Ops, on_host: Flags) -> Integers:
     events, times = ops.events, ops.times
     follows = np.full(len(ops), -1)
     rows = np.flatnonzero(events.calls.on_side_stream[events.call])
-    # An op whose end was only seen later has ended soon after its last rank came.
-    end = np.where(ops.transfers.seen_late, ops.transfers.arrival, times.end)
+    # A message whose end was only seen later has ended soon after its other rank came.
+    end = np.where(ops.transfers.seen_late & events.is_message, ops.transfers.arrival, times.end)
     ended = np.flatnonzero(~on_host & ~np.isnan(end))
     if len(rows) and len(ended):
         process = events.process_index

@@ -40,8 +40,15 @@ def budget_picture(report: Report) -> BudgetPicture | None:
 def _pieces(budget: Sequence[BudgetPart], *, splits: bool) -> list[Piece]:
     step_s = sum(each.time_s for each in budget)
     words = OF_GROUPS if splits else OF_GROUPS | {"communication": "transfer or waiting"}
+    has_phases = any(each.part in ("forward", "backward", "optimizer") for each in budget)
+    names = {"other": "other compute" if has_phases else "compute"}
     return [
-        Piece(part, f"{row.name} {words[part]}" if row.is_group else part, time_s, time_s / step_s)
+        Piece(
+            part,
+            f"{row.name} {words[part]}" if row.is_group else names.get(part, part),
+            time_s,
+            time_s / step_s,
+        )
         for row in rows_of(budget)
         for part, time_s in row.times_s.items()
     ]

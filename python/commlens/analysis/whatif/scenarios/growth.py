@@ -17,13 +17,13 @@ from commlens.analysis.whatif.wording import Wording
 from commlens.record.purposes import call_text
 from commlens.wording import time_text
 
-_STRETCHES = 20  # so that the first, which is taken for healthy, has 2.5% of the growth in it
+_STRETCHES = 20  # so that the first has only a twentieth of the growth in it
 _PHASES = {"data": "loading data", "optimizer": "the optimizer"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Growth(Scenario):
-    """The fix keeps each segment as long as it was at first."""
+    """The fix keeps each segment as long as it was before the growth began."""
 
     kind = "overhead"
     title = "Growing steps"
@@ -58,6 +58,12 @@ def find(model: StepModel) -> Iterator[Scenario]:
     grown_s = np.minimum(np.nan_to_num(level_s - first_s), model.work_s)
     by_stretch_s = np.bincount(stretch, grown_s) / np.bincount(stretch)
     begun = int((by_stretch_s >= by_stretch_s.max() / _STRETCHES * 2).argmax())
+    if is_from_start := begun <= count / 4:
+        # The first stretch has grown already, at the rate that the rest then keeps up.
+        middles = np.bincount(stretch, table.steps[segments.step_index]) / np.bincount(stretch)
+        last_s = over(segments.position, np.where(stretch == count - 1, grown_s, np.nan), MEDIAN)
+        before_s = np.nan_to_num(last_s) * min(middles[0] / np.ptp(middles), 1 / count)
+        grown_s = np.minimum(grown_s + before_s, model.work_s)
     early, late = stretch < count / 4, stretch >= count * 3 / 4
     by_phase_s = {name: s[late].mean() - s[early].mean() for name, s in model.phase_s.items()}
     phase = max(by_phase_s, key=by_phase_s.__getitem__)
@@ -73,9 +79,9 @@ def find(model: StepModel) -> Iterator[Scenario]:
         contrast=SlowVsBaseline(late, early),
         cause="tracked_parameters" if call else None,
         facts={"tracking": call and call_text(call["op"], None, None, call["where"])},
-        from_step=int(table.steps[segments.step_index[stretch == begun - 1].min()])
-        if begun > count / 4
-        else None,
+        from_step=None
+        if is_from_start
+        else int(table.steps[segments.step_index[stretch == begun - 1].min()]),
         first_s=float(np.median(lengths_s[stretch == 0])),
         last_s=float(np.median(lengths_s[stretch == count - 1])),
         phase=None if phase == "other" else phase,

@@ -11,6 +11,7 @@ from commlens.analysis.causes.explanation import Explanation, explain_loading
 from commlens.analysis.whatif.contrasts import SlowVsBaseline
 from commlens.analysis.whatif.model import StepModel
 from commlens.analysis.whatif.scenario import Scenario
+from commlens.analysis.whatif.significance import MIN_GAIN_S
 from commlens.analysis.whatif.wording import Wording
 from commlens.wording import time_text
 
@@ -47,11 +48,13 @@ def find(model: StepModel) -> Iterator[Scenario]:
     if time_s < max(_LEAST_SHARE * model.step_s, _LEAST_S):
         return
     # Without workers, one of them loads a batch in `time_s`. With some, all take the whole step.
-    rest_s = max(model.step_s - time_s, _LEAST_S)
+    # They must keep up with what is left of the step once all else is fixed.
+    busy_s = (model.work_s - loading_s).sum() + model.wait_s.transfer_s.sum()
+    rest_s = max(float(busy_s) / model.rank_steps, MIN_GAIN_S)
     if model.activity.loads_in_process(int(model.table.process_indices[0])):
         workers = f" from 0 to {math.floor(time_s / rest_s) + 1} or more"
     else:
-        workers = f" to {math.ceil(model.step_s / rest_s)} times as many"
+        workers = f" to {math.ceil(1 + time_s / rest_s)} times as many"
     change, launch = model.fix_work(-loading_s)
     yield SlowLoading(
         change=change,
