@@ -16,6 +16,7 @@
 #include "process/activity.h"
 #include "process/caller.h"
 #include "process/fault.h"
+#include "process/idle.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
 #include "process/threads.h"
@@ -153,6 +154,8 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("thread_starter", &threadStarter);
   module.def("on_collection", &onCollection);
   module.def("end_step", [] { Recorder::get().endStep(); });
+  module.def("begin_idle", &beginIdle);
+  module.def("end_idle", &endIdle);
   module.def("watch_stepped_optimizer", [](const py::dict& globals, py::handle address_of_tensor) {
     python::watchSteppedOptimizer(globals.inc_ref().ptr(), address_of_tensor.inc_ref().ptr());
   });
@@ -162,21 +165,26 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("gpu_ops_launched", &gpuOpsLaunched);
   module.def("mark_exit", [](int32_t exit_code) { Recorder::get().markExit(exit_code); });
 
-  module.def("declare_world", [](int64_t rank, int64_t size, std::string rendezvous,
-                                 int64_t restart, bool late_import, std::string address,
-                                 std::string job_id, std::string run_ids, bool joined) {
-    const record::World world{.rank = rank,
-                              .size = size,
-                              .rendezvous = std::move(rendezvous),
-                              .restart = restart,
-                              .late_import = late_import,
-                              .address = std::move(address),
-                              .job_id = std::move(job_id),
-                              .run_ids = std::move(run_ids)};
-    joined ? declareWorld(world) : Recorder::get().setWorld(world);
-  });
+  module.def("declare_world",
+             [](int64_t rank, int64_t size, std::string rendezvous, int64_t restart,
+                bool late_import, std::string address, std::string job_id, std::string run_ids,
+                std::string scheduler_job, std::string name, bool is_ray_worker, bool joined) {
+               const record::World world{.rank = rank,
+                                         .size = size,
+                                         .rendezvous = std::move(rendezvous),
+                                         .restart = restart,
+                                         .late_import = late_import,
+                                         .address = std::move(address),
+                                         .job_id = std::move(job_id),
+                                         .run_ids = std::move(run_ids),
+                                         .scheduler_job = std::move(scheduler_job),
+                                         .name = std::move(name),
+                                         .is_ray_worker = is_ray_worker};
+               joined ? declareWorld(world) : Recorder::get().setWorld(world);
+             });
   module.def("begin_set_up", &beginSetUp);
   module.def("declare_group", &declareGroup);
+  module.def("declare_joined_world", &declareJoinedWorld);
   module.def("close_spans", &closeSpans, WithoutGil());
   module.def("reopen_spans", &reopenSpans, WithoutGil());
 

@@ -92,6 +92,24 @@ class GroupRegistry {
     }
   }
 
+  void declareJoinedWorld(const ProcessGroupPtr& process_group, const std::string& name,
+                          const std::string& rendezvous) {
+    const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
+    if (entries_.contains(process_group.get())) {
+      return;
+    }
+    std::vector<int64_t> members(process_group->getSize());
+    std::iota(members.begin(), members.end(), 0);
+    record::Group& fields = add(process_group, std::move(members), 0, true).fields;
+    // Its processes are in different worlds of their own, so they share no generation.
+    fields.id = name + ":" + rendezvous;
+    if (const int earlier = joins_[fields.id]++) {
+      fields.id += ":" + std::to_string(earlier);
+    }
+    fields.rank = process_group->getRank();
+    fields.world = name;
+  }
+
   Route* findRoute(const ProcessGroupPtr& process_group, c10::DeviceType device) {
     const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
     Entry& entry = entryOf(process_group);
@@ -156,7 +174,7 @@ class GroupRegistry {
                              !(world_ && world_->late_import));
     if (!entry.group) {
       // Only now, since a description can be set after the group is made.
-      entry.fields.label = labelOf(*process_group);
+      entry.fields.label = entry.fields.world.value_or(labelOf(*process_group));
       entry.group = std::make_shared<Group>(std::move(entry.fields), entry.prior_ops);
     }
     return entry;
@@ -213,7 +231,8 @@ class GroupRegistry {
                            .size = process_group->getSize(),
                            .members = std::move(members),
                            .generation = generation_,
-                           .seq_aligned = seq_aligned},
+                           .seq_aligned = seq_aligned,
+                           .world = {}},
                 .prior_ops = prior_ops,
                 .group = {},
                 .routes = {}};
@@ -225,6 +244,7 @@ class GroupRegistry {
   std::unordered_map<const c10d::ProcessGroup*, Entry> entries_;
   size_t sweep_at_ = 0;
   std::unordered_map<size_t, int> incarnations_;
+  std::unordered_map<std::string, int> joins_;
 };
 
 }  // namespace
@@ -277,6 +297,20 @@ void declareShutdown(const void* group) {
   for (const auto& communicator : GroupRegistry::get().communicatorsOf(group)) {
     communicator->probe();
     communicator->retire();
+  }
+}
+
+void declareJoinedWorld(const std::string& name, const std::string& rendezvous) {
+  const ProcessGroupPtr process_group = c10d::resolve_process_group(name);
+  if (!process_group->hasBackends()) {
+    return;
+  }
+  record::JoinedWorld world{.rank = static_cast<uint32_t>(process_group->getRank()),
+                            .size = static_cast<uint32_t>(process_group->getSize())};
+  const size_t length = name.copy(world.name.data(), world.name.size());
+  rendezvous.copy(world.rendezvous.data(), world.rendezvous.size());
+  if (Recorder::get().join(world)) {
+    GroupRegistry::get().declareJoinedWorld(process_group, name.substr(0, length), rendezvous);
   }
 }
 

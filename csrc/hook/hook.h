@@ -25,6 +25,11 @@ void declareWorld(const record::World& world);
 void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> members,
                   uint64_t prior_ops, bool seq_aligned);
 
+/// The group that torch has registered under `name` is a world of its own, whose ranks met at
+/// `rendezvous`. It was made by hand, as those are that send a trainer's weights to other
+/// processes.
+void declareJoinedWorld(const std::string& name, const std::string& rendezvous);
+
 /// An optimizer has stepped on this thread. Its number only tells it from others.
 void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes);
 

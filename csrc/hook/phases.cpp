@@ -82,12 +82,14 @@ void keepSummary(record::SummaryBody summary, const PhaseBoundary& end) {
   }
   made->sumLaunches(summary);
   summary.end_ns = end.ns;
+  const uint64_t round = optimizerRounds();
+  const int32_t thread = gettid();
   whenPassed(end, [=, event = end.event, on_gpu = end.on_gpu](record::Writer& writer) {
     record::SummaryBody body = summary;
     const std::optional<int64_t> device_ns = event ? event->ns : std::nullopt;
     body.end_ns = device_ns.value_or(body.end_ns);
     body.blocked_ns = on_gpu && !device_ns ? -1 : 0;
-    writer.addSummary(step, body);
+    writer.addSummary(step, body, round, thread);
   });
 }
 

@@ -21,6 +21,7 @@ constexpr std::string_view kFsdpPrefix = "FSDP::root_pre_forward";
 constexpr std::string_view kCompiledStep = "Optimizer.step#compiled";
 constexpr std::string_view kCollection = "Python garbage collection";
 constexpr std::string_view kGpuSync = "Waiting for the GPU";
+constexpr std::string_view kIdle = "Waiting for work";
 
 // FSDP2 opens a dozen ranges per module, most of them too short to explain any delay.
 constexpr int64_t kLeastRangeNs = 1'000'000;
@@ -62,6 +63,7 @@ RangeBudget pass_budget;
 RangeBudget module_budget;
 RangeBudget collection_budget;
 RangeBudget gpu_sync_budget;
+RangeBudget idle_budget;
 RangeBudget other_budget;
 
 /// One range per event, 32 per round of the optimizer, and 20 a second.
@@ -162,6 +164,10 @@ void noteGpuSync(int64_t start_ns, int64_t end_ns) {
   keepIfLongOnThisThread(kGpuSync, start_ns, end_ns, gpu_sync_budget);
 }
 
+void noteIdle(int64_t start_ns, int64_t end_ns) {
+  keepIfLongOnThisThread(kIdle, start_ns, end_ns, idle_budget);
+}
+
 int openOptimizerSteps() {
   return optimizer_thread.open_steps;
 }
@@ -174,11 +180,15 @@ bool usesDdp() {
   return uses_ddp;
 }
 
+uint64_t optimizerRounds() {
+  // Setting a model up can count as one forward pass.
+  return rounds > 1 ? rounds.load() : op_rounds.load();
+}
+
 uint64_t stepInLaunch() {
   constexpr uint64_t kOpsAsAStep = 256;
   const Recorder& recorder = Recorder::get();
-  // As readers count them. Setting a model up can count as one forward pass.
-  for (const uint64_t steps : {recorder.steps(), rounds > 1 ? rounds.load() : op_rounds.load()}) {
+  for (const uint64_t steps : {recorder.steps(), optimizerRounds()}) {
     if (steps > 0) {
       return steps;
     }

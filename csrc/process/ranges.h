@@ -28,6 +28,9 @@ void noteCollection(int64_t start_ns, int64_t end_ns);
 /// This thread has waited for its GPU, which is kept as a range too.
 void noteGpuSync(int64_t start_ns, int64_t end_ns);
 
+/// The job has been in commlens.idle(), which is kept as a range too.
+void noteIdle(int64_t start_ns, int64_t end_ns);
+
 /// How many ranges of optimizer steps this thread is in: several if one optimizer wraps another.
 [[nodiscard]] int openOptimizerSteps();
 
@@ -37,6 +40,9 @@ void noteGpuSync(int64_t start_ns, int64_t end_ns);
 
 /// Whether DDP has run a forward pass in this process.
 [[nodiscard]] bool usesDdp();
+
+/// How many rounds of optimizer steps have ended, as readers count them.
+[[nodiscard]] uint64_t optimizerRounds();
 
 /// The number of the step whose ops are being launched, which is the same on all ranks that run the
 /// same program. A job without steps gets one for every 256 ops.

@@ -29,6 +29,7 @@ void Recorder::forgetParent() {
   }
   heartbeat_ = nullptr;
   steps_ = 0;
+  joined_.clear();
 }
 
 void Recorder::configure(const Settings& settings) {
@@ -79,6 +80,16 @@ void Recorder::noteUnseen(uint32_t bits) {
   }
 }
 
+bool Recorder::join(const record::JoinedWorld& world) {
+  record::Writer& made = writer();
+  const std::scoped_lock lock(forkSafeMutex<Recorder>());
+  if (!made.markJoined(world)) {
+    return false;
+  }
+  joined_[world.name] = world;
+  return true;
+}
+
 int64_t Recorder::rank() const {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
   return world_.rank;
@@ -94,6 +105,9 @@ int64_t Recorder::rank() const {
     writer.markSteps(steps(), std::nullopt);
     writer.markPause(pause_);
     writer.markUnseen(unseen_);
+    for (const auto& [name, world] : joined_) {
+      writer.markJoined(world);
+    }
     writer_ = &writer;
     if (writer.storage().recordFd() >= 0) {
       startKeeper(writer);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -45,6 +46,9 @@ class Recorder {
   /// Adds to the header's `unseen`, also of a record that is made later.
   void noteUnseen(uint32_t bits);
 
+  /// As Writer::markJoined(), also for a record that is made later.
+  bool join(const record::JoinedWorld& world);
+
   /// Makes the record on the first call: in memory if the directory can't hold it.
   record::Writer& writer();
   /// Null before the first op, or call that makes a group.
@@ -75,6 +79,7 @@ class Recorder {
   uint32_t unseen_ = 0;
   Settings settings_;
   record::World world_;
+  std::map<decltype(record::JoinedWorld::name), record::JoinedWorld> joined_;  // by name
   std::string file_name_;
 };
 

@@ -68,7 +68,8 @@ Shared packGroup(const Group& group) {
   std::string out;
   Packer(out).tuple(group.id, std::string_view(group.label).substr(0, kMaxTextBytes), group.rank,
                     group.size, group.generation, group.seq_aligned,
-                    group.members ? std::optional(runsOf(*group.members)) : std::nullopt);
+                    group.members ? std::optional(runsOf(*group.members)) : std::nullopt,
+                    group.world);
   return Shared(std::move(out));
 }
 

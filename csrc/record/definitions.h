@@ -50,7 +50,8 @@ struct Group {
   int64_t size = 0;
   std::optional<std::vector<int64_t>> members;  // global ranks, in the group's order
   int64_t generation = 0;
-  bool seq_aligned = true;  // every op of the group was counted
+  bool seq_aligned = true;           // every op of the group was counted
+  std::optional<std::string> world;  // its name, if it is a world of its own, with its own ranks
 
   [[nodiscard]] std::optional<int64_t> globalRank(std::optional<int64_t> group_rank) const {
     const bool known =

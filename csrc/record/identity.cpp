@@ -17,8 +17,9 @@
 namespace commlens::record {
 namespace {
 
-constexpr size_t kMaxWorldTextBytes = 1024;  // three of them fit in the header
-constexpr size_t kMaxRunIdsBytes = 64;       // and these in the name of a file
+constexpr size_t kMaxWorldTextBytes = 720;  // three of them fit in the header
+constexpr size_t kMaxWorldNameBytes = 100;  // beside two of these
+constexpr size_t kMaxRunIdsBytes = 64;      // and these in the name of a file
 
 std::string firstLine(const char* path) {
   std::string line;
@@ -79,7 +80,9 @@ Identity identifyThisProcess(const World& world) {
              world.rendezvous.substr(0, kMaxWorldTextBytes), world.restart, world.late_import,
              pidNamespace(), world.address.substr(0, kMaxWorldTextBytes),
              world.job_id.substr(0, kMaxWorldTextBytes), run_ids,
-             static_cast<int32_t>(hardwareQueues()));
+             static_cast<int32_t>(hardwareQueues()),
+             world.scheduler_job.substr(0, kMaxWorldNameBytes),
+             world.name.substr(0, kMaxWorldNameBytes), world.is_ray_worker);
 
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   // So that a `commlens run` knows its own records without opening any.

@@ -15,9 +15,12 @@ struct World {
   int64_t restart = 0;       // how often the launcher has restarted its workers
   bool late_import = false;  // a world existed before the hook did
   // These tell apart jobs that look alike. Each may be empty.
-  std::string address;  // of the rendezvous, as this process has it
-  std::string job_id;   // the scheduler's and the launcher's
-  std::string run_ids;  // of each `commlens run` that the process is under, joined by dashes
+  std::string address;        // of the rendezvous, as this process has it
+  std::string job_id;         // the scheduler's and the launcher's
+  std::string run_ids;        // of each `commlens run` that the process is under, joined by dashes
+  std::string scheduler_job;  // the same for all worlds of a job, which `job_id` need not be
+  std::string name;           // of what the process is, such as an actor's class or a script
+  bool is_ray_worker = false;
 
   /// Not by the address, which a store may spell otherwise than the job did.
   bool operator==(const World& other) const {

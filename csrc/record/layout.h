@@ -31,6 +31,14 @@ enum class Sampling : uint32_t { kNoSampler, kOn, kWithoutWaits, kForbidden, kUn
 /// Whether a keeper copies the record into this file, and how that stands.
 enum class Keeping : uint32_t { kNone, kLive, kBehind, kFinal };
 
+/// A further world that the process has joined, by making a group without init_process_group.
+struct JoinedWorld {
+  uint32_t rank;
+  uint32_t size;              // 0 if there is none
+  std::array<char, 48> name;  // these two are padded with zeros
+  std::array<char, 24> rendezvous;
+};
+
 /// The start of a record. The cells follow it.
 struct Header {
   std::array<char, 16> magic;
@@ -63,10 +71,15 @@ struct Header {
   // The keeper fills these in for a process that ends without marking its exit.
   int64_t ended_after_ns;
   int64_t ended_before_ns;
-  int32_t signal;   // that killed it
-  uint32_t unseen;  // a bit for each way of communicating that is in use and isn't recorded
-  std::array<char, 56> reserved;
-  std::array<char, kHeaderBytes - 256> identity;
+  int32_t signal;         // that killed it
+  uint32_t unseen;        // a bit for each way of communicating that is in use and isn't recorded
+  int64_t idle_since_ns;  // the newest time in commlens.idle()
+  int64_t idle_until_ns;  // 0 while that lasts
+  uint64_t optimizer_steps;
+  uint64_t joins;  // how often `joined` has changed
+  std::array<char, 24> reserved;
+  std::array<char, 2880> identity;
+  std::array<JoinedWorld, 12> joined;
 };
 static_assert(sizeof(Header) == kHeaderBytes);
 
@@ -82,7 +95,16 @@ enum class Kind : uint8_t {
   kLink,
 };
 /// What a cell of kind kMarker holds. A reader passes over those that it doesn't know.
-enum class MarkerKind : uint8_t { kSteps, kRange, kSamples, kSetUp, kPhase, kSummary };
+enum class MarkerKind : uint8_t {
+  kSteps,
+  kRange,
+  kSamples,
+  kSetUp,
+  kPhase,
+  kSummary,
+  kMilestone,
+  kIncident
+};
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
 /// How far the caller has got with an op. kUnknown is for one whose waits can't be seen.
@@ -214,6 +236,25 @@ struct SummaryBody {
   int64_t blocked_ns;     // or -1 if this step's waits were not timed
 };
 
+/// The end of a step that stays on record for the whole run. The number is the step's.
+struct MilestoneBody {
+  int64_t end_ns;
+  int64_t idle_ns;  // in commlens.idle(), from the start of the run
+  std::array<char, 32> reserved;
+};
+
+/// Steps in a row, or nearly, that took far longer than usual. The number is the first one's.
+struct IncidentBody {
+  uint32_t span;  // from the first to the last
+  uint32_t steps;
+  int64_t lost_ns;   // how much longer they took
+  int64_t work_ns;   // how much longer the rank was not blocked, in the `timed_steps`
+  int64_t cause_ns;  // how much longer its thread was at the `cause`
+  uint32_t cause;    // a definition
+  uint32_t timed_steps;
+  std::array<char, 8> reserved;
+};
+
 /// Runs of samples in which a thread's stack stayed the same. The cell's number is the first one's
 /// start in milliseconds, and the last lasts until the thread's next cell begins.
 struct SamplesBody {
@@ -290,6 +331,8 @@ struct Cell {
     RangeBody range;
     PhaseBody phase;
     SummaryBody summary;
+    MilestoneBody milestone;
+    IncidentBody incident;
     SamplesBody samples;
     SetUpBody set_up;
     TotalBody total;

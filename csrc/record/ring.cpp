@@ -21,6 +21,11 @@ constexpr uint32_t kMostLentCells = (16 << 20) / kCellBytes;  // their index is 
 constexpr size_t kLeastPreparedBytes = size_t{256} << 10;  // a burst of ops between two heartbeats
 constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
+bool outlivesTheWrap(const Cell& marker) {
+  return marker.holds(MarkerKind::kSamples) || marker.holds(MarkerKind::kMilestone) ||
+         marker.holds(MarkerKind::kIncident);
+}
+
 }  // namespace
 
 Ring::Ring(Storage& storage, std::function<void(std::error_code)> on_full)
@@ -48,7 +53,7 @@ uint32_t Ring::claim() {
     Cell& cell = cells_[index];
     const Kind kind = cell.kind();
     const bool in_use = kind == Kind::kDefinition || kind == Kind::kContinuation ||
-                        kind == Kind::kClaimed || cell.holds(MarkerKind::kSamples);
+                        kind == Kind::kClaimed || (kind == Kind::kMarker && outlivesTheWrap(cell));
     if (!in_use && (crowded_ || !kFollowedBit.get<bool>(cell.stamp))) {
       noteChange(index);
       evict(cell);

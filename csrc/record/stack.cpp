@@ -20,7 +20,10 @@ Shared packFile(std::string_view path, std::optional<size_t> library_at) {
 Function::Function(std::string_view path, std::optional<size_t> library_at, std::string_view name)
     : file(packFile(path, library_at)),
       name(packText(name)),
-      hash(Fingerprint::of({file.hash, this->name.hash})) {}
+      hash(Fingerprint::of({file.hash, this->name.hash})),
+      path(path.substr(library_at.value_or(0))),
+      qualified_name(name),
+      in_library(library_at.has_value()) {}
 
 void Stack::push(std::shared_ptr<const Function> function, int line) {
   size_t own_cells = 1;

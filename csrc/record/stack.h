@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +24,9 @@ struct Function {
   Shared file;
   Shared name;
   uint64_t hash;
+  std::string path;  // these two are not packed
+  std::string qualified_name;
+  bool in_library;
 };
 
 /// A call stack, with a hash for each depth, by which the record finds frames that it already has.

@@ -1,5 +1,7 @@
 #include "record/writer.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -34,6 +36,7 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       range_names_(ring_),
       stacks_(ring_),
       samples_(ring_),
+      history_(ring_),
       totals_(ring_) {
   Header& header = ring_.header();
   header.magic = kMagic;
@@ -293,6 +296,12 @@ void Writer::markSteps(uint64_t steps, std::optional<int64_t> end_ns) {
   }
   cell->steps.end_ns[count] = *end_ns;
   publish(cell->stamp, kCountBits.with(makeStamp(Kind::kMarker, steps_.number), count + 1));
+  history_.addStep({.step = step,
+                    .end_ns = *end_ns,
+                    .blocked_ns = blocked_ns_,
+                    .idle_ns = idle_ns_,
+                    .thread = gettid(),
+                    .is_marked = true});
 }
 
 Ticket Writer::beginSetUp(const SetUp& set_up, const Launch& launch) {
@@ -373,7 +382,7 @@ void Writer::sumLaunches(SummaryBody& body) {
   body.reduced_bytes = reduced_bytes_;
 }
 
-void Writer::addSummary(uint64_t step, SummaryBody body) {
+void Writer::addSummary(uint64_t step, SummaryBody body, uint64_t round, int32_t thread) {
   if (abandoned_) {
     return;
   }
@@ -382,6 +391,45 @@ void Writer::addSummary(uint64_t step, SummaryBody body) {
   Cell& cell = ring_[ring_.claim()];
   cell.summary = body;
   publish(cell.stamp, kMarkerKindBits.with(makeStamp(Kind::kMarker, step), MarkerKind::kSummary));
+  publish(ring_.header().optimizer_steps, step + 1);
+  history_.addStep({.step = round,
+                    .end_ns = body.end_ns,
+                    .blocked_ns = body.blocked_ns < 0 ? std::nullopt : std::optional(blocked_ns_),
+                    .idle_ns = idle_ns_,
+                    .thread = thread});
+}
+
+void Writer::markIdle(int64_t since_ns, int64_t until_ns) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  Header& header = ring_.header();
+  if (until_ns != 0) {
+    // Waits within that time are not waits of a step.
+    idle_ns_ += until_ns - std::max(since_ns, std::exchange(idle_until_ns_, until_ns));
+    blocked_ns_ = blocked_before_idle_ns_;
+  }
+  blocked_before_idle_ns_ = blocked_ns_;
+  publish(header.idle_since_ns, since_ns);
+  publish(header.idle_until_ns, until_ns);
+}
+
+bool Writer::markJoined(const JoinedWorld& world) {
+  if (abandoned_) {
+    return false;
+  }
+  const std::scoped_lock lock(mutex_);
+  Header& header = ring_.header();
+  auto* slot = std::ranges::find_if(header.joined, [&](const JoinedWorld& each) {
+    return each.size == 0 || each.name == world.name;
+  });
+  if (slot == header.joined.end()) {
+    return false;
+  }
+  *slot = world;
+  publish(header.joins, header.joins + 1);
+  return true;
 }
 
 void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
@@ -391,6 +439,12 @@ void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_
   }
   const std::scoped_lock lock(mutex_);
   samples_.add(samples, last_ns, now_ns);
+  const bool is_idle = ring_.header().idle_since_ns != 0 && ring_.header().idle_until_ns == 0;
+  for (const Sample& sample : samples) {
+    if (sample.stack != nullptr && !is_idle) {
+      history_.addSample(sample.thread, *sample.stack, now_ns - last_ns);
+    }
+  }
   publish(ring_.header().sample_period_ns, period_ns);
   publish(ring_.header().sampled_ns, now_ns);
 }

@@ -16,6 +16,7 @@
 #include "record/definition_index.h"
 #include "record/definitions.h"
 #include "record/fingerprint.h"
+#include "record/history.h"
 #include "record/layout.h"
 #include "record/ring.h"
 #include "record/sample_log.h"
@@ -122,8 +123,14 @@ class Writer {
   void addPhase(const PhaseBody& body);
   /// Fills in the sums of the ops that have been launched.
   void sumLaunches(SummaryBody& body);
-  /// Fills in the time blocked so far, unless that is -1.
-  void addSummary(uint64_t step, SummaryBody body);
+  /// Fills in the time blocked so far, unless that is -1. The history counts a `round`, in which
+  /// several optimizers may step, for a step of the job, which `thread` runs.
+  void addSummary(uint64_t step, SummaryBody body, uint64_t round, int32_t thread);
+
+  /// Sets the newest time in which the job has said that it is idle. It ends at 0 while it lasts.
+  void markIdle(int64_t since_ns, int64_t until_ns);
+  /// It replaces an earlier one of the same name. False if the header has no room for another.
+  bool markJoined(const JoinedWorld& world);
 
   /// As SampleLog::add(). `period_ns` is the mean time between two looks.
   void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
@@ -183,6 +190,7 @@ class Writer {
   DefinitionIndex range_names_;
   DefinitionIndex stacks_;
   SampleLog samples_;
+  History history_;
   std::string key_;
   Ticket steps_;
   uint64_t ranges_ = 0;
@@ -192,6 +200,9 @@ class Writer {
   int64_t reduced_bytes_ = 0;
   int64_t blocked_ns_ = 0;
   int64_t blocked_until_ns_ = 0;
+  int64_t blocked_before_idle_ns_ = 0;
+  int64_t idle_ns_ = 0;
+  int64_t idle_until_ns_ = 0;  // up to which that has been counted
   Totals totals_;
   std::array<KnownCall, 1024> recent_;  // by fingerprint
 };

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from commlens.capture import loader as _loader
-from commlens.capture.controls import disable, enable, is_enabled, region, step
+from commlens.capture.controls import disable, enable, idle, is_enabled, region, step
 from commlens.capture.live import events, save, table
 from commlens.capture.profiling.registry import register
 from commlens.capture.profiling.session import profile
@@ -24,6 +24,7 @@ __all__ = [
     "disable",
     "enable",
     "events",
+    "idle",
     "is_enabled",
     "load",
     "profile",
@@ -39,6 +40,7 @@ def load(
     path: str | os.PathLike[str],
     *more: str | os.PathLike[str],
     attempt: int | None = None,
+    world: str | None = None,
     lazy: bool = False,
     scheduler: str | None = None,
     window: int | None = None,
@@ -46,7 +48,8 @@ def load(
     """Reads a job's records, profiler traces or Flight Recorder dumps from directories or files.
 
     Where they hold several attempts, the newest is taken unless `attempt` (1 is the oldest) says
-    otherwise. Raises `InputError` if nothing can be read.
+    otherwise. Of a job with several worlds, the report is about the one that trains, unless `world`
+    names another. Raises `InputError` if nothing can be read.
 
     With `lazy`, the events of a finished job stay in its files, which must then stay too. With the
     address of a Dask `scheduler` they do as well, and its workers read and analyse them. `window`
@@ -55,7 +58,7 @@ def load(
     # Only now, so that a training process never loads Polars.
     from commlens.run import open_run
 
-    return open_run([path, *more], attempt, scheduler, window, lazy=lazy)
+    return open_run([path, *more], attempt, scheduler, window, lazy=lazy, world=world)
 
 
 _loader.start()

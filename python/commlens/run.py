@@ -1,5 +1,6 @@
 """What `commlens.load` returns."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +10,11 @@ import polars as pl
 
 from commlens.analysis.hangs.check import STUCK_AFTER_S
 from commlens.analysis.hangs.findings import Check
+from commlens.analysis.idle.cutting import without_idle
+from commlens.analysis.idle.spans import find_idle_time
+from commlens.analysis.job.attempts import find_attempts
+from commlens.analysis.job.diagnosis import check_worlds
+from commlens.analysis.job.turns import Turns, find_turns
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
 from commlens.analysis.stats.report import Report, check_key, report_of
@@ -38,8 +44,23 @@ class Run:
         self._outcomes: dict[object, Outcome] = {}
 
     @cached_property
-    def _whole(self) -> Pipeline:
+    def _as_recorded(self) -> Pipeline:
         return Pipeline(self._tables, self._workers, self._window)
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return find_turns(self._tables)
+
+    @cached_property
+    def _whole(self) -> Pipeline:
+        """For judging steps, and so without the time in which the world had no work."""
+        self._tables.require_events()
+        busy = without_idle(self._tables, find_idle_time(self._tables, self._turns.idle_ns))
+        return (
+            self._as_recorded
+            if busy is self._tables
+            else Pipeline(busy, self._workers, self._window)
+        )
 
     def _analysed(
         self, steps: range | None, last: int | None, what_if: str | Sequence[str] = ()
@@ -53,8 +74,8 @@ class Run:
 
     @cached_property
     def events(self) -> pl.DataFrame:
-        """A row per event, by rank and then oldest first."""
-        return self._tables.events()
+        """A row per event, by world, by rank and then oldest first."""
+        return pl.concat(each.events() for each in (self._tables, *self._tables.other_worlds))
 
     @property
     def ranges(self) -> pl.DataFrame:
@@ -97,7 +118,17 @@ class Run:
         """
         check_key(by)
         bench = None if baseline is None else read_bench(Path(baseline))  # before the long part
-        report = report_of(*self._analysed(steps, last, what_if), by)
+        analysis, outcome = self._analysed(steps, last, what_if)
+        if self._tables.other_worlds or self._whole is not self._as_recorded:
+            outcome = outcome._replace(findings=self._check.findings)
+        attempts = find_attempts(analysis.tables, analysis.steps, outcome.findings, STUCK_AFTER_S)
+        report = dataclasses.replace(
+            report_of(analysis, outcome, by),
+            worlds=self._turns.worlds,
+            iterations=self._turns.iterations,
+            iteration_s=self._turns.iteration_s,
+            **attempts._asdict(),
+        )
         return report if bench is None else report.against(bench)
 
     def page(
@@ -124,7 +155,17 @@ class Run:
         With `stacks`, it also says where every rank is.
         """
         with showing_progress("Comparing the ranks"):
-            return self._whole.check(stuck_after_s, stacks=stacks)
+            check = check_worlds(self._as_recorded, stuck_after_s, stacks=stacks)
+            if not (self._tables.earlier_attempts or self._tables.later_attempts):
+                return check
+            attempts = find_attempts(
+                self._whole.tables, self._whole.steps, check.findings, stuck_after_s
+            )
+            return dataclasses.replace(check, **attempts._asdict())
+
+    @cached_property
+    def _check(self) -> Check:
+        return check_worlds(self._as_recorded, STUCK_AFTER_S)
 
     def diff(self, later: "Run", threshold_percent: float | None = None) -> Diff:
         return compare(self.report(), later.report(), threshold_percent)
@@ -139,10 +180,11 @@ def open_run(
     lazy: bool,
     newest: int | None = None,
     in_own_command: bool = False,
+    world: str | None = None,
 ) -> Run:
     """As `commlens.load`. With `newest`, only about that many events are read."""
     if window is not None and window < _LEAST_WINDOW:
         raise InputError(f"a window of {window:,} events is below the least, {_LEAST_WINDOW:,}")
     workers = Threads(in_own_command) if scheduler is None else Cluster(scheduler)
-    tables = read_tables(paths, attempt, newest, workers if lazy or scheduler else None)
+    tables = read_tables(paths, attempt, newest, workers if lazy or scheduler else None, world)
     return Run(tables, workers, window, [os.fspath(path) for path in paths])

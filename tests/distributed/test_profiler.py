@@ -68,7 +68,7 @@ def test_the_trace_has_every_field_in_args(run_job, tmp_path):
     for row, event in zip(traced, events, strict=True):
         fields = dataclasses.asdict(event)
         del fields["number"], fields["future_taken"], fields["host"], fields["unix_ns"]
-        del fields["waited"], fields["dispatching"], fields["tracks_grad"]
+        del fields["waited"], fields["dispatching"], fields["tracks_grad"], fields["world"]
         del fields["stack"], fields["user_site"], fields["thread"]  # the profiler has its own
         if event.status == "failed":
             del fields["seq"]  # the profiler had its copy before the number was given back

@@ -69,7 +69,16 @@ def launch_table(events):
 
 class Writers:
     def __init__(self, directory, *flags):
-        names = ["definitions", "ring", "sample_log", "stack", "storage", "totals", "writer"]
+        names = [
+            "definitions",
+            "history",
+            "ring",
+            "sample_log",
+            "stack",
+            "storage",
+            "totals",
+            "writer",
+        ]
         sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
         sources.append(ROOT / "tests/support/writer_shim.cpp")
         whole = as_one_source(directory / "shim.cpp", sources)

@@ -102,6 +102,20 @@ def test_the_first_picture_is_the_budget_drawn_to_scale(open_page, slow):
     assert f"bubble {time_text(bubble.time_s)}" in page.inner_text("#budget .parts")
 
 
+def test_a_wrapped_run_has_its_history_drawn_with_the_incident(open_page, writers, tmp_path):
+    writer, end_ns = writers.open(tmp_path, limit_bytes=2**17), 0
+    for step in range(4000):
+        end_ns += 10**7 * (6 if 1000 <= step < 1400 else 1)
+        writer.run(launch_ns=end_ns - 2000, seq=step + 1, step=step)
+        writer.step(step + 1, end_ns)
+    writer.close()
+    page = open_page(tmp_path)
+    whole, band = (page.locator(f"#history {each}").bounding_box() for each in ("svg", ".incident"))
+    shares = (band["x"] - whole["x"]) / whole["width"], band["width"] / whole["width"]
+    assert shares == pytest.approx((0.25, 0.1), abs=0.005)
+    assert "20 s was lost to all ranks' compute in steps 1,000-1,399" in page.inner_text(".job")
+
+
 def test_the_map_chooses_a_step_and_a_rank_and_the_address_keeps_them(open_page, slow):
     page = open_page(slow)
     click_cell(page, 3, 0, 30, 8)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
 import commlens
+from commlens.monitor.directory import JobDirectory
 from commlens.monitor.follower import Follower
 from commlens.monitor.monitor import Monitor
 from commlens.monitor.pace import SlowerSteps
@@ -80,7 +81,9 @@ def test_a_running_rank_is_shown_where_it_was_when_last_seen(
 
 @pytest.mark.parametrize(("field", "value"), [("sampling", Sampling.ON), ("pause", Pause.NOW)])
 def test_a_switch_is_seen_though_the_record_was_opened_before_it(writers, tmp_path, field, value):
-    writer, follower = writers.open(tmp_path, **on_this_host(alive=True)), Follower(tmp_path)
+    writer, directory = writers.open(tmp_path, **on_this_host(alive=True)), JobDirectory(tmp_path)
+    directory.refresh()
+    follower = Follower(directory, *directory.worlds)
 
     def seen():
         writer.beat()

@@ -88,11 +88,19 @@ class Pipeline:
         marking = np.isin(np.arange(len(counts)), boundaries.process_index if boundaries else ())
         lead = int(((counts > 0) * (1 + marking)).argmax())
         highs = (np.arange(len(counts)) == lead) * NO_BOUND
-        shared = self.arrays, boundaries, tables.ranges(slice(lead, lead + 1))
+        ranges = tables.ranges(slice(lead, lead + 1))
+        shared = self.arrays, boundaries, ranges, len(tables.idle_cuts) > 0
         [steps] = self._given_workers.map(
             find_steps, shared, [tables.store.excerpt(0 * highs, highs)]
         )
-        return steps
+        if not len(cuts := tables.idle_cuts):
+            return steps
+        offset_ns = tables.clock_offsets_ns(tables.processes[0])[steps.lead_process]
+        places = steps.places_of(cuts[:, 0] - offset_ns + 1)  # a cut may begin as a step ends
+        idle_s = np.bincount(places, cuts[:, 1] / 1e9, len(steps.steps) + 1)[:-1]
+        # The ops with which a server hands a request out are no evaluation.
+        between_s = steps.between_s * ((idle_s == 0) | (steps.source == "optimizer"))
+        return dataclasses.replace(steps, idle_s=idle_s.astype(np.float64), between_s=between_s)
 
     @functools.cached_property
     def windows(self) -> Windows:

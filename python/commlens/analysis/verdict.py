@@ -8,6 +8,7 @@ import polars as pl
 
 from commlens.analysis.arrays import Floats
 from commlens.analysis.chance import LEAST_STEPS
+from commlens.analysis.idle.requests import may_serve, runs_backward
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.phases import Phases
@@ -30,6 +31,7 @@ from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.analysis.whatif.scenarios.growth import Growth
 from commlens.analysis.whatif.significance import Gains
 from commlens.analysis.whatif.simulator import Change
+from commlens.analysis.whatif.step_kinds import find_step_kinds
 from commlens.analysis.whatif.unseen import doubt_from_stacks, without_waiters
 from commlens.analysis.whatif.work_table import WorkTable
 from commlens.errors import InputError
@@ -62,6 +64,8 @@ def judge(
             verdict = Verdict(doubt="no op can be matched across ranks")
         if steps.found:
             verdict = _with_budget(verdict, steps, model, hypotheses)
+        if steps.found and may_serve(tables) and not runs_backward(tables, steps.lead_process):
+            verdict = dataclasses.replace(verdict, step_kinds=find_step_kinds(model, steps))
     if hypotheses and not verdict.what_if:
         raise InputError(f"no what-if can be replayed: {verdict.doubt or 'the job has one rank'}")
     return verdict

@@ -89,6 +89,18 @@ class region(contextlib.ContextDecorator):
             _send_region()
 
 
+class idle(contextlib.ContextDecorator):
+    """Says that this rank is waiting for work, inside a `with` block or a decorated function."""
+
+    def __enter__(self) -> None:
+        if loader.extension is not None and not _compiling():
+            loader.extension.begin_idle()
+
+    def __exit__(self, *_: object) -> None:
+        if loader.extension is not None and not _compiling():
+            loader.extension.end_idle()
+
+
 def _compiling() -> bool:
     """In code that torch.compile traces, a mark does nothing rather than break the graph."""
     return loader.extension is not None and sys.modules["torch"].compiler.is_dynamo_compiling()

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from commlens.backends import backend_of
-from commlens.capture import device_timing, rendezvous, settings, task_limit
+from commlens.capture import device_timing, identity, rendezvous, settings, task_limit
 from commlens.capture.build import KEEPER_FILE
 from commlens.errors import warn
 
+_DEFAULT = "default_pg"  # as init_process_group describes its group
 Arguments = Mapping[str, Any]
 
 
@@ -79,10 +80,16 @@ class GroupWatcher:
             self._declare(group, range(group.size()))
 
     def group_made(self, arguments: Arguments, result: tuple[Any, Any]) -> None:
-        # A group without ranks is a world. If there already is one, it is a second, made by
-        # hand, whose processes have no global ranks.
-        if (ranks := arguments["global_ranks_in_group"]) or dist.is_initialized():
-            self._declare(result[0], ranks or None)
+        group = result[0]
+        if ranks := arguments["global_ranks_in_group"]:
+            self._declare(group, ranks)
+        elif arguments.get("group_desc") != _DEFAULT and isinstance(group, dist.ProcessGroup):
+            # A group without ranks is a world, which RL frameworks make by hand to send weights.
+            place = rendezvous.of_store(arguments["store"])
+            if not self.worlds:
+                self.expect_world(group.rank(), group.size(), place)
+            self._extension.declare_joined_world(group.group_name, os.fsencode(place.name))
+            self._declare(group, None)  # in case the record has no room for another world
 
     def group_registered(self, arguments: Arguments, _: object) -> None:
         if ranks := arguments.get("rank_mapping"):
@@ -119,6 +126,9 @@ class GroupWatcher:
             os.fsencode(place.address or ""),
             os.fsencode(settings.job_id()),
             settings.run_ids(),
+            os.fsencode(identity.scheduler_job()),
+            os.fsencode(identity.process_name()),
+            identity.ray_job() is not None,
             joined,
         )
 

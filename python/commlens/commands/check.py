@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from commlens.commands.loading import load
-from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, StuckAfter
+from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, StuckAfter, WorldName
 from commlens.errors import InputError
 
 
@@ -15,6 +15,7 @@ def check(
     stuck_after: StuckAfter = 10,
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
+    world: WorldName = None,
     newest: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Compare only about this many events, the newest."),
@@ -33,7 +34,7 @@ def check(
 
     if hosts and (as_json or stacks):
         raise InputError("--hosts prints the hosts alone, so leave out --json and --stacks")
-    run = load(*paths, attempt=attempt, scheduler=scheduler, newest=newest)
+    run = load(*paths, attempt=attempt, scheduler=scheduler, newest=newest, world=world)
     result = run.check(stuck_after, stacks=stacks)
     if as_json:
         print(json.dumps(result.to_dict(), allow_nan=False))

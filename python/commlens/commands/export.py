@@ -1,6 +1,7 @@
 """`commlens export`, which writes a run's events to a file."""
 
 import contextlib
+import dataclasses
 import enum
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from commlens.commands.options import AttemptNumber, Paths
+from commlens.commands.options import AttemptNumber, Paths, WorldName
 from commlens.errors import InputError, warn
 from commlens.views.text import printable
 
@@ -32,6 +33,7 @@ def export(
         ),
     ] = Path("-"),
     attempt: AttemptNumber = None,
+    world: WorldName = None,
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
     from commlens.analysis.event_table import EventTables
@@ -45,12 +47,16 @@ def export(
     if file_format is Format.PARQUET and output == Path("-") and sys.stdout.isatty():
         raise InputError("Parquet is not for a terminal: name a file with -o")
     # On this thread, the memory that reading frees is there for the writing.
-    tables = read_tables(paths, attempt, workers=InTurn())
+    tables = read_tables(paths, attempt, workers=InTurn(), world=world)
     tables.require_events()
     for warning in tables.warnings:
         warn(printable(warning))
     if tables.dropped:
         warn(f"the oldest {tables.dropped:,} events were overwritten, and are not exported")
+    if world is not None:
+        tables = dataclasses.replace(tables, other_worlds=())
+    elif tables.other_worlds and file_format is Format.PERFETTO:
+        warn(printable(f"the timeline is of the world {tables.world}; --world chooses another"))
     on_screen = output == Path("-") and sys.stdout.isatty()
     progress = contextlib.nullcontext() if on_screen else showing_progress("Writing")
     with writing(output, paths) as file, progress:

@@ -15,9 +15,17 @@ def load(
     scheduler: str | None = None,
     window: int | None = None,
     newest: int | None = None,
+    world: str | None = None,
 ) -> Run:
     from commlens.run import open_run
 
     return open_run(
-        paths, attempt, scheduler, window, lazy=True, newest=newest, in_own_command=True
+        paths,
+        attempt,
+        scheduler,
+        window,
+        lazy=True,
+        newest=newest,
+        in_own_command=True,
+        world=world,
     )

@@ -63,13 +63,14 @@ def main() -> None:
                 _print_diagnosis("the command failed", options, look)
             elif ends:
                 _print_diagnosis("the job hangs, and is being ended", options, look)
-                records = monitor.follower.records
-                hang = Hang(sorted(records.run_ids), records.is_whole, settings.job_id())
+                worlds = [each.records for each in monitor.directory.worlds]
+                run_ids = sorted(set().union(*(each.run_ids for each in worlds)))
+                hang = Hang(run_ids, all(each.is_whole for each in worlds), settings.job_id())
                 print(json.dumps(asdict(hang)), flush=True)
                 return
             elif identity and identity != told:
                 fate = "is left running"
-                if options.kills and look.hang and not monitor.follower.may_be_mixed:
+                if options.kills and look.hang and not monitor.directory.job.may_be_mixed:
                     fate = f"will be ended after {options.stuck_after_s:g} s without progress"
                 _print_diagnosis(f"the job looks stuck, and {fate}", options, look)
                 told = identity
@@ -95,7 +96,7 @@ class _Suspension:
 
 
 def _identity(hang: Finding) -> tuple[object, ...]:
-    return hang.kind, hang.ranks, hang.group, hang.seq
+    return hang.world, hang.kind, hang.ranks, hang.group, hang.seq
 
 
 def _print_diagnosis(occasion: str, options: MonitorOptions, look: Snapshot) -> None:

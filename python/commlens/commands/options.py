@@ -47,6 +47,12 @@ AttemptNumber = Annotated[
         help="Which run or restart to read, from 1 for the oldest. Default: the newest.",
     ),
 ]
+WorldName = Annotated[
+    str | None,
+    typer.Option(
+        "--world", metavar="NAME", help="Which of a job's worlds. Default: the one that trains."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StuckAfter = Annotated[
     float, seconds_option("How long an op of a running job must be pending to count as stuck.")

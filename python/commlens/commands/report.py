@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 
 from commlens.commands.loading import load
-from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, range_option
+from commlens.commands.options import (
+    AsJson,
+    AttemptNumber,
+    Paths,
+    Scheduler,
+    WorldName,
+    range_option,
+)
 from commlens.commands.output import writing
 
 
@@ -31,6 +38,7 @@ def report(
     paths: Paths,
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
+    world: WorldName = None,
     by: Annotated[Key, typer.Option(help="What to group the table of ops by.")] = Key.OP,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
@@ -59,7 +67,7 @@ def report(
     """Show where a step's time goes, the bottlenecks, and each op's time and bandwidth."""
     from commlens.views.terminal import report_text
 
-    run = load(*paths, attempt=attempt, scheduler=scheduler, window=window)
+    run = load(*paths, attempt=attempt, scheduler=scheduler, window=window, world=world)
     if html is None:
         result = run.report(by.value, baseline, steps=steps, last=last, what_if=what_if or ())
     else:

@@ -91,5 +91,6 @@ def run(
         elif made is None:
             warn(printable(f"the file system of {output} does not answer"))
         elif status == 0 or time.monotonic() - began_s > _LEAST_JOB_S:
-            warn(printable(f"no operation was recorded in {output}: {why_no_record(output)}"))
+            why = why_no_record(output, {*supervisor.programs, os.path.basename(command[0])})
+            warn(printable(f"no operation was recorded in {output}: {why}"))
     launch.exit_like(status)

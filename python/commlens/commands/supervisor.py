@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from commlens.capture import settings
+from commlens.commands import launchers
 from commlens.errors import warn
 from commlens.views.text import printable
 
@@ -59,6 +60,7 @@ class Supervisor:
         self._directory, self._grace_s = Path(options.directory), grace_s
         self._earlier = _with_timeout(self._names) or set()
         self._options = options
+        self.programs: set[str] = set()  # that were seen to run while nothing was recorded
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._monitor: subprocess.Popen[bytes] | None = None
@@ -139,9 +141,12 @@ class Supervisor:
             if self._finds_hang_file(names):
                 self._end_job(pid)
                 return
+            if not records and is_first and due_s:
+                self.programs = self.programs | launchers.programs_under(pid)
             if not records and is_first and due_s and time.monotonic() > due_s:
                 due_s = None
-                warn(printable(f"nothing is recorded so far: {why_no_record(self._directory)}"))
+                why = why_no_record(self._directory, self.programs)
+                warn(printable(f"nothing is recorded so far: {why}"))
             is_leader = self._is_leader(names)
             with self._lock:
                 if self._ended.is_set():
@@ -228,7 +233,7 @@ def _with_timeout(action: Callable[[], _T]) -> _T | None:
     return results[0] if results else None
 
 
-def why_no_record(directory: Path) -> str:
+def why_no_record(directory: Path, programs: set[str]) -> str:
     if settings.disabled():
         return "COMMLENS_DISABLE is set"
     existing = next(
@@ -236,7 +241,7 @@ def why_no_record(directory: Path) -> str:
     )
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return f"{existing} is not a directory that can be written to"
-    return (
+    return launchers.way_out(programs) or (
         "no process has reached init_process_group with commlens loaded. It is loaded through "
         "PYTHONPATH, which `python -I`, ssh and containers drop. Records count as this command's "
         f"only if {settings.RUN_IDS} reaches their processes too"

@@ -42,7 +42,14 @@ class AlertDeduplicator:
         for each in findings:
             repeats = each.kind == "dead" or (each.kind == "mismatch" and not each.waited_s)
             place = None if repeats else (each.group, each.seq)
-            key = each.kind, each.field, each.ranks, each.kind == "dead" or each.site, place
+            key = (
+                each.world,
+                each.kind,
+                each.field,
+                each.ranks,
+                each.kind == "dead" or each.site,
+                place,
+            )
             if key not in self._findings:
                 self._findings[key] = None
                 yield each

@@ -1,21 +1,20 @@
-"""Keeps up with the records in a directory by their headers, which is cheap at any size."""
+"""Keeps up with the records of a world by their headers, which is cheap at any size."""
 
 import dataclasses
 import os
 import time
 from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from commlens.errors import InputError
-from commlens.readers.records.attempts import Attempt, may_be_mixed, split_attempts
+from commlens.monitor.directory import JobDirectory
+from commlens.readers.records.attempts import Attempt
 from commlens.readers.records.file import Newest, RecordFile, is_local
 from commlens.readers.records.liveness import Watcher, reopened
-from commlens.readers.records.reader import open_records, read_attempt
-from commlens.readers.sources import find_records
+from commlens.readers.records.reader import read_world
+from commlens.readers.records.worlds import World
 from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
@@ -31,40 +30,32 @@ _MOVING = (
     "heartbeat_unix_ns",
     "suspended_ns",
     "resumed_ns",
+    "idle_since_ns",
+    "idle_until_ns",
 )
 _SWITCHED = ["state", "keeping", "pause", "sampling"]  # which change seldom, and have it reopened
 _JITTER_S = 0.3  # by which a live record's next change may be late
 
 
 class Follower:
-    """Follows the newest attempt in a directory. Its arrays and lists are by process."""
+    """Follows one world of a job. Its arrays and lists are by process."""
 
-    def __init__(self, directory: Path, run_id: str | None = None) -> None:
-        """With a `run_id`, it follows only a job in which that `commlens run` has a process."""
-        self._directory, self._run_id = directory, run_id
-        self._listing: set[str] = set()
+    def __init__(self, directory: JobDirectory, world: World) -> None:
+        self._directory = directory
         self._watcher = Watcher()
-        self.records = Attempt()
-        self.may_be_mixed = False  # with another job's records
-        self._warnings: list[str] = []
         self.files: list[RecordFile] = []  # each as it was when it was last opened in full
         self.process_states: list[ProcessState] = []
-        self.attempt = 0  # how many have been followed
         self._headers = np.zeros(0, layout.HEADER)
         self._launched_s = self._beat_s = np.zeros(0)  # when each was last seen to
         self._idle_ns = np.zeros(0, np.int64)
-        self._folders: set[Path] = set()
         self.period_s = 0.0  # the longest that a file may be behind its process
+        self.adopt(world)
 
     def refresh(self, *, patient: bool = False, suspended: bool = False) -> None:
-        """Raises `InputError` while there is nothing to follow.
+        """Unless it is `patient`, a process elsewhere counts as running until more is known.
 
-        Unless it is `patient`, a process elsewhere counts as running until more is known. If the
-        caller was `suspended` since the last refresh, that time makes no rank idle.
+        If the caller was `suspended` since the last refresh, that time makes no rank idle.
         """
-        if (listing := self._list()) != self._listing or not self.files:
-            self._adopt()
-            self._listing = listing
         now_s, before = time.monotonic(), self._headers
         self._headers = headers = self._read_headers()
         launched = headers["events"] != before["events"]
@@ -95,7 +86,19 @@ class Follower:
 
     @property
     def world_size(self) -> int:
-        return self.files[0].header.world_size
+        return self.world.size
+
+    @property
+    def has_joined_a_world(self) -> bool:
+        """Whether any of its processes has, since the directory was last read."""
+        known = [self.world.records.files[rank].header.joins for rank in self._ranks]
+        return bool((self._headers["joins"] > known).any())
+
+    @property
+    def weight(self) -> tuple[bool, int, int]:
+        """The main world has the greatest."""
+        first = self._headers[0]
+        return self.world.joined_as is None, int(first["optimizer_steps"]), int(first["events"])
 
     @property
     def events(self) -> list[int]:
@@ -146,21 +149,23 @@ class Follower:
         wanted = set(ranks)
         return [
             process_index
-            for process_index, file in enumerate(self.files)
-            if file.header.rank in wanted
+            for process_index, rank in enumerate(self._ranks)
+            if rank in wanted
             and self.process_states[process_index] in (ProcessState.RUNNING, ProcessState.STOPPED)
         ]
 
     def read(self, newest: Newest, process_indices: slice = slice(None)) -> Tables:
         """Tails end where the records stood at the last refresh, so they all cover one stretch."""
-        attempt = Attempt(twins=[] if newest.tail_only else list(map(reopened, self.records.twins)))
-        for file, now in zip(
+        twins = self.world.records.twins
+        attempt = Attempt(twins=[] if newest.tail_only else list(map(reopened, twins)))
+        for rank, file, now in zip(
+            self._ranks[process_indices],
             self.files[process_indices],
             self._headers[list(_MOVING)][process_indices].tolist(),
             strict=True,
         ):
             header = msgspec.structs.replace(file.header, **dict(zip(_MOVING, now, strict=True)))
-            attempt.files[header.rank] = dataclasses.replace(file, header=header)
+            attempt.files[rank] = dataclasses.replace(file, header=header)
         states = {
             file.header.id: state
             for file, state in zip(self.files, self.process_states, strict=True)
@@ -169,37 +174,20 @@ class Follower:
             each.header.id: self._watcher.judge(each) or ProcessState.RUNNING
             for each in attempt.twins
         }
-        return read_attempt(attempt, states, newest, list(self._warnings))
+        world, directory = dataclasses.replace(self.world, records=attempt), self._directory
+        return read_world(directory.job, world, states, newest, list(directory.warnings))
 
     def _is_stopped(self) -> list[bool]:
         """Such a process can be killed without a change in its header."""
         return [state is ProcessState.STOPPED for state in self.process_states]
 
-    def _list(self) -> set[str]:
-        try:
-            folders = {self._directory, *self._folders}
-            return {
-                f"{each}/{name}" for each in folders for name in os.listdir(each) if name[0] != "."
-            }
-        except OSError:
-            return set()
-
-    def _adopt(self) -> None:
-        paths, warnings = find_records(self._directory)
-        attempts = split_attempts(open_records(paths, warnings)) if paths else []
-        ours = [each for each in attempts if not self._run_id or self._run_id in each.run_ids]
-        if not ours:
-            raise InputError(f"{self._directory} holds no record of a running job")
-        attempt = ours[-1]
-        files = [attempt.files[rank] for rank in sorted(attempt.files)]
-        self.records, self._warnings = attempt, warnings
-        self.may_be_mixed = may_be_mixed(attempt, attempts)
-        self._folders = {path.parent for path in paths}
+    def adopt(self, world: World) -> None:
+        """Takes the world as the directory now has it, which may be with more ranks."""
+        self.world = world
+        files = [world.records.files[rank] for rank in sorted(world.records.files)]
+        self._ranks = sorted(world.records.files)
         if [each.header.id for each in files] == [each.header.id for each in self.files]:
             return
-        if {each.header.id for each in files}.isdisjoint(each.header.id for each in self.files):
-            self.attempt += 1
-            self._watcher = Watcher()
         self.files, self.process_states = files, [ProcessState.RUNNING] * len(files)
         self.period_s = max(each.header.keep_period_ns for each in files) / 1e9
         self._headers = np.zeros(len(files), layout.HEADER)

@@ -9,22 +9,25 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from commlens.analysis.hangs.findings import Check, Finding
+from commlens.analysis.job.waits import WorldCheck, join_checks
 from commlens.analysis.pipeline import Pipeline
 from commlens.analysis.steps.pace import SlowerFrom
 from commlens.errors import InputError, warn
 from commlens.monitor.alerts import AlertDeduplicator, Item, SlowerStep
+from commlens.monitor.directory import JobDirectory
 from commlens.monitor.follower import Follower
 from commlens.monitor.history import History
 from commlens.monitor.pace import Pace
 from commlens.monitor.status import LEAST_JUDGED, RECENT_STEPS, LiveStatus, status_of
 from commlens.readers.records.file import Newest
 from commlens.readers.records.reader import share_of
-from commlens.tables.process import ProcessState
+from commlens.tables.process import Process, ProcessState
 
 SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would fix
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory
@@ -48,6 +51,7 @@ class Snapshot:
     slower: SlowerStep | None
     news: tuple[Item, ...]
     hang: Finding | None  # one that ranks are held up by, for good or for too long
+    worlds: tuple[str, ...] = ()  # if there are several. The steps and `status` are of the first.
 
     @property
     def hangs_for_good(self) -> bool:
@@ -95,52 +99,81 @@ class Monitor:
         analyses: bool = True,
         run_id: str | None = None,
     ) -> None:
-        """Without `analyses` it only looks for hangs and deaths. `run_id` is as for `Follower`."""
-        self.follower = Follower(directory, run_id)
+        """Without `analyses` it only looks for hangs and deaths. `JobDirectory` has `run_id`."""
+        self.directory = JobDirectory(directory, run_id)
         self._stuck_after_s, self._share, self._analyses = stuck_after_s, share, analyses
         self._refreshing = _Chore(share / 3)
-        self._attempt: _Attempt | None = None
+        self._worlds: list[_WorldMonitor] = []  # the main one first
+        self._attempt, self._news = 0, AlertDeduplicator()
         self._has_warned = False
+
+    @property
+    def follower(self) -> Follower:
+        """Of the main world."""
+        return self._worlds[0].follower
 
     def pause_s(self, interval_s: float) -> float:
         """How long to wait before the next snapshot."""
         return max(interval_s, self._refreshing.due_s - time.monotonic())
+
+    def _refresh(self, *, patient: bool = False, suspended: bool = False) -> None:
+        directory = self.directory
+        directory.refresh(forced=any(each.follower.has_joined_a_world for each in self._worlds))
+        if self._attempt != directory.attempt:
+            self._worlds, self._attempt, self._news = [], directory.attempt, AlertDeduplicator()
+        known, worlds = {each.follower.world.name: each for each in self._worlds}, directory.worlds
+        self._worlds = []
+        for world in worlds:
+            one = known.get(world.name) or _WorldMonitor(
+                Follower(directory, world), self._stuck_after_s, self._share / len(worlds)
+            )
+            one.follower.adopt(world)
+            one.follower.refresh(patient=patient, suspended=suspended)
+            self._worlds.append(one)
+        self._worlds.sort(key=lambda each: each.follower.weight, reverse=True)
+
+    @property
+    def _check(self) -> Check | None:
+        checks = [check for each in self._worlds if (check := each.world_check)]
+        return join_checks(checks, len(self._worlds) > 1) if checks else None
 
     def look(self, *, thorough: bool = False, suspended: bool = False) -> Snapshot:
         """Raises `InputError` while there is no job. A `thorough` look spares no time.
 
         `suspended` is as for `Follower.refresh`.
         """
-        follower = self.follower
         with self._refreshing.doing():
-            follower.refresh(patient=thorough, suspended=suspended)
-        if self._attempt is None or self._attempt.number != follower.attempt:
-            self._attempt = _Attempt(follower, self._stuck_after_s, self._share)
-        attempt = self._attempt
-        attempt.diagnose(forced=thorough)
+            self._refresh(patient=thorough, suspended=suspended)
+        for world in self._worlds:
+            world.diagnose(forced=thorough)
+        main, *others = self._worlds
         news: list[Item] = []
         try:
-            news += attempt.analyse(forced=thorough) if self._analyses else ()
+            if self._analyses:
+                news += main.analyse([each.follower for each in others], forced=thorough)
         except Exception as error:  # a hang must still be seen
             if thorough:
                 raise
             if not self._has_warned and not isinstance(error, InputError):
                 self._has_warned = True
                 warn(f"the job's last steps could not be analysed: {error!a}")
-        check, recent_s = attempt.check, attempt.pace.lengths.recent_s(RECENT_STEPS)
+        check, recent_s = self._check, main.pace.lengths.recent_s(RECENT_STEPS)
         findings = check.findings if check else ()
+        own = [each.follower for each in self._worlds if each.follower.world.joined_as is None]
+        goes_on = any(each.goes_on for each in own)
         return Snapshot(
-            attempt=follower.attempt,
-            world_size=follower.world_size,
-            states=follower.states,
-            still_s=follower.still_s,
-            step=attempt.pace.step,
+            attempt=self._attempt,
+            world_size=sum(each.world_size for each in own),
+            states=sum((Counter(each.states) for each in own), Counter()),
+            still_s=main.follower.still_s,
+            step=main.pace.step,
             step_s=statistics.median(recent_s) if recent_s else None,
             check=check,
-            status=attempt.status,
-            slower=attempt.slower,
-            news=(*attempt.news.of_findings(findings), *news),
-            hang=next(filter(self._is_hang, findings), None) if follower.goes_on else None,
+            status=main.status,
+            slower=main.slower,
+            news=(*self._news.of_findings(findings), *news),
+            hang=next(filter(self._is_hang, findings), None) if goes_on else None,
+            worlds=tuple(each.follower.world.name for each in self._worlds) if others else (),
         )
 
     def is_overdue(self) -> bool:
@@ -149,23 +182,24 @@ class Monitor:
         That takes time, however sure the finding is, and a diagnosis that is made at this moment.
         Ranks that wait for others which are still at work, in a group of their own, don't count.
         """
-        attempt, follower = self._attempt, self.follower
+        limit_s, attempt = self._stuck_after_s, self._attempt
+
+        def has_stood_still(finding: Finding) -> bool:
+            named = (w.follower for w in self._worlds if w.follower.world.name == finding.world)
+            follower = next(named, self.follower)
+            awaited = finding.ranks + finding.may_wait_unseen
+            idle_s = min(finding.waited_s or 0, follower.idle_s(finding.held_up))
+            return idle_s >= limit_s and not follower.has_launched(awaited, limit_s)
 
         def seems_so() -> bool:
-            findings = attempt.check.findings if attempt and attempt.check else ()
-            return any(
-                min(each.waited_s or 0, follower.idle_s(each.held_up)) >= self._stuck_after_s
-                and not follower.has_launched(
-                    each.ranks + each.may_wait_unseen, self._stuck_after_s
-                )
-                for each in findings
-            )
+            return any(map(has_stood_still, check.findings if (check := self._check) else ()))
 
-        if attempt is None or follower.may_be_mixed or not seems_so():
+        if self.directory.job.may_be_mixed or not seems_so():
             return False
-        follower.refresh()
-        attempt.diagnose(forced=True)
-        return attempt.number == follower.attempt and seems_so()
+        self._refresh()
+        for world in self._worlds:
+            world.diagnose(forced=True)
+        return attempt == self._attempt and seems_so()
 
     def _is_hang(self, finding: Finding) -> bool:
         limit_s = min(self._stuck_after_s, SURE_AFTER_S if _is_for_good(finding) else math.inf)
@@ -177,11 +211,12 @@ def _is_for_good(finding: Finding) -> bool:
     return is_sure and bool(finding.held_up)
 
 
-class _Attempt:
-    """All that is forgotten when the job restarts."""
+class _WorldMonitor:
+    """The diagnosis and the analysis of one world, which are forgotten when the job restarts."""
 
     def __init__(self, follower: Follower, stuck_after_s: float, share: float) -> None:
-        self._follower, self._stuck_after_s, self.number = follower, stuck_after_s, follower.attempt
+        self.follower, self._stuck_after_s = follower, stuck_after_s
+        self._processes: tuple[Process, ...] = ()
         self.news, self.pace = AlertDeduplicator(), Pace()
         self.status: LiveStatus | None = None
         self.slower: SlowerStep | None = None
@@ -195,7 +230,13 @@ class _Attempt:
         self._history = History()
 
     @property
-    def check(self) -> Check | None:
+    def world_check(self) -> WorldCheck | None:
+        world, check = self.follower.world, self._latest_check
+        is_joined = world.joined_as is not None
+        return WorldCheck(world.name, is_joined, self._processes, check) if check else None
+
+    @property
+    def _latest_check(self) -> Check | None:
         """The last steps alone can show a mismatch, but not who waits for whom."""
         if self._diagnosis or not self.status:
             return self._diagnosis
@@ -204,7 +245,7 @@ class _Attempt:
         return dataclasses.replace(recent, findings=found, idle_s=None, stacks=None)
 
     def diagnose(self, *, forced: bool) -> None:
-        follower, stuck_after_s = self._follower, self._stuck_after_s
+        follower, stuck_after_s = self.follower, self._stuck_after_s
         still_s, states = follower.still_s, list(follower.process_states)
         is_still = still_s >= max(min(SURE_AFTER_S, stuck_after_s), 1.25 * follower.period_s)
         if not (forced or is_still or any(state is not ProcessState.RUNNING for state in states)):
@@ -218,16 +259,17 @@ class _Attempt:
             with self._checking.doing(least_pause_s=min(still_s, stuck_after_s) / 8):
                 tables = follower.read(share_of(_CHECKED_EVENTS, len(states)))
                 self._diagnosis, self._checked = self._check(Pipeline(tables)), now
+                self._processes = tables.processes
 
     @property
     def _has_waits(self) -> bool:
         findings = self._diagnosis.findings if self._diagnosis else ()
-        return self._follower.goes_on and any(each.waited_s for each in findings)
+        return self.follower.goes_on and any(each.waited_s for each in findings)
 
     def _check(self, analysis: Pipeline) -> Check:
         timeline = analysis.diagnosed()
         check = analysis.check(self._stuck_after_s, timeline=timeline)
-        is_all = self._stuck_after_s <= SURE_AFTER_S or not self._follower.goes_on
+        is_all = self._stuck_after_s <= SURE_AFTER_S or not self.follower.goes_on
         if is_all or any(map(_is_for_good, check.findings)):
             return check
         early = analysis.check(SURE_AFTER_S, timeline=timeline)
@@ -236,8 +278,8 @@ class _Attempt:
         others = (each for each in check.findings if each.message not in said)
         return dataclasses.replace(check, findings=(*sure, *others))
 
-    def analyse(self, *, forced: bool) -> Iterator[Item]:
-        follower, pace = self._follower, self.pace
+    def analyse(self, others: Sequence[Follower], *, forced: bool) -> Iterator[Item]:
+        follower, pace = self.follower, self.pace
         state = follower.events, list(follower.process_states)
         has_news = follower.goes_on or state != self._analysed
         is_due = forced or self.status is None or (has_news and self._analysing.is_due)
@@ -254,6 +296,8 @@ class _Attempt:
         steps = min(step - slower.step + 1, RECENT_STEPS) if slower else RECENT_STEPS
         with self._analysing.doing():
             tables = follower.read(Newest(self._recent_events(), tail_only=True))
+            leads = (each.read(Newest(_RECENT_EVENTS, tail_only=True), slice(1)) for each in others)
+            tables = dataclasses.replace(tables, other_worlds=tuple(leads))
             self.status = status = status_of(tables, self._stuck_after_s, max(steps, 1), step + 1)
         self._analysed = state
         if slower and is_new:
@@ -265,12 +309,12 @@ class _Attempt:
 
     def _recent_events(self) -> int:
         """Of each rank. Files that lag by different times have fewer steps in common."""
-        ranks, per_step = len(self._follower.files), self.pace.events_per_step
+        ranks, per_step = len(self.follower.files), self.pace.events_per_step
         affordable = _RECENT_EVENTS // ranks
         if per_step is None:
             return max(affordable, _LEAST_EVENTS // 4)
         step_s = statistics.median(self.pace.lengths.recent_s(RECENT_STEPS) or [math.inf])
-        behind = self._follower.period_s / step_s if step_s > 0 else 0
+        behind = self.follower.period_s / step_s if step_s > 0 else 0
         wanted = max(per_step * (RECENT_STEPS + 3 + behind), _LEAST_EVENTS)
         needed = per_step * (_LEAST_STEPS + behind)
         return math.ceil(min(max(min(wanted, affordable), needed), _CHECKED_EVENTS / ranks))

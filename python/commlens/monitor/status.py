@@ -9,6 +9,9 @@ import polars as pl
 from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import event_table, in_one_window
 from commlens.analysis.hangs.findings import Check
+from commlens.analysis.idle.cutting import without_idle
+from commlens.analysis.idle.spans import find_idle_time
+from commlens.analysis.job.turns import find_turns
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.open_waits import Evidence, find_open_waits
 from commlens.analysis.timeline.ops import Ops
@@ -72,6 +75,11 @@ def status_of(
     analysis = in_one_window(tables)
     timeline = analysis.timeline()
     check = analysis.check(stuck_after_s, timeline=timeline)
+    places = _places(tables, timeline.ops)
+    busy = without_idle(tables, find_idle_time(tables, find_turns(tables).idle_ns))
+    if busy is not tables:
+        analysis = in_one_window(busy)
+        timeline = analysis.timeline()
     lately = analysis.of_steps(None, steps_back) if len(analysis.steps.durations) else analysis
     steps = lately.steps
     step_s = (
@@ -101,7 +109,7 @@ def status_of(
     recent = recent.fill_nan(None)
     figures = {process: rest for process, *rest in recent.drop("blocked").rows()}
 
-    places, ranks = _places(tables, timeline.ops), []
+    ranks = []
     for process in tables.processes:
         step, busbw, share = figures.get(process.rank, (None, None, None))
         op, group, where, inside, since_ns = places.get(

@@ -47,6 +47,7 @@ class Request:
     workers: Workers | None  # may read files in parallel
     warnings: list[str]  # the reader adds its own, and hands all of them on in the tables
     tick: Tick
+    world: str | None = None  # None for the main one
 
 
 class Reader(Protocol):

@@ -43,11 +43,14 @@ def read_tables(
     attempt: int | None = None,
     budget: int | None = None,
     workers: Workers | None = None,
+    world: str | None = None,
 ) -> Tables:
     """Reads one attempt of a job, in whatever format. `Request` explains the arguments."""
     reader, files, warnings = find_files(paths)
     with showing_progress("Reading", lambda: _bytes_of(files)) as tick:
-        tables = reader.read(files, Request(attempt, budget, workers, warnings, tick))
+        tables = reader.read(files, Request(attempt, budget, workers, warnings, tick, world))
+    if world not in (None, tables.world):
+        raise InputError(f"there is no world {world}: the job has only one, which needs no name")
     # A file's name need not be UTF-8.
     texts = (each.encode(errors="backslashreplace").decode() for each in tables.warnings)
     return dataclasses.replace(tables, warnings=tuple(texts))

@@ -14,6 +14,7 @@ from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.header import Header, check_size, parse_header
+from commlens.record.history import Milestones, RankIncident, incidents_of, milestones_of
 from commlens.record.image import cells_of, take_tail
 from commlens.record.launches import FLAGS, Legend, Piece, calls_of, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, MarkerKind
@@ -49,6 +50,8 @@ class Record:
     range_names: dict[int, str | None]  # by cell
     progress: list[Progress]
     totals: list[dict[str, Any]]  # per op, backend and group; none unless they cover every event
+    milestones: Milestones
+    incidents: tuple[RankIncident, ...]
     damaged: int  # events that could not be read
     zones: Zones | None = None  # in an index, where its events are in the file
 
@@ -97,7 +100,7 @@ def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
     """Decodes only the newest events as of `header`, and the steps and ranges among them.
 
     Their definitions are read from the live record, where they stay for as long as the events do.
-    The result has no samples, totals or set-up.
+    The result has no samples, totals, set-up or history.
     """
     live, tail = take_tail(memory, header, last)
     stamps = tail[:, 0]
@@ -158,6 +161,8 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         range_names=_resolve(_distinct(ranges["name"], count), definitions.text),
         progress=read_progress(kernels, links),
         totals=_totals(all_of(Kind.CLAIMED).view(layout.TOTAL)[:, 0], definitions, header.events),
+        milestones=milestones_of(markers_of(MarkerKind.MILESTONE, layout.MILESTONE)),
+        incidents=incidents_of(markers_of(MarkerKind.INCIDENT, layout.INCIDENT), definitions),
         damaged=len(found) - len(events),
     )
 

@@ -58,6 +58,7 @@ class _PackedGroup(msgspec.Struct, array_like=True):
     generation: Size
     seq_aligned: bool
     runs: list[Int64] | None
+    world: bytes | None = None
 
 
 class _PackedTotal(msgspec.Struct, array_like=True):
@@ -81,6 +82,12 @@ class _PackedLine(msgspec.Struct, array_like=True):
     number: Int64
 
 
+class _PackedPlace(msgspec.Struct, array_like=True):
+    file: bytes
+    line: Int64
+    function: bytes
+
+
 class _PackedThread(msgspec.Struct, array_like=True):
     name: bytes
     id: Int64
@@ -95,6 +102,7 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
         _PackedSetUp,
         _PackedFile,
         _PackedLine,
+        _PackedPlace,
         _PackedThread,
         bytes,
     )
@@ -112,6 +120,7 @@ class Group:
     generation: int
     seq_aligned: bool
     member_runs: tuple[range, ...] | None  # global ranks, in the group's order
+    world: str | None  # its name, if it is a world of its own
 
 
 class Definitions:
@@ -160,6 +169,7 @@ class Definitions:
             "group_id": group and group.id,
             "group": group and group.label,
             "group_size": group and group.size,
+            "world": group and group.world,
             "seq_aligned": group is not None and group.seq_aligned,
             **caller_fields(site, stack, thread, op, dtype),
             "module": module,
@@ -199,6 +209,11 @@ class Definitions:
 
     def text(self, cell: int) -> str | None:
         return None if cell == layout.NO_CELL else text(self._read_shared(cell, bytes)[0])
+
+    def place(self, cell: int) -> Frame:
+        """The cause of an incident. Its file may lack the start of its path."""
+        packed = self._read_shared(cell, _PackedPlace)[0]
+        return _frame_of(packed.file, None, packed.line, packed.function)
 
     def thread(self, cell: int) -> tuple[int, str]:
         """Its id and its name."""
@@ -245,6 +260,7 @@ class Definitions:
                 generation=packed.generation,
                 seq_aligned=packed.seq_aligned,
                 member_runs=None if packed.runs is None else _ranges(packed.runs),
+                world=text(packed.world),
             )
         return self.groups.get(cell)
 

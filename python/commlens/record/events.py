@@ -66,6 +66,7 @@ class Event:
     exception_type: str | None = None
     exception_site: str | None = None
     tracks_grad: bool | None = None
+    world: str | None = None
 
 
 def events_of(record: Record) -> list[Event]:

@@ -1,13 +1,13 @@
 """Who wrote a record, and whether it can be read at all."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from commlens.errors import InputError
 from commlens.record import layout
-from commlens.record.fields import Int64, Size, text
+from commlens.record.fields import MAX_RANKS, Int64, Size, text
 
 MAX_RECORD_BYTES = 16 * 2**30  # the most that COMMLENS_BUFFER_MB allows
 _READING_NS = 20_000_000  # for which a thread may be held up between reading the two clocks
@@ -34,9 +34,21 @@ class _Identity(msgspec.Struct, array_like=True):
     job_id: bytes = b""
     run_ids: bytes = b""
     hardware_queues: Int64 = 0
+    scheduler_job: bytes = b""
+    name: bytes = b""
+    is_ray_worker: bool = False
 
 
 _IDENTITY = msgspec.msgpack.Decoder(_Identity)
+
+
+class JoinedWorld(NamedTuple):
+    """A further world of a process's: a group that it made without `init_process_group`."""
+
+    rank: int
+    size: int
+    name: str
+    rendezvous: str  # only the start of a long one
 
 
 class Header(msgspec.Struct, frozen=True, gc=False):
@@ -64,6 +76,9 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     job_id: str  # the scheduler's and the launcher's
     run_ids: str  # of each `commlens run` that it was under, joined by dashes
     hardware_queues: int  # of its GPU, or 0 if that was not recorded
+    scheduler_job: str  # the same for all worlds of a job
+    name: str  # of what the process is, such as an actor's class; empty in older records
+    is_ray_worker: bool
     version: int
     cells: int
     events: int
@@ -91,6 +106,11 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     ended_before_ns: int
     signal: int
     unseen: int  # bits, as in commlens.unseen
+    idle_since_ns: int  # its newest time in `commlens.idle()`
+    idle_until_ns: int  # 0 while that lasts
+    optimizer_steps: int
+    joins: int  # how often `joined` has changed
+    joined: tuple[JoinedWorld, ...] = ()
 
     @property
     def seen_ns(self) -> int:
@@ -108,6 +128,16 @@ class Header(msgspec.Struct, frozen=True, gc=False):
         first_ns = self.created_unix_ns - self.created_ns
         latest_ns = self.heartbeat_unix_ns - self.heartbeat_ns
         return first_ns if abs(latest_ns - first_ns) < _READING_NS else latest_ns
+
+    @property
+    def has_ended(self) -> bool:
+        """As far as the record itself tells."""
+        return self.state == layout.State.EXITED or self.keeping is layout.Keeping.FINAL
+
+    @property
+    def lag_ns(self) -> int:
+        """For how long after it was last seen a live process may have gone on."""
+        return 2 * (self.keep_period_ns + self.beat_period_ns)
 
     @property
     def is_being_kept(self) -> bool:
@@ -136,6 +166,7 @@ def parse_header(start: bytes) -> Header:
     if identity.rank >= identity.world_size or max(raw["events"], raw["steps"]) >= 2**48:
         raise InputError("its header is damaged (a count is out of range)")
     raw["exit_code"] = raw["exit_code"] if raw["exit_code"] >= 0 else None
+    raw["joined"] = _joined(start) if raw["joins"] else ()
     values: list[Any] = [
         text(each) if isinstance(each, bytes) else each
         for each in msgspec.structs.astuple(identity)
@@ -146,6 +177,15 @@ def parse_header(start: bytes) -> Header:
     if header.record_bytes > MAX_RECORD_BYTES:
         raise InputError("its header is damaged (it claims more than the limit of 16 GiB)")
     return header
+
+
+def _joined(start: bytes) -> tuple[JoinedWorld, ...]:
+    rows = np.frombuffer(start[layout.JOINED_AT : layout.HEADER_BYTES], layout.JOINED_WORLD)
+    return tuple(
+        JoinedWorld(rank, size, text(name), text(rendezvous))
+        for rank, size, name, rendezvous in rows.tolist()
+        if rank < size <= MAX_RANKS
+    )
 
 
 def check_size(header: Header, actual_bytes: int) -> None:

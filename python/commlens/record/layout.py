@@ -21,6 +21,7 @@ MAGIC = b"\x89COMMLENS\r\n\x1a\n"
 VERSION = 3
 HEADER_BYTES = 4096
 IDENTITY_AT = 256
+JOINED_AT = 3136
 CELL_BYTES = 56
 CELL_WORDS = CELL_BYTES // 8
 NO_CELL = 2**32 - 1  # a reference to nothing
@@ -58,8 +59,13 @@ HEADER = np.dtype(
         ("ended_before_ns", "<i8"),
         ("signal", "<i4"),
         ("unseen", "<u4"),
+        ("idle_since_ns", "<i8"),
+        ("idle_until_ns", "<i8"),
+        ("optimizer_steps", "<u8"),
+        ("joins", "<u8"),
     ]
 )
+JOINED_WORLD = np.dtype([("rank", "<u4"), ("size", "<u4"), ("name", "S48"), ("rendezvous", "S24")])
 EVENT = np.dtype(
     [
         ("stamp", "<u8"),
@@ -105,6 +111,18 @@ SUMMARY = np.dtype(
         ("optimizer", "<u4"),
         ("events", "<u4"),
         *((name, "<i8") for name in ("bytes", "reduced_bytes", "blocked_ns")),
+    ]
+)
+MILESTONE = np.dtype([("stamp", "<u8"), ("end_ns", "<i8"), ("idle_ns", "<i8"), ("reserved", "V32")])
+INCIDENT = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("span", "<u4"),
+        ("steps", "<u4"),
+        *((name, "<i8") for name in ("lost_ns", "work_ns", "cause_ns")),
+        ("cause", "<u4"),
+        ("timed_steps", "<u4"),
+        ("reserved", "V8"),
     ]
 )
 SAMPLES = np.dtype(
@@ -231,6 +249,8 @@ class MarkerKind(enum.IntEnum):
     SET_UP = 3
     PHASE = 4
     SUMMARY = 5
+    MILESTONE = 6
+    INCIDENT = 7
 
 
 class Stage(enum.IntEnum):

@@ -12,6 +12,7 @@ import polars as pl
 
 from commlens.errors import InputError
 from commlens.record.column import Integers
+from commlens.record.history import NO_MILESTONES, Milestones
 from commlens.record.samples import Samples
 from commlens.record.set_up import SetUpCall
 from commlens.record.stacks import Stack
@@ -54,7 +55,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Tables:
-    """All that is known of one attempt of a job, in the same form for every format.
+    """All that is known of one world of a job, in one attempt, in the same form for every format.
 
     An event is one rank's part in one op. It has a row in `launches`, with its times and status,
     which points to a row in `calls`, with its op, group, shapes and site. What repeats stays in
@@ -88,6 +89,19 @@ class Tables:
     totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
     left_out: int = 0  # events that a digest has compared, and that the store lacks
     log: Log | None = None  # all that there is of a job that left only its log
+    milestones: Milestones = NO_MILESTONES  # of the first process
+    # These three are for a job of several worlds. Worlds of one kind have the same role.
+    world: str | None = None
+    role: str | None = None
+    is_joined: bool = False  # it is a group that processes of other worlds made by hand
+    # The rest of the job, which only the world that was asked for has. Oldest attempts come first.
+    other_worlds: tuple["Tables", ...] = ()
+    attempt: int | None = None  # from 1; None if the input can't tell how attempts ended
+    earlier_attempts: Sequence[Callable[[], "Tables"]] = ()
+    later_attempts: Sequence[Callable[[], "Tables"]] = ()
+    # Once idle time has been taken out of all clocks: where on the first process's, and how much.
+    idle_cuts: Integers = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    idle_sites: frozenset[str] = frozenset()  # at which ranks wait for work without saying so
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "calls", with_traits(self.calls))
@@ -142,7 +156,7 @@ class Tables:
         device = pl.col("device").sort_by(pl.col("device") == "cpu", "device", nulls_last=True)
         devices = dict(self.calls.group_by("rank").agg(device.first()).rows())
         return tuple(
-            RankProcess(each.rank, each.host or None, each.pid, devices.get(each.rank))
+            RankProcess(each.rank, each.host or None, each.pid, devices.get(each.rank), each.name)
             for each in self.processes
         )
 
@@ -166,6 +180,18 @@ class Tables:
         """By process, a number for its clock. The lowest rank's is 0."""
         numbers: dict[str, int] = {}
         return [numbers.setdefault(process.clock, len(numbers)) for process in self.processes]
+
+    def clock_offsets_ns(self, reference: Process) -> list[int]:
+        """By process, what to add to its times to get another's, as the hosts' wall clocks say."""
+        return [
+            (each.unix_offset_ns - reference.unix_offset_ns) * (each.clock != reference.clock)
+            for each in self.processes
+        ]
+
+    def launches_of(self, process_index: int) -> pl.DataFrame:
+        """One process's rows of `launches`, without reading the others'."""
+        highs = (np.arange(len(self.processes)) == process_index) * NO_BOUND
+        return frame_of_launches(self.store.excerpt(0 * highs, highs)())
 
     @property
     def dropped(self) -> int:

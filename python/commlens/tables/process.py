@@ -2,11 +2,14 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from commlens.record.history import RankIncident
 from commlens.record.layout import Pause, Sampling
 from commlens.record.set_up import SetUp
 
 _STOPPED_S = 0.5  # without a heartbeat; csrc/record/heartbeat.h has the same limit
+_POLLING_NS = 100_000_000  # a loop that polls for work may just have been between two polls
 
 
 class ProcessState(str, enum.Enum):
@@ -18,6 +21,13 @@ class ProcessState(str, enum.Enum):
     KILLED = "killed"
     SAVED = "saved"  # all that there is, is a copy that was made at some time
     NO_RECORD = "no_record"
+
+
+class Elsewhere(NamedTuple):
+    """What a process does in its other worlds."""
+
+    launch_ns: int | None  # of its last op there
+    is_waiting: bool  # its newest op of all is there, and has not ended
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,17 @@ class Process:
     has_one_queue: bool = False  # all streams of its GPU share one hardware queue
     unseen: tuple[str, ...] = ()  # ways of communicating that it uses, and that aren't recorded
     hidden_share: float | None = None  # of its GPU's communication, if its other kernels are known
+    name: str | None = None  # as in "Trainer rank 0", in a job of several worlds
+    started_ns: int | None = None
+    is_ray_worker: bool = False
+    idle_ns: tuple[int, int] | None = None  # its newest time in `commlens.idle()`, up to `seen_ns`
+    elsewhere: Elsewhere | None = None  # None if it is in one world
+    incidents: tuple[RankIncident, ...] = ()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it had said that it was waiting for work, when it was last seen."""
+        return self.idle_ns is not None and (self.seen_ns or 0) - self.idle_ns[1] < _POLLING_NS
 
     def awake_s(self, from_ns: int, to_ns: int) -> float:
         """The time in between, less all of it in which the process may have been suspended."""
@@ -81,3 +102,4 @@ class RankProcess:
     host: str | None
     pid: int | None
     device: str | None  # of its ops, and a GPU if it used one
+    name: str | None = None

@@ -10,6 +10,7 @@ NO_WORKERS = "SingleProcessDataLoaderIter"  # in the name of such a range
 DDP_FORWARD = "DistributedDataParallel.forward"
 FORWARD = (DDP_FORWARD, "FSDP::root_pre_forward")
 GPU_SYNC = "Waiting for the GPU"
+IDLE = "Waiting for work"
 COLLECTION = "Python garbage collection"
 # csrc/process/modules.cpp makes these, around an FSDP2 module's own work.
 MODULE_PASS = r"^FSDP::(?:forward|backward) \((.*)\)$"

@@ -19,6 +19,7 @@ _MEANINGS = {
     "data": "waiting for a batch",
     "bubble": "waiting for other stages",
     "between": "evaluation, logging and checkpoints",
+    "idle": "no request, or another world's turn",
 }
 _LARGEST = {"data": "data loading", "bubble": "the pipeline bubble", "between": "between steps"}
 
@@ -48,7 +49,7 @@ def rows_of(budget: Sequence[BudgetPart]) -> list[Row]:
     if len(groups) > _MOST_GROUPS:
         groups = [*groups[: _MOST_GROUPS - 1], _OTHER_GROUPS]
     keys = [(name, False) for name in ("data", "compute", "bubble")]
-    keys += [*((name, True) for name in groups), ("between", False)]
+    keys += [*((name, True) for name in groups), ("between", False), ("idle", False)]
     rows = {key: Row(key[0], defaultdict(float)) for key in keys}
     for each in budget:
         if each.part in OF_GROUPS:

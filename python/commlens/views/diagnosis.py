@@ -1,11 +1,13 @@
 """A check's findings for the terminal: each in a sentence, then its evidence, cause and fix."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from commlens.analysis.hangs.findings import Check, Finding, Place, RankStack
 from commlens.analysis.hangs.sentences import op_text
 from commlens.tables.process import ProcessState, RankProcess
+from commlens.views.job import attempts_section
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import hosts_text, plural, ranks_text, time_text
 
@@ -29,6 +31,8 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
         parts.append("\n".join(map(printable, _stack_lines(check.stacks, whole=whole_stacks))))
     elif whole_stacks:
         parts.append("There is no stack to show: the ranks have exited, or were not sampled.")
+    if attempts := attempts_section(check.attempts, check.goodput, check.repeated_hosts):
+        parts.append(attempts.text)
     warnings = list(check.warnings)
     if check.unseen and check.findings:
         warnings.append(f"commlens can't see the communication through {', '.join(check.unseen)}")
@@ -61,13 +65,18 @@ def _all_clear(check: Check) -> str:
         f"{plural(check.events, 'event')} of "
         f"{plural(sum(map(len, check.states.values())), 'rank')} ({states})"
     )
+    if check.worlds:
+        covered = f"{plural(check.events, 'event')} of {len(check.worlds):,} worlds"
     sentence = f"No hang, mismatch or dead rank in {covered}."
     if check.unseen:
         sentence = (
             "A hang or a desync can't be ruled out: commlens can't see the communication through "
             f"{', '.join(check.unseen)}. It found none in {covered}."
         )
-    if check.idle_s is not None:
+    if check.idle_ranks:
+        verb = "is" if len(check.idle_ranks) == 1 else "are"
+        sentence += f" {ranks_text(check.idle_ranks).capitalize()} {verb} waiting for work."
+    elif check.idle_s is not None:
         sentence += f" But no rank has launched an op for {time_text(check.idle_s)}."
     elif ProcessState.RUNNING.value in check.states:
         sentence += f" An op counts as stuck after {time_text(check.stuck_after_s)}."
@@ -77,7 +86,7 @@ def _all_clear(check: Check) -> str:
 def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     yield finding_line(finding)
     if finding.ranks:
-        who = ranks_text(finding.ranks) + _process_text(finding, processes)
+        who = _who(finding.ranks, finding) + _process_text(finding, finding.processes or processes)
         yield from _labelled("At fault:", [who])
     if finding.step is not None:
         yield from _labelled("Step:", [str(finding.step)])
@@ -89,7 +98,8 @@ def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
         stacks = _stack_lines(finding.stacks or (), whole=False)
         yield from _labelled("Stack:" if is_alive else "Last stack:", stacks)
         yield from _listed("Last op:", [last_text(place) for place in finding.last])
-    yield from _listed("Waiting:", [_wait_text(place) for place in finding.waits])
+    waits = (*finding.waits, *finding.waits_in_other_worlds)
+    yield from _listed("Waiting:", [_wait_text(place, finding) for place in waits])
     if finding.ended_after:
         yield from _labelled("Ended after:", [f"{ranks_text(finding.ended_after)}, not at fault"])
     if finding.cause and finding.fix:
@@ -125,10 +135,22 @@ def _stack_lines(stacks: Sequence[RankStack], *, whole: bool) -> Iterator[str]:
         yield f"... and {plural(len(stacks) - _STACKS, 'more stack')}; --stacks shows all."
 
 
-def _wait_text(place: Place) -> str:
+def _who(ranks: Sequence[int], finding: Finding) -> str:
+    """Where a job has several worlds, each process goes by its rank in its own."""
+    wanted, by_world = set(ranks), defaultdict(list)
+    for name in (each.name for each in finding.processes if each.rank in wanted and each.name):
+        world, _, rank = name.rpartition(" rank ")
+        by_world[world].append(int(rank))
+    if sum(map(len, by_world.values())) < len(wanted):
+        return " ".join(filter(None, [finding.world, ranks_text(ranks)]))
+    return " and ".join(f"{world} {ranks_text(sorted(own))}" for world, own in by_world.items())
+
+
+def _wait_text(place: Place, finding: Finding) -> str:
+    who = f"{place.world} {ranks_text(place.ranks)}" if place.world else _who(place.ranks, finding)
     age = "" if place.age_s is None else f" for {time_text(place.age_s)}"
     failed = ", until it failed" * (place.status == "failed")
-    return f"{ranks_text(place.ranks)}{age} in {op_text(place)}{failed}"
+    return f"{who}{age} in {op_text(place)}{failed}"
 
 
 def last_text(place: Place) -> str:

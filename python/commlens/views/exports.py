@@ -40,6 +40,10 @@ def write_parquet(tables: Tables, file: BinaryIO) -> None:
 
 
 def _batches(tables: Tables) -> Iterator[pl.DataFrame]:
+    return itertools.chain.from_iterable(map(_batches_of_world, (tables, *tables.other_worlds)))
+
+
+def _batches_of_world(tables: Tables) -> Iterator[pl.DataFrame]:
     """Each event repeats its stack and its shapes, and there may be thousands."""
     shapes = pl.col("input_shapes").list.len() + pl.col("output_shapes").list.len()
     splits = pl.col("input_splits").list.len().fill_null(0) * 2

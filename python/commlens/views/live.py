@@ -29,6 +29,10 @@ def screen_text(look: Snapshot, width: int, height: int) -> str:
         for life, count in look.states.items()
     )
     head += "."
+    if look.worlds:
+        head += printable(
+            f" They are in {len(look.worlds):,} worlds, and this is {look.worlds[0]}."
+        )
     if status.step_s is not None:
         best_s = status.verdict.best_step_s if status.verdict.slowdowns else None
         head += " " + step_text(status.step_s, best_s, status.verdict.slowdowns)
@@ -61,6 +65,7 @@ def look_json(look: Snapshot) -> str:
         "unix_ns": time.time_ns(),
         "attempt": look.attempt,
         "world_size": look.world_size,
+        "worlds": look.worlds,
         "states": {life.value: count for life, count in look.states.items()},
         "step": look.step,
         "step_s": look.step_s,

@@ -8,6 +8,7 @@ from commlens.analysis.stats.ops import OpRow
 from commlens.analysis.stats.report import SCREEN_ROWS, Report
 from commlens.views.budget import budget_lines
 from commlens.views.diagnosis import finding_text
+from commlens.views.job import sections_of, worlds_section
 from commlens.views.text import (
     UPPER_BOUND_NOTE,
     columns_text,
@@ -64,6 +65,7 @@ def summary_lines(report: Report) -> Iterator[str]:
 
 def report_text(report: Report) -> str:
     parts = [finding_text(each, report.processes) for each in report.findings]
+    parts += [each.text for each in [worlds_section(report)] if each]
     sections = [
         [opening(report) or ""],
         [f"  {line}".rstrip() for line in budget_lines(report)],
@@ -71,6 +73,7 @@ def report_text(report: Report) -> str:
         [*remarks(report), *summary_lines(report)],
     ]
     parts += ["\n".join(map(printable, lines)) for lines in sections if any(lines)]
+    parts += [each.text for each in sections_of(report)]
     if report.ops:
         parts.append(_ops_text(report) if report.by == "op" else _shares_text(report))
     if report.dropped and report.totals:
@@ -101,6 +104,7 @@ def _summary(report: Report) -> str:
         if report.steps.mean_s is not None:
             sentence += f" of {time_text(report.steps.mean_s)}"
             sentence += f" (median {time_text(report.steps.median_s)}"
+            sentence += " without idle time" * bool(report.idle_s)
             warmup = report.steps.warmup
             sentence += f", after {warmup:,} of warm-up)" if warmup else ")"
     return f"{sentence}."

@@ -16,9 +16,12 @@ def opening(report: Report) -> str | None:
         return None
     best_s = report.best_step_s if report.slowdowns else None
     sentence = step_text(report.steps.mean_s, best_s, report.slowdowns)
+    if idle_s := report.idle_s:
+        busy = step_text(report.steps.mean_s - idle_s, best_s and best_s - idle_s, report.slowdowns)
+        sentence = f"Without idle time, s{busy[1:]}"
     if report.slowdowns:
         return f"{sentence} The bottleneck is {report.slowdowns[0].bottleneck}."
-    return f"{sentence} {largest_text(report.budget)}"
+    return f"{sentence} {largest_text([each for each in report.budget if each.part != 'idle'])}"
 
 
 def what_if_lines(report: Report) -> Iterator[str]:
@@ -42,7 +45,11 @@ def remarks(report: Report) -> Iterator[str]:
     # Exposed communication may be one slow host's.
     is_shared = all(each.kind in ("bubble", "overhead") for each in report.slowdowns)
     if report.judged_steps and is_shared and not (report.doubt or report.findings):
-        yield NO_STRAGGLER
+        yield (
+            f"{NO_STRAGGLER[:-1]} in the steps that are on record in full."
+            if report.dropped
+            else NO_STRAGGLER
+        )
     for uneven in report.imbalances[:1]:
         times = (
             f", {uneven.received_bytes / uneven.others_bytes:,.3g} times"

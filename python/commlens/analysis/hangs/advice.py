@@ -4,7 +4,9 @@ from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.desyncs import Desync
 from commlens.analysis.hangs.findings import Advice
 from commlens.analysis.hangs.job import Job, Row
+from commlens.analysis.idle.threads import OpThread
 from commlens.record.set_up import DESTROY
+from commlens.record.waiting import waits_for_a_ray_task
 from commlens.tables.process import ProcessState
 
 _ONLY_RANK_0 = Advice(
@@ -69,6 +71,10 @@ _STUCK_HOST = Advice(
     "Find out why that call does not return. If it is meant to take this long, raise the process "
     "group's timeout.",
 )
+_NO_TASK = Advice(
+    "That Ray actor has no task: the driver has not called it, as it did its peers.",
+    "Call the method on every actor of the group before waiting for any of them.",
+)
 _STUCK_HOST_OR_GPU = Advice(
     f"{_STUCK_HOST.cause} If that line waits for the GPU, as item() does, a kernel is stuck.",
     _STUCK_HOST.fix,
@@ -82,6 +88,8 @@ def advice_for(job: Job, cause: Cause) -> Advice | None:
     if not cause.ranks:
         return None
     if cause.kind == "missing":
+        if all(_has_no_task(job, rank) for rank in cause.ranks):
+            return _NO_TASK
         return _of_absence(job, cause)
     if cause.gpu_is_behind:
         rank = cause.ranks[0]
@@ -99,6 +107,13 @@ def advice_for(job: Job, cause: Cause) -> Advice | None:
         return _CROSSED_SENDS
     alone = ([(row.rank, row.op != "barrier") for row in side] for side in mismatch.sides.values())
     return _ONLY_RANK_0 if mismatch.field == "op" and [(0, True)] in alone else None
+
+
+def _has_no_task(job: Job, rank: int) -> bool:
+    if rank not in job.processes or not job.processes[rank].is_ray_worker:
+        return False
+    thread = OpThread.of(job.tables, job.process_index(rank))
+    return thread is not None and bool(thread.has(waits_for_a_ray_task)[-1])
 
 
 def _of_absence(job: Job, cause: Cause) -> Advice | None:

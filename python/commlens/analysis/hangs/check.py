@@ -12,6 +12,7 @@ from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.causes import Cause, Causes
 from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, advice_fields
 from commlens.analysis.hangs.hosts import about_records, across_hosts, faulty_hosts
+from commlens.analysis.hangs.idle import waits_for_work
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.logs import with_log
 from commlens.analysis.hangs.mismatches import find_mismatches
@@ -43,6 +44,8 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         causes = found.find()
         causes += () if _explain_a_wait(causes) else found.of_stuck_gpus()
 
+    idle = [cause for cause in causes if waits_for_work(job, cause)]
+    causes = [cause for cause in causes if cause not in idle]
     causes = [without_unseen_waiters(job, cause) for cause in across_hosts(job, causes)]
     causes.sort(key=lambda cause: (cause.suspected, _began_s(job, cause), _ORDER.index(cause.kind)))
     warnings = [*tables.warnings, *_caveats(job, found), *about_ddp(tables)]
@@ -65,6 +68,10 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         findings[0] = dataclasses.replace(findings[0], ended_after=tuple(ended))
     idle_s = _idle_s(job, stuck_after_s)
     findings = findings or [*_unmatched(job)] or [*_stuck(job, idle_s, stuck_after_s)]
+    idle_ranks = {rank for cause in idle for rank in cause.ranks}
+    idle_ranks |= {
+        rank for rank, each in job.processes.items() if each.is_idle and not job.has_ended(rank)
+    }
     show_all = stacks or (idle_s is not None and not findings)
     if findings or show_all:
         warnings += about_sampling(tables)
@@ -83,6 +90,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         idle_s=idle_s,
         stacks=find_stacks(job, sorted(job.processes)) if show_all else None,
         unseen=job.tables.unseen_ways(job.processes.values()),
+        idle_ranks=tuple(sorted(idle_ranks)),
     )
     return with_log(check, tables.log, tables.warnings) if tables.log else check
 

@@ -46,6 +46,7 @@ class Place:
     region: str | None = None
     where: str | None = None  # the line, as the text has it
     waits_for: tuple[int, ...] | None = None  # of a wait, where that is known
+    world: str | None = None  # of a wait in another world than its finding's
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,34 @@ class Finding:
     cause: str | None = None
     fix: str | None = None
     may_wait_unseen: tuple[int, ...] = ()  # awaited, but perhaps in unrecorded communication
+    # The rest is for a job of several worlds. All ranks above are those of this one.
+    world: str | None = None
+    processes: tuple[RankProcess, ...] = ()  # that are at fault or held up, with their names
+    waits_in_other_worlds: tuple[Place, ...] = ()  # that follow from it
+
+
+@dataclass(frozen=True)
+class WorldSize:
+    """One of a job's worlds."""
+
+    name: str | None
+    size: int
+
+
+@dataclass(frozen=True)
+class AttemptRow:
+    """How far one attempt of a job got, and what ended it."""
+
+    attempt: int
+    ended_by: str  # the kind of its first finding; or finished, running or unknown
+    ranks: tuple[int, ...]  # at fault
+    steps: int | None
+    duration_s: float  # from the start of its first process
+    in_steps_s: float  # without start-up, idle time and the time between steps
+    hosts: tuple[str, ...]
+    world: str | None
+    message: str | None
+    restart_s: float | None = None  # from the last step of the attempt before, to its own first
 
 
 @dataclass(frozen=True)
@@ -124,6 +153,11 @@ class Check:
     stacks: tuple[RankStack, ...] | None = None  # of all ranks, if asked for or if they are idle
     advice: str | None = None  # on how to learn more
     unseen: tuple[str, ...] = ()  # ways of communicating that are in use, and are not recorded
+    idle_ranks: tuple[int, ...] = ()  # that are waiting for work
+    worlds: tuple[WorldSize, ...] = ()  # if there are several. The fields above are of the first.
+    attempts: tuple[AttemptRow, ...] = ()
+    goodput: float | None = None
+    repeated_hosts: tuple[str, ...] = ()
 
     @property
     def hosts_at_fault(self) -> list[str]:

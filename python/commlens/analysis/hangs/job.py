@@ -119,6 +119,7 @@ class Job:
 
     def __init__(self, tables: Tables, timeline: Timeline) -> None:
         self.ops = ops = timeline.ops
+        self.whole = tables  # with the events that a digest leaves out
         launches = frame_of_launches(ops.events.launches)
         left_out = tables.event_count - len(launches)
         self.tables = tables = tables.with_events(launches, left_out=left_out)
@@ -208,6 +209,10 @@ class Job:
         row = self.last_rows.get(rank)
         process_index = self._process_indices.get(row.process if row else rank)
         return None if process_index is None else self.tables.samples(process_index)
+
+    def process_index(self, rank: int) -> int:
+        row = self.last_rows.get(rank)
+        return self._process_indices[row.process if row else rank]
 
     def ranges(self, row: Row) -> pl.DataFrame:
         """Of the process that launched it."""

@@ -12,6 +12,7 @@ from commlens.analysis.ops.calls import MAIN_THREAD
 from commlens.record.layout import Sampling
 from commlens.record.samples import Samples, ThreadRuns
 from commlens.record.stacks import Stack, stack_of
+from commlens.record.waiting import waits_for_a_ray_task
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 from commlens.tables.ranges import GPU_SYNC
@@ -55,6 +56,8 @@ def find_stacks(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...] | None:
             for thread in samples.threads:
                 aside = thread.name not in (MAIN_THREAD, row and row.thread)
                 found = _locate(samples, thread, since_ns, exited=exited)
+                if found and row and thread.name != row.thread:
+                    aside |= waits_for_a_ray_task(found[0])
                 # Libraries keep many threads that only wait.
                 if found and (found[0].user_frames or not aside):
                     place = tuple((each.short_site, each.function) for each in found[0].frames)

@@ -76,6 +76,7 @@ class RunArrays:
     ranks: Integers  # of the processes, in order
     clocks: Integers  # by process; the lowest rank's is 0
     has_one_queue: Flags  # by process
+    has_other_worlds: Flags  # by process, whose ops there leave gaps in its events' numbers
 
 
 def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
@@ -134,4 +135,5 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         np.array(ranks, np.int64),
         np.array(tables.clocks, np.int64),
         np.array([process.has_one_queue for process in tables.processes]),
+        np.array([process.elsewhere is not None for process in tables.processes]),
     )

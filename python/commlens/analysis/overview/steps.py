@@ -66,7 +66,8 @@ def telling_steps(
 
 def named_ranks(report: Report) -> list[int]:
     """A few of each finding and slowdown."""
-    named = [each.ranks for each in report.findings] + [each.ranks for each in report.slowdowns]
+    own = [each for each in report.findings if each.world in (None, report.worlds[0].name)]
+    named = [each.ranks for each in own] + [each.ranks for each in report.slowdowns]
     return [rank for ranks in named for rank in ranks[:4]]
 
 

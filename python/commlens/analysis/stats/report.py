@@ -2,13 +2,15 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.hangs.findings import AttemptRow, Finding
+from commlens.analysis.job.history import History, find_history
+from commlens.analysis.job.turns import World
 from commlens.analysis.ops.calls import KIND
 from commlens.analysis.ops.clocks import Clock, describe_clocks
 from commlens.analysis.ops.matching import Unusable
@@ -31,6 +33,7 @@ from commlens.analysis.whatif.findings import (
     SlowGroup,
     SlowStep,
     StageBudget,
+    StepKind,
     Straggler,
     WhatIf,
 )
@@ -38,6 +41,7 @@ from commlens.analysis.windows.summary import Summary
 from commlens.tables.bench import Bench
 from commlens.tables.process import RankProcess
 
+_T = TypeVar("_T")
 SCHEMA = 1
 SCREEN_ROWS = 12  # which leaves room for the verdict on a terminal of 24 lines
 _SCREEN_SIZES = 6  # of one op, so that it takes at most half of those rows
@@ -86,7 +90,20 @@ class Report:
     pipeline: str | None = None
     budget_splits_waits: bool = True
     what_if: WhatIf | None = None
+    step_kinds: tuple[StepKind, ...] = ()
+    history: History | None = None
+    worlds: tuple[World, ...] = ()  # the rest of the report is about the first
+    iterations: int | None = None
+    iteration_s: float | None = None
+    attempts: tuple[AttemptRow, ...] = ()
+    goodput: float | None = None
+    repeated_hosts: tuple[str, ...] = ()
     steady_steps: int = field(default=0, repr=False)  # whose ops are on record
+
+    @property
+    def idle_s(self) -> float:
+        """Of a mean step."""
+        return sum(each.time_s for each in self.budget if each.part == "idle")
 
     def against(self, bench: Bench) -> "Report":
         """Gives each op as a share of what the cluster reached."""
@@ -152,7 +169,7 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
             slower_from=None if verdict.grows else step_figures.slower_from,
         )
     steady_steps = int(np.isin(steps.steady_numbers, summary.sums["steps"].keys["step"]).sum())
-    return Report(
+    report = Report(
         schema=SCHEMA,
         world_size=tables.world_size,
         ranks=tuple(process.rank for process in tables.processes),
@@ -187,11 +204,44 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
         pipeline=verdict.budget.pipeline,
         budget_splits_waits=verdict.budget.splits_waits,
         what_if=verdict.what_if,
+        step_kinds=verdict.step_kinds,
+        history=find_history(tables, steps),
         steady_steps=steady_steps,
         warnings=(*tables.warnings, *caveats),
         folded_ops=summarise_ops(uses, summary, max_sizes=_SCREEN_SIZES)
         if len(ops) > SCREEN_ROWS
         else ops,
+    )
+    idle_s = steps.idle_s[steps.steady]
+    return _with_idle(report, float(idle_s.mean())) if idle_s.any() and report.steps else report
+
+
+def _with_idle(report: Report, idle_s: float) -> Report:
+    """Puts the idle time back into each mean step. The figures of single steps stay without it."""
+    assert report.steps and report.steps.mean_s is not None
+    step_s = report.steps.mean_s + idle_s
+
+    def longer(each: _T, *names: str) -> _T:
+        known = {name: time_s for name in names if (time_s := getattr(each, name)) is not None}
+        return dataclasses.replace(each, **{name: s + idle_s for name, s in known.items()})  # type: ignore[type-var]
+
+    def budget(parts: tuple[BudgetPart, ...]) -> tuple[BudgetPart, ...]:
+        whole = (*parts, BudgetPart("idle", None, idle_s, 0, None)) if parts else ()
+        return tuple(dataclasses.replace(each, share=each.time_s / step_s) for each in whole)
+
+    if what_if := report.what_if:
+        changes = tuple(longer(each, "step_s") for each in what_if.changes)
+        what_if = WhatIf(what_if.step_s + idle_s, changes)
+    return dataclasses.replace(
+        longer(report, "balanced_step_s", "best_step_s"),
+        steps=longer(report.steps, "mean_s"),
+        budget=budget(report.budget),
+        stage_budgets=tuple(
+            dataclasses.replace(each, budget=budget(each.budget)) for each in report.stage_budgets
+        ),
+        slowdowns=tuple(longer(each, "expected_step_s") for each in report.slowdowns),
+        stragglers=tuple(longer(each, "expected_step_s") for each in report.stragglers),
+        what_if=what_if,
     )
 
 

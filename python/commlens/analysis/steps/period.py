@@ -40,8 +40,21 @@ def find_period(ops: RankOps) -> Period | None:
     longest_s = max((_covered_s(ops, each) for each in by_size + by_kind), default=0)
     for found in (by_size, by_kind):
         if found := [x for x in found if _covered_s(ops, x) >= _LEAST_TIME_SHARE * longest_s]:
-            return _longest_complete(ops, found)
+            period = _longest_complete(ops, found)
+            return period and period._replace(lasts=_of_any_size(ops, period.lasts, by_kind))
     return None
+
+
+def _of_any_size(ops: RankOps, lasts: Integers, by_kind: list[Integers]) -> Integers:
+    """A few rounds may run the same ops at other sizes, as a prefill does among decode steps."""
+    if ops.is_bucket.any():
+        return lasts
+    fuller = (
+        each
+        for each in by_kind
+        if len(each) < _CLEARLY_MORE * len(lasts) and np.isin(lasts, each).all()
+    )
+    return next(fuller, lasts)
 
 
 def _candidates(ops: RankOps, tokens: Integers) -> list[Integers]:

@@ -14,6 +14,7 @@ from commlens.analysis.steps.contents import StepContents
 from commlens.analysis.steps.pace import count_warmup
 from commlens.analysis.steps.period import find_period
 from commlens.analysis.steps.rank_ops import RankOps
+from commlens.analysis.steps.tokens import token_ends
 from commlens.errors import InputError
 from commlens.tables.store import Excerpt
 from commlens.wording import numbers_text
@@ -35,6 +36,8 @@ class RunSteps:
     steps: Integers  # those whose length is known, in order
     lengths_s: Floats  # from one end to the next, unless starts are known
     between_s: Floats  # the part of that before the step began
+    idle_s: Floats  # the time without work that has been taken out of that
+    main_call: Integers  # that moves most of the lead's bytes in the step, or -1
     warmup: int  # the first step after the warm-up
     microbatches: int | None = None
     sure: bool = True
@@ -59,6 +62,14 @@ class RunSteps:
     @property
     def steady_numbers(self) -> Integers:
         return self.steps[self.steady]
+
+    def places_of(self, times_ns: Integers) -> Integers:
+        """Where in `steps` these times of the lead's fall. Those in none get its length."""
+        own = self.boundaries.rows_of(self.lead_process)
+        ends_ns = np.maximum.accumulate(self.boundaries.end_ns[own])
+        numbers = np.append(self.boundaries.step[own], -1)[ends_ns.searchsorted(times_ns)]
+        places = self.steps.searchsorted(numbers)
+        return np.where(np.append(self.steps, -2)[places] == numbers, places, len(self.steps))
 
     def is_chosen(self, step: Integers) -> Flags:
         if self.chosen is None:
@@ -89,10 +100,13 @@ class RunSteps:
 
 
 def find_steps(
-    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame], lead: Excerpt
+    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame, bool], lead: Excerpt
 ) -> RunSteps:
-    """From the job's marks if it has any, and from the lead's ranges and events."""
-    arrays, boundaries, ranges = shared
+    """From the job's marks if it has any, and from the lead's ranges and events.
+
+    The last of `shared` says that the job is known to wait for work, as a server does.
+    """
+    arrays, boundaries, ranges, serves = shared
     events = Events(lead(), arrays)
     if not len(events):
         none = np.zeros(0, np.int64)
@@ -109,6 +123,8 @@ def find_steps(
     if boundaries is None:
         telling, last = np.flatnonzero(~arrays.calls.is_engine_kernel[events.call]), len(events) - 1
         period = find_period(ops.take(telling)) if len(telling) else None
+        if period and serves:
+            period = period._replace(lasts=token_ends(ops.take(telling), period.lasts))
         lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
         lasts = telling[period.lasts] if period else lasts
         ends_ns, steps = np.maximum.accumulate(ops.end_ns[lasts]), np.arange(len(lasts))
@@ -129,7 +145,17 @@ def find_steps(
     found = _run_steps(boundaries.source, boundaries, process_index, contents)
     if boundaries.source in ("marked", "optimizer") and not arrays.calls.on_host[events.call].all():
         found = _by_the_gpu(found, ops, process_index)
+    if boundaries.source != "optimizer":
+        found = dataclasses.replace(found, main_call=_main_calls(found, ops, events.call))
     return dataclasses.replace(found, sure=sure, closing_line=closing_line)
+
+
+def _main_calls(steps: RunSteps, ops: RankOps, call: Integers) -> Integers:
+    place = steps.places_of(ops.launch_ns)
+    cells, main_call = Groups.of(place, call), np.full(len(steps.steps) + 1, -1)
+    order = cells.firsts[np.argsort(cells.sum(ops.bytes), kind="stable")]
+    main_call[place[order]] = call[order]  # of a step's calls, the largest is stored last
+    return main_call[:-1]
 
 
 def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
@@ -230,6 +256,8 @@ def _run_steps(
         steps,
         lengths_s,
         between_s,
+        np.zeros(len(steps)),
+        np.full(len(steps), -1),
         first,
         microbatches,
     )

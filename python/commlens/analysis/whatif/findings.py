@@ -53,6 +53,20 @@ class WhatIf:
 
 
 @dataclass(frozen=True)
+class StepKind:
+    """One kind of round of a job that doesn't train. Its times are without idle time."""
+
+    name: str
+    count: int
+    p50_s: float
+    p90_s: float
+    p99_s: float
+    communication_share: float | None  # in which a mean rank is blocked
+    straggler: int | None
+    straggler_delay_s: float | None  # per step
+
+
+@dataclass(frozen=True)
 class DataLoading:
     """What a data loader that is slow on every rank costs a step."""
 
@@ -163,3 +177,4 @@ class Verdict:
     microbatches: int | None = None  # of a pipeline
     grows: bool = False  # a slowdown is that the steps grow steadily
     what_if: WhatIf | None = None
+    step_kinds: tuple[StepKind, ...] = ()

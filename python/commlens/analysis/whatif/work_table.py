@@ -39,7 +39,9 @@ def step_stats_of(timeline: Timeline, actions: Actions) -> RankStepStats:
     firsts = cells.firsts[own[cells.firsts]]
 
     opens = np.diff(events.process_index, prepend=-1) != 0
-    resumes = np.where(opens, events.number != 0, np.diff(events.number, prepend=0) != 1)
+    skips = np.diff(events.number, prepend=0) != 1
+    skips &= ~events.arrays.has_other_worlds[events.process_index]
+    resumes = np.where(opens, events.number != 0, skips)
     resumes |= events.unsampled | (np.roll(events.unsampled, 1) & ~opens)
     if (in_background := timeline.actors.in_background).any():
         kept = np.flatnonzero(~in_background)

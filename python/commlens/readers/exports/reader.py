@@ -1,5 +1,6 @@
 """Turns exported events back into the tables of one attempt."""
 
+import dataclasses
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -38,7 +39,7 @@ def read_exports(paths: Sequence[Path], request: Request) -> Tables:
         raise InputError(f"there is no attempt {request.attempt}: an export holds one")
     stacks: dict[int, Stack] = {}
     parts: list[tuple[pl.DataFrame, pl.DataFrame]] = []
-    seen: dict[int, Path] = {}
+    seen: dict[tuple[str | None, int], Path] = {}
     for path in paths:
         try:
             with naming(path):
@@ -46,14 +47,23 @@ def read_exports(paths: Sequence[Path], request: Request) -> Tables:
         except InputError as error:
             warnings.append(str(error))
             continue
-        for rank in {rank for _, calls in own for rank in calls["rank"].unique()}:
-            if seen.setdefault(rank, path) != path:
-                raise InputError(f"{seen[rank]} and {path} both have rank {rank}; name one of them")
+        for key in {key for _, calls in own for key in calls["world", "rank"].unique().rows()}:
+            if seen.setdefault(key, path) != path:
+                raise InputError(
+                    f"{seen[key]} and {path} both have rank {key[1]}; name one of them"
+                )
         parts += own
     if not seen:
         raise nothing_usable(warnings or [f"{paths[0]} holds no event"])
     launches, calls = map(pl.concat, zip(*parts, strict=True))
-    return _tables(launches, calls, stacks, warnings)
+    worlds = {
+        name: dataclasses.replace(_tables(launches, own, stacks, warnings), world=name, role=name)
+        for (name,), own in calls.group_by("world", maintain_order=True)
+    }
+    if len(worlds) > 1 and request.world not in (None, *worlds):
+        raise InputError(f"there is no world {request.world}, only {', '.join(map(str, worlds))}")
+    chosen = worlds.pop(request.world if request.world in worlds else next(iter(worlds)))
+    return dataclasses.replace(chosen, other_worlds=tuple(worlds.values()))
 
 
 def _batches(path: Path, tick: Tick) -> Iterator[pl.DataFrame]:

@@ -92,6 +92,8 @@ class Attempt:
         ours, theirs = self.header, other.header
         if self.is_of_one_run and ours.run_ids != theirs.run_ids:
             return False
+        if ours.is_ray_worker and ours.name != theirs.name:  # actors of two classes
+            return False
         same_address = any(each.address == theirs.address for each in self.headers)
         return ours.job_id == theirs.job_id and (same_address or not self.is_whole)
 
@@ -103,7 +105,7 @@ class Attempt:
         if ours.restart != theirs.restart or not (same_place or fills_gaps):
             return False
         sides = self.headers, stray.headers
-        shift_ns = _common_clock([*sides[0], *sides[1]])
+        shift_ns = common_clock([*sides[0], *sides[1]])
         last_to_start_ns = max(min(h.started_ns + shift_ns(h) for h in side) for side in sides)
         first_end_ns = min(h.seen_ns + shift_ns(h) for side in sides for h in side)
         return last_to_start_ns <= first_end_ns and self.resembles(stray)
@@ -244,7 +246,7 @@ def may_be_mixed(chosen: Attempt, attempts: Sequence[Attempt]) -> bool:
             continue
         for rank in other.files.keys() & chosen.files.keys():
             ours, theirs = pair = chosen.files[rank].header, other.files[rank].header
-            shift_ns = _common_clock(pair)
+            shift_ns = common_clock(pair)
             if (ours.rendezvous, ours.world_size) == (theirs.rendezvous, theirs.world_size) and max(
                 each.created_ns + shift_ns(each) for each in pair
             ) < min(each.seen_ns + shift_ns(each) for each in pair):
@@ -258,7 +260,7 @@ def _distinct(files: Iterable[RecordFile]) -> Iterable[RecordFile]:
     return {file.header.id: file for file in by_age}.values()
 
 
-def _common_clock(headers: Sequence[Header]) -> Callable[[Header], int]:
+def common_clock(headers: Sequence[Header]) -> Callable[[Header], int]:
     """Gives what to add to a record's times, to compare them with these other records'."""
     return _boot_shift_ns if len({each.boot_id for each in headers}) == 1 else _wall_shift_ns
 

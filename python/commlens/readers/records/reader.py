@@ -1,5 +1,7 @@
 """Turns record files into the tables of one attempt."""
 
+import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,12 +13,12 @@ from commlens.readers.attempts import choose_attempt
 from commlens.readers.common import RECORDER_ADVICE
 from commlens.readers.files import Tick
 from commlens.readers.protocol import Request
-from commlens.readers.records.attempts import Attempt, may_be_mixed, split_attempts
 from commlens.readers.records.details import RecordDetails
 from commlens.readers.records.file import Newest, RecordFile, open_record
 from commlens.readers.records.liveness import Watcher
 from commlens.readers.records.scan import Batch, Options, Scan, scan_batch
 from commlens.readers.records.store import RecordStore
+from commlens.readers.records.worlds import JobRecords, World, split_jobs
 from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import Process, ProcessState
@@ -30,6 +32,8 @@ from commlens.tables.schemas import (
 from commlens.workers import Threads, Workers
 
 _LEAST_KEPT = 1000  # events of each rank, whatever the budget, so that the ranks' parts overlap
+# Each attempt in the table of attempts costs a diagnosis, of about this many events.
+_MOST_OTHER_ATTEMPTS, _OTHER_ATTEMPT_EVENTS = 50, 500_000
 _BATCH_BYTES = 2**24  # small files share a task up to this size, to spread a task's own cost
 _SMALL_BYTES = 2**21  # on smaller files, threads would only contend for the GIL
 _MOST_TEXT_BYTES = 2**22  # of rows that have yet to become a frame, which takes a third of that
@@ -40,28 +44,70 @@ def read_records(paths: Sequence[Path], request: Request) -> Tables:
 
     With workers, they read the files, and the events of a process that has ended stay there.
     """
-    warnings = request.warnings
-    chosen = _choose_attempt(open_records(paths, warnings), request.attempt, warnings)
-    states = Watcher().observe([*chosen.files.values(), *chosen.twins])
-    newest = None if request.budget is None else share_of(request.budget, len(chosen.files))
-    return read_attempt(chosen, states, newest, warnings, request.tick, request.workers)
+    warnings, watcher = request.warnings, Watcher()
+    jobs = split_jobs(open_records(paths, warnings))
+    index = choose_attempt([each.created_unix_ns for each in jobs], request.attempt, warnings)
+    if jobs[index].may_be_mixed:
+        warnings.append(
+            "Two jobs of the same size and port recorded here at the same time, so their ranks "
+            "may be mixed up. Name one job's files instead of the directory"
+        )
+
+    def read_other(at: int) -> Tables:
+        quiet = Request(None, _OTHER_ATTEMPT_EVENTS, None, [], lambda _: None)
+        return _read_job(jobs[at], at, watcher, quiet)
+
+    # A run that finished is over, so the attempts of this one lie between two such.
+    ends = [at for at, job in enumerate(jobs) if _has_finished(job)]
+    first = max([index - _MOST_OTHER_ATTEMPTS, 0, *(at + 1 for at in ends if at < index)])
+    last = min([index + _MOST_OTHER_ATTEMPTS, len(jobs) - 1, *(at for at in ends if at >= index)])
+    return dataclasses.replace(
+        _read_job(jobs[index], index, watcher, request),
+        earlier_attempts=[functools.partial(read_other, at) for at in range(first, index)],
+        later_attempts=[functools.partial(read_other, at + 1) for at in range(index, last)],
+    )
+
+
+def _has_finished(job: JobRecords) -> bool:
+    return all(file.header.exit_code == 0 for file in job.files)
+
+
+def _read_job(job: JobRecords, index: int, watcher: Watcher, request: Request) -> Tables:
+    states, chosen = watcher.observe(job.files), job.world(request.world)
+    newest = None if request.budget is None else share_of(request.budget, len(job.files))
+    tables = read_world(
+        job, chosen, states, newest, request.warnings, request.tick, request.workers
+    )
+    others = []
+    for world in (each for each in job.worlds if each is not chosen):
+        try:
+            others.append(read_world(job, world, states, newest, [], workers=request.workers))
+        except InputError as error:
+            request.warnings.append(f"The world {world.name} is left out: {error}")
+    return dataclasses.replace(
+        tables, other_worlds=tuple(others), attempt=index + 1, warnings=tuple(request.warnings)
+    )
 
 
 def share_of(events: int, ranks: int) -> Newest:
     return Newest(max(events // ranks, _LEAST_KEPT))
 
 
-def read_attempt(
-    chosen: Attempt,
+def read_world(
+    job: JobRecords,
+    world: World,
     states: Mapping[str, ProcessState],
     newest: Newest | None,
     warnings: list[str],
     tick: Tick = lambda _: None,
     workers: Workers | None = None,
 ) -> Tables:
-    """Reads the records of one attempt. `states` has their processes' states, by record id."""
+    """Reads the records of one world. `states` has their processes' states, by record id."""
+    chosen, is_named = world.records, len(job.worlds) > 1
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
-    options = Options(Path.cwd(), newest, lazy=workers is not None and newest is None)
+    options = Options(
+        Path.cwd(), newest, workers is not None and newest is None, world.joined_as, is_named
+    )
     small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
     small = small or bool(newest and newest.tail_only)
     workers = workers or Threads()
@@ -78,7 +124,20 @@ def read_attempt(
         Options(options.directory, Newest(0), lazy=False),
         [(each, states[each.header.id]) for each in chosen.twins],
     )
-    return _tables(scans(), [each.process for each in twins.records], warnings)
+    tables = _tables(scans(), [each.process for each in twins.records], warnings)
+    if not is_named:
+        return tables
+    names = {rank: job.process_names[file.header.id] for rank, file in chosen.files.items()}
+    return dataclasses.replace(
+        tables,
+        calls=tables.calls.select(*CALL_SCHEMA).with_columns(world=pl.lit(world.name)),
+        processes=tuple(
+            dataclasses.replace(each, name=names.get(each.rank)) for each in tables.processes
+        ),
+        world=world.name,
+        role=world.role,
+        is_joined=world.joined_as is not None,
+    )
 
 
 def _batches(files: Sequence[RecordFile], states: Mapping[str, ProcessState]) -> Iterator[Batch]:
@@ -109,19 +168,6 @@ def open_records(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]
     return files
 
 
-def _choose_attempt(files: list[RecordFile], attempt: int | None, warnings: list[str]) -> Attempt:
-    attempts = split_attempts(files)
-    chosen = attempts[
-        choose_attempt([each.created_unix_ns for each in attempts], attempt, warnings)
-    ]
-    if may_be_mixed(chosen, attempts):
-        warnings.append(
-            "Two jobs of the same size and port recorded here at the same time, so their ranks "
-            "may be mixed up. Name one job's files instead of the directory"
-        )
-    return chosen
-
-
 class _Rows:
     """Collects JSON Lines, and turns them into a frame a part at a time."""
 
@@ -149,6 +195,7 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
         warnings += scan.warnings
         call_rows.add(scan.calls)
         total_rows.add(scan.totals)
+        whole.milestones = whole.milestones if whole.records else scan.milestones
         whole.records += scan.records
         whole.steps += scan.steps
         whole.optimizer_steps += scan.optimizer_steps
@@ -187,6 +234,7 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
         sample_readers=[each.samples for each in details],
         new_group_readers=[each.new_group for each in details],
         stacks=whole.stacks,
+        milestones=whole.milestones,
         progress=pl.DataFrame(whole.progress, schema=PROGRESS_SCHEMA, orient="row"),
         totals=totals if all(record.is_counted for record in records) else totals.clear(),
         processes=processes,

@@ -20,17 +20,20 @@ from commlens.readers.records.file import (
     read_record,
 )
 from commlens.readers.records.liveness import PATIENCE_S, age_ns
+from commlens.readers.records.membership import part_in
 from commlens.readers.records.ranges import optimizer_rounds, ranges_frame, read_ranges
+from commlens.readers.records.ray import was_dismissed
 from commlens.readers.records.store import OnDiskRecord
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.decoding import Record
 from commlens.record.header import Header
+from commlens.record.history import NO_MILESTONES, Milestones
 from commlens.record.image import markers_of, without_events
 from commlens.record.launches import Piece
 from commlens.record.layout import Image
 from commlens.record.stacks import Stack
-from commlens.tables.process import Process, ProcessState
+from commlens.tables.process import Elsewhere, Process, ProcessState
 from commlens.tables.schemas import lines_of
 from commlens.tables.store import SparseIndex
 from commlens.unseen import ways_in
@@ -47,6 +50,8 @@ class Options(NamedTuple):
     directory: Path  # that relative paths start from, since a worker has another
     newest: Newest | None
     lazy: bool  # the events of a process that has ended stay in its file
+    joined_as: str | None = None  # the world to read, unless that is each process's own
+    splits_worlds: bool = False  # its processes' other worlds are read apart
 
 
 class ScannedRecord(NamedTuple):
@@ -76,6 +81,7 @@ class Scan:
     progress: list[tuple[Any, ...]] = field(default_factory=list)
     members: dict[str, tuple[range, ...]] = field(default_factory=dict)
     stacks: dict[int, Stack] = field(default_factory=dict)
+    milestones: Milestones = NO_MILESTONES  # of the first record
 
 
 def scan_batch(options: Options, batch: Batch) -> Scan:
@@ -91,6 +97,7 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
             left_out = plural(record.damaged, "event")
             scan.warnings.append(f"{file.path} is damaged: {left_out} left out")
         rank = record.header.rank
+        scan.milestones = scan.milestones if scan.records else record.milestones
         scan.records.append(scanned)
         scan.calls += lines_of(record.calls)
         scan.totals += lines_of(record.totals)
@@ -111,8 +118,11 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
     may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
     index = read_index(file) if may_stay else None
     record = read_record(file, options.newest) if index is None else index
+    elsewhere = None
+    if options.splits_worlds and record.header.joined:
+        record, elsewhere = part_in(record, options.joined_as)
     events: Piece | OnDiskRecord = record.piece
-    header, process = record.header, _process(record, state)
+    header, process = record.header, _process(record, state, elsewhere)
     ranges = functools.partial(ranges_frame, header.rank, record.ranges, record.range_names)
     if record.zones is not None:
         events = OnDiskRecord(path, header.record_bytes, record.zones, record.piece.legend)
@@ -138,7 +148,7 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
     )
 
 
-def _process(record: Record, state: ProcessState) -> Process:
+def _process(record: Record, state: ProcessState, elsewhere: Elsewhere | None) -> Process:
     header = record.header
     lags = header.is_being_kept
     local = is_local(header)
@@ -149,13 +159,17 @@ def _process(record: Record, state: ProcessState) -> Process:
         and age_ns(header, header.seen_ns) > PATIENCE_S * 1e9
     ):
         state = ProcessState.SAVED
+    has_ended = state in (ProcessState.EXITED, ProcessState.KILLED)
+    if is_dismissed := has_ended and was_dismissed(record):
+        state = ProcessState.EXITED
+    idle_until_ns = header.idle_until_ns or header.seen_ns
     return Process(
         rank=header.rank,
         host=header.host,
         clock=f"{header.boot_id or header.host} {header.time_namespace_offset_ns}",
         state=ProcessState.EXITED if header.state == layout.State.EXITED else state,
         pid=header.pid,
-        exit_code=header.exit_code,
+        exit_code=None if is_dismissed else header.exit_code,
         seen_ns=header.seen_ns,
         end_error_s=_end_error_ns(header) / 1e9 if state is ProcessState.KILLED and not lags else 0,
         is_end_exact=header.ended_before_ns > 0,
@@ -174,6 +188,11 @@ def _process(record: Record, state: ProcessState) -> Process:
         has_one_queue=header.hardware_queues == 1,
         unseen=ways_in(header.unseen),
         is_silent=lags and not local and state is ProcessState.KILLED,
+        started_ns=header.started_ns,
+        is_ray_worker=header.is_ray_worker,
+        idle_ns=(header.idle_since_ns, idle_until_ns) if header.idle_since_ns else None,
+        elsewhere=elsewhere,
+        incidents=record.incidents,
     )
 
 

@@ -17,8 +17,10 @@ from commlens.tables.process import ProcessState
 from commlens.views import verdict
 from commlens.views.diagnosis import last_text
 from commlens.views.html.budget import budget_picture
+from commlens.views.html.history import history_picture
 from commlens.views.html.payload import packed, run_payload, step_payloads
 from commlens.views.html.tables import MEANINGS, tables_of
+from commlens.views.job import sections_of, worlds_section
 from commlens.views.terminal import summary_lines
 from commlens.views.text import printable
 from commlens.wording import hosts_text, plural, ranks_text, share_text, time_text
@@ -66,6 +68,8 @@ def page_html(report: Report, overview: Overview, paths: Sequence[str]) -> str:
         overview=overview,
         headline=headline,
         budget=budget_picture(report),
+        sections=list(filter(None, [worlds_section(report), *sections_of(report)])),
+        history=history_picture(report),
         remarks=remarks,
         warnings=warnings[:_MOST_WARNINGS],
         more_warnings=max(len(warnings) - _MOST_WARNINGS, 0),
