@@ -2,12 +2,14 @@
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "keeper/record_copy.h"
 #include "record/heartbeat.h"
@@ -69,6 +71,12 @@ class WriterTest : public testing::Test {
 
   [[nodiscard]] RecordView view() const { return RecordView(*writer_); }
   [[nodiscard]] std::vector<Cell> events() const { return view().all(Kind::kEvent); }
+
+  [[nodiscard]] std::vector<Cell> markers(MarkerKind kind) const {
+    std::vector<Cell> cells = view().all(Kind::kMarker);
+    std::erase_if(cells, [&](const Cell& cell) { return !cell.holds(kind); });
+    return cells;
+  }
 
   /// Less the totals' keys.
   [[nodiscard]] size_t definitions() const {
@@ -277,11 +285,41 @@ TEST_F(WriterTest, StepsShareCells) {
   for (int64_t steps = 1; steps <= 8; ++steps) {
     writer_->markSteps(steps, steps * 100);
   }
-  const auto cells = view().all(Kind::kMarker);
+  const auto cells = markers(MarkerKind::kSteps);
   ASSERT_EQ(cells.size(), 2U);
   EXPECT_EQ(cells[1].number(), 6U);
   EXPECT_EQ(kCountBits.get(cells[1].stamp), 2U);
   EXPECT_EQ(cells[1].steps.end_ns[1], 800);
+}
+
+TEST_F(WriterTest, TheHistoryKeepsToItsShareOfTheSmallestRing) {
+  constexpr int64_t kSteps = 5000;
+  constexpr int64_t kStepNs = 10'000'000;
+  int64_t now_ns = 0;
+  for (int64_t step = 0; step < kSteps; ++step) {
+    // Every hundredth step is long, each at a line of its own, and the earliest is the longest.
+    const bool is_long = step % 100 == 50;
+    const int64_t last_ns =
+        std::exchange(now_ns, now_ns + ((is_long ? kSteps - step : 1) * kStepNs));
+    Stack stack;
+    stack.push(
+        std::make_shared<Function>(std::string(300, 'p'), std::nullopt, std::string(300, 'f')),
+        is_long ? static_cast<int>(step) : 1);
+    const Sample sample{.thread = gettid(), .stack = &stack};
+    writer_->addSamples({&sample, 1}, last_ns, now_ns, kStepNs);
+    finish(begin(step));
+    writer_->markSteps(step + 1, now_ns);
+  }
+  expectEveryEventWhole();
+  const std::vector<Cell> incidents = markers(MarkerKind::kIncident);
+  size_t cells = markers(MarkerKind::kMilestone).size();
+  for (const Cell& cell : incidents) {
+    EXPECT_LT(cell.number(), 100 * incidents.size());
+    EXPECT_EQ(cell.incident.lost_ns, (kSteps - static_cast<int64_t>(cell.number()) - 1) * kStepNs);
+    cells += 1 + Ring::cellsFor(view().payload(cell.incident.cause).size());
+  }
+  EXPECT_EQ(incidents.size(), 4U);
+  EXPECT_LE(cells, kSmallCells / 16);
 }
 
 TEST_F(WriterTest, ThreadsBeginAndFinishEachOthersEvents) {
