@@ -85,10 +85,10 @@ def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:
     step = ops.step if ops.steps.found else np.full(len(ops), -1)
     rows, from_s[rows], to_s[rows] = _estimates(events, times, step)
     estimated[rows] = True
-    rows, stalled_from = _queue_stalls(ops, actors)
+    rows, stalled_from, is_guess = _queue_stalls(ops, actors)
     stalls = ~(from_s[rows] <= stalled_from)
     rows = rows[stalls]
-    from_s[rows], estimated[rows] = stalled_from[stalls], True
+    from_s[rows], estimated[rows] = stalled_from[stalls], estimated[rows] | is_guess[stalls]
     to_s[rows] = np.fmax(to_s[rows], times.end[rows])
     # A host that got to an op before its GPU had run dry kept that waiting only from then on.
     rows = np.flatnonzero(actors.reached > times.ready)
@@ -97,15 +97,15 @@ def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:
     return from_s, to_s, estimated
 
 
-def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats]:
+def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats, Flags]:
     """The ops for which the compute stream waited in the hardware queue, and from when.
 
     With one queue, an op on another stream that must wait for an earlier one holds back all that
-    was launched after it.
+    was launched after it. The flags mark the waits whose start is only an estimate.
     """
     events, calls = ops.events, ops.events.calls
     if not events.arrays.has_one_queue.any():
-        return np.zeros(0, np.int64), np.zeros(0)
+        return np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.bool_)
     has_one_queue, times = events.arrays.has_one_queue[events.process_index], ops.times
 
     # Such a wait began at the op before, if one call of a framework launched both with no compute
@@ -116,7 +116,7 @@ def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats]:
     rows = rows[at_once & (calls.group[call] != calls.group[before])]
 
     # An op also waits for the one before it in its group. That shows in the compute stream, which
-    # comes to its next op only once that one has ended.
+    # comes to its next op only once that one has ended. Both ends of this wait were timed.
     queued = 1 + np.flatnonzero((has_one_queue & ~calls.on_host[events.call])[1:-1])
     group, process = calls.group[events.call], events.process_index
     stalls = (group[queued] == group[queued - 1]) & (process[queued - 1] == process[queued + 1])
@@ -126,6 +126,7 @@ def _queue_stalls(ops: Ops, actors: Actors) -> tuple[Integers, Floats]:
     return (
         np.append(actors.follows[rows], queued - 1),
         np.append(times.ready[rows - 1], times.ready[queued]),
+        np.arange(len(rows) + len(queued)) < len(rows),
     )
 
 
