@@ -24,12 +24,21 @@ class Images(Dataset):
 
 def decode(*, large: bool) -> torch.Tensor:
     time.sleep(0.015 if large else 0)
-    return torch.ones(256, 256)
+    return torch.ones(256)
+
+
+class Network(nn.Linear):
+    """It sleeps where a real model would wait for its GPU, so it needs no cores to spare."""
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.006)
+        output = super().forward(batch)
+        output.register_hook(lambda _: time.sleep(0.012))
+        return output
 
 
 def main() -> None:
-    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
-    model = nn.parallel.DistributedDataParallel(layers)
+    model = nn.parallel.DistributedDataParallel(Network(256, 256))
     optimizer = torch.optim.AdamW(model.parameters())
     for batch in DataLoader(Images(), batch_size=4):
         optimizer.zero_grad()
