@@ -10,11 +10,9 @@ import polars as pl
 
 from commlens.analysis.hangs.check import STUCK_AFTER_S
 from commlens.analysis.hangs.findings import Check
-from commlens.analysis.idle.cutting import without_idle
-from commlens.analysis.idle.spans import find_idle_time
 from commlens.analysis.job.attempts import find_attempts
 from commlens.analysis.job.diagnosis import check_worlds
-from commlens.analysis.job.turns import Turns, find_turns
+from commlens.analysis.job.turns import Turns, find_turns, while_busy
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
 from commlens.analysis.stats.report import Report, check_key, report_of
@@ -55,7 +53,7 @@ class Run:
     def _whole(self) -> Pipeline:
         """For judging steps, and so without the time in which the world had no work."""
         self._tables.require_events()
-        busy = without_idle(self._tables, find_idle_time(self._tables, self._turns.idle_ns))
+        busy = while_busy(self._tables, self._turns)
         return (
             self._as_recorded
             if busy is self._tables

@@ -9,9 +9,7 @@ import polars as pl
 from commlens.analysis.arrays import Floats
 from commlens.analysis.event_table import event_table, in_one_window
 from commlens.analysis.hangs.findings import Check
-from commlens.analysis.idle.cutting import without_idle
-from commlens.analysis.idle.spans import find_idle_time
-from commlens.analysis.job.turns import find_turns
+from commlens.analysis.job.turns import find_turns, while_busy
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.open_waits import Evidence, find_open_waits
 from commlens.analysis.timeline.ops import Ops
@@ -76,7 +74,7 @@ def status_of(
     timeline = analysis.timeline()
     check = analysis.check(stuck_after_s, timeline=timeline)
     places = _places(tables, timeline.ops)
-    busy = without_idle(tables, find_idle_time(tables, find_turns(tables).idle_ns))
+    busy = while_busy(tables, find_turns(tables))
     if busy is not tables:
         analysis = in_one_window(busy)
         timeline = analysis.timeline()

@@ -15,7 +15,7 @@ _FOR_AN_ANSWER = re.compile(
     r"(socket|ssl|threading|subprocess)\.py \w+|concurrent/futures/\S+ \w+|ray/\S+ \w+"
     r"|torch/distributed/distributed_c10d\.py \w+"
 )
-_DATA_LOADER = "torch/utils/data/"
+DATA_LOADER = "torch/utils/data/"
 
 
 def _calls(stack: Stack | None, pattern: re.Pattern[str]) -> bool:
@@ -28,7 +28,7 @@ def _calls(stack: Stack | None, pattern: re.Pattern[str]) -> bool:
 
 
 def loads_data(stack: Stack) -> bool:
-    return any((each.library or "").startswith(_DATA_LOADER) for each in stack.frames)
+    return any((each.library or "").startswith(DATA_LOADER) for each in stack.frames)
 
 
 def waits_for_a_ray_task(stack: Stack | None) -> bool:

@@ -9,9 +9,8 @@ import dataclasses
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.stacks import frames_now
+from commlens.record.waiting import DATA_LOADER
 from commlens.tables.process import ProcessState
-
-_DATA_LOADER = "torch/utils/data/"
 
 
 def without_unseen_waiters(job: Job, cause: Cause) -> Cause:
@@ -35,4 +34,4 @@ def _may_be_waiting(job: Job, cause: Cause, rank: int) -> bool:
         return False
     if cause.gpu_is_behind:  # wherever its host is
         return True
-    return not any(_DATA_LOADER in frame for frame in frames_now(job, rank))
+    return not any(DATA_LOADER in frame for frame in frames_now(job, rank))

@@ -60,9 +60,17 @@ def place_of(stack: Stack | None) -> str | None:
 
 def find_request_waits(tables: Tables, process_index: int) -> RequestWaits | None:
     """None unless the process is the root of an op that has started at least two rounds."""
+    thread = _serving_thread(tables, process_index)
+    return None if thread is None else _request_waits(tables, process_index, thread)
+
+
+def _serving_thread(tables: Tables, process_index: int) -> OpThread | None:
+    """The thread that launches a process's ops, unless that process trains."""
     thread = OpThread.of(tables, process_index)
-    if thread is None or runs_backward(tables, process_index):
-        return None
+    return None if thread is None or runs_backward(tables, process_index) else thread
+
+
+def _request_waits(tables: Tables, process_index: int, thread: OpThread) -> RequestWaits | None:
     calls = tables.calls.select(
         line=_LINE, starts=STARTS_ROUNDS & (pl.col("root") == pl.col("rank"))
     )
@@ -99,8 +107,7 @@ def is_waiting_for_requests(tables: Tables, process_index: int, line: str | None
     """Whether a root that others wait for, in an op at this line, is asleep for want of work."""
     if not may_serve(tables) or tables.processes[process_index].idle_ns:
         return False
-    thread = OpThread.of(tables, process_index)
-    if thread is None or runs_backward(tables, process_index):
+    if (thread := _serving_thread(tables, process_index)) is None:
         return False
     # A loop that polls is now and then at another line, so the last second decides.
     recent = thread.spans_ns.clip(thread.spans_ns[-1, 1] - 10**9)
@@ -108,7 +115,7 @@ def is_waiting_for_requests(tables: Tables, process_index: int, line: str | None
     stack = thread.stacks[np.bincount(thread.which, lengths_ns).argmax()]
     if not lengths_ns.any():
         return False
-    if (waits := find_request_waits(tables, process_index)) is None:
+    if (waits := _request_waits(tables, process_index, thread)) is None:
         return waits_for_work(stack)
     slept_there = waits.place is not None and waits.place == place_of(stack)
     return line in (None, waits.line) and (

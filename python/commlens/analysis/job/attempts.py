@@ -10,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from commlens.analysis.hangs.findings import AttemptRow, Finding
-from commlens.analysis.idle.cutting import without_idle
-from commlens.analysis.idle.spans import find_idle_time
 from commlens.analysis.job.diagnosis import check_worlds
-from commlens.analysis.job.turns import find_turns
+from commlens.analysis.job.turns import find_turns, while_busy
 from commlens.analysis.pipeline import Pipeline
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.errors import InputError
@@ -81,7 +79,7 @@ def _read_until_finished(
         with contextlib.suppress(InputError):  # its files have gone, or are damaged
             tables = read()
             findings = check_worlds(Pipeline(tables), stuck_after_s).findings
-            busy = without_idle(tables, find_idle_time(tables, find_turns(tables).idle_ns))
+            busy = while_busy(tables, find_turns(tables))
             yield (one := _measure(busy, Pipeline(busy).steps, findings))
             if one.row.ended_by == FINISHED:
                 return

@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Integers
-from commlens.analysis.idle.spans import NO_SPANS, own_idle_ns
+from commlens.analysis.idle.cutting import without_idle
+from commlens.analysis.idle.spans import NO_SPANS, find_idle_time, own_idle_ns
 from commlens.analysis.idle.threads import OpThread
 from commlens.record.waiting import waits_for_another_process
 from commlens.tables.job import Tables
@@ -42,9 +43,13 @@ class Turns:
     worlds: tuple[World, ...]
     iterations: int | None = None
     iteration_s: float | None = None
-    idle_ns: Integers = field(
-        default_factory=NO_SPANS.copy
-    )  # of the main world, on its first process's clock
+    # Of the main world, on its first process's clock.
+    idle_ns: Integers = field(default_factory=NO_SPANS.copy)
+
+
+def while_busy(main: Tables, turns: Turns) -> Tables:
+    """The world without its idle time, of which the other worlds' turns are part."""
+    return without_idle(main, find_idle_time(main, turns.idle_ns))
 
 
 def find_turns(main: Tables) -> Turns:
