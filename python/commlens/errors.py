@@ -1,6 +1,8 @@
 """How commlens tells people that something is wrong."""
 
 import contextlib
+import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +11,15 @@ _LISTED = 5  # problems, so that an error stays one short message
 
 class InputError(Exception):
     """Input that can't be used. The message names the file and the cause."""
+
+
+def unusable(path: os.PathLike[str], cause: str) -> str:
+    """The warning for a file that is passed over."""
+    return f"{path} can't be used: {cause}"
+
+
+def tells_of_unread_file(warning: str) -> bool:
+    return bool(re.search(r" can't be (used|read): ", warning))
 
 
 def nothing_usable(problems: Sequence[str]) -> InputError:

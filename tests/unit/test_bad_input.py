@@ -28,7 +28,7 @@ DAMAGE = {
     "it is truncated: 7 bytes": lambda data: data[:7],
     "it is not a commlens record": lambda data: b'{"traceEvents": []}',
     "format version 99, newer than": lambda data: patched(data, 16, bytes([99]))[:64],
-    "compressed with gzip": gzip.compress,
+    "its compressed data is damaged": lambda data: gzip.compress(data)[:-8] + bytes(8),
     "copied as text": lambda data: data.replace(b"\r\n", b"\n"),
     "its header is damaged": lambda data: patched(data, layout.IDENTITY_AT, b"\xc1"),
     "more than the limit of 16 GiB": lambda data: patched(data, 24, b"\xff" * 8),

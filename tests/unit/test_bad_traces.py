@@ -38,10 +38,9 @@ def _of_empty_lists(opening, closing):
 BAD = {
     "cut JSON": (lambda: TRACE[: len(TRACE) // 2], "it is truncated"),
     "cut gzip": (lambda: gzip.compress(TRACE)[:-100], "it is truncated"),
-    "bad gzip": (lambda: gzip.compress(TRACE)[:30] + bytes(range(256)), "gzip data is damaged"),
+    "bad gzip": (lambda: gzip.compress(TRACE)[:30] + bytes(range(256)), "data is damaged"),
     "bad JSON": (lambda: TRACE.replace(b'"dur"', b"dur"), "its JSON is bad"),
     "wrong type": (lambda: TRACE.replace(b'"rank": 0', b'"rank": -4'), "distributedInfo.rank"),
-    "UTF-16": (lambda: TRACE.decode().encode("utf-16"), "it is UTF-16"),
     "deep trace": (lambda: OPENING + b"[" * 10**5 + b"]" * 10**5 + b"}]}", "nested too deeply"),
     "bomb": (lambda: gzip.compress(OPENING) + gzip.compress(b" " * 2**24) * 1000, "inflates past"),
     "huge event": (lambda: OPENING + b'"' + b"x" * 2**26 + b'"}]}', "past the limit of 64 MiB"),

@@ -13,7 +13,7 @@ from commlens.errors import InputError
 def writing(output: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
     """Opens an output file, or standard output for -. It never overwrites what commlens reads."""
     from commlens.readers.records.file import has_magic
-    from commlens.readers.sources import find_files
+    from commlens.readers.sources import is_input
 
     try:
         if output == Path("-"):
@@ -21,7 +21,7 @@ def writing(output: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
             return
         if output.is_file() and has_magic(output):
             raise InputError(f"{output} is a record, and won't be overwritten")
-        if output.is_file() and inputs and any(map(output.samefile, find_files(inputs)[1])):
+        if output.is_file() and is_input(output, inputs):
             raise InputError(f"{output} is part of the input, and won't be overwritten")
         with output.open("wb") as file:
             yield file

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick, chunks_of, refuse_utf16
+from commlens.readers.files import Tick, chunks_of, plain_name
 from commlens.tables.job import Tables
 from commlens.workers import Workers
 
@@ -16,8 +16,8 @@ from commlens.workers import Workers
 _SNIFFED_BYTES = 2**16
 
 
-class WriteOnlyError(InputError):
-    """The file is an output of ours that can't be read back. Only a user who named it is told."""
+class UnsupportedError(InputError):
+    """The file is of a known format that no reader takes. Beside real input it gets no warning."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,18 @@ class Candidate:
     path: Path
     is_named: bool  # by the user, and not just found in a directory
 
+    @property
+    def name(self) -> str:
+        """The file's name, without a suffix such as `.gz`."""
+        return plain_name(self.path)
+
     @cached_property
     def start(self) -> bytes:
-        """The first bytes of the content, inflated if the file is gzipped."""
+        """The first bytes of the content, inflated if the file is compressed."""
         with contextlib.closing(chunks_of(self.path, size=_SNIFFED_BYTES)) as chunks:
             start = next(chunks, b"")
         if not start:
             raise InputError("it is empty")
-        refuse_utf16(start)
         return start
 
 
@@ -64,6 +68,10 @@ class Reader(Protocol):
 
     def recognise(self, file: Candidate) -> bool:
         """Tells whether the file is of this format. The reader need not be able to use it."""
+
+    def seeks_in(self, file: Candidate) -> bool:
+        """Tells whether the file can't be streamed, so that a compressed one is inflated first."""
+        return False
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         """Reads one attempt of a job. It raises `InputError` if none of the files is usable."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commlens.errors import InputError
+from commlens.errors import InputError, tells_of_unread_file
 from commlens.record.column import Integers
 from commlens.record.history import NO_MILESTONES, Milestones
 from commlens.record.samples import Samples
@@ -90,6 +90,7 @@ class Tables:
     left_out: int = 0  # events that a digest has compared, and that the store lacks
     log: Log | None = None  # all that there is of a job that left only its log
     milestones: Milestones = NO_MILESTONES  # of the first process
+    scratch: object = None  # keeps the files that were unpacked for as long as they may be read
     # These three are for a job of several worlds. Worlds of one kind have the same role.
     world: str | None = None
     role: str | None = None
@@ -174,6 +175,11 @@ class Tables:
     def absent_ranks(self) -> list[range]:
         bounds = [-1, *(process.rank for process in self.processes), self.world_size]
         return [range(low + 1, high) for low, high in itertools.pairwise(bounds) if high > low + 1]
+
+    @property
+    def has_unread_files(self) -> bool:
+        """Whether a file was passed over, so that a rank's absence says nothing about the rank."""
+        return any(map(tells_of_unread_file, self.warnings))
 
     @cached_property
     def clocks(self) -> list[int]:

@@ -20,6 +20,7 @@ from commlens.analysis.hangs.order_mismatches import find_order_mismatches
 from commlens.analysis.hangs.set_up import with_set_up
 from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
+from commlens.analysis.hangs.unread import without_unread_ranks
 from commlens.analysis.hangs.unseen import without_unseen_waiters
 from commlens.analysis.hangs.waits import Actor, find_waits
 from commlens.tables.process import ProcessState
@@ -80,7 +81,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         states[process.state.value].append(process.rank)
     check = Check(
         schema=SCHEMA,
-        findings=tuple(_located(job, finding) for finding in findings),
+        findings=tuple(_located(job, without_unread_ranks(job, each)) for each in findings),
         world_size=tables.world_size,
         states={state: tuple(ranks) for state, ranks in states.items()},
         events=len(job.events) + tables.left_out,

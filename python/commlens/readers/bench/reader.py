@@ -6,13 +6,13 @@ import msgspec
 
 from commlens.errors import InputError
 from commlens.readers.bench import nccl_tests
-from commlens.readers.files import naming, refuse_utf16, whole_content
+from commlens.readers.files import naming, whole_content
 from commlens.tables.bench import SCHEMA, Bench
 
 
 def read_bench(path: Path) -> Bench:
     with naming(path):
-        refuse_utf16(content := whole_content(path))
+        content = whole_content(path)
         if nccl_tests.HEAD.search(text := content.decode(errors="replace")):
             return nccl_tests.parse_nccl_tests(text, path.name)
         try:

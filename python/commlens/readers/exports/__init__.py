@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from commlens.readers.protocol import Candidate, Reader, Request, WriteOnlyError
+from commlens.readers.protocol import Candidate, Reader, Request, UnsupportedError
 from commlens.tables.job import Tables
 
 PARQUET_MAGIC = b"PAR1"
@@ -22,10 +22,15 @@ class ExportReader(Reader):
     def recognise(self, file: Candidate) -> bool:
         text = file.start.lstrip()
         if text.startswith(b"rank,op,"):
-            raise WriteOnlyError("a CSV export can't be read back; export as Parquet or JSON Lines")
+            raise UnsupportedError(
+                "a CSV export can't be read back; export as Parquet or JSON Lines"
+            )
         if text.startswith(b'{"writtenBy":"commlens"'):
-            raise WriteOnlyError("it is a timeline for Perfetto, which can't be read back")
+            raise UnsupportedError("it is a timeline for Perfetto, which can't be read back")
         return file.start.startswith(PARQUET_MAGIC) or bool(_EVENT.match(text))
+
+    def seeks_in(self, file: Candidate) -> bool:
+        return file.start.startswith(PARQUET_MAGIC)
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         from commlens.readers.exports.reader import read_exports

@@ -7,7 +7,7 @@ from pathlib import Path
 from commlens.readers.protocol import Candidate, Reader, Request
 from commlens.tables.job import Tables
 
-_NAME = re.compile(r"\.(log|out|err|txt|std(out|err)|[oe]\d+)(\.\d+)?(\.gz)?$|^std(out|err)")
+_NAME = re.compile(r"\.(log|out|err|txt|std(out|err)|[oe]\d+)(\.\d+)?$|^std(out|err)")
 
 
 class LogReader(Reader):
@@ -17,7 +17,7 @@ class LogReader(Reader):
     is_by_product = True
 
     def recognise(self, file: Candidate) -> bool:
-        return file.is_named or bool(_NAME.search(file.path.name))
+        return file.is_named or bool(_NAME.search(file.name))
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         from commlens.readers.logs.reader import read_logs

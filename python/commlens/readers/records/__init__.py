@@ -17,6 +17,9 @@ class RecordReader(Reader):
     def recognise(self, file: Candidate) -> bool:
         return layout.SUFFIX in file.path.suffixes or b"COMMLENS" in file.start[:16]
 
+    def seeks_in(self, file: Candidate) -> bool:
+        return True
+
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         from commlens.readers.records.reader import read_records
 

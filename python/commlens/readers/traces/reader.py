@@ -15,7 +15,7 @@ from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
 from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
 from commlens.readers.common import EventBuilder
-from commlens.readers.files import Tick, naming, rank_in_name
+from commlens.readers.files import Tick, naming, plain_name, rank_in_name
 from commlens.readers.protocol import Request
 from commlens.readers.traces.events import Group, TraceEvents
 from commlens.readers.traces.file import Trace, read_trace
@@ -55,7 +55,10 @@ class _Cycle:
 
 _Run = dict[int, list[_Cycle]]  # by rank
 _SAME_HOST_SLACK_NS = 10**9  # ranks of one host share a clock, but start profiling a little apart
-_BYTES_PER_MS, _INFLATION = 100_000, 15  # about how fast a trace is parsed, and how well it gzips
+_BYTES_PER_MS, _INFLATION = (
+    100_000,
+    15,
+)  # about how fast a trace is parsed, and how well it deflates
 
 
 def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
@@ -75,7 +78,7 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
     workers = request.workers or Threads()
     if isinstance(workers, Threads):
         text_bytes = sum(
-            size * (_INFLATION if path.suffix == ".gz" else 1)
+            size * (_INFLATION if plain_name(path) != path.name else 1)
             for path, size in zip(paths, sizes, strict=True)
         )
         workers = workers.for_python(text_bytes / _BYTES_PER_MS * (len(paths) > 1))
