@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <fstream>
 #include <random>
 #include <sstream>
@@ -20,6 +21,7 @@ namespace {
 constexpr size_t kMaxWorldTextBytes = 720;  // three of them fit in the header
 constexpr size_t kMaxWorldNameBytes = 100;  // beside two of these
 constexpr size_t kMaxRunIdsBytes = 64;      // and these in the name of a file
+constexpr size_t kMaxNodeBytes = 120;       // what the header has left
 
 std::string firstLine(const char* path) {
   std::string line;
@@ -55,6 +57,13 @@ int64_t pidNamespace() {
   return stat("/proc/self/ns/pid", &link) == 0 ? static_cast<int64_t>(link.st_ino) : 0;
 }
 
+/// A container has a host name of its own, so the machine under it is added, as in "pod@node".
+std::string withNode(const std::string& host) {
+  const char* node = std::getenv("COMMLENS_NODE");  // NOLINT(concurrency-mt-unsafe)
+  const bool differs = node != nullptr && *node != 0 && node != host;
+  return differs ? host + "@" + std::string(node).substr(0, kMaxNodeBytes) : host;
+}
+
 std::string randomId() {
   std::random_device random;
   std::string id(12, '0');
@@ -74,7 +83,7 @@ Identity identifyThisProcess(const World& world) {
 
   Identity identity;
   Packer(identity.packed)
-      .tuple(id, world.rank, world.size, host, getpid(), getppid(),
+      .tuple(id, world.rank, world.size, withNode(host), getpid(), getppid(),
              firstLine("/proc/sys/kernel/random/boot_id"), timeNamespaceOffsetNs(),
              created_unix_ns - processAgeNs(), nowNs(), created_unix_ns,
              world.rendezvous.substr(0, kMaxWorldTextBytes), world.restart, world.late_import,
