@@ -62,6 +62,13 @@ std::optional<py::memoryview> recordMemory() {
                                      static_cast<py::ssize_t>(storage.limitBytes()));
 }
 
+/// How many of the `last` steps were measured, and then their nanoseconds in each record::Part.
+py::tuple sumRecentSteps(uint64_t last) {
+  const record::Writer* writer = Recorder::get().writerIfMade();
+  const auto sums = writer != nullptr ? writer->recentSteps().sumOfLast(last) : record::StepSums{};
+  return py::make_tuple(sums.steps, sums.parts_ns);
+}
+
 /// For gc.callbacks.
 void onCollection(py::handle phase, py::handle /*details*/) {
   static int64_t start_ns = 0;  // collections don't overlap
@@ -153,7 +160,8 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
   module.def("name_thread", &nameThread);
   module.def("thread_starter", &threadStarter);
   module.def("on_collection", &onCollection);
-  module.def("end_step", [] { Recorder::get().endStep(); });
+  module.def("end_step", &markStep);
+  module.def("sum_recent_steps", &sumRecentSteps);
   module.def("begin_idle", &beginIdle);
   module.def("end_idle", &endIdle);
   module.def("watch_stepped_optimizer", [](const py::dict& globals, py::handle address_of_tensor) {

@@ -9,6 +9,7 @@
 #include "process/modules.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
+#include "process/step_edges.h"
 #include "process/threads.h"
 #include "record/clock.h"
 
@@ -84,7 +85,8 @@ Operation::~Operation() {
                         .seq = seq,
                         .step = recorder.steps(),
                         .forward_passes = forwardPasses(),
-                        .timing = timing};
+                        .timing = timing,
+                        .in_background = backward == kNoBackward && !runsSteps()};
   // On the host, a synchronous op is blocked from its launch, in the dispatch or just after it.
   launch.stage =
       launch.onHost() && !async_op_ ? record::Stage::kWaited : record::Stage::kDispatching;

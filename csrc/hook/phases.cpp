@@ -14,6 +14,7 @@
 #include "process/fault.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
+#include "process/step_edges.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -74,7 +75,26 @@ void keepPhase(Phase phase, const PhaseBoundary& start, const PhaseBoundary& end
   });
 }
 
+/// The host's time says nothing of a GPU's step, so there an edge without an event is left out.
+void keepStepEdge(uint64_t number, const PhaseBoundary& end, bool is_marked) {
+  if (!Recorder::get().enabled() || (!end.event && (end.on_gpu || gpuOpsLaunched() > 0))) {
+    return;
+  }
+  whenPassed(end, [=, thread = gettid()](record::Writer& writer) {
+    if (!end.event || end.event->ns) {
+      writer.addStepEdge({.number = number,
+                          .host_ns = end.ns,
+                          .device_ns = end.event ? end.event->ns : std::nullopt,
+                          .thread = thread,
+                          .is_marked = is_marked});
+    }
+  });
+}
+
 void keepSummary(record::SummaryBody summary, const PhaseBoundary& end) {
+  if (const std::optional<uint64_t> edge = edgeAtOptimizerStep(summary.optimizer)) {
+    keepStepEdge(*edge, end, /*is_marked=*/false);
+  }
   const uint64_t step = optimizer_steps++;
   record::Writer* made = Recorder::get().writerIfMade();
   if (made == nullptr || !Recorder::get().enabled()) {
@@ -182,6 +202,15 @@ void summariseStep(uint32_t optimizer, int64_t updated_bytes) {
   }
   phase_thread.last_end = boundaryHere();
   keepSummary(summary, *phase_thread.last_end);
+}
+
+void markStep() {
+  // The boundary comes first, so that it is in the sample of steps if this step is.
+  contained([] {
+    keepStepEdge(nextEdge(), Recorder::get().enabled() ? boundaryHere() : PhaseBoundary{},
+                 /*is_marked=*/true);
+  });
+  Recorder::get().endStep();
 }
 
 }  // namespace commlens

@@ -59,4 +59,7 @@ class BackwardScope {
 /// for the step, this is all that is heard of it.
 void summariseStep(uint32_t optimizer, int64_t updated_bytes);
 
+/// For commlens.step().
+void markStep();
+
 }  // namespace commlens

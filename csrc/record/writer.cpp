@@ -82,7 +82,11 @@ Ticket Writer::begin(const Launch& launch) {
 }
 
 Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call) {
-  const Ticket ticket{.cell = index, .total = call.total, .number = ring_.header().events};
+  const Ticket ticket{.cell = index,
+                      .total = call.total,
+                      .number = ring_.header().events,
+                      .on_host = launch.onHost(),
+                      .in_background = launch.in_background};
   TotalBody& total = ring_[call.total].total;
   ring_.noteChange(call.total);
   publish(total.events, total.events + 1);
@@ -218,17 +222,22 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   publish(cell->stamp, stamp);
   ring_.noteChange(ticket.total);
   recount(ring_[ticket.total].total, event, before, stamp);
-  countBlocked(event, before, stamp);
+  countBlocked(ticket, event, before, stamp);
 }
 
 /// Waits that overlap, as those for DDP's buckets do, count once.
-void Writer::countBlocked(const EventBody& event, uint64_t before, uint64_t after) {
+void Writer::countBlocked(const Ticket& ticket, const EventBody& event, uint64_t before,
+                          uint64_t after) {
   constexpr uint64_t kBoth =
       hasMomentBit(Moment::kBlockedStart).mask() | hasMomentBit(Moment::kBlockedEnd).mask();
   if ((after & kBoth) == kBoth && (before & kBoth) != kBoth) {
     const int64_t from_ns = std::max(event.ns(Moment::kBlockedStart), blocked_until_ns_);
     blocked_until_ns_ = std::max(event.ns(Moment::kBlockedEnd), from_ns);
     blocked_ns_ += blocked_until_ns_ - from_ns;
+    if (!(ticket.on_host && ticket.in_background)) {
+      recent_steps_.addSpan(Part::kBlocked, event.ns(Moment::kBlockedStart),
+                            event.ns(Moment::kBlockedEnd), /*on_stream=*/!ticket.on_host);
+    }
   }
 }
 
@@ -370,6 +379,7 @@ void Writer::addPhase(const PhaseBody& body) {
   cell.phase = body;
   publish(cell.stamp,
           kMarkerKindBits.with(makeStamp(Kind::kMarker, phases_++), MarkerKind::kPhase));
+  recent_steps_.addPhase(body);
 }
 
 void Writer::sumLaunches(SummaryBody& body) {
@@ -399,6 +409,14 @@ void Writer::addSummary(uint64_t step, SummaryBody body, uint64_t round, int32_t
                     .thread = thread});
 }
 
+void Writer::addStepEdge(const StepEdge& edge) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  recent_steps_.endStep(edge);
+}
+
 void Writer::markIdle(int64_t since_ns, int64_t until_ns) {
   if (abandoned_) {
     return;
@@ -409,6 +427,7 @@ void Writer::markIdle(int64_t since_ns, int64_t until_ns) {
     // Waits within that time are not waits of a step.
     idle_ns_ += until_ns - std::max(since_ns, std::exchange(idle_until_ns_, until_ns));
     blocked_ns_ = blocked_before_idle_ns_;
+    recent_steps_.addSpan(Part::kIdle, since_ns, until_ns, /*on_stream=*/false);
   }
   blocked_before_idle_ns_ = blocked_ns_;
   publish(header.idle_since_ns, since_ns);

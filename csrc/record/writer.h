@@ -18,6 +18,7 @@
 #include "record/fingerprint.h"
 #include "record/history.h"
 #include "record/layout.h"
+#include "record/recent_steps.h"
 #include "record/ring.h"
 #include "record/sample_log.h"
 #include "record/stack.h"
@@ -42,7 +43,8 @@ struct Launch {
   uint32_t forward_passes = kNoCell;
   Timing timing = Timing::kLaunch;
   Stage stage = Stage::kUnknown;
-  uint64_t fingerprint = 0;  // of the call and the context; 0 for none
+  uint64_t fingerprint = 0;    // of the call and the context; 0 for none
+  bool in_background = false;  // on a thread that the steps don't wait for
 
   /// Stands for all that is packed beside the call.
   [[nodiscard]] uint64_t context() const {
@@ -82,6 +84,8 @@ struct Ticket {
   uint32_t cell = 0;
   uint32_t total = kNoCell;
   uint64_t number = 0;
+  bool on_host = false;  // these two are as in its Launch
+  bool in_background = false;
 };
 
 /// Writes one record. Any thread may call it. Other processes read it without a lock, and a kill
@@ -126,6 +130,10 @@ class Writer {
   /// Fills in the time blocked so far, unless that is -1. The history counts a `round`, in which
   /// several optimizers may step, for a step of the job, which `thread` runs.
   void addSummary(uint64_t step, SummaryBody body, uint64_t round, int32_t thread);
+
+  /// Ends a step for recentSteps(), once its phases and waits are on record.
+  void addStepEdge(const StepEdge& edge);
+  [[nodiscard]] const RecentSteps& recentSteps() const { return recent_steps_; }
 
   /// Sets the newest time in which the job has said that it is idle. It ends at 0 while it lasts.
   void markIdle(int64_t since_ns, int64_t until_ns);
@@ -177,7 +185,7 @@ class Writer {
   /// For a cell that is about to change.
   Cell* find(Ticket ticket, Kind kind);
   void reopen(Cell& cell);
-  void countBlocked(const EventBody& event, uint64_t before, uint64_t after);
+  void countBlocked(const Ticket& ticket, const EventBody& event, uint64_t before, uint64_t after);
   template <typename Fill>
   void writeNote(Ticket& note, uint64_t stamp, Status status, const Fill& fill);
 
@@ -191,6 +199,7 @@ class Writer {
   DefinitionIndex stacks_;
   SampleLog samples_;
   History history_;
+  RecentSteps recent_steps_;
   std::string key_;
   Ticket steps_;
   uint64_t ranges_ = 0;

@@ -11,6 +11,7 @@ from commlens.capture.live import events, save, table
 from commlens.capture.profiling.registry import register
 from commlens.capture.profiling.session import profile
 from commlens.capture.profiling.tool import Tool, Trace
+from commlens.capture.step_metrics import metrics
 from commlens.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "idle",
     "is_enabled",
     "load",
+    "metrics",
     "profile",
     "region",
     "register",

@@ -21,7 +21,7 @@ endif()
 # What needs no torch can be built whole under each sanitizer.
 function(add_core_test name sanitizers driver)
   add_executable(${name}
-    writer_test.cpp timer_test.cpp plugin_test.cpp sampler_pace_test.cpp
+    writer_test.cpp timer_test.cpp plugin_test.cpp recent_steps_test.cpp sampler_pace_test.cpp
     ${core_sources})
   target_compile_options(${name} PRIVATE
     -O0 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS

@@ -72,6 +72,7 @@ class Writers:
         names = [
             "definitions",
             "history",
+            "recent_steps",
             "ring",
             "sample_log",
             "stack",
@@ -161,7 +162,7 @@ class Writer:
             future_taken=future_taken,
             thread=thread and thread.encode(),
         )
-        ticket = (c_uint64 * 2)()
+        ticket = (c_uint64 * 3)()
         self._shim.shim_begin(self._writer, ctypes.byref(launch), ticket)
         return ticket
 
@@ -192,7 +193,7 @@ class Writer:
 
     def set_up(self, op, start_ns, members=(), place=0):
         ticket, listed = (
-            (c_uint64 * 2)(),
+            (c_uint64 * 3)(),
             ((c_int64 * len(members))(*members), c_size_t(len(members))),
         )
         numbers = c_int64(self.world_size), *listed, c_uint64(place), c_int64(start_ns)

@@ -45,7 +45,7 @@ def is_enabled() -> bool:
 
 def step() -> None:
     """Ends an iteration. The first is step 0."""
-    if not _compiling():
+    if not is_compiling():
         if loader.extension is not None:
             loader.extension.end_step()
         if step_listener is not None:
@@ -64,7 +64,7 @@ class region(contextlib.ContextDecorator):
         self._enter(None)
 
     def __exit__(self, *_: object) -> None:
-        if not _compiling() and _regions.open:
+        if not is_compiling() and _regions.open:
             profiled = _regions.open.pop()[1]
             _send_region()
             if profiled is not None:
@@ -82,7 +82,7 @@ class region(contextlib.ContextDecorator):
         return marked
 
     def _enter(self, function: Callable[..., Any] | None) -> None:
-        if not _compiling():
+        if not is_compiling():
             listener = region_listener
             profiled = None if listener is None else listener(self.name, function)
             _regions.open.append((self.name.encode(errors="replace"), profiled))
@@ -93,15 +93,15 @@ class idle(contextlib.ContextDecorator):
     """Says that this rank is waiting for work, inside a `with` block or a decorated function."""
 
     def __enter__(self) -> None:
-        if loader.extension is not None and not _compiling():
+        if loader.extension is not None and not is_compiling():
             loader.extension.begin_idle()
 
     def __exit__(self, *_: object) -> None:
-        if loader.extension is not None and not _compiling():
+        if loader.extension is not None and not is_compiling():
             loader.extension.end_idle()
 
 
-def _compiling() -> bool:
+def is_compiling() -> bool:
     """In code that torch.compile traces, a mark does nothing rather than break the graph."""
     return loader.extension is not None and sys.modules["torch"].compiler.is_dynamo_compiling()
 
