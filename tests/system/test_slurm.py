@@ -1,15 +1,11 @@
 """The recipe in examples/, under a real Slurm on three hosts."""
 
-import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
 from support import cli
-from support.hosts import cluster
-from support.ranks import wait_until
+from support.slurm import slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
 
@@ -33,63 +29,17 @@ TRAIN = """
         time.sleep(0.01)
         dist.all_reduce(torch.ones(1))
 """
-CONFIGURATION = """
-    ClusterName=test
-    SlurmctldHost=node0(10.0.0.1)
-    AuthType=auth/munge
-    AuthInfo=socket={home}/munge
-    SlurmUser=root
-    StateSaveLocation={home}
-    SlurmdSpoolDir={home}/%n
-    SlurmctldPidFile={home}/controller.pid
-    SlurmdPidFile={home}/%n.pid
-    SlurmctldLogFile={home}/controller.log
-    SlurmdLogFile={home}/%n.log
-    ProctrackType=proctrack/linuxproc
-    MailProg=/bin/true
-    ReturnToService=2
-    SelectType=select/cons_tres
-    GresTypes=gpu
-    NodeName=node[0-2] NodeAddr=10.0.0.[1-3] Gres=gpu:2
-    PartitionName=all Nodes=ALL Default=YES
-    PartitionName=training Nodes=ALL
-"""
 
 
 def test_a_job_is_submitted_again_as_it_was_and_only_a_lost_host_is_excluded(tmp_path):
-    if not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])):
-        pytest.skip("Slurm is not installed")
     script = cli.write_script(tmp_path / "train.py", TRAIN)
-    env = {
-        "SLURM_CONF": cli.write_script(
-            tmp_path / "slurm.conf", CONFIGURATION.format(home=tmp_path)
-        ),
-        "PATH": f"{Path(cli.COMMLENS).parent}:{os.environ['PATH']}",
-        "GLOO_SOCKET_IFNAME": "eth0",
-        "RANKS_PER_HOST": 1,
-        "STUCK_AFTER": 20,
-    }
-    (tmp_path / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
-    (tmp_path / "key").write_bytes(os.urandom(32))
-    with cluster(3, tmp_path) as hosts:
-        files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        hosts[0].start(
-            "munged", "-Ff", *(f"--{key}={tmp_path / name}" for key, name in files.items())
-        )
-        wait_until((tmp_path / "munge").exists)
-        hosts[0].start("sh", "-c", "slurmctld -D >/dev/null 2>&1", env=env)
-        for host in hosts:
-            host.start("sh", "-c", "slurmd -D >/dev/null 2>&1", env=env)
+    with slurm(tmp_path) as (hosts, env):
+        env |= {"RANKS_PER_HOST": 1, "STUCK_AFTER": 20}
         submit = [
             'cd "$0" && sbatch --nodes=2 -p training -A lab --gres=gpu:2 --time=17 "$@"',
             tmp_path,
             cli.ROOT / "examples/requeue.sbatch",
         ]
-        wait_until(
-            lambda: (
-                hosts[0].run("sinfo", "-pall", "-ho%D%t", env=env, status=None).stdout == "3idle\n"
-            )
-        )
         hosts[0].run("sh", "-c", *submit, script, env=env)
         queue = "while squeue -h | grep -q .; do sleep 1; done"
         hosts[0].run("sh", "-c", queue, env=env)
