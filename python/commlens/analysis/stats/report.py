@@ -109,7 +109,9 @@ class Report:
         """Gives each op as a share of what the cluster reached."""
 
         def compared(row: OpRow) -> OpRow:
-            alike = row.backend == bench.backend and row.bytes and row.bytes == row.min_bytes
+            alike = (
+                row.backend.startswith(bench.backend) and row.bytes == row.min_bytes and row.bytes
+            )
             reached = bench.busbw_at(row.op, row.bytes or 0) if alike else None
             share = (
                 row.busbw_bytes_per_s.p50 / reached if reached and row.busbw_bytes_per_s else None

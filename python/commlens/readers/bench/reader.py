@@ -1,12 +1,14 @@
 """Reads a baseline: what `commlens bench --json` printed, or nccl-tests did."""
 
+import dataclasses
 from pathlib import Path
 
 import msgspec
 
 from commlens.errors import InputError
-from commlens.readers.bench import nccl_tests
-from commlens.readers.files import naming, whole_content
+from commlens.readers.bench import nccl_tests, nccl_tests_json
+from commlens.readers.bench.results import bench_of
+from commlens.readers.files import check_containers, naming, whole_content
 from commlens.tables.bench import SCHEMA, Bench
 
 
@@ -14,13 +16,18 @@ def read_bench(path: Path) -> Bench:
     with naming(path):
         content = whole_content(path)
         if nccl_tests.HEAD.search(text := content.decode(errors="replace")):
-            return nccl_tests.parse_nccl_tests(text, path.name)
+            return bench_of(nccl_tests.programs_in_text(text), path.name)
+        check_containers(content, b"[{")
+        if nccl_tests_json.KEYS.search(content):
+            return bench_of([nccl_tests_json.program_in_json(content)], path.name)
         try:
-            bench = msgspec.json.decode(content, type=Bench)
+            bench = msgspec.json.decode(content, type=Bench, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InputError(
                 f"it is not the UTF-8 JSON of `commlens bench` ({error}), nor nccl-tests' output"
             ) from error
         if bench.schema > SCHEMA:
             raise InputError(f"it has schema {bench.schema}; upgrade commlens")
-    return bench
+    # torch takes a backend's name in any case.
+    results = (dataclasses.replace(each, op=each.op.strip().lower()) for each in bench.results)
+    return dataclasses.replace(bench, backend=bench.backend.strip().lower(), results=tuple(results))
