@@ -31,7 +31,7 @@ from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.analysis.whatif.scenarios.growth import Growth
 from commlens.analysis.whatif.significance import Gains
 from commlens.analysis.whatif.simulator import Change
-from commlens.analysis.whatif.step_kinds import find_step_kinds
+from commlens.analysis.whatif.step_kinds import find_step_kinds, marked_step_kinds
 from commlens.analysis.whatif.unseen import doubt_from_stacks, without_waiters
 from commlens.analysis.whatif.work_table import WorkTable
 from commlens.errors import InputError
@@ -64,7 +64,10 @@ def judge(
             verdict = Verdict(doubt="no op can be matched across ranks")
         if steps.found:
             verdict = _with_budget(verdict, steps, model, hypotheses)
-        if steps.found and may_serve(tables) and not runs_backward(tables, steps.lead_process):
+        if steps.found and tables.step_kinds:
+            kinds = marked_step_kinds(model, steps, tables.step_kinds)
+            verdict = dataclasses.replace(verdict, step_kinds=kinds)
+        elif steps.found and may_serve(tables) and not runs_backward(tables, steps.lead_process):
             verdict = dataclasses.replace(verdict, step_kinds=find_step_kinds(model, steps))
     if hypotheses and not verdict.what_if:
         raise InputError(f"no what-if can be replayed: {verdict.doubt or 'the job has one rank'}")

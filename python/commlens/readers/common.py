@@ -1,5 +1,6 @@
 """What the readers of other tools' files share: torch's names, and an event under construction."""
 
+import functools
 import itertools
 import math
 import re
@@ -62,6 +63,9 @@ UNKNOWN_SPLITS: list[int] = []
 NO_RANK = "it doesn't say which rank it belongs to; put rank-N into its name"
 # A warning lists this many names, and cuts each to this length, since a kernel's can fill a screen.
 LISTED, NAME_CHARACTERS = 3, 80
+NAMES_REMEMBERED = (
+    4096  # a job has some hundreds of names for its ops and kernels, which all repeat
+)
 # For what commlens itself recorded, be it read from a record or from an export.
 RECORDER_ADVICE = Advice(
     buffer_setting="COMMLENS_BUFFER_MB",
@@ -144,6 +148,7 @@ class EventBuilder(msgspec.Struct, kw_only=True, gc=False):
             self.size_bytes = whole * item_bytes
 
 
+@functools.lru_cache(maxsize=NAMES_REMEMBERED)
 def op_of(name: str) -> str | None:
     """Finds our name of an op in any of torch's, NCCL's or a kernel's names for it."""
     plain = name.lower().replace("_", "")

@@ -72,6 +72,8 @@ class Tables:
     steps: pl.DataFrame = _empty(STEP_SCHEMA)  # without a start, one begins where the last ended
     # The steps are a profile's: they need not follow each other, and may begin with a warm-up.
     steps_are_sampled: bool = False
+    # By step, such as "decode", if the job said so itself. Such steps have the times of its GPU.
+    step_kinds: Mapping[int, str] = field(default_factory=dict)
     advice: Advice = Advice()
     # The last step of each round: of those that follow each other without a forward pass.
     optimizer_steps: pl.DataFrame = _empty(OPTIMIZER_SCHEMA)

@@ -156,7 +156,7 @@ def kinds_section(report: Report) -> Section | None:
         for each in report.step_kinds
     ]
     head = ["kind", "steps", "p50", "p90", "p99", "communication", "straggler"]
-    opening = f"The steps are of {len(cells)} kinds. Their times are without idle time."
+    opening = f"The steps are of {plural(len(cells), 'kind')}. Their times are without idle time."
     return Section("Kinds of step", opening, head, cells)
 
 

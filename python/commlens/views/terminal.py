@@ -17,7 +17,7 @@ from commlens.views.text import (
     timed_text,
     warning_lines,
 )
-from commlens.views.verdict import opening, remarks, slowdown_lines, what_if_lines
+from commlens.views.verdict import coverage, opening, remarks, slowdown_lines, what_if_lines
 from commlens.wording import (
     group_text,
     numbers_text,
@@ -67,6 +67,7 @@ def report_text(report: Report) -> str:
     parts = [finding_text(each, report.processes) for each in report.findings]
     parts += [each.text for each in [worlds_section(report)] if each]
     sections = [
+        [coverage(report) or ""],
         [opening(report) or ""],
         [f"  {line}".rstrip() for line in budget_lines(report)],
         [*slowdown_lines(report.slowdowns), *what_if_lines(report)],

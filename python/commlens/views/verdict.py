@@ -11,6 +11,16 @@ NO_STRAGGLER = "There is no straggler."
 _LISTED = 3  # slowdowns, so that the tables still fit on the screen
 
 
+def coverage(report: Report) -> str | None:
+    """What must be said before any figure: that it is of one rank alone."""
+    if len(report.ranks) > 1 or report.world_size == 1:
+        return None
+    return (
+        f"This is only rank {report.ranks[0]} of {report.world_size:,}: the other ranks are "
+        "missing, so waiting for a straggler can't be told from transfer. Give all ranks' files."
+    )
+
+
 def opening(report: Report) -> str | None:
     if not (report.steps and report.steps.mean_s and (report.slowdowns or report.budget)):
         return None

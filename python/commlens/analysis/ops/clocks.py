@@ -11,7 +11,7 @@ from commlens.analysis.arrays import Flags, Floats, Groups, Integers, only
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.matching import Matches
-from commlens.analysis.ops.offsets import Offsets, align_times, solve
+from commlens.analysis.ops.offsets import TIGHT_ENGINE_S, TIGHT_S, Offsets, align_times, solve
 from commlens.record.column import Column
 
 _DEVICE_SLACK_S = 100e-6  # a GPU's times were themselves placed on the host's clock
@@ -57,7 +57,8 @@ class Clocks:
         if len(origins_ns) > 1:
             orders = _orders(events, matches, origins_ns, sampled=sampled)
             orders = orders.with_columns(clock=self._numbers[orders["clock"].to_numpy()])
-            self._offsets = solve(orders, len(origins_ns))
+            by_engine = events.calls.is_engine_kernel[events.call[matches.linked]].any()
+            self._offsets = solve(orders, len(origins_ns), TIGHT_ENGINE_S if by_engine else TIGHT_S)
 
     def errors_s(self, clock: Integers) -> Floats:
         """How far an aligned time is likely to be off. It can be infinite."""

@@ -23,7 +23,8 @@ _MAX_CELLS = 500_000  # knots times clocks, which keeps each array to 4 MB
 _MAX_HOPS = 300  # more than the deepest pipeline has stages. Fewer only leave bounds wider
 # Ends are compared over enough ops for a median, in no more blocks than a slow drift needs.
 _BLOCK_OPS, _MAX_BLOCKS = 20, 256
-_TIGHT_S = 0.001  # bounds this close need no second opinion, since ends differ by as much
+TIGHT_S = 0.001  # bounds this close need no second opinion, since ends differ by as much
+TIGHT_ENGINE_S = 5e-6  # but an inference engine's own kernels end within microseconds of each other
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Offsets:
         return np.asarray(self.offsets_s.ravel()[before] + position * slopes_s.ravel()[before])
 
 
-def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
+def solve(orders: pl.DataFrame, clocks: int, tight_s: float = TIGHT_S) -> Offsets:
     """`orders` has a row per `match` and `clock`. Each `start` of a match precedes each `end`."""
     # Good enough to say which knot an event is near.
     times = orders.select("match", "clock", block=0, time=pl.coalesce("end", "start"))
@@ -88,7 +89,7 @@ def solve(orders: pl.DataFrame, clocks: int) -> Offsets:
         upper_s = _upper_bounds(earliest_s, latest_s, match, cell, clocks, ramp_s)
         lower_s = -_upper_bounds(-latest_s, -earliest_s, match, cell, clocks, ramp_s)
         if np.all(lower_s <= upper_s + 1e-9):
-            return _fit(orders, knots_s, lower_s, upper_s, drift)
+            return _fit(orders, knots_s, lower_s, upper_s, drift, tight_s)
     return Offsets.unknown(clocks)
 
 
@@ -111,7 +112,12 @@ def align_times(times: pl.DataFrame, anchors: Sequence[int] = (0,)) -> pl.DataFr
 
 
 def _fit(
-    orders: pl.DataFrame, knots_s: Floats, lower_s: Floats, upper_s: Floats, drift: float
+    orders: pl.DataFrame,
+    knots_s: Floats,
+    lower_s: Floats,
+    upper_s: Floats,
+    drift: float,
+    tight_s: float,
 ) -> Offsets:
     """The middle of the bounds, unless they are wide and the ends of collectives say better.
 
@@ -122,9 +128,9 @@ def _fit(
     offsets_s = (np.where(known, upper_s, 0) + np.where(known, lower_s, 0)) / 2
     likely_errors_s = np.median(np.maximum(upper_s - lower_s, 0), axis=1) / 2
 
-    if (np.isfinite(likely_errors_s) & (likely_errors_s > _TIGHT_S)).any():
+    if (np.isfinite(likely_errors_s) & (likely_errors_s > tight_s)).any():
         middle = Offsets(knots_s, offsets_s, upper_s - offsets_s, likely_errors_s.copy())
-        for clock, spread_s, by_ends_s in _by_ends(orders, middle):
+        for clock, spread_s, by_ends_s in _by_ends(orders, middle, tight_s):
             if spread_s < likely_errors_s[clock] < np.inf:
                 offsets_s[clock] = by_ends_s.clip(lower_s[clock], upper_s[clock])
                 likely_errors_s[clock] = spread_s
@@ -132,7 +138,9 @@ def _fit(
     return Offsets(knots_s, offsets_s, errors_s, likely_errors_s, drift)
 
 
-def _by_ends(orders: pl.DataFrame, middle: Offsets) -> Iterator[tuple[int, float, Floats]]:
+def _by_ends(
+    orders: pl.DataFrame, middle: Offsets, tight_s: float
+) -> Iterator[tuple[int, float, Floats]]:
     """Each clock, how far off it then likely is, and the offsets that make its ends most alike.
 
     Collectives tie clocks into sets, such as a pipeline's stages. Each follows its surest clock.
@@ -148,7 +156,7 @@ def _by_ends(orders: pl.DataFrame, middle: Offsets) -> Iterator[tuple[int, float
     is_anchor = anchor == np.arange(len(anchor))
     ends = ends.with_columns(time=ends_s - is_anchor[clocks] * middle.at(clocks, ends_s))
     aligned = align_times(ends, np.flatnonzero(is_anchor).tolist())
-    spread = (3 * pl.col("spread").median()).clip(_TIGHT_S)
+    spread = (3 * pl.col("spread").median()).clip(tight_s)
     fits = aligned.sort("at").group_by("clock").agg(spread, "at", "offset")
     for clock, spread_s, at_s, found_s in fits.iter_rows():
         offsets_s = np.interp(knots_s, at_s, found_s)

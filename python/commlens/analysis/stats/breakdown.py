@@ -122,7 +122,9 @@ def summarise_steps(summary: Summary, steps: RunSteps, ranks: int) -> Steps | No
         between_after=tuple((numbers[between_s > 0] - 1).tolist()),
         microbatches=steps.microbatches,
         sure=steps.sure,
-        slower_from=find_slower_from(numbers, lengths_s - between_s),
+        slower_from=None
+        if steps.boundaries.are_served
+        else find_slower_from(numbers, lengths_s - between_s),
     )
 
 

@@ -23,6 +23,8 @@ class StepBoundaries:
     step: Integers
     start_ns: Integers  # only a trace has these
     end_ns: Integers
+    # A server's steps differ by their requests, so none is a warm-up or slower than it should be.
+    are_served: bool = False
 
     @property
     def is_sample(self) -> bool:
@@ -98,4 +100,7 @@ def _boundaries(tables: Tables, source: str, count: int, ends: pl.DataFrame) -> 
     ranks = np.array([process.rank for process in tables.processes])
     columns = ends.select("step", pl.col("start_ns").fill_null(UNKNOWN_NS), "end_ns")
     process_index = ranks.searchsorted(ends["rank"].to_numpy())
-    return StepBoundaries(source, count, process_index, *(each.to_numpy() for each in columns))
+    step, start_ns, end_ns = (each.to_numpy() for each in columns)
+    return StepBoundaries(
+        source, count, process_index, step, start_ns, end_ns, bool(tables.step_kinds)
+    )

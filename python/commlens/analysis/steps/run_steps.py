@@ -120,6 +120,8 @@ def find_steps(
         True,
         None,
     )
+    if boundaries is not None and boundaries.are_served:
+        return _run_steps(boundaries.source, boundaries, process_index, None)
     if boundaries is None:
         telling, last = np.flatnonzero(~arrays.calls.is_engine_kernel[events.call]), len(events) - 1
         period = find_period(ops.take(telling)) if len(telling) else None
@@ -234,7 +236,7 @@ def _run_steps(
         between_s = np.minimum(between_s, lengths_s)
     # A record that begins late has no warm-up in it, but a profile's first steps can be one.
     begins = boundaries.is_sample or (source is not None and 0 in boundaries.step[:1])
-    warm = count_warmup(lengths_s) if begins else 0
+    warm = count_warmup(lengths_s) if begins and not boundaries.are_served else 0
     first = int(boundaries.step.min()) if len(boundaries.step) else 0
     if begins and len(steps):
         first = int(steps[warm])

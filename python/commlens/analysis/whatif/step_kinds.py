@@ -1,9 +1,11 @@
 """Tells apart the kinds of round of a job that doesn't train, such as prefill and decode."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags
+from commlens.analysis.arrays import Flags, Floats, Integers
 from commlens.analysis.chance import LEAST_STEPS, find_excess
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.whatif.findings import StepKind
@@ -20,13 +22,27 @@ def find_step_kinds(model: StepModel, steps: RunSteps) -> tuple[StepKind, ...]:
     if not (known := main_call >= 0).any():
         return ()
     names = _names(model.call_fields[main_call[known]])
-    numbers, lengths_s = steps.steady_numbers[known], steps.lengths_s[steps.steady][known]
+    kinds = _kinds(model, names, steps.steady_numbers[known], steps.lengths_s[steps.steady][known])
+    return kinds if len(kinds) > 1 else ()
+
+
+def marked_step_kinds(
+    model: StepModel, steps: RunSteps, by_step: Mapping[int, str]
+) -> tuple[StepKind, ...]:
+    """The kinds that an inference engine has named itself."""
+    names = pl.Series([by_step[number] for number in steps.steady_numbers.tolist()])
+    return _kinds(model, names, steps.steady_numbers, steps.lengths_s[steps.steady])
+
+
+def _kinds(
+    model: StepModel, names: pl.Series, numbers: Integers, lengths_s: Floats
+) -> tuple[StepKind, ...]:
     kinds = [
         _kind(model, name, np.isin(model.table.steps, numbers[own]), lengths_s[own])
         for name in names.unique(maintain_order=True)
         if (own := (names == name).to_numpy()).any()
     ]
-    return tuple(sorted(kinds, key=lambda each: -each.count)) if len(kinds) > 1 else ()
+    return tuple(sorted(kinds, key=lambda each: -each.count))
 
 
 def _names(calls: pl.DataFrame) -> pl.Series:

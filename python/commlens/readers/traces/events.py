@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from commlens.backends import backend_of, default_backend
+from commlens.backends import backend_of, default_backend, known_backend
 from commlens.errors import InputError
 from commlens.readers import common
 from commlens.readers.common import UNKNOWN_SPLITS, EventBuilder, Shapes
@@ -142,7 +142,7 @@ class TraceEvents:
         on_host = [span for span in op.backend if span.name.startswith(HOST_ROWS)]
         # Old traces have no row of the backend's own for an op on a GPU.
         own_rows = on_host or op.backend
-        backend = backend_of(own_rows[0].name).name if own_rows else _GPU_BACKEND
+        backend = backend_of(own_rows[0].name.partition(":")[0]).name if own_rows else _GPU_BACKEND
         direct = op.kind if op.is_direct else None
         backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
@@ -152,7 +152,7 @@ class TraceEvents:
             backend=backend,
             variant=function_of(op.first.name).rpartition(":")[2],
             launch_ns=self._trace.ns(op.first.start_us),
-            device="cuda" if direct or backend_of(backend).on_gpu else "cpu",
+            device="cuda" if direct else _device_of(backend),
         )
         described = op.described
         metadata = (
@@ -215,6 +215,11 @@ class TraceEvents:
             if found := _KERNEL.search(op.kernels[0].name):
                 event.algorithm, event.protocol = found[1].lower(), found[2].lower()
         return event
+
+
+def _device_of(name: str) -> str | None:
+    backend = known_backend(name)
+    return None if backend is None else "cuda" if backend.on_gpu else "cpu"
 
 
 def stream_of(kernel: Span) -> int | None:

@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +10,14 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from commlens.backends import BACKENDS
 from commlens.errors import InputError
 from commlens.readers.common import Instant
 from commlens.readers.files import Tick, check_containers, chunks_of, naming
+from commlens.readers.traces import marks
 from commlens.readers.traces.kernels import function_of, kind_of, looks_like_communication
 from commlens.record.fields import Int64, Size
 from commlens.tables import ranges
@@ -32,6 +34,8 @@ _LOOK_BACK_BYTES, _TRIES = 2**15, 3
 HOST_ROWS = tuple(f"{backend.name}:" for backend in BACKENDS if not backend.on_gpu)
 _GPU_ROWS = tuple(backend.name for backend in BACKENDS if backend.on_gpu)
 _KEPT = ("c10d::", "commlens::", "record_param_comms", "ProfilerStep#", *HOST_ROWS, *_GPU_ROWS)
+# The rows of another accelerator's backend, such as "hccl:all_reduce", whose traits aren't known.
+_OTHER_ROWS = re.compile(r"([a-z]{1,8}cl|ucc|flagcx):[a-z_]")
 _RANGES = (ranges.OPTIMIZER, ranges.LOADER, *ranges.FORWARD)
 _BACKWARD = "autograd::engine::evaluate_function"
 _LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module|Graph)*Launch")
@@ -82,6 +86,7 @@ class Document(msgspec.Struct):
 
 class _Correlated(msgspec.Struct, gc=False):
     correlation: Int64 | None = None
+    stream: Int64 | str | None = None
 
 
 @dataclass(slots=True)
@@ -115,13 +120,25 @@ class Trace:
     # The ops that launch other libraries' communication kernels, by their external id.
     library_ops: dict[str, Span] = field(default_factory=dict)
     ranges: list[Span] = field(default_factory=list)  # those of torch's that tell the steps
+    passes: list[Span] = field(default_factory=list)  # an inference engine's marks
     # The start and the end of each of autograd's nodes.
     backward_us: "array.array[float]" = field(default_factory=lambda: array.array("d"))
     launches: dict[int | None, Launch] = field(default_factory=dict)  # by correlation
-    # The start, the end and the correlation of each other kernel.
+    # The start, the end, the correlation and the stream of each other kernel; -1 for no stream.
     compute: "array.array[float]" = field(default_factory=lambda: array.array("d"))
     look_alikes: Counter[str] = field(default_factory=Counter)  # among those, by name
     unreadable: int = 0  # rows that we would have used, had they a start and a duration
+
+    @property
+    def compute_table(self) -> NDArray[np.float64]:
+        """`compute`, with a row for each kernel."""
+        return np.frombuffer(self.compute).reshape(-1, 4)
+
+    @staticmethod
+    def correlation_of(kernel: Span) -> int:
+        """What ties a kernel to its launch, or 0."""
+        correlation = kernel.args.get("correlation")
+        return correlation if isinstance(correlation, int) and 0 < correlation < 2**62 else 0
 
     def ns(self, time_us: float) -> int:
         """A float can't hold nanoseconds since 1970, so the whole part is taken first."""
@@ -144,6 +161,10 @@ def read_trace(path: Path, tick: Tick) -> Trace:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             cause = "it is truncated" if "truncated" in str(error) else f"its JSON is bad ({error})"
             raise InputError(cause) from error
+        if str(trace.pid).startswith("[TP"):
+            raise InputError(
+                "it is SGLang's merge of all ranks; give each rank's own trace instead"
+            )
     trace.spans.sort(key=lambda span: (span.start_us, -span.end_us))
     return trace
 
@@ -203,13 +224,16 @@ def _split(text: bytes) -> tuple[list[Row], bytes]:
 def _keep(trace: Trace, rows: list[Row]) -> None:
     names = {row.name for row in rows}
     kernels = {row.name for row in rows if row.cat in _GPU}
-    communicating = set(filter(_kind_of, kernels))
-    look_alikes = set(filter(_looks_alike, kernels - communicating))
-    kept = {name for name in names if name.startswith(_KEPT)}
+    communicating = set(filter(kind_of, kernels))
+    look_alikes = set(filter(looks_like_communication, kernels - communicating))
+    kept = {name for name in names if name.startswith(_KEPT) or _OTHER_ROWS.match(name)}
+    passes = {
+        name for name in names if name.startswith(marks.PREFIXES) and marks.kind_of_pass(name)
+    }
     launches, of_library = (set(filter(each.match, names)) for each in (_LAUNCH, _LIBRARY_OP))
     named = {name for name in names if name.startswith(_RANGES)}
     backward = {name for name in names if name.startswith(_BACKWARD)}
-    wanted = kernels | kept | launches | of_library | named | backward
+    wanted = kernels | kept | launches | of_library | named | backward | passes
     for row in [row for row in rows if row.name in wanted and row.cat != "gpu_user_annotation"]:
         if (times := _times_of(row)) is None:
             trace.unreadable += row.name in kept or row.name in kernels
@@ -218,12 +242,18 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
         if row.name in launches:
             launch = Launch(row.tid, start_us, "Graph" in row.name)
             trace.launches[_CORRELATED.decode(row.args).correlation] = launch
+            trace.pid = trace.pid or row.pid  # with graphs, the host may have no other row
         elif row.name in backward:
             trace.backward_us.extend(times)
         elif row.name in named:
             trace.ranges.append(Span(row.name, row.tid, start_us, end_us, {}))
+        elif row.name in passes:
+            trace.passes.append(Span(row.name, row.tid, start_us, end_us, {}))
+            trace.pid = row.pid
         elif row.cat in _GPU and row.name not in communicating:
-            trace.compute.extend((start_us, end_us, _CORRELATED.decode(row.args).correlation or 0))
+            args = _CORRELATED.decode(row.args)
+            stream = args.stream if isinstance(args.stream, int) else -1
+            trace.compute.extend((start_us, end_us, args.correlation or 0, stream))
             if row.name in look_alikes:
                 trace.look_alikes[function_of(row.name)] += 1
         else:
@@ -237,16 +267,12 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
                 trace.pid = row.pid
 
 
-_kind_of = functools.lru_cache(maxsize=4096)(kind_of)
-_looks_alike = functools.lru_cache(maxsize=4096)(looks_like_communication)
-
-
 def _times_of(row: Row) -> tuple[float, float] | None:
     """Some converters write numbers as text."""
     start_us, length_us = row.ts, row.dur
-    if isinstance(start_us, str | None) or isinstance(length_us, str | None):
+    if not (isinstance(start_us, float) and isinstance(length_us, float)):
         try:
             start_us, length_us = msgspec.convert((start_us, length_us), _TIMES, strict=False)
         except msgspec.ValidationError:
             return None
-    return start_us, start_us + max(length_us, 0)
+    return start_us, start_us + length_us if length_us > 0 else start_us

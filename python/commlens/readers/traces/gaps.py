@@ -17,6 +17,7 @@ class Gaps:
     early: int  # kernels that were launched before the profile began
     unreadable: int
     look_alikes: Counter[str]
+    unread_calls: int  # of torch.distributed, where none has a row of a known backend
     has_shapes: bool
     has_kernels: bool
     from_c10d: Sequence[EventBuilder]  # the other ops are kernels that something else launched
@@ -31,6 +32,7 @@ class Gaps:
             early=len(events.early_kernels),
             unreadable=trace.unreadable,
             look_alikes=trace.look_alikes,
+            unread_calls=0 if ops else sum(span.name.startswith("c10d::") for span in trace.spans),
             has_shapes=shaped or str(trace.document.record_shapes) == "1",
             has_kernels=bool(trace.kernels or trace.compute),
             from_c10d=[event for event, op in ops if not op.is_direct],
@@ -69,6 +71,8 @@ def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
         )
     if count := sum(each.unreadable for each in gaps):
         yield f"{plural(count, 'row')} left out, since a time or a duration is not a number"
+    if count := sum(each.unread_calls for each in gaps):
+        yield f"{plural(count, 'call')} of torch.distributed left out: the backend is not known"
     if look_alikes := sum((each.look_alikes for each in gaps), Counter()):
         names = ", ".join(name[:NAME_CHARACTERS] for name, _ in look_alikes.most_common(LISTED))
         yield (
@@ -79,18 +83,23 @@ def _left_out(gaps: Sequence[Gaps]) -> Iterator[str]:
 
 def _unknown(gaps: Sequence[Gaps]) -> Iterator[str]:
     sizeless, untimed = Counter[bool](), Counter[bool]()  # by whether a setting would help
+    unknown = Counter[str]()
     for each in gaps:
         sizeless[not each.has_shapes] += sum(event.size_bytes is None for event in each.from_c10d)
         sizeless[False] += sum(event.size_bytes is None for event in each.direct)
         untimed[not each.has_kernels] += sum(
-            event.timing == "launch" and event.device != "cpu" for event in each.from_c10d
+            event.timing == "launch" and event.device not in ("cpu", None)
+            for event in each.from_c10d
         )
+        unknown.update(event.backend for event in each.from_c10d if event.device is None)
     if count := sizeless[True]:
         yield f"The size of {plural(count, 'event')} is unknown: profile with record_shapes=True"
     if count := sizeless[False]:
         yield f"The traces don't give the size of {plural(count, 'event')}"
     if count := untimed[True]:
         yield f"The traces have no kernel for {plural(count, 'op')}: add ProfilerActivity.CUDA"
+    for backend, count in unknown.most_common(LISTED):
+        yield f"{plural(count, 'op')} ran on {backend}, whose kernels commlens doesn't know"
     yield from about_unknown_ops(
         event for each in gaps for event in (*each.from_c10d, *each.direct)
     )

@@ -1,9 +1,10 @@
 """Tells by its name whether a GPU kernel communicates, for which library, and what it does."""
 
+import functools
 import re
 from typing import NamedTuple
 
-from commlens.readers.common import UNKNOWN_OP, op_of
+from commlens.readers.common import NAMES_REMEMBERED, UNKNOWN_OP, op_of
 
 
 class KernelKind(NamedTuple):
@@ -17,6 +18,10 @@ class KernelKind(NamedTuple):
 _KERNELS = {
     r"nccl\w*Kernel|rccl(_main_k|GenericK)ernel|mscclKernel": KernelKind("nccl"),
     r"sglang.*cross_device_reduce": KernelKind("sglang", "all_reduce"),
+    # Those of SGLang's csrc/distributed/, which have had an anonymous namespace and its own.
+    r"all_reduce_(one|two|1|2)_?shot|^all_reduce_kernel$|sglang.*all_reduce": KernelKind(
+        "sglang", "all_reduce"
+    ),
     r"aiter.*(cross_device_reduce|all_?gather|reduce_scatter)": KernelKind("aiter"),
     r"cross_device_reduce": KernelKind("vllm", "all_reduce"),
     r"quickreduce": KernelKind("quickreduce", "all_reduce"),
@@ -36,19 +41,22 @@ _KERNELS = {
 _COMPUTE = re.compile(r"^triton_\w*fused|dispatch_layout")
 _LOOKS_ALIKE = re.compile(
     r"all_?reduce|all_?gather|reduce_?scatter|all_?(to|2)_?all|nvshmem|[nr]ccl|deep_?ep|dpsk::ep"
-    r"|(put|wait)_signal",
+    r"|(put|wait)_signal|(one|two|1|2)_?shot|multimem|lamport|cross_device|(\b|_)a2a|mori::|pplx"
+    r"|parallel_qknorm",
     re.IGNORECASE,
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _KERNELS.items()]
 _MOST_CHARACTERS = 300  # a name's function comes first, and its template arguments can be endless
 
 
+@functools.lru_cache(maxsize=NAMES_REMEMBERED)
 def function_of(name: str) -> str:
     """Returns a kernel's function with its namespaces, but without any arguments."""
     plain = name[:_MOST_CHARACTERS].removeprefix("void ").replace("(anonymous namespace)::", "")
     return re.split(r"[<(]", plain, maxsplit=1)[0]
 
 
+@functools.lru_cache(maxsize=NAMES_REMEMBERED)
 def kind_of(name: str) -> KernelKind | None:
     """Returns None for a kernel that is not known to communicate."""
     function = function_of(name)
@@ -61,6 +69,7 @@ def kind_of(name: str) -> KernelKind | None:
     )
 
 
+@functools.lru_cache(maxsize=NAMES_REMEMBERED)
 def looks_like_communication(name: str) -> bool:
     function = function_of(name)
     return bool(_LOOKS_ALIKE.search(function)) and not _COMPUTE.search(function)

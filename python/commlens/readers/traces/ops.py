@@ -45,7 +45,8 @@ class Rows:
             names.insert(0, self.ours.name.partition(" [")[0])
         ends_batch = all(span.name.endswith(":coalesced") for span in self.backend)
         unknown = None if ends_batch else UNKNOWN_OP
-        return next(filter(None, map(op_of, names)), self.kind.op if self.kind else unknown)
+        named = next(filter(None, map(op_of, names)), None)
+        return named or (self.kind.op if self.kind else unknown)
 
     @property
     def is_direct(self) -> bool:

@@ -22,24 +22,54 @@ def guess_groups(placed: Placed, world_size: int) -> None:
     """Takes the kernels of one stream for a group of all ranks, if they behave as one.
 
     That needs every rank to have the same ops there, and to have been in each at the same time.
+    A replayed graph spreads its kernels over streams as it likes, so failing that, all of a
+    library's streams are tried as one.
     """
     if len(placed) < max(world_size, 2):
         return
+    shared = set.intersection(*({period for period, _ in own} for own in placed.values()))
+    nameless = {
+        rank: [
+            event
+            for period, event in own
+            if period in shared
+            and event.group_id is None
+            and event.timing == "kernel"
+            and not event.is_message
+        ]
+        for rank, own in placed.items()
+    }
+    by_stream = _alike_sequences(nameless, world_size, by_stream=True)
+    counts = Counter(event.backend for own in nameless.values() for event in own)
+    for (backend, _), events in by_stream.items():
+        counts[backend] -= len(events)
+    rest = {rank: [e for e in own if counts[e.backend]] for rank, own in nameless.items()}
+    as_one = _alike_sequences(rest, world_size, by_stream=False)
+    for (backend, index), events in (*by_stream.items(), *as_one.items()):
+        for event in events:
+            event.group_id, event.group = f"{WORLD} {backend} {index}", WORLD
+            event.group_size = world_size
+            event.measure()
+
+
+def _alike_sequences(
+    events: Mapping[int, Sequence[EventBuilder]], world_size: int, *, by_stream: bool
+) -> dict[tuple[str, int], list[EventBuilder]]:
+    """Returns all ranks' events, by library and stream, where those behave as one group."""
     sequences: dict[tuple[str, int], dict[int, list[EventBuilder]]] = defaultdict(dict)
-    for rank, own in placed.items():
+    for rank, own in events.items():
         streams: dict[str, dict[int | None, int]] = defaultdict(dict)  # their ids differ by rank
-        for _, event in own:
-            if event.group_id is None and event.timing == "kernel" and not event.is_message:
-                seen = streams[event.backend]
-                sequence_key = event.backend, seen.setdefault(event.stream, len(seen))
-                sequences[sequence_key].setdefault(rank, []).append(event)
-    for (backend, index), by_rank in sequences.items():
-        sides = list(by_rank.values())
-        if len(sides) == world_size and _are_alike(sides) and _ran_together(sides):
-            for event in (event for side in sides for event in side):
-                event.group_id, event.group = f"{WORLD} {backend} {index}", WORLD
-                event.group_size = world_size
-                event.measure()
+        for event in own:
+            seen = streams[event.backend]
+            sequence_key = event.backend, seen.setdefault(event.stream, len(seen)) * by_stream
+            sequences[sequence_key].setdefault(rank, []).append(event)
+    return {
+        sequence_key: [event for side in sides for event in side]
+        for sequence_key, by_rank in sequences.items()
+        if len(sides := list(by_rank.values())) == world_size
+        and _are_alike(sides)
+        and _ran_together(sides)
+    }
 
 
 def _are_alike(sides: Sequence[Sequence[EventBuilder]]) -> bool:

@@ -39,7 +39,7 @@ def phases_of(trace: Trace, rank: int) -> pl.DataFrame:
         "start_ns": host_ns[:, 0],
         "end_ns": host_ns[:, 1],
     }
-    if trace.compute and trace.launches:
+    if rows and trace.compute and trace.launches:
         device_ns = _in_ns(trace, _reached_us(trace, times_us))
         columns |= {"device_start_ns": device_ns[:, 0], "device_end_ns": device_ns[:, 1]}
     unknown = dict.fromkeys(PHASE_SCHEMA, [None] * len(rows))
@@ -57,14 +57,19 @@ def _backward_passes(trace: Trace) -> list[tuple[float, float, str]]:
     return [(start_us, end_us, "backward") for start_us, end_us in bounds_us]
 
 
+def launched_us(trace: Trace, correlations: np.ndarray) -> np.ndarray:
+    """When these kernels were launched: at minus infinity if that was before the profile."""
+    launches = (trace.launches.get(int(each)) for each in correlations.tolist())
+    return np.array([each.start_us if each else -np.inf for each in launches])
+
+
 def _reached_us(trace: Trace, host_us: np.ndarray) -> np.ndarray:
     """When the GPU had done all that its host had launched by these times."""
-    kernels = np.frombuffer(trace.compute).reshape(-1, 3)
-    launches = (trace.launches.get(int(each)) for each in kernels[:, 2].tolist())
-    launched_us = np.array([each.start_us if each else -np.inf for each in launches])
-    order = launched_us.argsort()
+    kernels = trace.compute_table
+    launches_us = launched_us(trace, kernels[:, 2])
+    order = launches_us.argsort()
     done_us = np.append(-np.inf, np.maximum.accumulate(kernels[order, 1]))
-    return np.asarray(np.maximum(host_us, done_us[launched_us[order].searchsorted(host_us)]))
+    return np.asarray(np.maximum(host_us, done_us[launches_us[order].searchsorted(host_us)]))
 
 
 def _in_ns(trace: Trace, times_us: np.ndarray) -> Integers:

@@ -2,8 +2,9 @@
 
 import bisect
 import functools
+import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from commlens.readers.traces.order import Period, guess_groups, number_ops
 from commlens.readers.traces.overlap import Compute
 from commlens.readers.traces.phases import phases_of
 from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
+from commlens.readers.traces.serving import Pass, number_passes, passes_of, step_at
 from commlens.record.column import Integers
 from commlens.record.fields import MAX_RANKS
 from commlens.tables.job import Advice, Tables
@@ -46,6 +48,7 @@ class _Cycle:
     events: list[EventBuilder]
     groups: dict[str, Group]
     steps: list[tuple[int, int, int]]  # with its start and end
+    passes: list[Pass]  # an inference engine's, which become its steps once all ranks are known
     compute_ns: Integers  # disjoint intervals
     overlap_ns: tuple[int, int]  # communication, and the part of it that was hidden
     ranges: pl.DataFrame
@@ -59,6 +62,11 @@ _BYTES_PER_MS, _INFLATION = (
     100_000,
     15,
 )  # about how fast a trace is parsed, and how well it deflates
+_ALONE = (
+    "This is one rank's trace, and it doesn't say how many others there are. Without theirs, "
+    "waiting for a straggler can't be told from transfer"
+)
+_SGLANG_RANK = re.compile(r"\bTP-(\d{1,7})\b(?!.*-PP-)")  # in a file's name, without a pipeline
 
 
 def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
@@ -100,7 +108,12 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
     run = dict(sorted(runs[choose_attempt(began_ns, request.attempt, warnings)].items()))
     cycles = [cycle for own in run.values() for cycle in own]
     _forget_lone_guesses(cycles)
-    world_size = max(*(cycle.world_size or 0 for cycle in cycles), max(run) + 1)
+    sizes = [event.group_size or 0 for cycle in cycles for event in cycle.events]
+    world_size = max(cycle.world_size or 0 for cycle in cycles) or max(sizes, default=0)
+    if not world_size and len(run) == 1 and cycles[0].events:
+        warnings.insert(0, _ALONE)
+    world_size = max(min(world_size, MAX_RANKS), max(run) + 1)
+    step_kinds = _number_served_steps(run)
     placed = {rank: _placed(own) for rank, own in run.items()}
     guess_groups(placed, world_size)
     number_ops(placed)
@@ -133,6 +146,7 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
         ),
         steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
         steps_are_sampled=True,
+        step_kinds=step_kinds,
         advice=Advice("profile with a schedule, and call the profiler's step()"),
         optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
         range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
@@ -149,13 +163,15 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         trace.document.job.rank,
         events.own_rank,
         rank_in_name(trace.path),
+        *map(int, _SGLANG_RANK.findall(trace.path.name)),
         0 if alone else None,
     )
     if (rank := next((rank for rank in ranks if rank is not None), None)) is None:
         raise InputError(common.NO_RANK)
     if not 0 <= rank < (trace.document.job.world_size or MAX_RANKS):
         raise InputError(f"its rank, {rank}, is outside its world")
-    steps, compute = _steps_of(trace, events.builders), Compute(trace)
+    passes, compute = passes_of(trace), Compute(trace)
+    steps = [] if passes else _steps_of(trace, events.builders)
     compute.describe(events.builders, events.rows)
     starts_ns = [start_ns for _, start_ns, _ in steps]
     for event in events.builders:
@@ -163,7 +179,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         index = bisect.bisect(starts_ns, event.launch_ns) - 1
         if index >= 0 and event.launch_ns <= steps[index][2]:
             event.step = steps[index][0]
-    spans = trace.spans + trace.kernels
+    spans = trace.spans + trace.kernels + trace.passes
     return _Cycle(
         rank=rank,
         world_size=trace.document.job.world_size,
@@ -173,6 +189,7 @@ def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
         events=events.builders,
         groups=events.groups,
         steps=steps,
+        passes=passes,
         compute_ns=compute.intervals_ns,
         overlap_ns=compute.overlap_ns() if trace.compute else (0, 0),
         gaps=Gaps.of(trace, events),
@@ -195,6 +212,26 @@ def _steps_of(trace: Trace, events: list[EventBuilder]) -> list[tuple[int, int, 
         usual_ns = statistics.median(end - start for _, start, end in steps[:-1])
         return steps[:-1] if steps[-1][2] - steps[-1][1] < usual_ns / 2 else steps
     return steps
+
+
+def _number_served_steps(run: _Run) -> dict[int, str]:
+    """Gives the traces of an inference engine their steps, and returns the kind of each."""
+    served = {rank: [cycle for cycle in own if cycle.passes] for rank, own in run.items()}
+    if not any(served.values()):
+        return {}
+    numbered, kinds = number_passes(
+        {rank: [cycle.passes for cycle in own] for rank, own in served.items()}
+    )
+    for rank, own in run.items():
+        for cycle in own:
+            cycle.steps = []  # a profiler's own numbers would clash with these
+            for event in cycle.events:
+                event.step = None
+        for cycle, steps in zip(served[rank], numbered[rank], strict=True):
+            cycle.steps = [(step.number, step.start_ns, step.end_ns) for step in steps]
+            for event in cycle.events:
+                event.step = step_at(steps, event.launch_ns)
+    return kinds
 
 
 def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
@@ -247,11 +284,12 @@ def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
 
 
 def _placed(own: list[_Cycle]) -> list[tuple[Period, EventBuilder]]:
+    numbers = {number for cycle in own for number, _, _ in cycle.steps}
     return [
         ((index if event.step is None else event.step, bool(cycle.steps)), event)
         for index, cycle in enumerate(own)
         for event in cycle.events
-        if event.step is not None or not cycle.steps
+        if event.step in numbers or not cycle.steps
     ]
 
 
@@ -270,7 +308,12 @@ def _process(own: list[_Cycle]) -> Process:
     """Each profiler has its own idea of the time, even on one host."""
     rank = own[0].rank
     whole_ns, hidden_ns = map(sum, zip(*(cycle.overlap_ns for cycle in own), strict=True))
+    look_alikes = sum((cycle.gaps.look_alikes for cycle in own), Counter[str]())
     return Process(
+        unseen=tuple(
+            f"the kernel {name[: common.NAME_CHARACTERS]}"
+            for name, _ in look_alikes.most_common(common.LISTED)
+        ),
         rank=rank,
         host=own[0].process[0],
         clock=f"profiler {rank}",

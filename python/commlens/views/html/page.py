@@ -94,8 +94,8 @@ def _verdict(report: Report) -> list[str]:
         return [f"{'Suspected: ' * first.suspected}{first.message}", *rest]
     if report.slowdowns or report.budget:
         opening = verdict.opening(report) or f"{plural(len(report.slowdowns), 'slowdown')} found."
-        return [opening, *rest]
-    return rest
+        rest = [opening, *rest]
+    return [*filter(None, [verdict.coverage(report)]), *rest]
 
 
 def _boxes(finding: Finding) -> list[Box]:
