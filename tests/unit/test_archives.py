@@ -266,3 +266,14 @@ def test_another_tools_file_is_refused_as_what_it_is(tmp_path, name):
             commlens.load(path)
     warnings = commlens.load(write(tmp_path, JOBS["traces"])).warnings
     assert not [each for each in warnings if name in each]
+
+
+def test_a_compressed_record_that_is_cut_short_is_named(writers, tmp_path):
+    for rank in range(2):
+        with writers.open(tmp_path, rank=rank, world_size=2) as writer:
+            writer.run(seq=1)
+    writer.path.with_suffix(".commlens.zst").write_bytes(zstd(writer.path.read_bytes())[:-9])
+    writer.path.unlink()
+    check = commlens.load(tmp_path).check()
+    assert check.warnings[0] == f"{writer.path}.zst can't be used: it is truncated"
+    assert not any(finding.ranks for finding in check.findings)

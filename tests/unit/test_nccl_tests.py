@@ -130,6 +130,14 @@ def test_a_table_that_fits_two_programs_is_refused(tmp_path):
         read(tmp_path, gathers)
 
 
+def test_programs_that_ran_one_after_another_are_told_apart(tmp_path):
+    names = "all_gather", "alltoall", "sendrecv"
+    bench = read(
+        tmp_path, "".join(f"# Collective test starting: {n}_perf\n{OUTPUT}" for n in names)
+    )
+    assert [each.op for each in bench.results[::2]] == ["all_gather", "all_to_all", "send_recv"]
+
+
 def test_five_real_programs_in_one_file():
     bench = read_bench(shared_data("nccl-tests/80-gpus.log"))
     assert (bench.world_size, len({each.op for each in bench.results})) == (80, 5)

@@ -180,3 +180,15 @@ def test_an_export_is_known_by_its_keys_in_any_order(tmp_path):
     (tmp_path / "nested.json").write_text(json.dumps({"rank": 0, "ops": [{"group_id": "0"}]}))
     read_back = commlens.load(tmp_path)
     assert read_back.events.equals(run.events) and not read_back.warnings
+
+
+def test_an_export_that_was_retyped_is_read_and_one_that_was_reshaped_is_named(tmp_path):
+    events = commlens.load(cli.ROOT / "tests/fixtures/format-2").events
+    rows = events.to_dicts()
+    retyped = [each | {"backend": "GLOO ", "op": each["op"].title()} for each in rows]
+    (path := tmp_path / "events.jsonl").write_text("\n".join(map(json.dumps, retyped)))
+    assert commlens.load(path).events.equals(events)
+    for text in json.dumps(rows), json.dumps(rows[0], indent=2, sort_keys=True):
+        path.write_text(text)
+        with pytest.raises(commlens.InputError, match="one event on each line"):
+            commlens.load(path)

@@ -275,3 +275,41 @@ def test_a_gpu_that_idles_before_an_op_was_waiting_for_its_host(tmp_path):
         save(tmp_path / f"{rank}.json", trace(rows, rank))
     [cause] = commlens.load(tmp_path).report().slowdowns[0].causes
     assert cause.cause == "code" and "waiting for its host" in cause.text
+
+
+def test_a_kernel_from_before_the_profile_is_set_apart(tmp_path):
+    rows = [*launch(0, "gemm", 10, 5, 8), *launch(5, "ncclKernel_AllGather", 50, 5, 9)]
+    rows.append(row("ncclKernel_AllReduce", "kernel", 1, 5, correlation=3))
+    run = commlens.load(save(tmp_path / "t.json", trace(rows)))
+    assert run.events["op"].to_list() == ["all_gather"]
+    assert run.warnings[0].startswith("1 communication kernel launched before the profile began")
+
+
+def test_a_librarys_kernel_has_the_size_of_the_op_that_launched_it(tmp_path):
+    tie = {"External id": 4}
+    shapes = {"Input Dims": [[8, 128], []], "Input type": ["c10::BFloat16", ""]}
+    rows = [row("symm_mem::multimem_all_reduce_", "cpu_op", 0, 9, **tie, **shapes)]
+    rows += launch(2, "multimem_all_reduce_kernel<c10::BFloat16, 16>(x)", 10, 5, 1, **tie)
+    assert events_of(tmp_path, rows, "backend", "dtype", "bytes") == [
+        ("symm_mem", "bfloat16", 2048)
+    ]
+
+
+def test_diff_shows_that_more_is_overlapped(tmp_path):
+    def load(overlap_us):
+        rows = list(training_rows(0, range(5)))
+        for each in rows:
+            each["dur"] += overlap_us * (each["name"] == "gemm")
+        return commlens.load(save(tmp_path / f"{overlap_us}.json", trace(rows)))
+
+    diff = load(0).diff(load(10_000))
+    assert (diff.hidden_share.before, diff.hidden_share.after) == pytest.approx((0, 0.25))
+    assert (diff.exposed_s.before, diff.exposed_s.after) == pytest.approx((0.04, 0.03))
+
+
+def test_a_retyped_category_is_known_and_a_bad_start_is_named(tmp_path):
+    rows = [row("ncclKernel_AllReduce", " KERNEL", 1, 5)]
+    assert events_of(tmp_path, rows, "op") == [("all_reduce",)]
+    (path := tmp_path / "pasted.json").write_text(f"// rank 0\n{json.dumps(trace(rows))}")
+    with pytest.raises(commlens.InputError, match="its JSON is bad"):
+        commlens.load(path)

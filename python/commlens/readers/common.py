@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
@@ -153,6 +154,11 @@ def op_of(name: str) -> str | None:
     """Finds our name of an op in any of torch's, NCCL's or a kernel's names for it."""
     plain = name.lower().replace("_", "")
     return next((op for part, op in _OPS.items() if part in plain), None)
+
+
+def keyword_of(text: str) -> str:
+    """Returns the name of a backend, op or category as torch writes it, if it was retyped."""
+    return unicodedata.normalize("NFKC", text).strip(" .").lower()
 
 
 def dtype_of(names: Iterable[Any]) -> str | None:

@@ -8,6 +8,7 @@ import msgspec
 from commlens.errors import InputError
 from commlens.readers.bench import nccl_tests, nccl_tests_json
 from commlens.readers.bench.results import bench_of
+from commlens.readers.common import keyword_of
 from commlens.readers.files import check_containers, naming, whole_content
 from commlens.tables.bench import SCHEMA, Bench
 
@@ -28,6 +29,5 @@ def read_bench(path: Path) -> Bench:
             ) from error
         if bench.schema > SCHEMA:
             raise InputError(f"it has schema {bench.schema}; upgrade commlens")
-    # torch takes a backend's name in any case.
-    results = (dataclasses.replace(each, op=each.op.strip().lower()) for each in bench.results)
-    return dataclasses.replace(bench, backend=bench.backend.strip().lower(), results=tuple(results))
+    results = (dataclasses.replace(each, op=keyword_of(each.op)) for each in bench.results)
+    return dataclasses.replace(bench, backend=keyword_of(bench.backend), results=tuple(results))

@@ -11,6 +11,7 @@ PARQUET_MAGIC = b"PAR1"
 # An event is a flat object with this key, and a tool may have put the keys into any order. Traces
 # and our other JSON have the key only in nested objects.
 _EVENT = re.compile(rb'\{(?:"(?:[^"\\\n]|\\.)*"|[^"{\n])*?"group_id"\s*:')
+_NOT_IN_LINES = re.compile(rb'(\[\s*\{|\{[ \r]*\n)[^{]*?"group_id"\s*:')  # a list, or indented
 
 
 class ExportReader(Reader):
@@ -27,7 +28,10 @@ class ExportReader(Reader):
             )
         if text.startswith(b'{"writtenBy":"commlens"'):
             raise UnsupportedError("it is a timeline for Perfetto, which can't be read back")
-        return file.start.startswith(PARQUET_MAGIC) or bool(_EVENT.match(text))
+        if _NOT_IN_LINES.match(text) and b'"launch_ns"' in text:
+            raise UnsupportedError("it is an export, but must have one event on each line")
+        find = _EVENT.search if file.name.endswith(".jsonl") else _EVENT.match
+        return file.start.startswith(PARQUET_MAGIC) or bool(find(text))
 
     def seeks_in(self, file: Candidate) -> bool:
         return file.start.startswith(PARQUET_MAGIC)

@@ -25,6 +25,7 @@ from commlens.tables.store import FrameStore
 _MORE = {"stack": pl.List(pl.String), "host": pl.String(), "unix_ns": pl.Int64()}
 _SCHEMA = pl.Schema({name: (LAUNCH_SCHEMA | CALL_SCHEMA | _MORE)[name] for name in FIELDS})
 _NEEDED = ("rank", "number", "op", "backend", "launch_ns", "status", "timing")
+_KEYWORDS = ("op", "backend", "origin", "device", "dtype", "status", "timing")
 _FRAME = re.compile(r"(.*):(\d{1,9}) (.*)", re.DOTALL)
 _FREE_ROWS = 100_000  # beyond these, an event's times take a byte of a Parquet file at least
 _MOST_LINE_BYTES = 64 * 2**20  # bounds the memory for a file without line ends
@@ -107,6 +108,11 @@ def _of_lines(path: Path, tick: Tick) -> Iterator[pl.DataFrame]:
 
 
 def _checked(events: pl.DataFrame) -> pl.DataFrame:
+    events = events.with_columns(
+        pl.col(name).replace({each: common.keyword_of(each) for each in values})
+        for name in _KEYWORDS
+        if (values := events[name].drop_nulls().unique().to_list())
+    )
     times = pl.selectors.ends_with("_ns") | pl.selectors.by_name("number", "seq", "step")
     sound = {
         **{f"a {name}": pl.col(name).is_not_null() for name in _NEEDED},

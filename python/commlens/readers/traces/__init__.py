@@ -19,6 +19,8 @@ class TraceReader(Reader):
         text = file.start.lstrip()
         if text.startswith(b"{"):
             return bool(_KEYS.search(text))
+        if file.name.endswith(".json") and b'"traceEvents"' in text:
+            return True  # so that reading it says what is wrong with its start
         return bool(re.match(rb"\[\s*\{", text)) and b'"ph"' in text
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from commlens.backends import BACKENDS
 from commlens.errors import InputError
-from commlens.readers.common import Instant
+from commlens.readers.common import Instant, keyword_of
 from commlens.readers.files import Tick, check_containers, chunks_of, naming
 from commlens.readers.traces import marks
 from commlens.readers.traces.kernels import function_of, kind_of, looks_like_communication
@@ -40,7 +40,6 @@ _RANGES = (ranges.OPTIMIZER, ranges.LOADER, *ranges.FORWARD)
 _BACKWARD = "autograd::engine::evaluate_function"
 _LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module|Graph)*Launch")
 _LIBRARY_OP = re.compile(r"(symm_mem|_C_custom_ar|sgl_kernel|aiter)::|(vllm|sglang)::.*all_reduce")
-_GPU = ("kernel", "Kernel")
 
 Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
 _TIMES = tuple[Microseconds, Microseconds]
@@ -89,8 +88,7 @@ class _Correlated(msgspec.Struct, gc=False):
     stream: Int64 | str | None = None
 
 
-@dataclass(slots=True)
-class Span:
+class Span(msgspec.Struct, gc=False):
     """A row that was kept, with its arguments decoded."""
 
     name: str
@@ -100,7 +98,7 @@ class Span:
     args: dict[str, Any]
 
 
-class Launch(NamedTuple):
+class Launch(msgspec.Struct, gc=False):
     """The host's call that launched a kernel, or a CUDA graph."""
 
     thread: int | str
@@ -143,9 +141,8 @@ class Trace:
     def ns(self, time_us: float) -> int:
         """A float can't hold nanoseconds since 1970, so the whole part is taken first."""
         whole = int(time_us)
-        return min(
-            max(self.document.base_ns + whole * 1000 + round((time_us - whole) * 1000), 0), 2**62
-        )
+        time_ns = self.document.base_ns + whole * 1000 + round((time_us - whole) * 1000)
+        return 0 if time_ns < 0 else time_ns if time_ns < 2**62 else 2**62
 
 
 _ROWS, _CORRELATED = msgspec.json.Decoder(list[Row]), msgspec.json.Decoder(_Correlated)
@@ -223,7 +220,8 @@ def _split(text: bytes) -> tuple[list[Row], bytes]:
 
 def _keep(trace: Trace, rows: list[Row]) -> None:
     names = {row.name for row in rows}
-    kernels = {row.name for row in rows if row.cat in _GPU}
+    on_gpu = {each for each in {row.cat for row in rows} if keyword_of(each) == "kernel"}
+    kernels = {row.name for row in rows if row.cat in on_gpu}
     communicating = set(filter(kind_of, kernels))
     look_alikes = set(filter(looks_like_communication, kernels - communicating))
     kept = {name for name in names if name.startswith(_KEPT) or _OTHER_ROWS.match(name)}
@@ -236,7 +234,7 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
     wanted = kernels | kept | launches | of_library | named | backward | passes
     for row in [row for row in rows if row.name in wanted and row.cat != "gpu_user_annotation"]:
         if (times := _times_of(row)) is None:
-            trace.unreadable += row.name in kept or row.name in kernels
+            trace.unreadable += row.name in kept or row.name in kernels or row.name in passes
             continue
         start_us, end_us = times
         if row.name in launches:
@@ -250,7 +248,7 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
         elif row.name in passes:
             trace.passes.append(Span(row.name, row.tid, start_us, end_us, {}))
             trace.pid = row.pid
-        elif row.cat in _GPU and row.name not in communicating:
+        elif row.cat in on_gpu and row.name not in communicating:
             args = _CORRELATED.decode(row.args)
             stream = args.stream if isinstance(args.stream, int) else -1
             trace.compute.extend((start_us, end_us, args.correlation or 0, stream))
@@ -258,7 +256,7 @@ def _keep(trace: Trace, rows: list[Row]) -> None:
                 trace.look_alikes[function_of(row.name)] += 1
         else:
             span = Span(row.name, row.tid, start_us, end_us, _ARGS.decode(row.args) or {})
-            if row.cat in _GPU:
+            if row.cat in on_gpu:
                 trace.kernels.append(span)
             elif row.name in of_library:
                 trace.library_ops[str(span.args.get("External id"))] = span

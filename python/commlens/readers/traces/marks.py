@@ -5,7 +5,7 @@ import re
 PREFIXES = ("step[", "execute_")
 
 # build_step_span_name, in SGLang's profile_utils.py: "step[EXTEND bs=2 toks=64]".
-_SGLANG = re.compile(r"step\[([A-Za-z][\w]{0,30})[ \]]")
+_SGLANG = re.compile(r"step\[([A-Za-z]\w{0,30})[\s\]]")
 # annotate_profile, in vLLM's gpu_worker.py, counts the requests that are in their prompt and those
 # that are past it: "execute_context_1(888)_generation_0(0)", or once "execute_new_1_cached_0".
 _VLLM = re.compile(

@@ -1,9 +1,10 @@
 """Gathers the rows of a trace that are about one op: up to four on the host, and its kernels."""
 
 import bisect
-import dataclasses
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+
+import msgspec
 
 from commlens.backends import backend_of, known_backend
 from commlens.readers.common import UNKNOWN_OP, op_of
@@ -39,14 +40,16 @@ class Rows:
     @property
     def op(self) -> str | None:
         """What the caller asked for: Gloo's own row calls a reduce-scatter an all-reduce."""
-        names = [span.name for span in (self.dispatcher, *self.backend[:1]) if span]
-        names += [str(span.args.get("Collective name")) for span in self.described]
-        if self.ours:
-            names.insert(0, self.ours.name.partition(" [")[0])
+        for span in (self.ours, self.dispatcher, *self.backend[:1]):
+            if span and (op := op_of(span.name.partition(" [")[0])):
+                return op
+        for span in self.described:
+            if op := op_of(str(span.args["Collective name"])):
+                return op
+        if kind := self.kind:
+            return kind.op
         ends_batch = all(span.name.endswith(":coalesced") for span in self.backend)
-        unknown = None if ends_batch else UNKNOWN_OP
-        named = next(filter(None, map(op_of, names)), None)
-        return named or (self.kind.op if self.kind else unknown)
+        return None if ends_batch else UNKNOWN_OP
 
     @property
     def is_direct(self) -> bool:
@@ -87,7 +90,9 @@ def gather_rows(trace: Trace) -> tuple[list[Rows], list[Span]]:
         else:
             launch = _launch_of(trace, kernel)
             start_us = min(launch.start_us, kernel.start_us) if launch else kernel.start_us
-            launched.append(Rows(dataclasses.replace(kernel, start_us=start_us), kernels=[kernel]))
+            launched.append(
+                Rows(msgspec.structs.replace(kernel, start_us=start_us), kernels=[kernel])
+            )
     ran = [op for op in launched if op.op and (op.ours or op.backend or op.kernels or op.metadata)]
     return sorted(ran, key=_start_us), early
 
