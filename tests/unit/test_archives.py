@@ -22,6 +22,7 @@ from xopen import xopen
 
 import commlens
 from commlens.readers import archives
+from commlens.readers.records.file import open_record
 from support import cli, traces
 from support.garbling import garbled
 
@@ -268,12 +269,31 @@ def test_another_tools_file_is_refused_as_what_it_is(tmp_path, name):
     assert not [each for each in warnings if name in each]
 
 
-def test_a_compressed_record_that_is_cut_short_is_named(writers, tmp_path):
+def test_a_record_that_is_cut_short_puts_its_rank_at_no_fault(writers, tmp_path):
     for rank in range(2):
         with writers.open(tmp_path, rank=rank, world_size=2) as writer:
-            writer.run(seq=1)
-    writer.path.with_suffix(".commlens.zst").write_bytes(zstd(writer.path.read_bytes())[:-9])
+            writer.run(seq=1, duration_ns=60 * 10**9, error="Timed out waiting 60000ms for recv")
+    packed = gzip.compress(writer.path.read_bytes())
     writer.path.unlink()
+    assert [each.ranks for each in commlens.load(tmp_path).check().findings] == [(1,)]
+
+    (path := writer.path.with_suffix(".commlens.gz")).write_bytes(packed[:-9])
     check = commlens.load(tmp_path).check()
-    assert check.warnings[0] == f"{writer.path}.zst can't be used: it is truncated"
-    assert not any(finding.ranks for finding in check.findings)
+    assert check.warnings[0] == f"{path} can't be used: it is truncated"
+    assert [each.ranks for each in check.findings] == [()]
+    with pytest.raises(commlens.InputError, match="compressed with gzip"):  # as `top` opens it
+        open_record(path)
+
+
+def test_one_ranks_compressed_log_is_read_with_the_others(tmp_path):
+    timeout = (
+        "[rank{0}]:[E] [Rank {0}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, "
+        "OpType=ALLREDUCE, NumelIn=4, NumelOut=4, Timeout(ms)=600000) ran for 600001 milliseconds "
+        "before timing out.\n"
+    )
+    files = {f"rank{rank}.log": timeout.format(rank).encode() for rank in range(3)}
+    plain = commlens.load(write(tmp_path / "plain", files)).check()
+    files["rank1.log.zst"] = zstd(files.pop("rank1.log"))
+    files["rank2.log"] = files["rank2.log"].decode().encode("utf-16")
+    assert commlens.load(write(tmp_path / "saved", files)).check() == plain
+    assert commlens.load(write(tmp_path, {"logs.zip": zip_of(files)}) / "logs.zip").check() == plain

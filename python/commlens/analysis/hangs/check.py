@@ -81,7 +81,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         states[process.state.value].append(process.rank)
     check = Check(
         schema=SCHEMA,
-        findings=tuple(_located(job, without_unread_ranks(job, each)) for each in findings),
+        findings=tuple(_located(job, each) for each in without_unread_ranks(job, findings)),
         world_size=tables.world_size,
         states={state: tuple(ranks) for state, ranks in states.items()},
         events=len(job.events) + tables.left_out,
