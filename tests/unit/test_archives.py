@@ -210,6 +210,13 @@ def test_an_archive_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
         commlens.load(write(tmp_path, {"run": PAST_LIMITS[limit]()}) / "run")
 
 
+@pytest.mark.parametrize("pack", [tar_of, zip_of])
+def test_checkpoints_are_not_unpacked(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 2**20)
+    files = JOBS["traces"] | {"step-9/model.safetensors": bytes(2**21)}
+    assert commlens.load(write(tmp_path, {"run": pack(files)}) / "run").report().ranks == (0, 1)
+
+
 def test_a_garbled_archive_gives_a_result_or_a_message(tmp_path):
     files = JOBS["dumps"]
     for data in (zip_of(files), tar_of(files)[:4096], zstd(tar_of(files))):

@@ -25,6 +25,8 @@ MAX_NESTING = 3  # a CI system's zip of a tar of each host's tar
 # The records of a short job are mostly zeros, which pack to nothing. This takes a second to write.
 _FREE_BYTES = 256 * 2**20
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+# A run's directory often has its checkpoints, which are no input and would use up the limit.
+_CHECKPOINTS = (".pt", ".pth", ".bin", ".ckpt", ".distcp", ".safetensors")
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")  # of a first member, and of an archive without any
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, ValueError)
 
@@ -74,7 +76,10 @@ class Unpacker:
         top.mkdir()
         try:
             for member in self._members_of(archive):
-                self._count(member.size_bytes, members=1)
+                is_checkpoint = member.name.endswith(_CHECKPOINTS)
+                self._count(0 if is_checkpoint else member.size_bytes, members=1)
+                if is_checkpoint:
+                    continue
                 parts = member.name.replace("\\", "/").split("/")  # PowerShell writes the former
                 target = top.joinpath(*(part for part in parts if part != ".."))
                 if member.open:
@@ -144,7 +149,9 @@ class Unpacker:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
             # A zip lists its members, so it can be refused before anything is written.
-            whole_bytes = sum(entry.file_size for entry in entries)
+            whole_bytes = sum(
+                each.file_size for each in entries if not each.filename.endswith(_CHECKPOINTS)
+            )
             self._check(self._bytes + whole_bytes, self._members + len(entries))
             for entry in entries:
                 if entry.flag_bits & 1:

@@ -30,9 +30,7 @@ class Search:
         self.found: dict[Reader, dict[Path, None]] = defaultdict(dict)
         self.closed_archives: list[Path] = []
         self._problems: dict[Path, str] = {}  # of files that were probably meant as input
-        self._strays: dict[
-            Path, str | None
-        ] = {}  # other files, with what is wrong if that is known
+        self._strays: dict[Path, str | None] = {}  # the others, with any fault that is known
         self._unsupported: list[str] = []
         for path in self._given:
             try:
