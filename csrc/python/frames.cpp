@@ -34,6 +34,8 @@ namespace {
 
 constexpr size_t kMostThreads = 512;
 constexpr size_t kMostTableBytes = size_t{4} << 20;
+constexpr size_t kMostVariables = 128;  // more than any library function has that we ask about
+constexpr size_t kMostItems = 4;        // of a list, which can have a store's key for each rank
 
 // Other threads' states are inserted before the main one's.
 std::atomic<const PyThreadState*> main_thread = nullptr;
@@ -248,6 +250,85 @@ bool readBytes(Memory& memory, const PyObject* address, std::string& bytes) {
                      bytes.data(), bytes.size());
 }
 
+/// `visit` takes each frame's position and address.
+template <typename Visit>
+bool peekFrames(Memory& memory, Thread thread, const Visit& visit) {
+  memory.refresh();
+  PyThreadState state;
+  if (!load(memory, thread.state, state) || state.interp != interpreter ||
+      idOf(memory, state) != thread.id) {
+    return true;  // it has left Python
+  }
+  alignas(Frame) std::array<std::byte, sizeof(Frame)> copy{};
+  const Frame* frame = nullptr;
+  const auto follow = [&]<typename T>(const T* address) {
+    static_assert(sizeof(T) <= sizeof(copy));
+    // A frame's last word is its first variable, which it may not have.
+    const size_t bytes = sizeof(T) - (std::is_same_v<T, Frame> ? sizeof(void*) : 0);
+    const auto* object = reinterpret_cast<const T*>(copy.data());
+    bool usable = load(memory, address, copy, bytes);
+    if constexpr (std::is_same_v<T, Frame>) {
+      usable = usable && !hasLostCaller(*object);  // as a generator that has yielded meanwhile
+      frame = address;
+    }
+    return usable ? object : nullptr;
+  };
+  return walk(state, follow, [&](const Position& position) { visit(position, frame); });
+}
+
+/// The first items of a tuple or a list, and none of anything else.
+std::vector<const PyObject*> peekItems(Memory& memory, const PyObject* address, size_t most) {
+  PyVarObject head;
+  if (address == nullptr || !load(memory, address, head) || head.ob_size < 0) {
+    return {};
+  }
+  const auto* start = reinterpret_cast<const std::byte*>(address);
+  const void* data = start + offsetof(PyTupleObject, ob_item);
+  const bool found = head.ob_base.ob_type == &PyTuple_Type ||
+                     (head.ob_base.ob_type == &PyList_Type &&
+                      load(memory, start + offsetof(PyListObject, ob_item), data));
+  std::vector<const PyObject*> items(found ? std::min<size_t>(head.ob_size, most) : 0);
+  if (!memory.read(data, static_cast<void*>(items.data()), items.size() * sizeof(void*))) {
+    items.clear();
+  }
+  return items;
+}
+
+/// Null if the object is anything but a plain str.
+std::optional<std::string> peekText(Memory& memory, const PyObject* address) {
+  PyObject head;
+  std::string text;
+  const bool found = load(memory, address, head) && head.ob_type == &PyUnicode_Type &&
+                     readText(memory, address, text);
+  return found ? std::optional(text) : std::nullopt;
+}
+
+/// Null if the frame has no such variable, or has yet to assign it.
+const PyObject* peekLocal(Memory& memory, const Position& position, const Frame* frame,
+                          std::string_view name) {
+  PyCodeObject code;
+  if (!load(memory, position.code, code)) {
+    return nullptr;
+  }
+#if COMMLENS_PYTHON == 310
+  const auto names = peekItems(memory, code.co_varnames, kMostVariables);
+  constexpr size_t kFirstAt = offsetof(Frame, f_localsplus);
+#else
+  const auto names = peekItems(memory, code.co_localsplusnames, kMostVariables);
+  constexpr size_t kFirstAt = offsetof(Frame, localsplus);
+#endif
+  const auto found = std::ranges::find_if(
+      names, [&](const PyObject* each) { return peekText(memory, each) == name; });
+  const auto* slots = reinterpret_cast<const std::byte*>(frame) + kFirstAt;
+  uintptr_t value = 0;
+  if (found == names.end() ||
+      !load(memory, slots + ((found - names.begin()) * sizeof(value)), value)) {
+    return nullptr;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): from 3.14 its lowest bits are flags
+  return reinterpret_cast<const PyObject*>(value & ~uintptr_t{alignof(PyObject) - 1});
+}
+
 }  // namespace
 
 bool isKnownInterpreter() {
@@ -318,7 +399,10 @@ std::vector<Thread> peekThreads(Memory& memory) {
   std::vector<Thread> threads;
   PyThreadState thread;
   memory.refresh();
-  for (const PyThreadState* address = main_thread; address != nullptr; address = thread.prev) {
+  // A fork has set its own copy of this variable.
+  const PyThreadState* first = nullptr;
+  load(memory, &main_thread, first, sizeof(main_thread));
+  for (const PyThreadState* address = first; address != nullptr; address = thread.prev) {
     if (threads.size() == kMostThreads || !load(memory, address, thread) ||
         thread.interp != interpreter) {
       break;
@@ -330,25 +414,27 @@ std::vector<Thread> peekThreads(Memory& memory) {
 
 bool peekPositions(Memory& memory, Thread thread, Positions& positions) {
   positions.clear();
-  memory.refresh();
-  PyThreadState state;
-  if (!load(memory, thread.state, state) || state.interp != interpreter ||
-      idOf(memory, state) != thread.id) {
-    return true;  // it has left Python
-  }
-  alignas(Frame) std::array<std::byte, sizeof(Frame)> copy{};
-  const auto follow = [&]<typename T>(const T* address) {
-    static_assert(sizeof(T) <= sizeof(copy));
-    // A frame's last word is its first variable, which it may not have.
-    const size_t bytes = sizeof(T) - (std::is_same_v<T, Frame> ? sizeof(void*) : 0);
-    const auto* object = reinterpret_cast<const T*>(copy.data());
-    bool usable = load(memory, address, copy, bytes);
-    if constexpr (std::is_same_v<T, Frame>) {
-      usable = usable && !hasLostCaller(*object);  // as a generator that has yielded meanwhile
+  return peekFrames(memory, thread, [&](const Position& position, const Frame* /*frame*/) {
+    positions.push_back(position);
+  });
+}
+
+std::optional<std::string> peekVariable(Memory& memory, Thread thread, size_t place,
+                                        std::string_view name) {
+  const PyObject* value = nullptr;
+  size_t passed = 0;
+  peekFrames(memory, thread, [&](const Position& position, const Frame* frame) {
+    if (passed++ == place) {
+      value = peekLocal(memory, position, frame, name);
     }
-    return usable ? object : nullptr;
-  };
-  return walk(state, follow, [&](const Position& position) { positions.push_back(position); });
+  });
+  std::optional<std::string> text = peekText(memory, value);
+  const std::vector<const PyObject*> items = peekItems(memory, value, kMostItems + 1);
+  for (size_t index = 0; index < items.size(); ++index) {
+    text = (text ? *text + ", " : "") +
+           (index < kMostItems ? peekText(memory, items[index]).value_or("...") : "...");
+  }
+  return text;
 }
 
 std::optional<Code> readCode(Memory& memory, const void* address) {
@@ -423,6 +509,10 @@ std::vector<Thread> peekThreads(Memory& /*memory*/) {
 }
 bool peekPositions(Memory& /*memory*/, Thread /*thread*/, Positions& /*positions*/) {
   return false;
+}
+std::optional<std::string> peekVariable(Memory& /*memory*/, Thread /*thread*/, size_t /*place*/,
+                                        std::string_view /*name*/) {
+  return std::nullopt;
 }
 std::optional<Code> readCode(Memory& /*memory*/, const void* /*address*/) {
   return std::nullopt;

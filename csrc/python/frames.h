@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "python/memory.h"
@@ -50,9 +51,14 @@ struct Thread {
   int32_t id;  // the kernel's
 };
 
+/// The main one comes first. In a fork that is the one which forked.
 [[nodiscard]] std::vector<Thread> peekThreads(Memory& memory);
 /// The thread goes on meanwhile, so they may be nonsense. False where that already shows.
 [[nodiscard]] bool peekPositions(Memory& memory, Thread thread, Positions& positions);
+/// A local variable of the frame at that place among the thread's positions, if it is a str, or a
+/// list or tuple of them, whose first few are then joined with commas.
+[[nodiscard]] std::optional<std::string> peekVariable(Memory& memory, Thread thread, size_t place,
+                                                      std::string_view name);
 
 /// A copy of what we need from a code object, which may be freed at any time.
 struct Code {

@@ -7,8 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-
-#include "record/system.h"
+#include <string>
 
 namespace commlens::python {
 namespace {
@@ -24,8 +23,8 @@ std::atomic<int> memory_fd = -1;
   }
 });
 
-bool peek(uintptr_t address, void* out, size_t bytes) {
-  return pread(memory_fd, out, bytes, static_cast<off_t>(address)) == static_cast<ssize_t>(bytes);
+bool peek(int fd, uintptr_t address, void* out, size_t bytes) {
+  return pread(fd, out, bytes, static_cast<off_t>(address)) == static_cast<ssize_t>(bytes);
 }
 
 }  // namespace
@@ -34,6 +33,16 @@ Memory::Memory(Access access) {
   if (access == Access::kPeek) {
     pages_ = std::make_unique<std::array<Page, kPages>>();
   }
+}
+
+std::optional<Memory> Memory::ofFork(int32_t pid) {
+  Memory memory(Access::kPeek);
+  const int fd = open(("/proc/" + std::to_string(pid) + "/mem").c_str(), O_RDONLY | O_CLOEXEC);
+  if (fd < 0) {
+    return std::nullopt;
+  }
+  memory.fork_ = record::Descriptor(fd);
+  return memory;
 }
 
 bool Memory::allowPeeking() {
@@ -47,7 +56,7 @@ bool Memory::allowPeeking() {
   }
   const int value = 1;
   int copy = 0;
-  return peek(reinterpret_cast<uintptr_t>(&value), &copy, sizeof(copy)) && copy == value;
+  return peek(memory_fd, reinterpret_cast<uintptr_t>(&value), &copy, sizeof(copy)) && copy == value;
 }
 
 bool Memory::read(const void* address, void* out, size_t bytes) {
@@ -77,7 +86,8 @@ const Memory::Page* Memory::fetch(uintptr_t address) {
     }
   }
   const size_t slot = fetched_ % kPages;
-  if (!peek(address, (*pages_)[slot].data(), kPageBytes)) {
+  if (!peek(fork_.get() >= 0 ? fork_.get() : memory_fd.load(), address, (*pages_)[slot].data(),
+            kPageBytes)) {
     refresh();
     return nullptr;
   }

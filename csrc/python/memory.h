@@ -5,6 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+
+#include "record/system.h"
 
 namespace commlens::python {
 
@@ -17,6 +20,8 @@ class Memory {
   };
 
   explicit Memory(Access access);
+  /// Peeks at a process that was forked from this one. Null if the system forbids that.
+  [[nodiscard]] static std::optional<Memory> ofFork(int32_t pid);
 
   /// Says whether the kernel lets this process peek. It must come before the first peek, from one
   /// thread at a time.
@@ -37,6 +42,7 @@ class Memory {
   std::unique_ptr<std::array<Page, kPages>> pages_;  // null for direct access
   std::array<uintptr_t, kPages> addresses_{};
   size_t fetched_ = 0;
+  record::Descriptor fork_;  // none for this process
 };
 
 }  // namespace commlens::python

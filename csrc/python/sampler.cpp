@@ -17,6 +17,7 @@
 #include "process/threads.h"
 #include "python/sampler_pace.h"
 #include "python/stack_reader.h"
+#include "python/wait_probe.h"
 #include "record/background.h"
 #include "record/clock.h"
 
@@ -51,6 +52,11 @@ class Sampler {
       const int64_t before_ns = std::exchange(cpu_ns, record::readClockNs(CLOCK_THREAD_CPUTIME_ID));
       if (enabled && was_enabled) {
         pace.noteLook(cpu_ns - before_ns, waitedNs());
+      }
+      if (enabled && areWaitsDue()) {
+        writer_.setWaits(probe_.look(), looked_ns_);
+        const int64_t from_ns = std::exchange(cpu_ns, record::readClockNs(CLOCK_THREAD_CPUTIME_ID));
+        wait_pace_.noteCost(looked_ns_, cpu_ns - from_ns);
       }
       std::this_thread::sleep_for(
           std::chrono::duration<double, std::nano>(period_ns * spread(random)));
@@ -102,6 +108,15 @@ class Sampler {
     std::erase_if(watched_, [](const auto& each) { return each.second.state == nullptr; });
   }
 
+  [[nodiscard]] bool areWaitsDue() {
+    const auto main = std::ranges::find(samples_, pid_, &record::Sample::thread);
+    return main != samples_.end() && main->stack != nullptr &&
+           wait_pace_.isDue({.now_ns = looked_ns_,
+                             .events = writer_.events(),
+                             .stack = main->stack->hash(),
+                             .awake_ns = main->cpu_ns + main->wait_ns});
+  }
+
   /// For a CPU, by all threads between the last two looks.
   [[nodiscard]] int64_t waitedNs() const {
     int64_t wait_ns = 0;
@@ -131,6 +146,9 @@ class Sampler {
 
   record::Writer& writer_;
   StackReader reader_{Memory::Access::kPeek};
+  WaitProbe probe_{reader_};
+  WaitPace wait_pace_;
+  const int32_t pid_ = getpid();
   std::map<int32_t, Watched> watched_;
   std::vector<record::Sample> samples_;
   int64_t looked_ns_ = record::nowNs();

@@ -12,6 +12,17 @@ constexpr size_t kCodeBudgetBytes = size_t{4} << 20;
 constexpr size_t kLineBytes = 48;
 constexpr int kTries = 3;
 
+/// The path and the name are each kept three times: as read, packed, and as the function's text.
+size_t bytesOf(const Code& code, const record::Function& function) {
+  size_t bytes = sizeof(KnownCode) + sizeof(function);
+  for (const std::string* text :
+       {&code.file, &code.name, &code.qualified_name, &code.line_table, &function.file.payload,
+        &function.name.payload, &function.path, &function.qualified_name}) {
+    bytes += text->capacity();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 Lines StackReader::own() {
@@ -109,10 +120,9 @@ std::shared_ptr<KnownCode> StackReader::codeOf(const Position& position, uint64_
     codes_.clear();
     bytes_ = 0;
   }
-  bytes_ += sizeof(KnownCode) + sizeof(record::Function) + code->line_table.size() +
-            (2 * (code->file.size() + code->qualified_name.size()));
   auto function =
       std::make_shared<record::Function>(code->file, libraryAt(code->file), code->qualified_name);
+  bytes_ += bytesOf(*code, *function);
   return codes_[position.code] = std::make_shared<KnownCode>(KnownCode{
              .code = std::move(*code), .generation = position.generation, .function = function});
 }

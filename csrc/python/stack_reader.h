@@ -41,6 +41,9 @@ struct SeenStack {
 class StackReader {
  public:
   explicit StackReader(Memory::Access access) : memory_(access) {}
+  explicit StackReader(Memory memory) : memory_(std::move(memory)) {}
+
+  [[nodiscard]] Memory& memory() { return memory_; }
 
   /// The calling thread's.
   [[nodiscard]] Lines own();
@@ -53,6 +56,11 @@ class StackReader {
   [[nodiscard]] std::optional<Lines> peek(Thread thread);
   /// The same, at the cost of only the frames that have changed.
   [[nodiscard]] bool peekAgain(Thread thread, SeenStack& seen);
+  /// As peekVariable(), in the frame of a line that peek() gave.
+  [[nodiscard]] std::optional<std::string> variable(Thread thread, const Line& line,
+                                                    std::string_view name) {
+    return peekVariable(memory_, thread, line.position, name);
+  }
 
  private:
   std::optional<Lines> linesOf(std::span<const Position> positions, uint64_t freed_before);

@@ -103,7 +103,8 @@ enum class MarkerKind : uint8_t {
   kPhase,
   kSummary,
   kMilestone,
-  kIncident
+  kIncident,
+  kWait = 10
 };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
@@ -268,6 +269,30 @@ struct SamplesBody {
   std::array<char, 3> reserved;
 };
 
+/// What kind of thing a thread was seen to wait for.
+enum class BlockedOn : uint8_t {
+  kUnknown,
+  kChild,
+  kFileLock,
+  kStore,
+  kPeer,  // the other end of a TCP connection
+  kRead,
+  kWrite,
+  kPoll,
+  kThreadLock,  // which only a thread of the same process can release
+  kSharedLock,
+};
+
+/// The newest look at a thread that waits, or at a process that it may wait for. The number is the
+/// thread's id. It is rewritten in place, so each of its words must make sense by itself.
+struct WaitBody {
+  int64_t since_ns;  // from when each look has found the same
+  int64_t seen_ns;
+  uint32_t note;  // these two are definitions
+  uint32_t stack;
+  std::array<char, 24> reserved;
+};
+
 /// A call that makes or destroys groups. Its stamp has a status, as an event's has.
 struct SetUpBody {
   int64_t start_ns;
@@ -334,6 +359,7 @@ struct Cell {
     MilestoneBody milestone;
     IncidentBody incident;
     SamplesBody samples;
+    WaitBody wait;
     SetUpBody set_up;
     TotalBody total;
     KernelBody kernel;

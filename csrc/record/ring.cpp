@@ -23,7 +23,7 @@ constexpr size_t kMostPreparedBytes = size_t{1} << 20;
 
 bool outlivesTheWrap(const Cell& marker) {
   return marker.holds(MarkerKind::kSamples) || marker.holds(MarkerKind::kMilestone) ||
-         marker.holds(MarkerKind::kIncident);
+         marker.holds(MarkerKind::kIncident) || marker.holds(MarkerKind::kWait);
 }
 
 }  // namespace
@@ -152,12 +152,16 @@ bool Ring::lend(Spare& spare) {
   const uint32_t needed = lent_ + (lent_ / 8) + (cellsIn(kMinBytes) / 4 * 3);
   while (size_ < needed && grow()) {
   }
-  if (size_ < needed || lent_ >= std::min(limit_ / 8, kMostLentCells)) {
+  if (size_ < needed || lent_ >= mostLent()) {
     return false;
   }
   spare.push_back(claim());
   ++lent_;
   return true;
+}
+
+uint32_t Ring::mostLent() const {
+  return std::min(limit_ / 8, kMostLentCells);
 }
 
 uint32_t Ring::define(std::string_view payload, const Uses& uses, Spare* spare) {

@@ -47,6 +47,7 @@ class Ring {
   /// Takes a cell out of the ring for good, and adds it to `spare`. False once an eighth of the
   /// ring's limit has been lent, or if too little would be left.
   [[nodiscard]] bool lend(Spare& spare);
+  [[nodiscard]] uint32_t mostLent() const;
 
   /// Allocates and maps the cells that will be claimed next, so that no claim waits for that. One
   /// thread may call it at intervals, beside the thread that calls the rest.

@@ -21,6 +21,15 @@ int shareOf(int64_t part_ns, int64_t whole_ns) {
   return static_cast<int>(std::lround(std::clamp(share, 0.0, 1.0) * SamplesBody::kWholeShare));
 }
 
+Shared packWait(const WaitNote& note) {
+  std::string payload;
+  Packer(payload).tuple(note.pid, static_cast<uint8_t>(note.blocked_on),
+                        std::string_view(note.target).substr(0, kMaxTextBytes), note.awaited,
+                        note.parent, note.name, note.state, note.threads, note.exit_status,
+                        note.forked);
+  return Shared(std::move(payload));
+}
+
 }  // namespace
 
 void SampleLog::add(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns) {
@@ -92,9 +101,69 @@ void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
 uint32_t SampleLog::useThread(const Sample& sample) {
   std::string payload;
   Packer(payload).tuple(sample.name.substr(0, kMaxNameBytes), sample.thread);
-  const Shared thread(std::move(payload));
-  const uint32_t found = find(thread.hash);
-  return found != kNoCell ? found : add(thread.hash, thread.payload, Ring::kUsesNothing);
+  return use(Shared(std::move(payload)));
+}
+
+void SampleLog::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
+  for (const uint32_t definition : std::exchange(replaced_, {})) {
+    release(definition);
+  }
+  std::unordered_map<int32_t, uint32_t> earlier = std::exchange(waits_, {});
+  size_t room = ring_.mostLent() / 4;
+  for (const WaitNote& note : notes) {
+    const Shared packed = packWait(note);
+    const size_t own_cells = 1 + Ring::cellsFor(packed.payload.size());
+    const bool with_stack = own_cells + note.stack.cells() <= room;
+    const size_t cells = own_cells + (with_stack ? note.stack.cells() : 0);
+    if (cells > room || waits_.contains(note.thread) || !reserve(cells)) {
+      continue;
+    }
+    room -= cells;
+    uint32_t& index = waits_[note.thread];
+    if (const auto kept = earlier.extract(note.thread)) {
+      index = kept.mapped();
+    } else {
+      index = spare_.back();
+      spare_.pop_back();
+      ring_[index].wait = {.note = kNoCell, .stack = kNoCell};
+    }
+    writeWait(index, use(packed), with_stack ? useStack(*this, note.stack) : kNoCell, now_ns);
+    publish(ring_[index].stamp,
+            kMarkerKindBits.with(makeStamp(Kind::kMarker, note.thread), MarkerKind::kWait));
+  }
+  for (const auto& [thread, index] : earlier) {
+    retract(ring_[index], makeStamp(Kind::kClaimed, 0));
+    writeWait(index, kNoCell, kNoCell, now_ns);
+    spare_.push_back(index);
+  }
+}
+
+/// The cell takes over a use of both definitions.
+void SampleLog::writeWait(uint32_t index, uint32_t note, uint32_t stack, int64_t now_ns) {
+  WaitBody& body = ring_[index].wait;
+  replaced_.insert(replaced_.end(), {body.note, body.stack});
+  if (body.note != note || body.stack != stack) {
+    publish(body.since_ns, now_ns);
+    publish(body.note, note);
+    publish(body.stack, stack);
+  }
+  publish(body.seen_ns, now_ns);
+  ring_.noteChange(index);
+}
+
+uint32_t SampleLog::use(const Shared& shared) {
+  const uint32_t found = find(shared.hash);
+  return found != kNoCell ? found : add(shared.hash, shared.payload, Ring::kUsesNothing);
+}
+
+void SampleLog::release(uint32_t definition) {
+  const size_t had = spare_.size();
+  ring_.release(definition, &spare_);
+  for (const uint32_t freed : std::span(spare_).subspan(had)) {
+    if (const auto known = hash_of_.extract(freed)) {
+      cell_of_.erase(known.mapped());
+    }
+  }
 }
 
 uint32_t SampleLog::find(uint64_t hash) {
@@ -137,15 +206,9 @@ void SampleLog::dropOldest() {
   const size_t count = kCountBits.get(cell.stamp);
   retract(cell, makeStamp(Kind::kClaimed, 0));
   ring_.noteChange(index);
-  const size_t had = spare_.size();
-  ring_.release(cell.samples.thread, &spare_);
+  release(cell.samples.thread);
   for (const uint32_t stack : std::span(cell.samples.stacks).first(count)) {
-    ring_.release(stack, &spare_);
-  }
-  for (const uint32_t freed : std::span(spare_).subspan(had)) {
-    if (const auto definition = hash_of_.extract(freed)) {
-      cell_of_.erase(definition.mapped());
-    }
+    release(stack);
   }
   spare_.push_back(index);
 }

@@ -6,9 +6,11 @@
 #include <span>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include "record/ring.h"
 #include "record/stack.h"
+#include "record/wait_note.h"
 
 namespace commlens::record {
 
@@ -31,6 +33,10 @@ class SampleLog {
   /// A stack that has changed is taken to have done so halfway since the last look.
   void add(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns);
 
+  /// Replaces the notes of the last call. Together they get a quarter of the samples' cells at
+  /// most, which go to the first of them.
+  void setWaits(std::span<const WaitNote> notes, int64_t now_ns);
+
   // For useStack().
   uint32_t find(uint64_t hash);
   uint32_t add(uint64_t hash, std::string_view payload, const Ring::Uses& uses);
@@ -52,11 +58,16 @@ class SampleLog {
   [[nodiscard]] bool reserve(size_t cells);
   void close(uint32_t index);
   void dropOldest();
+  void writeWait(uint32_t index, uint32_t note, uint32_t stack, int64_t now_ns);
+  uint32_t use(const Shared& shared);
+  void release(uint32_t definition);
 
   Ring& ring_;
   Ring::Spare spare_;
   std::deque<uint32_t> closed_;  // the oldest first
   std::unordered_map<int32_t, Run> runs_;
+  std::unordered_map<int32_t, uint32_t> waits_;  // their cells, by thread
+  std::vector<uint32_t> replaced_;               // definitions that a reader may still be copying
   std::unordered_map<uint64_t, uint32_t> cell_of_;  // the definitions, both ways
   std::unordered_map<uint32_t, uint64_t> hash_of_;
 };

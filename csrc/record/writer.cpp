@@ -468,6 +468,14 @@ void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_
   publish(ring_.header().sampled_ns, now_ns);
 }
 
+void Writer::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  samples_.setWaits(notes, now_ns);
+}
+
 void Writer::markPause(Pause pause) {
   if (!abandoned_) {
     publish(ring_.header().pause, pause);

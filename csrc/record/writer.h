@@ -144,6 +144,9 @@ class Writer {
   void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
                   int64_t period_ns);
 
+  /// As SampleLog::setWaits().
+  void setWaits(std::span<const WaitNote> notes, int64_t now_ns);
+
   // These take no lock, so they are safe while the process exits.
   void beat(int64_t now_ns = nowNs());
   void markBeatPeriod(int64_t period_ns);

@@ -26,5 +26,44 @@ TEST(SamplerPaceTest, InALongRunItYieldsWhileTheJobHasNoCoreToSpare) {
   EXPECT_EQ(after(crowded, 50'000, 0).periodNs(kOldNs), SamplerPace::kPeriodNs);
 }
 
+constexpr int64_t kLookNs = SamplerPace::kPeriodNs;
+
+/// How often waits are followed in a minute, in which `look_at` says what each look finds.
+template <typename LookAt>
+int followedInAMinute(const LookAt& look_at, int64_t cost_ns = 0) {
+  WaitPace pace;
+  int followed = 0;
+  for (uint64_t look = 1; look <= 6000; ++look) {
+    WaitPace::Look found = look_at(look);
+    found.now_ns = static_cast<int64_t>(look) * kLookNs;
+    if (pace.isDue(found)) {
+      pace.noteCost(found.now_ns, cost_ns);
+      ++followed;
+    }
+  }
+  return followed;
+}
+
+TEST(WaitPaceTest, AJobThatLaunchesOpsOrComputesIsLeftAlone) {
+  const auto launches = [](uint64_t look) {
+    return WaitPace::Look{.events = look / 40, .stack = look / 20};
+  };
+  const auto computes = [](uint64_t /*look*/) { return WaitPace::Look{.awake_ns = kLookNs}; };
+  EXPECT_EQ(followedInAMinute(launches), 0);
+  EXPECT_EQ(followedInAMinute(computes), 0);
+}
+
+TEST(WaitPaceTest, OneThatPollsIsFollowedWithinAShareOfACore) {
+  const auto polls = [](uint64_t look) {
+    return WaitPace::Look{.stack = look / 10, .awake_ns = kLookNs / 100};
+  };
+  EXPECT_EQ(followedInAMinute(polls), 120);
+  EXPECT_EQ(followedInAMinute(polls, 50'000'000), 6);
+}
+
+TEST(WaitPaceTest, AMainThreadThatSleepsBesideOpsIsFollowedEverMoreRarely) {
+  EXPECT_EQ(followedInAMinute([](uint64_t look) { return WaitPace::Look{.events = look}; }), 7);
+}
+
 }  // namespace
 }  // namespace commlens::python

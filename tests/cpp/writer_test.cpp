@@ -96,6 +96,34 @@ class WriterTest : public testing::Test {
   std::unique_ptr<Writer> writer_;
 };
 
+TEST_F(WriterTest, NotesOfWaitsReplaceEachOtherAndPushNoEventOut) {
+  open(Storage::inMemory(4 * kSmall));
+  const AllReduce op(1);
+  finish(writer_->begin({.call = &op.call, .group = &group_}));
+  const auto count = [&] {
+    return std::ranges::count_if(view().cells(),
+                                 [](const Cell& cell) { return cell.holds(MarkerKind::kWait); });
+  };
+  std::vector<WaitNote> notes(100);
+  for (int32_t look = 1; look <= 300; ++look) {
+    for (int32_t pid = look; WaitNote& note : notes) {
+      note = {.pid = pid, .thread = pid, .target = std::to_string(look)};
+      note.stack.push(std::make_shared<Function>("/job/data.py", std::nullopt, "decode"), ++pid);
+    }
+    writer_->setWaits(notes, look);
+    ASSERT_GT(count(), 10);
+    ASSERT_LT(count(), std::ssize(notes));
+  }
+  EXPECT_EQ(view().all(Kind::kEvent).size(), 1);
+  EXPECT_LT(view().header().claims, view().header().cells / 8);
+
+  // The definitions go one call after their notes, so that a reader can finish copying them.
+  writer_->setWaits({}, 301);
+  writer_->setWaits({}, 302);
+  EXPECT_EQ(count(), 0);
+  EXPECT_LT(view().all(Kind::kDefinition).size(), 5);
+}
+
 TEST_F(WriterTest, StacksSamplesAndSetUpCallsShareAWrappingRing) {
   open(Storage::inMemory(4 * kSmall));
   const auto stack_of = [](int64_t seed) {

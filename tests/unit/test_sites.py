@@ -8,6 +8,7 @@ import platform
 import re
 import shutil
 import struct
+import subprocess
 import sys
 from collections import Counter
 
@@ -16,9 +17,10 @@ import pytest
 
 from commlens.readers.records.file import open_record, read_record
 from commlens.record.events import events_of
-from commlens.record.layout import Sampling
+from commlens.record.layout import BlockedOn, Sampling
 from commlens.record.samples import samples_of
 from support import cli, native
+from support.ranks import wait_until
 
 VERSIONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 SUPPORT = cli.ROOT / "tests/support"
@@ -182,3 +184,29 @@ def test_a_seccomp_filter_against_reading_memory_costs_nothing(build, tmp_path, 
     )
     assert record.header.sampling is Sampling.ON
     assert events_of(record)[0].stack == stacks[0]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_forks_stack_and_what_each_thread_waits_for_are_read_under_seccomp(
+    build, version, tmp_path
+):
+    python, kill_process = find_python(version), 0x80000000
+    command = [python, "-Es", SUPPORT / "wait_cases.py", build(python), tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+    def notes():
+        paths = tmp_path.glob("[!.]*.commlens")
+        waits = (samples_of(read_record(open_record(path)).image).waits for path in paths)
+        found = {note.blocked_on: note for each in waits for note in each}
+        return found.keys() == {BlockedOn.STORE, BlockedOn.CHILD, BlockedOn.FILE_LOCK} and found
+
+    with subprocess.Popen(command, preexec_fn=lambda: forbid_peeking(kill_process), **pipes) as job:
+        child, found = int(job.stdout.readline()), wait_until(notes)
+    assert found[BlockedOn.STORE].target == "a, b, c, d, ..."
+    assert found[BlockedOn.CHILD].awaited == (child,)
+    polling = found[BlockedOn.FILE_LOCK]
+    assert (polling.pid, polling.target, job.returncode) == (child, "données.lock", 0)
+    assert polling.stack.texts[:2] == (
+        "/site-packages/filelock/_api.py:4 acquire",
+        "/later.py:3 <module>",
+    )

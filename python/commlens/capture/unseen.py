@@ -153,6 +153,9 @@ class _CallWatcher:
                 with contextlib.suppress(TypeError):  # the method will refuse such an argument
                     if communicates(args[0] if args else None, module):
                         self._note()
+            if self._way == STORE:
+                # The sampler reads this variable while the call blocks: see wait_probe.cpp.
+                store_keys = next(iter((*args[1:], *kwargs.values())), "")  # noqa: F841
             return method(*args, **kwargs)
 
         wrapper = staticmethod(watched) if isinstance(own, staticmethod) else watched

@@ -93,6 +93,21 @@ class _PackedThread(msgspec.Struct, array_like=True):
     id: Int64
 
 
+class PackedWait(msgspec.Struct, array_like=True):
+    """The part of a `WaitNote` that is stored as a definition."""
+
+    pid: Size
+    blocked_on: Size
+    target: bytes
+    awaited: list[Size]
+    parent: Size
+    name: bytes
+    state: bytes
+    threads: Size
+    exit_status: Int64
+    forked: bool
+
+
 _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
     kind: msgspec.msgpack.Decoder(kind)
     for kind in (
@@ -104,6 +119,7 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
         _PackedLine,
         _PackedPlace,
         _PackedThread,
+        PackedWait,
         bytes,
     )
 }
@@ -219,6 +235,9 @@ class Definitions:
         """Its id and its name."""
         packed = self._read_shared(cell, _PackedThread)[0]
         return packed.id, text(packed.name)
+
+    def wait(self, cell: int) -> PackedWait:
+        return self._read_shared(cell, PackedWait)[0]
 
     def stack(self, cell: int) -> Stack | None:
         """Takes its innermost frame. Unlike the rest, it gives None for one that is damaged."""

@@ -123,7 +123,8 @@ def without_events(image: Image) -> Image:
     sampled, sets_up = _holds(stamps, MarkerKind.SAMPLES), _holds(stamps, MarkerKind.SET_UP)
     defines = (kinds == Kind.DEFINITION.value) | (kinds == Kind.CONTINUATION.value)
     of_steps = _holds(stamps, MarkerKind.PHASE) | _holds(stamps, MarkerKind.SUMMARY)
-    rows = np.flatnonzero(sampled | sets_up | of_steps | defines)
+    waits = _holds(stamps, MarkerKind.WAIT)
+    rows = np.flatnonzero(sampled | waits | sets_up | of_steps | defines)
     smaller = np.append(image[: layout.HEADER_BYTES], cells_of(image)[rows].view(np.uint8))
 
     def renumber(references: NDArray[np.uint32], chosen: NDArray[np.bool_]) -> None:
@@ -138,5 +139,7 @@ def without_events(image: Image) -> Image:
     renumber(as_definitions["uses"], kinds[rows] == Kind.DEFINITION.value)
     renumber(as_samples["thread"], sampled[rows])
     renumber(as_samples["stacks"], sampled[rows])
+    for name in ("note", "stack"):
+        renumber(cells_of(smaller).view(layout.WAIT)[:, 0][name], waits[rows])
     renumber(cells_of(smaller).view(layout.SET_UP)[:, 0]["uses"], sets_up[rows])
     return smaller

@@ -135,6 +135,16 @@ SAMPLES = np.dtype(
         ("reserved", "V3"),
     ]
 )
+WAIT = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("since_ns", "<i8"),
+        ("seen_ns", "<i8"),
+        ("note", "<u4"),
+        ("stack", "<u4"),
+        ("reserved", "V24"),
+    ]
+)
 SET_UP = np.dtype(
     [
         ("stamp", "<u8"),
@@ -251,6 +261,22 @@ class MarkerKind(enum.IntEnum):
     SUMMARY = 5
     MILESTONE = 6
     INCIDENT = 7
+    WAIT = 10
+
+
+class BlockedOn(enum.IntEnum):
+    """What kind of thing a thread was seen to wait for."""
+
+    UNKNOWN = 0
+    CHILD = 1
+    FILE_LOCK = 2
+    STORE = 3
+    PEER = 4  # the other end of a TCP connection
+    READ = 5
+    WRITE = 6
+    POLL = 7
+    THREAD_LOCK = 8  # which only a thread of the same process can release
+    SHARED_LOCK = 9
 
 
 class Stage(enum.IntEnum):

@@ -14,12 +14,14 @@ from commlens.record.header import parse_header
 from commlens.record.image import markers_of
 from commlens.record.layout import Image, MarkerKind
 from commlens.record.stacks import Stack
+from commlens.record.wait_notes import WaitNote, wait_notes_of
 
 
 @dataclass(frozen=True)
 class ThreadRuns:
     """The runs of samples in which a thread's stack stayed the same. Each lasts until the next."""
 
+    id: int  # the kernel's
     name: str
     start_ns: Integers
     stack: Integers  # for `Samples.stack`
@@ -35,6 +37,7 @@ class Samples:
     until_ns: int  # when the last sample was taken
     period_s: float
     stack: Callable[[int], Stack | None]  # looks up an entry of `ThreadRuns.stack`
+    waits: tuple[WaitNote, ...]  # from the last time that the process stood still
 
 
 def samples_of(image: Image) -> Samples:
@@ -52,19 +55,21 @@ def samples_of(image: Image) -> Samples:
             ids[index], names[index] = definitions.thread(cell)
     order = np.argsort(ids[which], kind="stable")
     threads = [
-        _runs(names[which[rows[-1]]], cells[rows])
+        _runs(int(ids[which[rows[-1]]]), names[which[rows[-1]]], cells[rows])
         for rows in np.split(order, np.flatnonzero(np.diff(ids[which][order])) + 1)
         if len(rows) and which[rows[-1]] in names and layout.COUNT.of(cells["stamp"][rows]).any()
     ]
-    return Samples(threads, header.sampled_ns, header.sample_period_ns / 1e9, definitions.stack)
+    period_s, waits = header.sample_period_ns / 1e9, wait_notes_of(image, definitions)
+    return Samples(threads, header.sampled_ns, period_s, definitions.stack, waits)
 
 
-def _runs(name: str, cells: NDArray[np.void]) -> ThreadRuns:
+def _runs(thread_id: int, name: str, cells: NDArray[np.void]) -> ThreadRuns:
     filled = np.arange(cells["stacks"].shape[1]) < layout.COUNT.of(cells["stamp"])[:, None]
     lengths_ms = np.column_stack([layout.NUMBER.of(cells["stamp"]), cells["lengths_ms"]])
     start_ms = np.maximum.accumulate(lengths_ms.cumsum(axis=1)[filled]).clip(max=2**42)
     shares = cells["shares"][filled]
     return ThreadRuns(
+        id=thread_id,
         name=name,
         start_ns=start_ms * 10**6,
         stack=cells["stacks"][filled].astype(np.int64),
