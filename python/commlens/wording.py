@@ -1,6 +1,7 @@
 """Figures and names as people read them."""
 
 import itertools
+import signal
 from collections.abc import Iterable, Sequence
 
 _LISTED_RUNS, _LISTED_HOSTS = 8, 4  # more would not fit on a line, and are counted
@@ -45,6 +46,10 @@ def share_text(share: float | None) -> str:
 
 def group_text(label: str | None, size: int | None) -> str:
     return f"{label or '-'} ({size or '?'})"
+
+
+def signal_text(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def ranks_text(ranks: Iterable[int]) -> str:

@@ -8,6 +8,7 @@ from commlens.analysis.hangs.findings import Check, Finding, Place, RankStack
 from commlens.analysis.hangs.sentences import op_text
 from commlens.tables.process import ProcessState, RankProcess
 from commlens.views.job import attempts_section
+from commlens.views.outside_waits import outside_wait_lines
 from commlens.views.text import omitted_text, printable, warning_lines
 from commlens.wording import hosts_text, plural, ranks_text, time_text
 
@@ -131,6 +132,7 @@ def _stack_lines(stacks: Sequence[RankStack], *, whole: bool) -> Iterator[str]:
         yield from (f"  {frame}" for frame in frames)
         if len(frames) < len(each.outline):
             yield "  ..."
+        yield from outside_wait_lines(each.outside_waits, whole=whole)
     if not whole and len(stacks) > _STACKS:
         yield f"... and {plural(len(stacks) - _STACKS, 'more stack')}; --stacks shows all."
 

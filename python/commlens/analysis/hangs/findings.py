@@ -50,6 +50,35 @@ class Place:
 
 
 @dataclass(frozen=True)
+class AwaitedProcess:
+    """A process that a rank waits for, or that such a process waits for in turn."""
+
+    pid: int
+    message: str
+    rank: int | None = None  # if it is one of the job's
+    parent: int | None = None  # if it descends from the rank that waits
+    name: str | None = None
+    state: str | None = None
+    blocked_on: str | None = None
+    target: str | None = None  # the file, pipe or key that it is blocked on
+    for_s: float | None = None  # how long it has been seen like this
+    frames: tuple[str, ...] | None = None  # of its main thread, if it was forked from the rank
+    outline: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OutsideWait:
+    """What a rank's thread waits for outside its process: a child, a file lock or a store."""
+
+    rank: int
+    kind: str
+    message: str
+    target: str | None  # a lock's file, a store's keys, or a peer's address
+    certain: bool  # or `processes` are only those that it can be waiting for
+    processes: tuple[AwaitedProcess, ...]
+
+
+@dataclass(frozen=True)
 class RankStack:
     """A thread's stack, on some ranks that have the same."""
 
@@ -58,6 +87,7 @@ class RankStack:
     for_s: float  # the shortest
     frames: tuple[str, ...]  # the innermost first
     outline: tuple[str, ...]  # the same, as the text has them
+    outside_waits: tuple[OutsideWait, ...] = ()  # of each of those ranks that has one
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Puts the cause of a hang, a mismatch or a death into the sentence that opens its finding."""
 
-import signal
-
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.deaths import Order
 from commlens.analysis.hangs.desyncs import Desync
@@ -13,7 +11,7 @@ from commlens.record.layout import Pause
 from commlens.record.purposes import call_text
 from commlens.record.set_up import DESTROY, INIT, NEW_GROUP
 from commlens.tables.process import ProcessState
-from commlens.wording import hosts_text, plural, ranks_text, size_text, time_text
+from commlens.wording import hosts_text, plural, ranks_text, signal_text, size_text, time_text
 
 SIDES = 4  # of a mismatch, that fit in a sentence
 _MOST_IN_CYCLE = 8  # ranks that are listed; a longer cycle is shown by its ends
@@ -231,7 +229,7 @@ def _dead(job: Job, cause: Cause) -> str:
         return f"{fate}{_when(cause)}"
     else:
         signals = {job.processes[rank].signal for rank in cause.ranks}
-        by = f" by {_signal_text(process.signal)}" if process.signal and len(signals) == 1 else ""
+        by = f" by {signal_text(process.signal)}" if process.signal and len(signals) == 1 else ""
         fate = subject(cause.ranks, "was killed", "were killed") + by
         if cause.order is Order.UNKNOWN:
             return (
@@ -245,10 +243,6 @@ def _dead(job: Job, cause: Cause) -> str:
             "may have been ended from outside"
         )
     return f"{fate}{where}{_when(cause)}"
-
-
-def _signal_text(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def _when(cause: Cause) -> str:

@@ -2,12 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from commlens.analysis.hangs.findings import RankStack
+from commlens.analysis.hangs.findings import Advice, RankStack
 from commlens.analysis.hangs.job import Job
+from commlens.analysis.hangs.outside_sentences import advise_on_wait, describe_wait
+from commlens.analysis.hangs.outside_waits import FollowedWait, Stay, WaitFollower
 from commlens.analysis.ops.calls import MAIN_THREAD
 from commlens.record.layout import Sampling
 from commlens.record.samples import Samples, ThreadRuns
@@ -20,12 +23,21 @@ from commlens.wording import ranks_text
 
 _SETTLED_S = 1.0  # a thread that has stayed in a call for this long is said to be there
 _MOSTLY = 0.9  # of the time, since a loop that polls is now and then at another line
+_ADVISED_RANKS = 8  # each has its samples decoded, and a finding may be about thousands
 _SYNCHRONIZE = re.compile(r"torch/(cuda|accelerator)/\w+\.py:\d+ synchronize$")
 _NO_SAMPLES = {
     Sampling.OFF: "COMMLENS_SAMPLER turned it off",
     Sampling.FORBIDDEN: "the kernel doesn't let the process read its own memory there",
     Sampling.UNKNOWN_PYTHON: "commlens can't read the frames of that Python",
 }
+
+
+class _Located(NamedTuple):
+    rank: int
+    name: str
+    aside: bool  # it is not the thread that launches the rank's ops
+    stay: Stay
+    wait: FollowedWait | None
 
 
 def about_sampling(tables: Tables) -> Iterator[str]:
@@ -48,32 +60,55 @@ def find_stacks(job: Job, ranks: Iterable[int]) -> tuple[RankStack, ...] | None:
     ranks = [rank for rank in ranks if rank in job.processes and job.processes[rank].is_sampled]
     if not ranks:
         return None
-    alike: dict[tuple[bool, str, object], list[tuple[int, Stack, float]]] = defaultdict(list)
+    alike: dict[tuple[bool, str, object], list[_Located]] = defaultdict(list)
     for rank in ranks:
-        if samples := job.samples(rank):
-            row, exited = job.last_rows.get(rank), job.state(rank) is ProcessState.EXITED
-            since_ns = (row.end_ns or row.launch_ns) if row else 0
-            for thread in samples.threads:
-                aside = thread.name not in (MAIN_THREAD, row and row.thread)
-                found = _locate(samples, thread, since_ns, exited=exited)
-                if found and row and thread.name != row.thread:
-                    aside |= waits_for_a_ray_task(found[0])
-                # Libraries keep many threads that only wait.
-                if found and (found[0].user_frames or not aside):
-                    place = tuple((each.short_site, each.function) for each in found[0].frames)
-                    alike[aside, thread.name, place].append((rank, *found))
+        for each in _locate_threads(job, rank):
+            place = tuple((frame.short_site, frame.function) for frame in each.stay.stack.frames)
+            alike[each.aside, each.name, place].append(each)
     return tuple(
         RankStack(
-            ranks=tuple(dict.fromkeys(rank for rank, _, _ in members)),
+            ranks=tuple(dict.fromkeys(each.rank for each in members)),
             thread=name,
-            for_s=min(for_s for _, _, for_s in members),
-            frames=members[0][1].texts,
-            outline=tuple(members[0][1].outline()),
+            for_s=min(each.stay.for_s for each in members),
+            frames=members[0].stay.stack.texts,
+            outline=tuple(members[0].stay.stack.outline()),
+            outside_waits=tuple(
+                describe_wait(job, each.rank, each.wait) for each in members if each.wait
+            ),
         )
         for (_, name, _), members in sorted(
             alike.items(), key=lambda each: (each[0][0], len(each[1]))
         )
     )
+
+
+def advice_on_outside_wait(job: Job, ranks: Sequence[int]) -> Advice | None:
+    """The cause and fix, if one of these ranks waits for a child, a file lock or a store.
+
+    Only the threads that launch ops count, since a logger's may wait for a child all day.
+    """
+    for rank in ranks[:_ADVISED_RANKS]:
+        if rank in job.processes and not job.processes[rank].was_stopped:
+            for each in _locate_threads(job, rank):
+                if each.wait and not each.aside:
+                    return advise_on_wait(job, rank, each.wait)
+    return None
+
+
+def _locate_threads(job: Job, rank: int) -> Iterator[_Located]:
+    if not (samples := job.samples(rank)):
+        return
+    row, exited = job.last_rows.get(rank), job.state(rank) is ProcessState.EXITED
+    since_ns = (row.end_ns or row.launch_ns) if row else 0
+    follower = WaitFollower(job.processes[rank], samples)
+    for thread in samples.threads:
+        if not (stay := _locate(samples, thread, since_ns, exited=exited)):
+            continue
+        aside = thread.name not in (MAIN_THREAD, row and row.thread)
+        if row and thread.name != row.thread:
+            aside |= waits_for_a_ray_task(stay.stack)
+        if stay.stack.user_frames or not aside:  # libraries keep many threads that only wait
+            yield _Located(rank, thread.name, aside, stay, follower.follow(thread, stay))
 
 
 def frames_now(job: Job, rank: int) -> tuple[str, ...]:
@@ -108,19 +143,19 @@ def is_synchronizing(job: Job, rank: int) -> bool:
     return False
 
 
-def _locate(
-    samples: Samples, thread: ThreadRuns, since_ns: int, *, exited: bool
-) -> tuple[Stack, float] | None:
+def _locate(samples: Samples, thread: ThreadRuns, since_ns: int, *, exited: bool) -> Stay | None:
     """The deepest call that a thread has long been in, since its rank's last op, and how long."""
     first = max(int(thread.start_ns.searchsorted(since_ns, "right")) - 1, 0)
     cells = thread.stack[first:]
     lengths_s = np.diff(thread.start_ns[first:], append=samples.until_ns).clip(0) / 1e9
+    until_ns = samples.until_ns
     if exited:
         # Its last samples are of its teardown, so it is taken where it stood still before that.
         long = np.flatnonzero(lengths_s >= _SETTLED_S)
         if not len(long):
             return None
         cells, lengths_s = cells[: long[-1] + 1], lengths_s[: long[-1] + 1]
+        until_ns = int(np.append(thread.start_ns, until_ns)[first + len(cells)])
     if samples.stack(int(cells[-1])) is None:
         return None
 
@@ -137,8 +172,8 @@ def _locate(
         left = np.cumsum(lengths_s * ~inside) > (1 - _MOSTLY) * np.maximum(elapsed_s, _SETTLED_S)
         for_s = float(elapsed_s[inside & ~np.maximum.accumulate(left)].max(initial=0))
         if for_s >= min(_SETTLED_S, elapsed_s[-1] / 2):
-            return stack_of(now.frames[-((depth + 1) // 2) :]), for_s
-    return now, float(lengths_s[0])
+            return Stay(stack_of(now.frames[-((depth + 1) // 2) :]), for_s, until_ns)
+    return Stay(now, float(lengths_s[0]), until_ns)
 
 
 def _shared_calls(one: Stack, other: Stack | None) -> int:
