@@ -4,6 +4,7 @@ from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.desyncs import Desync
 from commlens.analysis.hangs.findings import Advice
 from commlens.analysis.hangs.job import Job, Row
+from commlens.analysis.hangs.stacks import advice_on_outside_wait
 from commlens.analysis.idle.threads import OpThread
 from commlens.record.set_up import DESTROY
 from commlens.record.waiting import waits_for_a_ray_task
@@ -85,6 +86,10 @@ def advice_for(job: Job, cause: Cause) -> Advice | None:
     """None if the pattern is not a known one."""
     if cause.between:
         return _NETWORK
+    if cause.kind == "missing" and (
+        outside := advice_on_outside_wait(job, [*cause.ranks, *cause.may_wait_unseen])
+    ):
+        return outside
     if not cause.ranks:
         return None
     if cause.kind == "missing":
