@@ -89,7 +89,8 @@ class Pipeline:
         lead = int(((counts > 0) * (1 + marking)).argmax())
         highs = (np.arange(len(counts)) == lead) * NO_BOUND
         ranges = tables.ranges(slice(lead, lead + 1))
-        shared = self.arrays, boundaries, ranges, len(tables.idle_cuts) > 0
+        is_done = tables.processes[lead].exit_code == 0
+        shared = self.arrays, boundaries, ranges, len(tables.idle_cuts) > 0, is_done
         [steps] = self._given_workers.map(
             find_steps, shared, [tables.store.excerpt(0 * highs, highs)]
         )

@@ -145,12 +145,27 @@ def _slowdowns(tables: Tables, steps: RunSteps, model: StepModel) -> Verdict:
             steps=table.steps,
             ranks=model.ranks,
             seconds=np.maximum(model.excess_s, named_s),
-            mean_work_s=table.work_s.mean(axis=0),
-            mean_step_s=float(table.step_s.mean()),
+            mean_work_s=whole_s * _work_shares(model),
+            mean_step_s=whole_s,
             role=model.peers.role,
             stage=model.peers.stage,
         ),
     )
+
+
+def _work_shares(model: StepModel) -> Floats:
+    """By rank, the share of its time in which it computes.
+
+    Ranks end a step at different times, so over a few steps one rank's can be longer than the
+    job's. Like the budget, the page therefore gives shares of the job's step.
+    """
+    graph, sample = model.graph, model.sample
+    weight = sample.weight[sample.steps.searchsorted(graph.step)]
+    work_s, elapsed_s = (
+        np.bincount(model.rank_index, weight * each, len(model.ranks))
+        for each in (graph.work_s, graph.until - graph.free_since)
+    )
+    return np.asarray(work_s / elapsed_s.clip(1e-12))
 
 
 def _doubt(tables: Tables, steps: RunSteps, model: StepModel) -> str | None:

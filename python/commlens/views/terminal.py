@@ -1,12 +1,13 @@
 """A report for the terminal: the answer in a sentence, then the evidence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from commlens.analysis.stats.breakdown import Share, Steps
 from commlens.analysis.stats.caveats import ABOUT_FINDINGS
 from commlens.analysis.stats.ops import OpRow
 from commlens.analysis.stats.report import SCREEN_ROWS, Report
-from commlens.views.budget import budget_lines
+from commlens.analysis.whatif.findings import BudgetPart
+from commlens.views.budget import OF_GROUPS, budget_lines
 from commlens.views.diagnosis import finding_text
 from commlens.views.job import sections_of, worlds_section
 from commlens.views.text import (
@@ -57,9 +58,12 @@ _REASONS = {
 
 def summary_lines(report: Report) -> Iterator[str]:
     yield _summary(report)
-    yield from _step_lines(report.steps, has_budget=bool(report.budget))
+    yield from _step_lines(report.steps, report.budget)
     if report.hidden_share is not None:
-        yield f"{report.hidden_share:.0%} of the GPU's communication is hidden behind compute."
+        yield (
+            f"Over the whole trace, {report.hidden_share:.0%} of the GPU's communication is hidden "
+            "behind compute."
+        )
     yield from _clock_lines(report)
 
 
@@ -111,7 +115,7 @@ def _summary(report: Report) -> str:
     return f"{sentence}."
 
 
-def _step_lines(steps: Steps | None, *, has_budget: bool) -> Iterator[str]:
+def _step_lines(steps: Steps | None, budget: Sequence[BudgetPart]) -> Iterator[str]:
     if steps and steps.mean_s and (steps.between_s or 0) >= _NOTABLE_SHARE * steps.mean_s:
         yield (
             f"{time_text(steps.between_s)} of that lies between steps, as evaluation, logging and "
@@ -125,7 +129,7 @@ def _step_lines(steps: Steps | None, *, has_budget: bool) -> Iterator[str]:
         "of compute alone": steps.idle_s,
     }
     known = ", ".join(f"{time_text(s)} {what}" for what, s in shares.items() if s is not None)
-    if not has_budget:
+    if not budget:
         yield f"Per rank and step: {known}."
     overlapped = f"{time_text(steps.overlapped_s)} of" if (steps.overlapped_s or 0) > 1e-6 else "no"
     exposed = "about " * steps.estimated + time_text(steps.exposed_s)
@@ -135,6 +139,12 @@ def _step_lines(steps: Steps | None, *, has_budget: bool) -> Iterator[str]:
         else ""
     )
     yield f"Exposed communication is {exposed}{share}; {overlapped} communication overlaps compute."
+    waits_s = sum(each.time_s for each in budget if each.part in (*OF_GROUPS, "bubble"))
+    if budget and abs(waits_s - (steps.exposed_s or 0)) >= _NOTABLE_SHARE * (steps.mean_s or 0):
+        yield (
+            f"The budget's waits add up to {time_text(waits_s)}, since it counts the time in which "
+            "a step is blocked, and not that in which an op is in flight."
+        )
 
 
 def _clock_lines(report: Report) -> Iterator[str]:

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.pipeline import Pipeline
+from commlens.analysis.stats.ops import op_means
 from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import ExcessWork
 from commlens.analysis.windows.summary import Summary
@@ -52,16 +53,15 @@ def describe_ranks(analysis: Pipeline, report: Report, excess: ExcessWork | None
 def ops_by_rank(analysis: Pipeline, summary: Summary) -> pl.DataFrame:
     """Each rank's costliest ops, by line. A `typical_` time is the median of all that run it."""
     sums = summary.sums["uses"]
-    counts = ["events", "upper_bounds", *_TIMES, *(f"known_{name}" for name in _TIMES)]
     calls = analysis.tables.calls.select(OP_KEY)[sums.keys["call"]]
-    uses = sums.frame().select(counts).hstack(calls)
-    means = {name: (pl.col(name).sum() / pl.col(f"known_{name}").sum()) for name in _TIMES}
+    uses = sums.frame().hstack(calls)
+    means = op_means()
     most = np.clip(_MOST_OP_ROWS // len(analysis.arrays.ranks), _LEAST_PER_RANK, _MOST_PER_RANK)
     return (
         uses.with_columns(rank=analysis.arrays.ranks[sums.keys["process_index"]])
         .group_by("rank", *OP_KEY)
         .agg(
-            **{name: mean.fill_nan(None) for name, mean in means.items()},
+            **{name: means[name] for name in _TIMES},
             count=pl.col("events").sum().cast(pl.Int64),
             total_s=pl.col("duration_s").sum(),
             upper_bound=pl.col("upper_bounds").sum() > 0,

@@ -30,7 +30,7 @@ class Steps:
     transfer_s: float | None = None  # something was in flight with every rank there
     idle_s: float | None = None  # nothing was in flight
     blocked_s: float | None = None
-    overlapped_s: float | None = None  # something was in flight, and the caller went on
+    overlapped_s: float | None = None  # something was in flight, and work went on beside it
     estimated: bool = False  # some blocking was not seen
     warmup: int = 0  # steps at the start
     median_s: float | None = None
@@ -84,7 +84,7 @@ def _per_rank(ranks: int | pl.Expr, prefix: str = "") -> dict[str, pl.Expr]:
         "exposed_s": pl.when(timed).then(exposed_s),
         "transfer_s": pl.when(matched).then(active_s),
         "blocked_s": pl.when(timed).then(blocked_s),
-        "overlapped_s": pl.when(timed).then((in_flight_s - blocked_s).clip(0)),
+        "overlapped_s": pl.when(timed).then((in_flight_s - exposed_s).clip(0)),
     }
 
 

@@ -40,7 +40,8 @@ class OpKey:
 class OpRow(OpKey):
     """One row of the report's table of ops.
 
-    A time is the mean per rank and op. Where a duration's parts are known, they add up to it.
+    A time is the mean per rank and op. A duration's parts add up to it if they are known for all
+    its events, and never to more.
     """
 
     count: int  # a collective once, however many ranks took part
@@ -92,8 +93,6 @@ def summarise_ops(
     uses = uses.with_columns(row_size=size)
     uses = uses.with_columns(row=pl.struct("kind", "row_size").rank("dense").cast(pl.Int64) - 1)
     timed = pl.col("known_duration_s").sum() > 0
-    means = {name: pl.col(name).sum() / pl.col(f"known_{name}").sum() for name in MEANS}
-    means |= _parts_of_one_set(means)
     ranks = pl.col("rank").n_unique()
     key = [*KIND, "row_size"]
     rows = (
@@ -101,7 +100,7 @@ def summarise_ops(
         .agg(
             pl.col(key).first(),
             pl.col("events", "failed", "pending").sum(),
-            **{name: mean.fill_nan(None) for name, mean in means.items()},
+            **op_means(),
             bytes=sized.max(),
             min_bytes=sized.min(),
             max_duration_s=pl.when(timed).then(pl.col("max_duration_s").max()),
@@ -133,17 +132,26 @@ def summarise_ops(
     return tuple(results)
 
 
-def _parts_of_one_set(means: dict[str, pl.Expr]) -> dict[str, pl.Expr]:
-    """The duration and the wait, of only those events of a row of which most is known."""
-    split, matched = (pl.col(f"known_{name}").sum() for name in ("transfer_s", "wait_s"))
-    wait_s = pl.col("split_wait_s").sum() / split
+def op_means() -> dict[str, pl.Expr]:
+    """Each of `MEANS` over some rows of `uses`, of all the events that it is known for.
+
+    The parts of a duration can be known for fewer events than the duration itself, and those may be
+    the longer ones. So the parts are cut to what the duration leaves room for.
+    """
+    means = {name: pl.col(name).sum() / pl.col(f"known_{name}").sum() for name in MEANS}
+    duration_s, wait_s = means["duration_s"], means["wait_s"]
+    matched_s = pl.col("matched_s").sum() / pl.col("known_wait_s").sum()
+    room_s = pl.min_horizontal(duration_s, matched_s - wait_s).clip(0)
+    transfer_s = means["transfer_s"].clip(upper_bound=room_s)
+    queue_s = means["queue_s"].clip(upper_bound=room_s - transfer_s)
+    wait_s = wait_s.clip(upper_bound=duration_s - (queue_s + transfer_s).fill_nan(0))
+    # The parts are on the common clock, and a duration on its rank's own, which drifts a little.
+    all_split = pl.col("known_transfer_s").sum() == pl.col("known_duration_s").sum()
+    parts_s = wait_s + queue_s + transfer_s
+    means["duration_s"] = pl.when(all_split).then(parts_s).otherwise(duration_s)
+    means |= {"wait_s": wait_s, "queue_s": queue_s, "transfer_s": transfer_s}
     return {
-        "wait_s": pl.when(split > 0).then(wait_s).otherwise(means["wait_s"]),
-        "duration_s": pl.when(split > 0)
-        .then(wait_s + means["queue_s"] + means["transfer_s"])
-        .when(matched > 0)
-        .then(pl.col("matched_s").sum() / matched)
-        .otherwise(means["duration_s"]),
+        name: pl.when(pl.col(f"known_{name}").sum() > 0).then(mean) for name, mean in means.items()
     }
 
 

@@ -100,13 +100,14 @@ class RunSteps:
 
 
 def find_steps(
-    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame, bool], lead: Excerpt
+    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame, bool, bool], lead: Excerpt
 ) -> RunSteps:
     """From the job's marks if it has any, and from the lead's ranges and events.
 
-    The last of `shared` says that the job is known to wait for work, as a server does.
+    The flags in `shared` say that the job is known to wait for work, as a server does, and that the
+    lead has exited with status 0.
     """
-    arrays, boundaries, ranges, serves = shared
+    arrays, boundaries, ranges, serves, lead_is_done = shared
     events = Events(lead(), arrays)
     if not len(events):
         none = np.zeros(0, np.int64)
@@ -146,6 +147,7 @@ def find_steps(
     contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
     found = _run_steps(boundaries.source, boundaries, process_index, contents)
     if boundaries.source in ("marked", "optimizer") and not arrays.calls.on_host[events.call].all():
+        found = found if lead_is_done else _finished_on_gpu(found, events)
         found = _by_the_gpu(found, ops, process_index)
     if boundaries.source != "optimizer":
         found = dataclasses.replace(found, main_call=_main_calls(found, ops, events.call))
@@ -160,6 +162,25 @@ def _main_calls(steps: RunSteps, ops: RankOps, call: Integers) -> Integers:
     return main_call[:-1]
 
 
+def _finished_on_gpu(steps: RunSteps, lead: Events) -> RunSteps:
+    """Hosts that run ahead also mark steps that the GPUs never finish. Those have no length."""
+    on_gpu, launch_ns = ~lead.calls.on_host[lead.call], lead.columns["launch_ns"].values
+    # A later op that has finished shows that the GPU got past one that failed or was left open.
+    is_later = launch_ns >= launch_ns[on_gpu & lead.ok].max(initial=0)
+    stuck_ns = launch_ns[on_gpu & ~lead.ok & is_later].min(initial=2**62)
+    own = steps.boundaries.rows_of(steps.lead_process)
+    finished = steps.boundaries.step[own][steps.boundaries.end_ns[own] <= stuck_ns]
+    kept = steps.steps <= finished.max(initial=-1)
+    return dataclasses.replace(
+        steps,
+        steps=steps.steps[kept],
+        lengths_s=steps.lengths_s[kept],
+        between_s=steps.between_s[kept],
+        idle_s=steps.idle_s[kept],
+        main_call=steps.main_call[kept],
+    )
+
+
 def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
     """A host that runs ahead marks a step before its GPU has come to the step's last op.
 
@@ -171,6 +192,7 @@ def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
     reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
     ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
     follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
+    follows &= np.isin(numbers[1:], steps.steps)
     lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
     warmup = steps.warmup
     if len(lengths_s) and numbers[0] == 0:

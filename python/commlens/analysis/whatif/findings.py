@@ -152,7 +152,7 @@ class ExcessWork:
     steps: Integers
     ranks: Integers
     seconds: Floats
-    mean_work_s: Floats
+    mean_work_s: Floats  # by rank, its part of `mean_step_s`
     mean_step_s: float
     role: Integers
     stage: Integers

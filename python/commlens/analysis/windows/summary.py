@@ -132,7 +132,6 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     yield "steady_events", steady
     yield "steady_s", np.where(steady & known(transfers.duration_s), transfers.duration_s, 0)
     yield from ((f"steady_{name}", getattr(timeline.waits, name) * steady) for name in UNIONS)
-    yield "split_wait_s", np.where(known(transfers.transfer_s), transfers.wait_s, 0)
     yield "failed", events.status == layout.FAILED
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")
