@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.event_table import event_table
+from commlens.analysis.overview.hangs import own_findings, with_findings
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.report import Report
+from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.whatif.critical_paths import CriticalPaths
 from commlens.analysis.whatif.findings import ExcessWork, Slowdown
 from commlens.analysis.whatif.scenarios import SCENARIOS
@@ -16,6 +18,7 @@ from commlens.analysis.whatif.simulator import PathPart
 
 _MOST_EVENTS = 60_000  # of one step, which a browser still draws at once
 _LEAST_RANKS = 8  # a host's worth, however many events they have
+_NAMED_RANKS = 4  # of one finding, which leaves rows of the timeline for the others
 _MOST_STEPS = 400  # of one window, since the page has no room for more
 _MOST_WINDOWS = 4  # each is read and analysed again
 
@@ -29,9 +32,9 @@ class StepEvents:
     """One step, as the page draws it."""
 
     step: int | None  # None for the whole of a run without steps
-    events: pl.DataFrame  # rows of an `event_table`
+    events: pl.DataFrame  # rows of an `event_table`, with `late_rank` and the findings
     path: list[PathPart] | None
-    ranks: int  # that have events in it, also those that are left out
+    ranks: list[int]  # that have events in it, also those that are left out
     left_out: int  # events of the ranks that are shown
 
 
@@ -66,9 +69,9 @@ def telling_steps(
 
 def named_ranks(report: Report) -> list[int]:
     """A few of each finding and slowdown."""
-    own = [each for each in report.findings if each.world in (None, report.worlds[0].name)]
-    named = [each.ranks for each in own] + [each.ranks for each in report.slowdowns]
-    return [rank for ranks in named for rank in ranks[:4]]
+    named = [each.ranks for each in own_findings(report).values()]
+    named += [each.ranks for each in report.slowdowns]
+    return [rank for ranks in named for rank in ranks[:_NAMED_RANKS]]
 
 
 def step_events(
@@ -77,7 +80,7 @@ def step_events(
     """The `wanted` steps first, and then their neighbours, the nearest first."""
     named = named_ranks(report)
     if not analysis.steps.found or not wanted:
-        events = event_table(analysis, analysis.timeline(len(analysis.windows) - 1))
+        events = _events(analysis, analysis.timeline(len(analysis.windows) - 1), report)
         if len(events):
             yield _excerpt(None, events, None, named)
         return
@@ -86,7 +89,7 @@ def step_events(
         windows = [index for index, own in enumerate(outcome.steps) if step in own]
         window = windows[len(windows) // 2] if windows else None
         if window is not None and window not in by_window and len(by_window) < _MOST_WINDOWS:
-            by_window[window] = _steps_in(analysis, outcome, window, wanted)
+            by_window[window] = _steps_in(analysis, outcome, report, window, wanted)
     found = {step: each for steps in by_window.values() for step, each in steps.items()}
     others = sorted(found.keys() - wanted, key=lambda step: min(abs(step - one) for one in wanted))
     for step in [*dict.fromkeys(wanted), *others]:
@@ -95,13 +98,18 @@ def step_events(
             yield _excerpt(step, events, paths.of(step), named)
 
 
+def _events(analysis: Pipeline, timeline: Timeline, report: Report) -> pl.DataFrame:
+    events = with_findings(event_table(analysis, timeline), report)
+    return events.with_columns(late_rank=pl.col("process").gather(pl.col("late")))
+
+
 def _steps_in(
-    analysis: Pipeline, outcome: Outcome, window: int, wanted: list[int]
+    analysis: Pipeline, outcome: Outcome, report: Report, window: int, wanted: list[int]
 ) -> dict[int, _Step]:
     """A step that goes on in the next window is in this one's margin."""
     own, timeline = outcome.steps[window], analysis.timeline(window)
     nearest = own[np.abs(own[:, None] - wanted).min(axis=1).argsort()[:_MOST_STEPS]]
-    events = event_table(analysis, timeline).filter(pl.col("step").is_in(nearest.tolist()))
+    events = _events(analysis, timeline, report).filter(pl.col("step").is_in(nearest.tolist()))
     paths, frames = CriticalPaths(timeline, nearest), events.partition_by("step", as_dict=True)
     return {key[0]: (frame, paths) for key, frame in frames.items()}
 
@@ -114,10 +122,10 @@ def _excerpt(
     count = max(_MOST_EVENTS * len(present) // len(events), _LEAST_RANKS)
     if count < len(present):
         on_path = sorted(path or (), key=lambda each: each.from_s - each.to_s)
-        telling = [*named, *(each.rank for each in on_path)][: count // 2]
+        marked = events.drop_nulls("mention").sort("mention")["process"].head(_NAMED_RANKS)
+        telling = [*named, *marked, *(each.rank for each in on_path)][: count // 2]
         ranks = list(dict.fromkeys([*telling, *present[:: -(-len(present) // count)]]))[:count]
         events = events.filter(pl.col("process").is_in(ranks))
-    shown = events.top_k(_MOST_EVENTS, by=pl.col("duration_s").fill_null(np.inf))
-    return StepEvents(
-        step, shown.sort("process", "begin"), path, len(present), len(events) - len(shown)
-    )
+    worth = pl.when(pl.col("finding").is_null()).then("duration_s").fill_null(np.inf)
+    shown = events.top_k(_MOST_EVENTS, by=worth)
+    return StepEvents(step, shown.sort("process", "begin"), path, present, len(events) - len(shown))

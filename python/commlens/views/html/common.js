@@ -25,12 +25,13 @@ function groupBy(items, keyOf) {
 }
 
 const largest = (values, least = 0) => values.reduce((most, value) => (value > most ? value : most), least);
+const smallest = (values) => values.reduce((least, value) => Math.min(value, least), Infinity);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat().filter((child) => child !== null && child !== false));
+  for (const child of children.flat()) if (child !== null && child !== false) element.append(child);
   return element;
 }
 const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
@@ -49,9 +50,10 @@ function scaled(value, units) {
   return value > 0 ? `${digits(value / scale)} ${unit}` : "0";
 }
 const TIME_UNITS = [[1, "s"], [1e-3, "ms"], [1e-6, "us"]];
-const timeText = (seconds, bound = false) => (bound && seconds !== null ? "<=" : "") + scaled(seconds, TIME_UNITS);
+const LEAST_TIME = 0.05e-6; // less is an error of rounding, which the report's own tables show as 0 too
+const timeText = (seconds, bound = false) => (bound && seconds !== null ? "<=" : "") + scaled(seconds && seconds * (seconds >= LEAST_TIME), TIME_UNITS);
 const sizeText = (bytes) => scaled(bytes, ["TiB", "GiB", "MiB", "KiB", "B"].map((unit, at) => [1024 ** (4 - at), unit]));
-const rateText = (rate) => scaled(rate, [[1e9, "GB/s"], [1e6, "MB/s"], [1e3, "kB/s"]]);
+const rateText = (rate) => scaled(rate, [[1e9, "GB/s"], [1e6, "MB/s"], [1e3, "kB/s"], [1, "B/s"]]);
 
 /** About `count` round values from low to high, and the distance between them. */
 function ticksOf(low, high, count, least = 0) {

@@ -1,31 +1,43 @@
-// The address holds the choice of step, rank and grouping, and everything is drawn from it.
+// Everything is drawn from the run and from the reader's choice, which the controls change.
 const run = await unpack(packed.run);
 run.ranks = rowsOf(run.ranks).map((each, slot) => ({ ...each, slot }));
 run.byRank = new Map(run.ranks.map((each) => [each.rank, each]));
 run.ops = groupBy(rowsOf(run.ops), (each) => each.rank);
 run.groups = groupBy(rowsOf(run.groups), (each) => each.rank);
 run.staged = run.ranks.some((each) => each.stage > 0);
+let choice = choiceOf(run, {});
 let opened = { key: undefined, step: null };
 
-function currentChoice() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  const number = (name, otherwise) => (/^\d{1,12}$/.test(address.get(name) ?? "") ? Number(address.get(name)) : otherwise);
-  return {
-    step: run.map ? number("step", Number(packed.firstStep ?? run.map.firsts[0])) : null,
-    rank: Math.min(number("rank", packed.named[0] ?? run.ranks[0].rank), run.worldSize - 1),
-    group: ["host", "stage"].includes(address.get("group")) ? address.get("group") : "rank",
-    page: number("page", null),
-  };
+/** The parameters that can be chosen. A section of the page says why any others can't. */
+function accepted(parameters, section) {
+  const entries = Object.entries(parameters).map(([name, value]) => [name, value, refusalOf(run, name, String(value))]);
+  for (const each of document.querySelectorAll(".refusal")) each.textContent = "";
+  $(`#${section} .refusal`).textContent = entries.map(([, , refusal]) => refusal).filter(Boolean).join(" ");
+  return Object.fromEntries(entries.filter(([, , refusal]) => !refusal));
 }
 
 function choose(changes, { replace = false } = {}) {
-  const entries = Object.entries({ ...currentChoice(), ...changes }).filter(([, value]) => value !== null && value !== "" && value !== "rank");
-  history[replace ? "replaceState" : "pushState"](null, "", `#${new URLSearchParams(entries)}`);
+  const before = choice;
+  choice = choiceOf(run, { ...parametersOf(before), ...accepted(changes, "rank" in changes ? "rank" : "step") });
+  if (choice.step !== before.step) choice.zoom = null;
+  keepInAddress(choice, replace);
   return draw();
 }
 
+/** An address that the reader has entered or followed opens at what it names. */
+async function followAddress(isNew) {
+  const parameters = parametersIn(location);
+  const section = "step" in parameters || "zoom" in parameters ? "step" : "rank";
+  choice = choiceOf(run, accepted(parameters, section));
+  await draw();
+  if (isNew && (section === "step" || "rank" in parameters)) $(`#${section}`).scrollIntoView();
+}
+
+// A notebook may load the page into a frame that is still hidden, in which nothing can be measured.
+const isHidden = () => !document.body.clientWidth;
+
 async function draw() {
-  const choice = currentChoice();
+  if (isHidden()) return;
   const key = run.map ? String(choice.step) : "all";
   if (run.map) {
     drawMap(run, choice);
@@ -35,17 +47,21 @@ async function draw() {
   $("#rank-number").value = choice.rank;
   drawRank(run, choice);
   if (opened.key !== key) {
-    $("#step .readout").textContent = "";
     opened = { key, step: Object.hasOwn(packed.steps, key) ? unpack(packed.steps[key]).then((step) => prepareStep(run, step)) : null };
   }
   const step = await opened.step;
-  if (opened.key === key) drawStep(run, step, currentChoice());
+  if (opened.key === key) drawStep(run, step, choice);
 }
 
-function drawAll() {
+function drawFixedCharts() {
+  if (isHidden()) return;
   drawWaits();
   drawBandwidth(run.bandwidth);
   if (run.traffic) drawTraffic(run.traffic);
+}
+
+function drawAll() {
+  drawFixedCharts();
   return draw();
 }
 
@@ -55,7 +71,7 @@ for (const [id, name] of [["group", "group"], ["page", "page"], ["step-number", 
 for (const link of document.querySelectorAll(".jump")) {
   link.onclick = async (event) => {
     event.preventDefault();
-    await choose({ page: null, ...Object.fromEntries(new URLSearchParams(link.hash.slice(1))) });
+    await choose({ page: null, zoom: null, ...parametersIn(link) });
     $("#step").scrollIntoView();
     $("#step-number")?.focus({ preventScroll: true });
   };
@@ -66,9 +82,10 @@ if (run.map) {
   $("#group [value=host]").disabled = !run.ranks.some((each) => each.host);
 }
 document.querySelectorAll("table.sorts").forEach(makeSortable);
-let drawnWidth = innerWidth;
-addEventListener("resize", () => drawnWidth !== (drawnWidth = innerWidth) && drawAll());
-addEventListener("popstate", draw);
+let drawnWidth = document.body.clientWidth;
+addEventListener("resize", () => drawnWidth !== (drawnWidth = document.body.clientWidth) && drawAll());
+addEventListener("popstate", (event) => followAddress(!event.state));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
-await drawAll();
+drawFixedCharts();
+await followAddress(true);
 document.body.dataset.ready = true;

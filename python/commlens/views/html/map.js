@@ -22,6 +22,25 @@ function stretchesOf(count, room) {
   return Array.from({ length: parts }, (_, at) => [at, at + 1].map((each) => Math.floor((each * count) / parts)));
 }
 
+const columnOfStep = (map, step) => map.firsts.findIndex((first, at) => first <= step && step <= map.lasts[at]);
+
+/** A step's length in seconds, or null if the map doesn't have it. */
+function lengthOf(map, step) {
+  const at = map ? columnOfStep(map, step) : -1;
+  return at >= 0 && map.longest[at] === step ? map.step[at] : null;
+}
+
+/** Names a column's steps, and says how long they took. `excess` is a rank's extra compute in them. */
+function stepsText(map, at, excess) {
+  const [first, last, length] = [map.firsts[at], map.lasts[at], map.step[at]];
+  const steps = first === last ? `step ${first}` : `steps ${first}-${last}`;
+  if (map.unfinished.includes(at)) return `${steps}, ${first === last ? "which" : "of which one"} never finished`;
+  if (length === null) return `${steps}, whose length isn't known`;
+  // A rank that is late after its last op of a step makes the others' next step longer.
+  const here = excess > length ? ", and longer on this rank" : "";
+  return `${steps}, ${first === last ? "which" : "of which the longest"} took ${timeText(length)}${here}`;
+}
+
 function drawMap(run, choice) {
   const { map } = run;
   const plot = $("#map .plot");
@@ -55,7 +74,9 @@ function drawMap(run, choice) {
   const lengths = across.map((each) => largest(map.step.slice(...each)));
   const longest = largest(lengths);
   const thickness = Math.max(box.width / across.length - (across.length < 150 ? 1 : 0), 1);
-  const bars = lengths.map((length, column) => `M${xOf(column)} ${BARS_HEIGHT + 8} v${(-BARS_HEIGHT * length) / (longest || 1)} h${thickness} V${BARS_HEIGHT + 8}z`);
+  const bar = (column, share) => `M${xOf(column)} ${BARS_HEIGHT + 8} v${-BARS_HEIGHT * share} h${thickness} V${BARS_HEIGHT + 8}z`;
+  const bars = lengths.map((length, column) => bar(column, length / (longest || 1)));
+  const unfinished = map.unfinished.map((at) => bar(across.findIndex(([, end]) => at < end), 1));
   const columnOf = (step) => across.findIndex(([first, end]) => map.firsts[first] <= step && step <= map.lasts[end - 1]);
   const stepTicks = ticksOf(map.firsts[0], map.lasts.at(-1), box.width / 70, 1).values.filter((step) => columnOf(step) >= 0);
   const chosenRow = down.findIndex((each) => rows.slice(...each).some((row) => row.rank === choice.rank || row.members.some((one) => one.rank === choice.rank)));
@@ -66,6 +87,7 @@ function drawMap(run, choice) {
   const outline = (x, y, width, height) => svg("rect", { class: "mark", x, y, width, height });
   const overlay = svg("svg", { width: plot.clientWidth, height: bottom + 34 },
     svg("path", { d: bars.join(""), fill: "var(--transfer)" }),
+    svg("path", { d: unfinished.join(""), fill: "var(--open)" }),
     label(left - 6, 16, timeText(longest || null), "end"),
     label(left - 6, BARS_HEIGHT + 8, "0", "end"),
     stepTicks.map((step) => label(xOf(columnOf(step) + 0.5), bottom + 15, String(step), "middle", "step-tick")),
@@ -80,6 +102,7 @@ function drawMap(run, choice) {
   $("#map .legend").replaceChildren(...[
     most > 0 && swatch("var(--calm)", "no more compute than peer ranks"),
     most > 0 && swatch("var(--wait)", `${timeText(most)} more in that step`),
+    unfinished.length > 0 && swatch("var(--open)", "a step that never finished"),
     cells.flat().includes(null) && swatch("var(--unjudged)", "not judged: warm-up, unfinished, or not comparable"),
     run.ranks.length < run.worldSize && swatch(HATCHED, "no record"),
   ].filter(Boolean));
@@ -87,11 +110,9 @@ function drawMap(run, choice) {
   $("#map .merged").textContent = merged ? "A cell stands for several steps or ranks here, and shows the worst." : "";
 
   const describe = ({ value, rank, at }) => {
-    const steps = map.firsts[at] === map.lasts[at] ? `step ${map.firsts[at]}, which took` : `steps ${map.firsts[at]}-${map.lasts[at]}, of which the longest took`;
     const host = run.byRank.get(rank)?.host;
     const what = value === undefined ? "no record" : value === null ? "not judged" : value ? `${timeText(value)} more compute than peer ranks` : "no more compute than peer ranks";
-    const length = map.step[at] === null ? "an unknown time" : timeText(map.step[at]);
-    return `${rank === undefined ? "Some ranks" : `Rank ${rank}`}${host ? ` on ${host}` : ""} in ${steps} ${length}: ${what}.`;
+    return `${rank === undefined ? "Some ranks" : `Rank ${rank}`}${host ? ` on ${host}` : ""} in ${stepsText(map, at, value)}: ${what}.`;
   };
   const pointed = (event) => {
     const [x, y] = within(overlay, event);
@@ -101,7 +122,7 @@ function drawMap(run, choice) {
   };
   const readout = $("#map .readout");
   const describeChoice = () => {
-    const at = map.lasts.findIndex((last) => last >= choice.step);
+    const at = columnOfStep(map, choice.step);
     const process = run.byRank.get(choice.rank);
     readout.textContent = at < 0 ? "" : describe({ value: process && map.excess[process.slot][at], rank: choice.rank, at });
   };
@@ -118,7 +139,9 @@ function drawMap(run, choice) {
     event.preventDefault();
     const inRow = rows.findIndex((row) => row.members.some((one) => one.rank === choice.rank));
     const next = choice.group === "rank" ? rows[choice.rank + move[1]]?.rank : rows[inRow + move[1]]?.members[0]?.rank;
-    const step = clamp(choice.step + move[0], map.firsts[0], map.lasts.at(-1));
+    // A profile of several cycles has gaps between its steps.
+    const beyond = (move[0] > 0 ? map.firsts : map.lasts)[columnOfStep(map, choice.step) + move[0]] ?? choice.step;
+    const step = columnOfStep(map, choice.step + move[0]) < 0 ? beyond : choice.step + move[0];
     choose({ step, rank: move[1] ? next ?? choice.rank : choice.rank }, { replace: true });
   };
 }

@@ -12,6 +12,7 @@ from commlens.analysis.arrays import Floats
 from commlens.analysis.overview.building import Overview, StepMap
 from commlens.analysis.overview.steps import StepEvents
 from commlens.analysis.stats.report import Report
+from commlens.tables.ops import IS_MESSAGE
 from commlens.views.text import printable
 from commlens.wording import group_text, runs_text
 
@@ -91,6 +92,7 @@ def _map(steps: StepMap) -> dict[str, Any]:
     least_s = np.nanmin(steps.step_s, initial=np.inf) / 1000
     return {
         **{name: getattr(steps, name).tolist() for name in ("firsts", "lasts", "longest")},
+        "unfinished": steps.unfinished.tolist(),
         "step": steps.step_s.round(6).tolist(),
         "excess": _rounded(np.where(steps.excess_s < least_s, 0, steps.excess_s)),
     }
@@ -128,6 +130,12 @@ def _step(step: StepEvents) -> dict[str, Any]:
         "status",
         "bytes",
         "peer",
+        "seq",
+        "finding",
+        "mention",
+        late="late_rank",
+        # Of a batch of sends and recvs on a GPU, only one has a start of its own.
+        started=pl.col("start").is_not_null() | IS_MESSAGE,
         rank="process",
         start=us(pl.col("begin") - origin_s),
         duration=us((until - pl.col("begin")).clip(0)),

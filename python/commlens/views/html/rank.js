@@ -5,16 +5,15 @@ function timeBars(run, rank) {
   if (rank.work_s === null) return [html("p", { class: "note" }, "Its steps could not be judged, so where their time went isn't known.")];
   const bars = [[`Rank ${rank.rank}`, rank.work_s], ["The median of peer ranks", rank.like_work_s], ["The median of all ranks", rank.all_work_s]];
   const shown = bars.filter(([, work], at) => work !== null && (at !== 1 || work !== rank.all_work_s));
-  const whole = largest(shown.map(([, work]) => work), run.meanStep);
-  const part = (seconds, name) => html("span", { style: `width: ${(100 * seconds) / whole}%; background: var(--${name})` });
+  const part = (seconds, name) => html("span", { style: `width: ${(100 * seconds) / run.meanStep}%; background: var(--${name})` });
   const rows = shown.flatMap(([name, work]) => {
     const blocked = Math.max(run.meanStep - work, 0);
     const bar = html("div", { class: "bar" }, part(work, "unsplit"), part(blocked, "wait"));
     return [html("span", {}, name), html("div", {}, bar, `${timeText(work)} computing, ${timeText(blocked)} blocked`)];
   });
   return [
-    html("h3", {}, "Where a mean step's time goes"),
-    html("div", { class: "legend" }, swatch("var(--unsplit)", "working: all that it does between ops"), swatch("var(--wait)", "blocked in ops, by other ranks or by transfers")),
+    html("h3", {}, `Where a mean step of ${timeText(run.meanStep)} goes`),
+    html("div", { class: "legend" }, swatch("var(--unsplit)", "computing: all that it does between ops"), swatch("var(--wait)", "blocked in ops, by other ranks or by transfers")),
     html("div", { class: "bars" }, rows),
   ];
 }

@@ -22,9 +22,9 @@ MEANINGS = {
     "total": "its time on one rank over the run; ops in flight together each count in full",
     "duration": "the mean time from its start to its end, on one rank. <= means that the end was "
     "only seen later, as when the caller came to wait",
-    "wait": "the part of that until the last rank had come",
+    "wait": "the part of that until the last rank had come, or for a send or recv its one peer",
     "queue": "the part spent behind other ops of the group",
-    "transfer": "the part spent moving its own bytes",
+    "transfer": "the part spent moving its own bytes, of the ops whose end was seen at once",
     "exposed": "the share of its time that neither compute nor an earlier op hid",
     "busbw": "bus bandwidth, as nccl-tests has it: the median rate on a rank's link during the "
     "transfer. >= means that it is over the whole duration, waiting included",
@@ -41,7 +41,7 @@ MEANINGS = {
     "waited": "time blocked while another rank had yet to come, for one rank",
     "in transfer": "time with an op in flight and every rank there, for one rank",
     "blocked": "time in which the caller was held up, for one rank",
-    "overlapped": "time with an op in flight while the caller went on, for one rank",
+    "overlapped": "time with an op in flight and compute going on beside it, for one rank",
 }
 
 
