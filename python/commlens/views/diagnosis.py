@@ -23,7 +23,7 @@ def check_text(check: Check, *, whole_stacks: bool = False) -> str:
     if len(check.findings) > _FINDINGS:
         parts.append(omitted_text(len(check.findings) - _FINDINGS, "finding"))
     if not check.findings:
-        parts.append(_all_clear(check))
+        parts.append(printable(check.all_clear) if check.all_clear else _all_clear(check))
     elif _may_pass(check.findings[0]) and ProcessState.RUNNING.value in check.states:
         parts.append(
             "The job is still running, and a long checkpoint or evaluation looks the same."
@@ -89,6 +89,8 @@ def _lines(finding: Finding, processes: Sequence[RankProcess]) -> Iterator[str]:
     if finding.ranks:
         who = _who(finding.ranks, finding) + _process_text(finding, finding.processes or processes)
         yield from _labelled("At fault:", [who])
+    if finding.suspects:
+        yield from _labelled("Possibly:", [_who(finding.suspects, finding)])
     if finding.step is not None:
         yield from _labelled("Step:", [str(finding.step)])
     if finding.region is not None:

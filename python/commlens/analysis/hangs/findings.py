@@ -137,6 +137,7 @@ class Finding:
     cause: str | None = None
     fix: str | None = None
     may_wait_unseen: tuple[int, ...] = ()  # awaited, but perhaps in unrecorded communication
+    suspects: tuple[int, ...] = ()  # that may be at fault, though the input doesn't show it
     # The rest is for a job of several worlds. All ranks above are those of this one.
     world: str | None = None
     processes: tuple[RankProcess, ...] = ()  # that are at fault or held up, with their names
@@ -188,6 +189,7 @@ class Check:
     attempts: tuple[AttemptRow, ...] = ()
     goodput: float | None = None
     repeated_hosts: tuple[str, ...] = ()
+    all_clear: str | None = None  # what no finding means, for an input that holds no events
 
     @property
     def hosts_at_fault(self) -> list[str]:
