@@ -31,7 +31,7 @@ def run() -> dict[str, bool]:
     [finding] = json.loads(ours.output)["findings"]
     print(f"{ours.seconds:.1f} s, {ours.seconds / grep.seconds:.1f} times grep; {ours.mib:.0f} MiB")
     return {
-        "the silent rank": finding["ranks"] == [SILENT],
+        "the silent rank": finding["suspects"] == [SILENT],
         "20 s": ours.seconds < 20,
         "300 MiB": ours.mib < 300,
     }

@@ -13,17 +13,7 @@ from hypothesis import strategies as st
 import commlens
 from support import cli
 from support.garbling import garbled
-from support.logs import VERSIONS, signalled_line, timeout_lines
-
-PREFIXES = {
-    "none": "",
-    "torchrun": "[default{rank}]:",
-    "Slurm": "{rank:>2}: ",
-    "Ray": "\x1b[36m(RayTrainWorker pid=47{rank}, ip=10.0.0.7)\x1b[0m ",
-    "timestamp": "2026-01-04T13:58:48.123Z stderr F ",
-    "coloured": "\x1b[1;31m",
-    "progress bar": " 37%|###7      | 37/100 [00:12<00:21]\r",
-}
+from support.logs import PREFIXES, VERSIONS, signalled_line, timeout_lines
 
 
 def lines_of(ranks, prefix="", **options):
@@ -42,11 +32,16 @@ def blamed(result):
     return [(each.kind, each.field, each.ranks, each.waiting) for each in result.findings]
 
 
+def suspected(result):
+    assert not any(finding.ranks for finding in result.findings)
+    return [(each.kind, each.suspects, each.waiting) for each in result.findings]
+
+
 @pytest.mark.parametrize("prefix", PREFIXES)
 @pytest.mark.parametrize("version", VERSIONS)
-def test_the_silent_rank_is_named_in_every_wording(tmp_path, version, prefix):
+def test_the_silent_rank_is_a_suspect_in_every_wording(tmp_path, version, prefix):
     result = check(tmp_path, lines_of([0, 1, 3], PREFIXES[prefix], version=version))
-    assert blamed(result) == [("missing", None, (2,), (0, 1, 3))]
+    assert suspected(result) == [("missing", (2,), (0, 1, 3))]
     [finding] = result.findings
     assert (finding.op, finding.seq, finding.waited_s) == ("all_reduce", 812, 600)
     assert result.states == {"timed_out": (0, 1, 3), "silent": (2,)}
@@ -79,10 +74,10 @@ def test_a_rank_that_raised_is_named_with_its_error(tmp_path):
 
 def test_when_all_time_out_alike_no_rank_is_singled_out(tmp_path):
     result = check(tmp_path, lines_of(range(4)))
-    assert blamed(result) == [("stalled", None, (0, 1, 2, 3), ())]
+    assert blamed(result) == [("stalled", None, (), (0, 1, 2, 3))]
     assert "any above 3 are silent" in result.warnings[-1]
     stated = "node0:1:1 [0] NCCL INFO comm 0x1 rank 0 nranks 6 cudaDev 0 - Init COMPLETE"
-    assert blamed(check(tmp_path, [stated, *lines_of(range(4))]))[0][2] == (4, 5)
+    assert suspected(check(tmp_path, [stated, *lines_of(range(4))]))[0][1] == (4, 5)
 
 
 def test_many_files_and_the_command(tmp_path):
@@ -91,7 +86,8 @@ def test_many_files_and_the_command(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
     text = cli.commlens_cli("check", tmp_path, status=1).stdout
-    assert text.startswith("suspected missing: Rank 2 is silent, while ranks 0-1, 3 timed out in")
+    assert text.startswith("suspected missing: Ranks 0-1, 3 timed out in all_reduce #812")
+    assert "no timeout of rank 2, so it may be" in text and "Possibly:    rank 2" in text
     assert text.endswith("commlens run -o DIR -- COMMAND, and then commlens check DIR.\n")
     assert "only `commlens check` reads" in cli.commlens_cli("report", tmp_path, status=2).stderr
 
@@ -104,7 +100,7 @@ def test_a_log_without_a_timeout_is_no_all_clear(tmp_path):
 def test_a_line_is_found_wherever_a_chunk_ends(tmp_path):
     for short in (20, 90, 150):
         lines = ["x" * (2**22 - short), next(timeout_lines(0)), *lines_of([2])]
-        assert blamed(check(tmp_path, lines)) == [("missing", None, (1,), (0, 2))]
+        assert suspected(check(tmp_path, lines)) == [("missing", (1,), (0, 2))]
 
 
 @given(st.randoms(use_true_random=False), st.sampled_from(VERSIONS), st.integers(0, 4))
@@ -115,7 +111,7 @@ def test_interleaving_and_repeats_change_nothing(draw, version, silent):
     while queues := [queue for queue in queues if queue]:
         lines += [draw.choice(queues).pop(0)] * draw.randint(1, 2) + ["loss 0.3"]
     with tempfile.TemporaryDirectory() as directory:
-        assert blamed(check(directory, lines)) == [("missing", None, (silent,), others)]
+        assert suspected(check(directory, lines)) == [("missing", (silent,), others)]
 
 
 def test_a_garbled_log_gives_a_result_or_a_message(tmp_path):
@@ -139,6 +135,6 @@ def test_a_garbled_log_gives_a_result_or_a_message(tmp_path):
 
 def test_a_log_that_was_copied_from_a_web_page(tmp_path):
     lines = lines_of([0, 1, 3])
-    expected = blamed(check(tmp_path, lines))
+    expected = suspected(check(tmp_path, lines))
     copied = [line.replace(" ", "\N{NO-BREAK SPACE}") for line in lines]
-    assert expected and blamed(check(tmp_path, copied)) == expected
+    assert expected and suspected(check(tmp_path, copied)) == expected

@@ -13,6 +13,7 @@ from commlens.analysis.arrays import Integers
 from commlens.analysis.hangs.check import STUCK_AFTER_S, check_job
 from commlens.analysis.hangs.findings import Check, Finding
 from commlens.analysis.hangs.job import Job
+from commlens.analysis.logs.check import check_log
 from commlens.analysis.ops.all_to_all import parts_of
 from commlens.analysis.ops.calls import RunArrays, arrays_of
 from commlens.analysis.steps.boundaries import find_boundaries
@@ -153,6 +154,8 @@ class Pipeline:
         """
         if not 0 < stuck_after_s < float("inf"):
             raise InputError(f"an op can't count as stuck after {stuck_after_s} seconds")
+        if self.tables.log:
+            return check_log(self.tables.log, self.tables.warnings, stuck_after_s)
         job = Job(self.tables, timeline or self.diagnosed())
         return check_job(job, stuck_after_s, stacks=stacks)
 

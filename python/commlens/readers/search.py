@@ -52,7 +52,7 @@ class Search:
         chosen = self.preferred
         warnings += self._about_strays(chosen)
         for other, files in self.found.items():
-            if other is chosen or (other.is_by_product and files.keys().isdisjoint(self._given)):
+            if other is chosen or other.is_by_product:
                 continue
             warnings.append(
                 f"{plural(len(files), other.name)} left out, such as {next(iter(files))}: "
@@ -61,6 +61,11 @@ class Search:
         if chosen.is_by_product:  # what the user really meant may be among these
             warnings += [each for each in self._unsupported[:1] if each not in warnings]
         return chosen, list(self.found[chosen]), warnings
+
+    def beside(self, reader: Reader) -> list[Candidate]:
+        """Returns the files of a by-product's format, if they give way to another format."""
+        files = () if reader is self.preferred else self.found.get(reader, ())
+        return [Candidate(path, path in self._given) for path in files]
 
     def _about_strays(self, reader: Reader) -> Iterator[str]:
         """A file that is named like those that are read, but for its numbers, is another rank's."""

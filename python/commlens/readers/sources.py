@@ -18,12 +18,13 @@ from commlens.readers.traces import TraceReader
 from commlens.tables.job import Tables
 from commlens.workers import Cluster, Workers
 
+_LOGS = LogReader()
 READERS: tuple[Reader, ...] = (
     RecordReader(),
     ExportReader(),
     TraceReader(),
     DumpReader(),
-    LogReader(),  # it takes any file that was named, so it comes last
+    _LOGS,  # it takes any file that was named, so it comes last
 )
 """A file goes to the first reader that recognises it.
 
@@ -42,11 +43,13 @@ def read_tables(
     unpacker = Unpacker()
     try:
         with showing_progress("Looking for files"):
-            reader, files, warnings = Search(map(Path, paths), READERS, unpacker).choose()
+            search = Search(map(Path, paths), READERS, unpacker)
+            reader, files, warnings = search.choose()
         if unpacker.scratch and isinstance(workers, Cluster):
             workers = None  # other hosts can't see what was unpacked here
         with showing_progress("Reading", lambda: _bytes_of(files)) as tick:
             tables = reader.read(files, Request(attempt, budget, workers, warnings, tick, world))
+            tables = _LOGS.add_to(tables, search.beside(_LOGS), tick)
         if world not in (None, tables.world):
             raise InputError(
                 f"there is no world {world}: the job has only one, which needs no name"

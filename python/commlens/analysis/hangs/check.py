@@ -14,10 +14,10 @@ from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, advi
 from commlens.analysis.hangs.hosts import about_records, across_hosts, faulty_hosts
 from commlens.analysis.hangs.idle import waits_for_work
 from commlens.analysis.hangs.job import Job, Row
-from commlens.analysis.hangs.logs import with_log
 from commlens.analysis.hangs.mismatches import find_mismatches
 from commlens.analysis.hangs.order_mismatches import find_order_mismatches
 from commlens.analysis.hangs.set_up import with_set_up
+from commlens.analysis.hangs.snapshots import within_evidence
 from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
 from commlens.analysis.hangs.unread import without_unread_ranks
@@ -59,6 +59,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     # A rank that is missing on one thread can be merely waiting on another.
     at_fault = {rank for cause in causes if cause.kind != "missing" for rank in cause.ranks}
     findings = [_finding(job, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
+    findings = within_evidence(job, causes, findings)
     involved = {rank for each in findings for rank in (*each.ranks, *each.held_up)}
     ran_ahead = {actor.rank for actor in found.waits if actor.is_stream} & involved
     findings = with_set_up(job, stuck_after_s, findings, ran_ahead)
@@ -79,7 +80,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     states = defaultdict(list)
     for process in tables.processes:
         states[process.state.value].append(process.rank)
-    check = Check(
+    return Check(
         schema=SCHEMA,
         findings=tuple(_located(job, each) for each in without_unread_ranks(job, findings)),
         world_size=tables.world_size,
@@ -93,7 +94,6 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         unseen=job.tables.unseen_ways(job.processes.values()),
         idle_ranks=tuple(sorted(idle_ranks)),
     )
-    return with_log(check, tables.log, tables.warnings) if tables.log else check
 
 
 def _explain_a_wait(causes: list[Cause]) -> bool:

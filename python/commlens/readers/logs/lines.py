@@ -1,82 +1,155 @@
-"""Finds the few lines of a job's log that tell of a timeout, however large the log is."""
+"""Finds the few lines of a job's log that matter, however large the log is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import polars as pl
+
 from commlens.readers.files import Tick, chunks_of
 
-_CHUNK_BYTES = 2**22  # each key is searched for once in a chunk, so chunks are large
 # How much of a line is kept on either side of its key. A progress bar can make a line endless.
-_REACH_BYTES = 2**11
-# How far back a traceback is looked for. Other ranks' output can lie between its lines.
-_BEHIND_BYTES = 2**18
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
-_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
-_PREFIX = re.compile(rb"\[rank(\d{1,7})\]:")
+_REACH = 2**11
+# How many lines away a traceback is looked for. Other ranks' output can lie between its lines.
+_CONTEXT_LINES = 2**11
+QUOTED_CHARACTERS = 300  # of an error's text, which fill a few lines of a terminal
+COLOUR = r"\x1b\[[0-9;]*[A-Za-z]"
+_COLOUR = re.compile(COLOUR)
+_PREFIX = re.compile(r"\[rank(\d{1,7})\]:", re.ASCII)
+# NCCL prints a link once for each channel and peer. Past the first channel only its kind matters.
+_REPEATED_PART = r"Channel (?:0[1-9]|[1-9]\d+)(?:/\d)? : \d+\[\w+\] -> \d+"
+# As glog and torchrun write them. A cluster's log collector has other forms, and its own time zone.
+_STAMP = re.compile(
+    r"(?:\b[EWIF](\d\d?)(\d\d) |\d{4}-(\d\d)-(\d\d)(?:_| (?=[\d:]{8},\d+\] torch)))"
+    r"(\d\d):(\d\d):(\d\d)",
+    re.ASCII,
+)
 
 
-class Line(NamedTuple):
+class Moment(NamedTuple):
+    """When a line was printed, as far as a log tells."""
+
+    file: Path
+    number: int
+    stamp_s: int | None  # within the year, whose months are all taken to have 31 days
+
+
+@dataclass
+class Line:
     """A line of a log that holds one of the keys, split at that key."""
 
-    key: bytes
-    before: bytes
-    rest: bytes  # from the key on
-    text: bytes  # the part of the log around it...
-    at: int  # ...and where in that the key is
+    file: Path
+    number: int
+    before: str
+    rest: str  # from the key on
+    _lines: pl.Series  # of the part of the log around it
+    _index: int
+
+    @cached_property
+    def rank(self) -> int | None:
+        return rank_prefix(self.before)
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.file, self.number, stamp_of(self.before))
+
+    def earlier(self, count: int = _CONTEXT_LINES, *, holding: str = "") -> Iterator[str]:
+        """Yields those of the lines before it that hold some text, the nearest first."""
+        lines = self._lines[max(self._index - count, 0) : self._index]
+        return map(_short, lines.filter(lines.str.contains(holding, literal=True)).reverse())
+
+    def later(self, count: int) -> Iterator[str]:
+        return map(_short, self._lines[self._index + 1 : self._index + 1 + count])
+
+
+Handlers = Mapping[str, Callable[[Line], None]]
+"""What to call for a line, by a regular expression without groups that finds it."""
 
 
 class LogScanner:
-    """Streams logs, and searches them for some keys as plain bytes, which is fast.
+    """Streams logs through Polars, so that Python sees only the lines that hold a key.
 
     `ranks` are those whose prefix, as torch writes it, has been seen anywhere.
     """
 
-    def __init__(self, keys: tuple[bytes, ...]) -> None:
-        self._keys = keys
+    def __init__(self, handlers: Sequence[Handlers]) -> None:
+        pairs = [pair for each in handlers for pair in each.items()]
+        self._any_key = "|".join(key for key, _ in pairs)
+        self._finder = re.compile(self._any_key, re.ASCII)
+        self._handlers = [(re.compile(key, re.ASCII), handle) for key, handle in pairs]
         self.ranks: set[int] = set()
+        self.handled = 0  # lines
 
-    def lines(self, path: Path, tick: Tick) -> Iterator[Line]:
-        """Yields the lines that hold one of the keys, in their order."""
-        behind = rest = b""
-        for chunk in chunks_of(path, tick, _CHUNK_BYTES):
-            text = rest + chunk
-            end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 or len(text)
-            text, rest = text[:end], text[end:]
-            yield from self._within(behind, text := _plain(text))
-            behind = (behind + text[-_BEHIND_BYTES:])[-_BEHIND_BYTES:]
-        yield from self._within(behind, _plain(rest))
+    def scan(self, path: Path, tick: Tick) -> None:
+        behind, passed = pl.Series(dtype=pl.String), 0
+        for text in whole_lines(path, tick):
+            whole = pl.Series([text])
+            prefixes = whole.str.extract_all(r"\[rank[0-9]{1,7}\]:")[0].unique()
+            self.ranks.update(prefixes.str.strip_chars("[rank]:").cast(pl.Int64))
+            fresh = whole.str.split("\n")[0]
+            lines = pl.concat([behind, fresh])
+            indexes = fresh.str.contains(self._any_key).arg_true()
+            is_new = fresh.gather(indexes).str.replace(_REPEATED_PART, "").is_first_distinct()
+            indexes = indexes.filter(is_new)
+            for index, line in zip(indexes, fresh.gather(indexes), strict=True):
+                self._handle(line, path, passed + index, lines, len(behind) + index)
+            passed += len(fresh)
+            self.handled += len(indexes)
+            behind = fresh.tail(_CONTEXT_LINES)
 
-    def _within(self, behind: bytes, fresh: bytes) -> Iterator[Line]:
-        self.ranks.update(map(int, set(_PREFIX.findall(fresh))))
-        keys = [key for key in self._keys if key in fresh]
-        if not keys:
-            return
-        text, found = behind + fresh, []
-        for key in keys:
-            at = text.find(key, len(behind))
-            while at >= 0:
-                found.append((at, key))
-                at = text.find(key, at + len(key))
-        for at, key in sorted(found):
-            first = text.rfind(b"\n", max(at - _REACH_BYTES, 0), at) + 1 or max(
-                at - _REACH_BYTES, 0
+    def _handle(self, text: str, path: Path, number: int, lines: pl.Series, index: int) -> None:
+        text = plain(text)
+        for found in self._finder.finditer(text):
+            at = found.start()
+            handle = next(handle for key, handle in self._handlers if key.match(text, at))
+            handle(
+                Line(
+                    path,
+                    number,
+                    text[max(at - _REACH, 0) : at],
+                    text[at : at + _REACH],
+                    lines,
+                    index,
+                )
             )
-            last = text.find(b"\n", at, at + _REACH_BYTES)
-            yield Line(
-                key, text[first:at], text[at : at + _REACH_BYTES if last < 0 else last], text, at
-            )
 
 
-def _plain(text: bytes) -> bytes:
-    """Undoes what a terminal or a web page did to a log. A test for one byte is the quickest."""
-    text = text.replace(_NO_BREAK_SPACE, b" ") if _NO_BREAK_SPACE[:1] in text else text
-    text = _COLOUR.sub(b"", text) if b"\x1b" in text else text
-    return text.replace(b"\r", b"\n") if b"\r" in text else text
+def whole_lines(path: Path, tick: Tick | None = None) -> Iterator[str]:
+    """Yields a log in parts that end with a line, and with what a web page did to it undone."""
+
+    def decoded(data: bytes) -> str:
+        text = data.decode(errors="replace").replace("\N{NO-BREAK SPACE}", " ")
+        return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
+
+    rest = b""
+    for chunk in chunks_of(path, tick):
+        data = rest + chunk
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 or max(len(data) - _REACH, 0)
+        yield decoded(data[:end])
+        rest = data[end:]
+    yield decoded(rest)
 
 
-def rank_prefix(before: bytes) -> int | None:
+def plain(text: str) -> str:
+    """Takes a terminal's colours out."""
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _short(text: str) -> str:
+    return plain(text[-_REACH:])
+
+
+def rank_prefix(before: str) -> int | None:
     """Reads the last `[rankN]:` prefix, since another rank's unfinished line may come first."""
-    found = _PREFIX.match(before, max(before.rfind(b"[rank"), 0))
-    return int(found[1]) if found else None
+    found = _PREFIX.findall(before)
+    return int(found[-1]) if found else None
+
+
+def stamp_of(text: str) -> int | None:
+    if not (found := _STAMP.findall(text)):
+        return None
+    month, day, hour, minute, second = map(int, filter(None, found[-1]))
+    return (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second

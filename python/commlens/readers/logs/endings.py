@@ -1,0 +1,135 @@
+"""Works out from a log's facts how its processes ended, and where its last run begins."""
+
+import dataclasses
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from commlens.readers.logs.facts import Alarm, CutOff, Exit, Rows, TornDown, rows_of
+from commlens.readers.logs.lines import Moment
+from commlens.tables.log import Failure, Mismatch, Timeout
+
+# A timeout ends a rank with SIGABRT or an exception, and a launcher ends it with SIGTERM.
+_CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+
+Exits = list[tuple[Moment, Exit]]
+
+
+def last_run(rows: Rows) -> Rows:
+    """A rank that fails anew after its process has ended shows that the job was started again."""
+    ended: dict[int, Moment] = {}
+    raised: set[int] = set()  # whose processes end by the time that their launcher speaks
+    known: set[tuple[int, int | None]] = set()
+    last_end: dict[Path, int] = {}
+    floors: dict[Path, int] = {}
+    began_s = None
+    for moment, fact in rows:
+        if isinstance(fact, Exit | TornDown):
+            last_end[moment.file] = moment.number
+            for rank in {fact.rank, *(raised if isinstance(fact, Exit) else ())}:
+                if rank is not None:
+                    ended.setdefault(rank, moment)
+            raised = set() if isinstance(fact, Exit) else raised
+        elif isinstance(fact, Timeout | Failure) and fact.rank is not None:
+            is_timeout = isinstance(fact, Timeout)
+            key = fact.rank, getattr(fact, "seq", None)
+            waited_s = getattr(fact, "waited_s", None)
+            end = ended.get(fact.rank)
+            if end and end.stamp_s and moment.stamp_s and waited_s is not None:
+                is_new = end.stamp_s < moment.stamp_s - waited_s
+            else:
+                # A numbered op is printed again as its process ends, but an exception is not.
+                is_repeat = key in known if key[1] else moment.stamp_s is not None
+                is_new = bool(end and end.file == moment.file and not is_repeat)
+            if is_new:
+                floors[moment.file] = last_end.get(moment.file, -1)
+                began_s = moment.stamp_s and moment.stamp_s - (waited_s or 0)
+                ended = {r: at for r, at in ended.items() if moment.file != at.file and r != key[0]}
+            known.add(key)
+            if not is_timeout or getattr(fact, "fails_with_peers", False):
+                raised.add(fact.rank)
+
+    def is_current(moment: Moment) -> bool:
+        if moment.file in floors:
+            return moment.number > floors[moment.file]
+        return not (began_s and moment.stamp_s and moment.stamp_s < began_s)
+
+    return [row for row in rows if is_current(row[0])]
+
+
+def exits_of(rows: Rows, rank_pids: Mapping[int, int]) -> Exits:
+    """torchrun tells of its first failure twice, and has the global rank only the second time.
+
+    Where that is missing, NCCL's lines may have the rank of the pid.
+    """
+    exits = list(rows_of(rows, Exit))
+    firsts = {each.pid for _, each in exits if each.rank is None and each.pid}
+    ranked = {each.pid for _, each in exits if each.rank is not None and each.pid}
+    by_pid: dict[int | None, int | None] = {}
+    for rank, pid in rank_pids.items():  # containers can give ranks on several hosts one pid
+        by_pid[pid] = None if pid in by_pid else rank
+    return [
+        (moment, each._replace(rank=by_pid.get(each.pid)))
+        if each.rank is None
+        else (moment, each._replace(is_first=each.is_first or each.pid in firsts))
+        for moment, each in exits
+        if each.rank is not None or each.pid not in ranked
+    ]
+
+
+def failures_of(rows: Rows, exits: Exits, *, has_start: bool) -> Iterator[Failure]:
+    """Yields each process's own failure, which is a cause only if no timeout came before it."""
+    alarms = _Alarms(rows)
+    ended = {each.rank: moment for moment, each in exits}
+    raised: dict[int | None, Failure] = {}
+    for moment, failure in rows_of(rows, Failure):
+        end = ended.get(failure.rank)
+        is_early = alarms.follow(moment) or bool(end and end.stamp_s and alarms.follow(end))
+        is_cause = failure.is_cause and is_early
+        raised.setdefault(failure.rank, dataclasses.replace(failure, is_cause=is_cause))
+    yield from raised.values()
+
+    # The exit of a rank that has told of its own end adds nothing.
+    told = {fact.rank for _, fact in rows if isinstance(fact, Timeout | CutOff | Mismatch)}
+    told = (told | raised.keys()) - {None}
+    is_order_known = has_start or any(isinstance(fact, Timeout | CutOff) for _, fact in rows)
+    for moment, each in exits:
+        has_crashed = -each.status in _CRASHES
+        may_have_told = each.rank in told or (each.rank is None and told and not has_crashed)
+        if each.status == -signal.SIGTERM or may_have_told:
+            continue
+        if each.is_first and alarms.follow(moment):
+            yield Failure(
+                rank=each.rank,
+                text=_exit_text(each.status),
+                # A rank can also segfault as it aborts, after a timeout that a log's tail lacks.
+                is_cause=has_crashed and (is_order_known or each.status != -signal.SIGSEGV),
+                is_signal=each.status < 0,
+                name=each.name + (f" on {each.host}" if each.host else ""),
+            )
+
+
+class _Alarms:
+    """The first signs of a timeout: of each file by its order, and of all by their clocks."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._first_lines: dict[Path, int] = {}
+        stamps = []
+        for moment, fact in rows:
+            if isinstance(fact, Timeout | Alarm | TornDown):
+                self._first_lines.setdefault(moment.file, moment.number)
+                stamps.append(moment.stamp_s)
+        self._first_s = min(filter(None, stamps), default=None)
+
+    def follow(self, moment: Moment) -> bool:
+        """Whether none is known to come earlier. Files are often joined, so clocks count first."""
+        if moment.stamp_s and self._first_s:
+            return moment.stamp_s < self._first_s
+        return moment.number <= self._first_lines.get(moment.file, moment.number)
+
+
+def _exit_text(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by {_SIGNAL_NAMES.get(-status, f'signal {-status}')}"

@@ -1,0 +1,86 @@
+"""What the parsers of a log's lines collect, each fact with the moment at which it was printed."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from commlens.readers.logs.lines import Moment
+from commlens.record.stacks import library_in
+from commlens.tables.log import Counts, Failure, Mismatch, Timeout
+
+# A log has a few such facts for each rank. A job that goes on failing only repeats them.
+_MOST_FACTS = 2**19
+
+
+class CutOff(NamedTuple):
+    """A rank lost its connection to a peer, or to the store."""
+
+    rank: int
+
+
+class NamedAbsent(NamedTuple):
+    """A monitored barrier says that these ranks never came to it."""
+
+    ranks: tuple[int, ...]
+
+
+class Alarm(NamedTuple):
+    """Some rank has timed out by now: this one, if the line says which."""
+
+    rank: int | None
+
+
+class TornDown(NamedTuple):
+    """A rank's watchdog is ending its process."""
+
+    rank: int
+
+
+class Exit(NamedTuple):
+    """A launcher's word on how a process ended."""
+
+    status: int  # minus its number for a signal
+    name: str  # the launcher's own for the process
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    is_first: bool = True  # the launcher saw no other end before it
+
+
+Fact = Timeout | Counts | Failure | Mismatch | CutOff | NamedAbsent | Alarm | TornDown | Exit
+Rows = list[tuple[Moment, Fact]]
+_Kind = TypeVar("_Kind")
+
+
+@dataclass
+class Facts:
+    """The facts in the order in which they were read, and what holds for the log as a whole."""
+
+    rows: Rows = field(default_factory=list)
+    # These have a rank within a group, which serves only if no line has torch's prefix.
+    unprefixed: Rows = field(default_factory=list)
+    warnings: dict[str, None] = field(default_factory=dict)
+    stated_size: int = 0
+    has_gaps: bool = False
+    has_start: bool = False  # it goes back to the start of the job
+
+    def add(self, moment: Moment, fact: Fact, *, is_unprefixed: bool = False) -> None:
+        rows = self.unprefixed if is_unprefixed else self.rows
+        if len(rows) < _MOST_FACTS:
+            rows.append((moment, fact))
+        else:
+            self.warn(f"Only the first {_MOST_FACTS:,} lines about failures were read")
+            self.has_gaps = True
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+
+def rows_of(rows: Rows, kind: type[_Kind]) -> Iterator[tuple[Moment, _Kind]]:
+    return ((moment, fact) for moment, fact in rows if isinstance(fact, kind))
+
+
+def user_site(frames: Iterable[tuple[str, str]]) -> str | None:
+    """Finds the first line of the job's own code among files and lines, the innermost first."""
+    own = (site for site in frames if not library_in(site[0]) and "/commlens/" not in site[0])
+    return next(map(":".join, own), None)

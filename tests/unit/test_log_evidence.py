@@ -1,0 +1,184 @@
+"""What a log does and doesn't prove: of broadcasts, subgroups, pipelines, crashes and restarts."""
+
+import pytest
+
+import commlens
+from support import cli
+from support.drawn_logs import FOLDER
+from support.logs import signalled_line, timeout_lines
+
+
+def lines_of(ranks, **options):
+    return [line for rank in ranks for line in timeout_lines(rank, **options)]
+
+
+def findings_of(directory, lines):
+    (path := directory / "job.log").write_text("\n".join(lines) + "\n")
+    return commlens.load(path).check().findings
+
+
+def verdict(findings):
+    return [(each.kind, each.ranks, each.suspects, each.waiting) for each in findings]
+
+
+def in_subgroup(rank, group_rank, name="5"):
+    return [
+        line.replace("0(default_pg)", f"{name}(mesh_tp)").replace(
+            f"Rank {rank}]", f"Rank {group_rank}]"
+        )
+        for line in timeout_lines(rank, seq=12)
+    ]
+
+
+def summary(rank, status, time="13:40:00", prefix=""):
+    entry = f"[0]:\n  time      : 2026-01-04_{time}\n  host      : node1\n"
+    entry += f"  rank      : {rank} (local_rank: 0)\n  exitcode  : {status} (pid: 77)"
+    return [prefix + line for line in entry.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "words"),
+    [
+        (
+            "broadcast_cut_between_hosts",
+            ("stalled", (), (3, 4), (4, 5, 6, 7)),
+            "from rank 3 to rank 4, between node0 and node1",
+        ),
+        ("root_ran_ahead", ("stalled", (), (), (0, 1, 2, 3)), "broadcast #410"),
+        ("lone_waiter", ("missing", (), (), (0,)), "waiting for another rank"),
+        (
+            "only_dump_signals",
+            ("missing", (), (), (3,)),
+            "ranks 0, 2 had no op of the default group pending",
+        ),
+        ("subgroup_repeated", ("missing", (), (), (7,)), "on mesh_tp, waiting for another member"),
+        ("pipeline_counts", ("stalled", (), (), (0, 1, 2, 3)), "counts its own sends and recvs"),
+        ("nccl2_timeout", ("missing", (), (1,), (0, 2, 3)), "may be the one that never came"),
+    ],
+)
+def test_logs_that_invite_a_wrong_answer(name, expected, words):
+    findings = commlens.load(cli.shared_data(f"logs/{name}.log")).check().findings
+    assert verdict(findings) == [expected] and words in findings[0].message
+
+
+def test_sockets_between_hosts_are_no_hang():
+    text = cli.commlens_cli("check", cli.shared_data("logs/sockets_between_hosts.log")).stdout
+    assert text.startswith("The log shows no timeout") and "found no InfiniBand device" in text
+
+
+def test_a_root_that_ran_ahead_is_no_mismatch(tmp_path):
+    lines = lines_of([0], op="ALLREDUCE", seq=975) + lines_of([1, 2, 3], op="BROADCAST", seq=410)
+    [finding] = findings_of(tmp_path, lines)
+    assert (finding.kind, finding.ranks, finding.seq) == ("stalled", (), 410)
+
+
+@pytest.mark.parametrize("op", ["COALESCED", "SEND", "RECV"])
+def test_the_numbers_of_messages_are_not_compared(tmp_path, op):
+    lines = lines_of([0], op=op, seq=30) + lines_of([1, 2], op="RECV", seq=59, elements=7)
+    assert verdict(findings_of(tmp_path, lines)) == [("stalled", (), (), (0, 1, 2))]
+
+
+def test_a_mismatch_among_few_of_a_jobs_ranks_puts_neither_side_at_fault(tmp_path):
+    lines = lines_of([0, 1]) + lines_of([7], op="BROADCAST")
+    assert verdict(findings_of(tmp_path, lines)) == [("mismatch", (), (0, 1, 7), (0, 1, 7))]
+
+
+def test_ops_of_two_groups_with_one_number_are_no_mismatch(tmp_path):
+    lines = in_subgroup(0, 0) + lines_of([2, 3], op="BROADCAST", seq=12)
+    assert verdict(findings_of(tmp_path, lines)) == [("missing", (), (1,), (0, 2, 3))]
+
+
+def test_a_rank_within_a_subgroup_is_not_taken_for_a_global_one(tmp_path):
+    assert verdict(findings_of(tmp_path, in_subgroup(7, 1))) == [("missing", (), (), (7,))]
+
+
+def test_late_ranks_that_may_wait_for_each_other_are_only_suspects(tmp_path):
+    lines = [*lines_of([0, 1]), signalled_line(2, 811, 811), signalled_line(3, 811, 811)]
+    assert verdict(findings_of(tmp_path, lines)) == [("missing", (), (2, 3), (0, 1))]
+    assert findings_of(tmp_path, lines + in_subgroup(2, 0))[0].ranks == (3,)
+
+
+def test_lines_that_ray_folded_prove_nothing_of_the_rest(tmp_path):
+    lines = [*lines_of([0, 1]), signalled_line(2, 811, 811) + " [repeated 5x across cluster]"]
+    assert verdict(findings_of(tmp_path, lines)) == [("missing", (), (2,), (0, 1))]
+
+
+@pytest.mark.parametrize("prefix", ["", "1: ", "2026-01-04T23:59:00.1Z stderr F "])
+def test_a_crash_is_a_cause_only_if_it_came_before_the_timeouts(tmp_path, prefix):
+    timeouts = lines_of([0, 1])  # at 13:58:48
+    [finding] = findings_of(tmp_path, timeouts + summary(2, -11, prefix=prefix))
+    assert (finding.kind, finding.ranks, finding.hosts) == ("dead", (2,), ("node1",))
+    later = summary(2, -11, "13:59:50", prefix)
+    assert verdict(findings_of(tmp_path, later + timeouts)) == [("missing", (), (2,), (0, 1))]
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "words"),
+    [
+        ("srun: error: node3: task 3: Out Of Memory", (), "task 3 on node3 was ended by SIGKILL"),
+        (
+            "mpirun noticed that process rank 5 with PID 0 on node n1 exited on signal 9 (Killed)",
+            (5,),
+            "SIGKILL",
+        ),
+        (
+            "ProcessExitedException: process 1 terminated with signal SIGBUS",
+            (),
+            "process 1 was ended by SIGBUS",
+        ),
+        (
+            "E0104 13:40:00.1 7 api.py:874] failed (exitcode: -9) local_rank: 2 (pid: 9) of",
+            (),
+            "rank 2 (pid 9)",
+        ),
+        (
+            "E0104 13:40:00.1 7 api.py:874] failed (exitcode: 3) local_rank: 2 (pid: 9) of",
+            (),
+            "status 3",
+        ),
+        (
+            "[rank3]:[E104 13:40:00.1 x:1] [PG 0 Rank 3] with exception: CUDA error: ECC",
+            (3,),
+            "ECC",
+        ),
+        ("[rank2]: AssertionError", (2,), "raised AssertionError"),
+        (
+            "[rank0]: RuntimeError: [Rank 0]: Ranks 1, 4 failed to pass monitoredBarrier in 5 ms",
+            (1, 4),
+            "barrier",
+        ),
+        (
+            "[rank0]: RuntimeError: [pair.cc:534] Connection closed by peer [10.0.0.2]:4",
+            (),
+            "lost the connection",
+        ),
+        (
+            "[rank1]: DistError: [1] is setting up NCCL communicator: wait timeout after 6000ms",
+            (),
+            "set-up",
+        ),
+    ],
+)
+def test_a_process_is_a_rank_only_where_the_line_has_its_global_one(tmp_path, line, ranks, words):
+    [finding] = findings_of(tmp_path, [line])
+    assert finding.ranks == ranks and words in finding.message
+
+
+def test_a_segfault_is_a_cause_only_in_a_log_that_would_show_an_earlier_timeout(tmp_path):
+    assert verdict(findings_of(tmp_path, summary(2, -11))) == [("dead", (), (2,), ())]
+    banner = "W0104 13:00:00.1 7 run.py:774] Setting OMP_NUM_THREADS environment variable"
+    assert verdict(findings_of(tmp_path, [banner, *summary(2, -11)])) == [("dead", (2,), (), ())]
+
+
+def test_an_exception_after_the_timeouts_may_be_their_effect(tmp_path):
+    findings = findings_of(tmp_path, [*lines_of([0, 1]), "[rank2]: ValueError: the loss is NaN"])
+    assert [(each.ranks, each.suspects) for each in findings] == [((), (2,))] * 2
+
+
+@pytest.mark.parametrize("earlier", ["nccl-absent", "nccl-raised", "nccl-killed"])
+def test_of_several_runs_only_the_last_counts(tmp_path, earlier):
+    last = (FOLDER / "nccl-size/job.log").read_text()
+    (path := tmp_path / "job.log").write_text((FOLDER / earlier / "job.log").read_text() + last)
+    result = commlens.load(path).check()
+    assert verdict(result.findings) == [("mismatch", (0,), (), (1, 2, 3))]
+    assert "several runs" in result.warnings[0]
