@@ -98,3 +98,35 @@ def test_a_number_that_the_groups_rule_out_is_no_rank(tmp_path, name):
 def test_an_op_that_is_not_known_is_kept_and_counted(tmp_path):
     run = load(tmp_path, [dump([entry(0, "shuffle", 1, state="completed")])] * 3)
     assert len(run.events) == 3 and "3 events is not recognised: shuffle" in run.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("closing", "part", "op"),
+    [
+        ("ALLGATHER", "_broadcast_oop", "all_gather"),
+        ("REDUCE_SCATTER", "_reduce_oop", "reduce_scatter"),
+    ],
+)
+@pytest.mark.parametrize("state", ["completed", "scheduled"])
+def test_an_uneven_collective_is_one_op_with_the_state_of_its_batch(
+    tmp_path, closing, part, op, state
+):
+    parts = [
+        entry(size, part, 1, input_sizes=[[size]], output_sizes=[[size]]) for size in (1, 2, 3)
+    ]
+    last = entry(4, f"{closing}_coalesced", 1, state=state, input_sizes=[], output_sizes=[])
+    run = load(tmp_path, [dump([*parts, last])] * 3)
+    assert run.events.filter(rank=0).select("op", "bytes").rows() == [(op, 24)]
+    assert blamed(run) == ([] if state == "completed" else [("stalled", (), (0, 1, 2))])
+
+
+@pytest.mark.parametrize(("backend", "device"), [("xccl", "xpu"), ("hccl", "npu")])
+def test_another_makers_backend_has_its_own_device(tmp_path, backend, device):
+    row = entry(0, "", 1, state="completed", profiling_name=f"{backend}:all_reduce")
+    events = load(tmp_path, [dump([row])] * 3).events
+    assert events.select("op", "backend", "device").rows() == [("all_reduce", backend, device)] * 3
+
+
+def test_a_rank_without_a_dump_is_only_a_suspect(tmp_path):
+    [finding] = load(tmp_path, [dump([entry(0, "all_reduce", 1)])] * 2).check().findings
+    assert (finding.ranks, finding.suspects, finding.waiting) == ((), (2,), (0, 1))

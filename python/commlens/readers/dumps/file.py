@@ -49,6 +49,12 @@ class Entry(msgspec.Struct, gc=False):
     frames: list[Frame] = []
 
     @property
+    def closes_batch(self) -> bool:
+        """An uneven all-gather or reduce-scatter is a batch too, whose end is named after it."""
+        stem, coalesced, rest = self.profiling_name.partition(":")[2].rpartition("coalesced")
+        return bool(coalesced) and not rest and (not stem or stem.isupper())
+
+    @property
     def group_name(self) -> str:
         return self.process_group[0] if self.process_group else str(self.pg_id)
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import polars as pl
 
 from commlens.backends import known_backend
@@ -34,6 +35,8 @@ _NUMBER = re.compile(r"\d+")
 _MOST_ABSENT = 2**16
 _ABSENT_FACTOR = 64  # likewise: the world may be this many times the ranks that are known of
 _MOST_FRAMES = 256  # as many as a record keeps, so that both give the same stack
+# Of backends for other makers' GPUs. Ascend's and Gaudi's are both called hccl; Ascend's has dumps.
+_OTHER_DEVICES = {"xccl": "xpu", "hccl": "npu"}
 _NOT_USER_CODE = re.compile(
     r"/torch/|/commlens/capture/|/(contextlib|functools|threading|typing_extensions)\.py$|^\?\?|^$"
 )
@@ -222,17 +225,9 @@ def _process(rank: _Rank) -> Process:
 def _events(
     rank: _Rank, members: dict[str, Sequence[int]], stacks: dict[int, Stack]
 ) -> Iterator[EventBuilder]:
-    # The ops of a batch are never updated. The entry that closes the batch is.
-    batches = {
-        _batch(entry): entry
-        for entry in rank.dump.entries
-        if entry.profiling_name.endswith(":coalesced")
-    }
     numbered = set()
-    for entry in rank.dump.entries:
+    for entry, closing in _with_batches(rank.dump.entries, members):
         backend, _, variant = entry.profiling_name.partition(":")
-        if variant == "coalesced":
-            continue
         op = common.op_of(variant) or common.UNKNOWN_OP
         name, group = entry.group_name, members.get(entry.group_name)
         event = EventBuilder(
@@ -264,15 +259,52 @@ def _events(
         if op == "all_to_all":
             event.input_splits = event.output_splits = common.UNKNOWN_SPLITS
         event.measure()
-        _add_state(event, batches.get(_batch(entry), entry))
+        _add_state(event, closing)
         yield event
+
+
+def _with_batches(
+    entries: list[Entry], members: dict[str, Sequence[int]]
+) -> Iterator[tuple[Entry, Entry]]:
+    """Yields each op, and the entry with its state: in a batch, only the closing one is updated.
+
+    An uneven all-gather or reduce-scatter is a batch of one broadcast or reduce for each rank.
+    """
+    closing = {_batch(entry): entry for entry in entries if entry.closes_batch}
+    parts = defaultdict(list)
+    for entry in entries:
+        last = closing.get(_batch(entry), entry)
+        is_one_op = last.closes_batch and common.op_of(last.profiling_name) is not None
+        if not is_one_op:
+            if not entry.closes_batch:
+                yield entry, last
+        elif entry is not last:
+            parts[id(last)].append(entry)
+        else:
+            own = parts.pop(id(entry), [])
+            yield (
+                _joined(entry, own if len(own) == len(members.get(entry.group_name, ())) else []),
+                entry,
+            )
+
+
+def _joined(closing: Entry, parts: list[Entry]) -> Entry:
+    """Only the whole array is known, since a part's entry doesn't say which rank is its root."""
+    sizes = [size for part in parts for size in part.input_sizes]
+    gathers = common.op_of(closing.profiling_name) == "all_gather"
+    return msgspec.structs.replace(
+        closing,
+        input_sizes=[] if gathers else sizes,
+        output_sizes=sizes if gathers else [],
+        input_dtypes=[dtype for part in parts for dtype in part.input_dtypes],
+    )
 
 
 @functools.lru_cache(maxsize=64)
 def _device_of(backend: str) -> str:
     """The Flight Recorder was made for GPUs, so a backend without a row is taken to run on one."""
     known = known_backend(backend)
-    return "cpu" if known and not known.on_gpu else "cuda"
+    return "cpu" if known and not known.on_gpu else _OTHER_DEVICES.get(backend, "cuda")
 
 
 def _batch(entry: Entry) -> tuple[str, int | None, int | None]:
