@@ -15,6 +15,7 @@ from commlens.analysis.job.diagnosis import check_worlds
 from commlens.analysis.job.turns import Turns, find_turns, while_busy
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
+from commlens.analysis.stats.rank_steps import find_rank_steps
 from commlens.analysis.stats.report import Report, check_key, report_of
 from commlens.analysis.whatif.hypotheses import parse_hypotheses
 from commlens.errors import InputError
@@ -22,6 +23,7 @@ from commlens.readers.bench.reader import read_bench
 from commlens.readers.progress import showing_progress
 from commlens.readers.sources import read_tables
 from commlens.tables.job import Tables
+from commlens.views.notebook import Page, run_text, text_html
 from commlens.workers import Cluster, Threads, Workers
 
 _LEAST_WINDOW = 1000  # events. A smaller window would be nearly all margins
@@ -40,6 +42,12 @@ class Run:
         self._paths = paths
         self._tables, self._workers, self._window = tables, workers, window
         self._outcomes: dict[object, Outcome] = {}
+
+    def __repr__(self) -> str:
+        return run_text(self._tables, self._paths)
+
+    def _repr_html_(self) -> str:
+        return text_html(repr(self))
 
     @cached_property
     def _as_recorded(self) -> Pipeline:
@@ -74,6 +82,14 @@ class Run:
     def events(self) -> pl.DataFrame:
         """A row per event, by world, by rank and then oldest first."""
         return pl.concat(each.events() for each in (self._tables, *self._tables.other_worlds))
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        """A row per step and rank, with the parts of `commlens.metrics()` that add up to `step_s`.
+
+        `waiting_s` is how much of the exposed communication was waiting for other ranks.
+        """
+        return find_rank_steps(self._whole)
 
     @property
     def ranges(self) -> pl.DataFrame:
@@ -137,15 +153,15 @@ class Run:
         steps: range | None = None,
         last: int | None = None,
         what_if: str | Sequence[str] = (),
-    ) -> tuple[Report, str]:
-        """The report, and the same as one HTML file that needs no network."""
+    ) -> Page:
+        """The report, and the same as one HTML file, which a notebook shows inline."""
         from commlens.analysis.overview.building import build_overview
         from commlens.views.html.page import page_html
 
         report = self.report(by, baseline, steps=steps, last=last, what_if=what_if)
         with showing_progress("Drawing the page"):
             overview = build_overview(*self._analysed(steps, last, what_if), report)
-            return report, page_html(report, overview, self._paths)
+            return Page(report, page_html(report, overview, self._paths))
 
     def check(self, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = False) -> Check:
         """Hangs, mismatches and dead ranks, as they were when the run was loaded.

@@ -10,14 +10,15 @@ import torch.distributed as dist
 
 import commlens
 from support import cli
-from support.recent_steps import PLANS, both_budgets
+from support.recent_steps import PLANS, budgets_of
 
 
 @pytest.mark.timed
 @pytest.mark.parametrize("name", PLANS)
 def test_the_ranks_own_budgets_are_the_reports(hook_built, tmp_path, name):
-    own, reported, error_s = both_budgets(PLANS[name], tmp_path, "cpu")
+    own, by_rows, reported, error_s = budgets_of(PLANS[name], tmp_path, "cpu")
     assert own == pytest.approx(reported, abs=error_s)
+    assert by_rows == pytest.approx(reported, abs=error_s)
 
 
 def test_the_parts_add_up_to_the_jobs_own_step_time(run_job):

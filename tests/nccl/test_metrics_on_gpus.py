@@ -7,14 +7,15 @@ import torch.distributed as dist
 import commlens
 from support import emulator
 from support.emulator import MS, Kernel, ones
-from support.recent_steps import PLANS, both_budgets
+from support.recent_steps import PLANS, budgets_of
 
 
 @pytest.mark.timed
 @pytest.mark.parametrize("name", PLANS)
 def test_the_ranks_own_budgets_are_the_reports(emulated, tmp_path, name):
-    own, reported, error_s = both_budgets(PLANS[name], tmp_path, "cuda")
+    own, by_rows, reported, error_s = budgets_of(PLANS[name], tmp_path, "cuda")
     assert own == pytest.approx(reported, abs=error_s)
+    assert by_rows == pytest.approx(reported, abs=error_s)
 
 
 @pytest.mark.parametrize("marks", [False, True])

@@ -1,4 +1,4 @@
-"""Sets `commlens.metrics()` beside the report's budget of the same steps."""
+"""Sets `commlens.metrics()` and `Run.steps` beside the report's budget of the same steps."""
 
 import collections
 
@@ -17,8 +17,8 @@ PLANS = {
 _ONE_PART = dict.fromkeys(("communication", "waiting", "bubble"), "exposed_communication")
 
 
-def both_budgets(plan, records, device):
-    """Each is of a mean rank, in the keys of `metrics()`."""
+def budgets_of(plan, records, device):
+    """Those of `metrics()`, `Run.steps` and the report, for a mean rank; and their error."""
 
     def program(rank):
         torch.set_num_threads(1)
@@ -31,7 +31,7 @@ def both_budgets(plan, records, device):
     else:
         with gpu_training.start_on_gpus(program, records, plan.size) as (_, results):
             by_rank = results()
-    report = commlens.load(records).report(last=STEPS)
+    report = (run := commlens.load(records)).report(last=STEPS)
     reported = collections.Counter(step_s=report.steps.mean_s)
     for each in report.budget:
         reported[f"{_ONE_PART.get(each.part, each.part)}_s"] += each.time_s
@@ -39,4 +39,10 @@ def both_budgets(plan, records, device):
     between_s = reported.pop("between_s", 0)
     times = [key for key in by_rank[0] if key.endswith("_s")]
     own = {key: sum(each[key] for each in by_rank) / plan.size for key in times}
-    return own, {key: reported[key] for key in times}, between_s + 0.03 * own["step_s"]
+    rows = run.steps.tail(STEPS * plan.size).select(times)
+    return (
+        own,
+        rows.mean().row(0, named=True),
+        {key: reported[key] for key in times},
+        between_s + 0.03 * own["step_s"],
+    )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from commlens.display import Displayed
 from commlens.tables.process import ProcessState, RankProcess
 
 SCHEMA = 1  # of the JSON; it changes only when a key is removed or means something else
@@ -168,8 +169,8 @@ class AttemptRow:
     restart_s: float | None = None  # from the last step of the attempt before, to its own first
 
 
-@dataclass(frozen=True)
-class Check:
+@dataclass(frozen=True, repr=False)
+class Check(Displayed):
     """The findings on one attempt of a job, and what they cover."""
 
     schema: int

@@ -11,6 +11,7 @@ from commlens.analysis.stats.breakdown import Steps
 from commlens.analysis.stats.ops import OpKey, OpRow
 from commlens.analysis.stats.report import Report
 from commlens.analysis.whatif.findings import Slowdown
+from commlens.display import Displayed
 from commlens.errors import InputError
 
 SCHEMA = 1
@@ -65,8 +66,8 @@ class PartChange:
     time_s: Change
 
 
-@dataclass(frozen=True)
-class Diff:
+@dataclass(frozen=True, repr=False)
+class Diff(Displayed):
     """What `commlens diff` says. docs/reference/commands.md describes it."""
 
     schema: int

@@ -1,7 +1,7 @@
 """What ran, how fast, and who made the others wait."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,6 +26,7 @@ from commlens.analysis.stats.traffic import (
     find_imbalances,
     find_traffic,
 )
+from commlens.analysis.whatif.budget import with_idle_part
 from commlens.analysis.whatif.findings import (
     BudgetPart,
     DataLoading,
@@ -38,6 +39,7 @@ from commlens.analysis.whatif.findings import (
     WhatIf,
 )
 from commlens.analysis.windows.summary import Summary
+from commlens.display import Displayed
 from commlens.tables.bench import Bench
 from commlens.tables.process import RankProcess
 
@@ -49,8 +51,8 @@ _CALL_FIELDS = [*KIND, "rank", "group_id", "bytes", "site", "region", "seq_align
 _CALL_FIELDS += ["user_site", "purpose", "module"]
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, repr=False)
+class Report(Displayed):
     """What `commlens report` says. docs/reference/report.md describes each field."""
 
     schema: int
@@ -73,10 +75,10 @@ class Report:
     breakdown: tuple[Share, ...]
     unused: dict[str, int]
     warnings: tuple[str, ...]
-    folded_ops: tuple[OpRow, ...] = field(repr=False)  # with sizes merged to fit a screen
+    folded_ops: tuple[OpRow, ...]  # with sizes merged to fit a screen
     totals: tuple[Total, ...] = ()
     windows: int = 1
-    has_baseline: bool = field(default=False, repr=False)
+    has_baseline: bool = False
     slowdowns: tuple[Slowdown, ...] = ()
     replay_error: float | None = None
     balanced_step_s: float | None = None
@@ -98,7 +100,7 @@ class Report:
     attempts: tuple[AttemptRow, ...] = ()
     goodput: float | None = None
     repeated_hosts: tuple[str, ...] = ()
-    steady_steps: int = field(default=0, repr=False)  # whose ops are on record
+    steady_steps: int = 0  # whose ops are on record
 
     @property
     def idle_s(self) -> float:
@@ -221,15 +223,10 @@ def report_of(analysis: Pipeline, outcome: Outcome, by: str) -> Report:
 def _with_idle(report: Report, idle_s: float) -> Report:
     """Puts the idle time back into each mean step. The figures of single steps stay without it."""
     assert report.steps and report.steps.mean_s is not None
-    step_s = report.steps.mean_s + idle_s
 
     def longer(each: _T, *names: str) -> _T:
         known = {name: time_s for name in names if (time_s := getattr(each, name)) is not None}
         return dataclasses.replace(each, **{name: s + idle_s for name, s in known.items()})  # type: ignore[type-var]
-
-    def budget(parts: tuple[BudgetPart, ...]) -> tuple[BudgetPart, ...]:
-        whole = (*parts, BudgetPart("idle", None, idle_s, 0, None)) if parts else ()
-        return tuple(dataclasses.replace(each, share=each.time_s / step_s) for each in whole)
 
     if what_if := report.what_if:
         changes = tuple(longer(each, "step_s") for each in what_if.changes)
@@ -237,9 +234,10 @@ def _with_idle(report: Report, idle_s: float) -> Report:
     return dataclasses.replace(
         longer(report, "balanced_step_s", "best_step_s"),
         steps=longer(report.steps, "mean_s"),
-        budget=budget(report.budget),
+        budget=with_idle_part(report.budget, idle_s),
         stage_budgets=tuple(
-            dataclasses.replace(each, budget=budget(each.budget)) for each in report.stage_budgets
+            dataclasses.replace(each, budget=with_idle_part(each.budget, idle_s))
+            for each in report.stage_budgets
         ),
         slowdowns=tuple(longer(each, "expected_step_s") for each in report.slowdowns),
         stragglers=tuple(longer(each, "expected_step_s") for each in report.stragglers),

@@ -83,6 +83,16 @@ def actions_of(timeline: Timeline) -> Actions:
     return Actions(launched[rows], process, step, launches, waits, free_since, work_s, until)
 
 
+def free_ns_of(ops: Ops, actions: Actions) -> Integers:
+    """Each action's `free_since` on its own rank's clock, which its phases are on."""
+    launch_ns, start_ns = (
+        ops.events.columns[name].take(actions.event) for name in ("launch_ns", "start_ns")
+    )
+    before_s = ops.times.begin[actions.event] - actions.free_since
+    before_ns = np.nan_to_num(1e9 * before_s, posinf=0, neginf=0).astype(np.int64)
+    return np.where(start_ns.valid, start_ns.values, launch_ns.values) - before_ns
+
+
 def _merged(process: Integers, following: Floats, after: Integers, at: Floats) -> Integers:
     """The order of the launches, which are sorted, and of other actions, which count on from them.
 

@@ -1,5 +1,7 @@
 """Adds a job's phases and waits up to its step."""
 
+import dataclasses
+
 import numpy as np
 import polars as pl
 
@@ -60,6 +62,15 @@ def find_budget(
         pipeline=pipeline.text if pipeline else None,
         splits_waits=model.table.is_comparable and model.has_all_ranks,
     )
+
+
+def with_idle_part(parts: tuple[BudgetPart, ...], idle_s: float) -> tuple[BudgetPart, ...]:
+    """Puts back the idle time, which was taken out of the clocks before the steps were judged."""
+    if not (parts and idle_s):
+        return parts
+    whole = (*parts, BudgetPart("idle", None, idle_s, 0, None))
+    step_s = sum(each.time_s for each in whole)
+    return tuple(dataclasses.replace(each, share=each.time_s / step_s) for each in whole)
 
 
 def _cells(model: StepModel, stage: np.ndarray, bubble_s: Floats) -> pl.DataFrame:

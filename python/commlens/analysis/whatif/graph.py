@@ -17,7 +17,7 @@ from commlens.analysis.arrays import (
 )
 from commlens.analysis.causes.spans import NEVER_NS
 from commlens.analysis.timeline.building import Timeline
-from commlens.analysis.whatif.actions import Actions
+from commlens.analysis.whatif.actions import Actions, free_ns_of
 from commlens.analysis.whatif.sampling import Sample
 
 _SAME_KERNEL_S = 1e-4  # a trace gives the ops of one kernel ends that are this close
@@ -111,8 +111,8 @@ def graph_of(
     arrival = begin[needs]
 
     estimated = (events.unwatched & np.isnan(times.blocked_start))[event]
-    waited, forward, launch_ns, start_ns = (
-        events.columns[name].take(event) for name in ("waited", "forward", "launch_ns", "start_ns")
+    waited, forward, launch_ns = (
+        events.columns[name].take(event) for name in ("waited", "forward", "launch_ns")
     )
     bucket = estimated | (events.future_taken[event] & waited.valid)
     end, behind = _queue(timeline, actions, block, bucket)
@@ -134,8 +134,6 @@ def graph_of(
     in_transfer_s = (ended - np.maximum(arrival[launch], waited_from)).clip(0)
     blocks = Groups.of(block)
     origin_s = blocks.min(actions.free_since)[blocks.ids]
-    before_ns = np.nan_to_num(1e9 * (started - actions.free_since), posinf=0, neginf=0)
-    started_ns = np.where(start_ns.valid, start_ns.values, launch_ns.values)
     call = events.call[event]
     on_gpu = (events.calls.synchronizes & ~events.calls.on_host)[call]
     return StepGraph(
@@ -149,7 +147,7 @@ def graph_of(
         free_since=actions.free_since - origin_s,
         until=actions.until - origin_s,
         wait_from_s=only(actions.waits, timeline.waits.from_s[event] - origin_s),
-        free_ns=started_ns - before_ns.astype(np.int64),
+        free_ns=free_ns_of(ops, actions),
         launch=launch,
         lag_s=np.where(actions.waits & linked, np.maximum(actions.until - ended, 0), 0),
         exposed_s=np.where(inside & linked & whole[launch], in_transfer_s, 0),

@@ -25,7 +25,7 @@ def phase_times(
         rows = np.flatnonzero(graph.process_index == process_index)
         own = on_step_actor(phases.of(process_index), (graph.launch_ns[rows] != NEVER_NS).any())
         if len(own):
-            seconds[:, rows] = _within(own, graph.free_ns[rows], graph.work_s[rows])
+            seconds[:, rows] = seconds_in_phases(own, graph.free_ns[rows], graph.work_s[rows])
     of_segment = Groups(segments.of_action, len(segments))
     is_measured = of_segment.max(np.isin(graph.process_index, measured))
     times = {
@@ -46,7 +46,7 @@ def on_step_actor(phases: pl.DataFrame, on_gpu: bool | np.bool_) -> pl.DataFrame
     return phases.select("phase", "start_ns", "end_ns").drop_nulls()
 
 
-def _within(phases: pl.DataFrame, from_ns: Integers, length_s: Floats) -> Floats:
+def seconds_in_phases(phases: pl.DataFrame, from_ns: Integers, length_s: Floats) -> Floats:
     """By phase, how much of each span lies in it."""
     starts_ns, ends_ns = phases["start_ns"].to_numpy(), phases["end_ns"].to_numpy()
     edges_ns = np.unique(np.concatenate([starts_ns, ends_ns]))
