@@ -81,3 +81,9 @@ def _three_digits(value: float) -> str:
 def hosts_text(hosts: Sequence[str]) -> str:
     more = f" and {len(hosts) - _LISTED_HOSTS:,} more" if len(hosts) > _LISTED_HOSTS else ""
     return ", ".join(hosts[:_LISTED_HOSTS]) + more
+
+
+def split_host(host: str) -> tuple[str, str]:
+    """The pod and the node of a host "pod@node". Without COMMLENS_NODE the second is empty."""
+    pod, _, node = host.partition("@")
+    return pod, node

@@ -32,12 +32,12 @@ def started(stack, *command, **options):
     return process
 
 
-def start_prometheus(stack, directory, target):
+def start_prometheus(stack, directory, *targets):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     configuration = {
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
         "rule_files": [str(RULES)],
-        "scrape_configs": [{"job_name": "train", "static_configs": [{"targets": [target]}]}],
+        "scrape_configs": [{"job_name": "train", "static_configs": [{"targets": targets}]}],
     }
     (directory / "prometheus.yml").write_text(json.dumps(configuration))
     options = [f"--web.listen-address={address}", "--config.file=prometheus.yml"]

@@ -8,6 +8,7 @@ import typer
 from commlens.commands.loading import load
 from commlens.commands.options import AsJson, AttemptNumber, Paths, Scheduler, StuckAfter, WorldName
 from commlens.errors import InputError
+from commlens.wording import split_host
 
 
 def check(
@@ -41,5 +42,5 @@ def check(
     elif not hosts:
         print(check_text(result, whole_stacks=stacks))
     elif at_fault := result.hosts_at_fault:
-        print(host_list(at_fault))
+        print(host_list(sorted({split_host(each)[1] or each for each in at_fault})))
     raise typer.Exit(int(bool(result.findings)))

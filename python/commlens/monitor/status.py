@@ -1,5 +1,6 @@
 """A job at this moment: where each rank is, and how the last steps went."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from commlens.analysis.job.turns import find_turns, while_busy
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.open_waits import Evidence, find_open_waits
 from commlens.analysis.timeline.ops import Ops
+from commlens.analysis.whatif.budget import with_idle_part
 from commlens.analysis.whatif.findings import Verdict
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
@@ -55,12 +57,27 @@ class LiveStatus:
 
     world_size: int
     ranks: tuple[RankStatus, ...]
-    step_s: float | None
-    verdict: Verdict  # on the last steps
+    step_s: float | None  # without idle time
+    verdict: Verdict  # on the last steps. Of all its times, only the budget has the idle time.
     check: Check
     blocked_share: float | None  # of the ranks' time in the last steps
     busbw_by_op: dict[str, float]
     parts: StepParts | None  # None if too few steps could be judged
+    busbw_by_group: dict[tuple[str, str], float]  # by dimension and op, the most bytes first
+
+    @property
+    def idle_s(self) -> float:
+        """Of a mean step."""
+        return sum(each.time_s for each in self.verdict.budget.parts if each.part == "idle")
+
+    @property
+    def best_step_s(self) -> float | None:
+        """What the budget would add up to with all slowdowns fixed. None where that is in doubt."""
+        verdict = self.verdict
+        if not verdict.budget.parts or (verdict.doubt and not verdict.slowdowns):
+            return None
+        gains_s = sum(each.gain_s for each in verdict.slowdowns)
+        return sum(each.time_s for each in verdict.budget.parts) - gains_s
 
 
 def status_of(
@@ -86,6 +103,9 @@ def status_of(
         else None
     )
     verdict = lately.judge(timeline)
+    idle_s = float(steps.idle_s[steps.steady].mean()) if step_s else 0
+    budget = dataclasses.replace(verdict.budget, parts=with_idle_part(verdict.budget.parts, idle_s))
+    verdict = dataclasses.replace(verdict, budget=budget)
     measured = pl.col("busbw").is_not_null()
     mean_busbw = pl.col("moved").filter(measured).sum() / (pl.col("moved") / pl.col("busbw")).sum()
     span_s = pl.col("end").max() - pl.col("begin").min()
@@ -101,6 +121,15 @@ def status_of(
         blocked=pl.when(span_s > 0).then(pl.col("blocked_s").sum() / span_s),
     )
     by_op = table.group_by("op").agg(busbw=mean_busbw).fill_nan(None).drop_nulls().sort("op")
+    dimensions = {each.group: each.dimension for each in budget.parts if each.dimension}
+    by_group = (
+        table.filter(measured)
+        .group_by(pl.col("group").replace(dimensions), "op")
+        .agg(busbw=mean_busbw, moved=pl.col("moved").sum())
+        .fill_nan(None)
+        .drop_nulls()
+        .sort(-pl.col("moved"), "group", "op")
+    )
     if tables.dropped and not analysis.steps.is_marked:
         shifted = pl.col("step") - pl.col("step").max() + pl.lit(step_now, pl.Int64)
         recent = recent.with_columns(step=shifted)
@@ -133,7 +162,15 @@ def status_of(
     blocked = recent.select(pl.col("blocked").mean()).item()
     parts = _step_parts(table, steps) if verdict.judged_steps >= LEAST_JUDGED else None
     return LiveStatus(
-        tables.world_size, tuple(ranks), step_s, verdict, check, blocked, dict(by_op.rows()), parts
+        tables.world_size,
+        tuple(ranks),
+        step_s,
+        verdict,
+        check,
+        blocked,
+        dict(by_op.rows()),
+        parts,
+        {(group, op): busbw for group, op, busbw, _ in by_group.rows()},
     )
 
 

@@ -35,7 +35,8 @@ def screen_text(look: Snapshot, width: int, height: int) -> str:
         )
     if status.step_s is not None:
         best_s = status.verdict.best_step_s if status.verdict.slowdowns else None
-        head += " " + step_text(status.step_s, best_s, status.verdict.slowdowns)
+        sentence = step_text(status.step_s, best_s, status.verdict.slowdowns)
+        head += f" Without idle time, s{sentence[1:]}" if status.idle_s else f" {sentence}"
     verdict = check_text(check) if check.findings else _verdict_text(status.verdict)
     if look.slower and not check.findings:
         verdict = f"{printable(look.slower.change)}\n{verdict}"

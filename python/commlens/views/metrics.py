@@ -18,8 +18,9 @@ from commlens.tables.process import ProcessState
 from commlens.views.budget import rows_of
 from commlens.views.live import by_interest
 from commlens.views.text import printable
+from commlens.wording import split_host
 
-_NAMED = 16  # ranks, hosts or ops that have a series of their own
+_NAMED = 16  # ranks, hosts, ops or groups that have a series of their own
 _FINDINGS = ("missing", "mismatch", "deadlock", "stalled", "dead", "failed", "unmatched", "stuck")
 
 
@@ -66,10 +67,13 @@ def _gauge(name: str, meaning: str, value: float | None) -> Metric:
 def _gauges(
     name: str, meaning: str, labels: list[str], values: Mapping[tuple[str, ...], float | None]
 ) -> Metric:
-    family = GaugeMetricFamily(f"commlens_{name}", meaning, labels=labels)
+    family = GaugeMetricFamily(f"commlens_{name}", meaning)
     for key, value in values.items():
+        named = dict(zip(labels, map(printable, key), strict=True))
+        pod, node = split_host(named.get("host", ""))
         if value is not None:
-            family.add_metric(list(map(printable, key)), float(value))
+            of_node = {"host": pod, "node": node} if node else {}
+            family.add_sample(family.name, named | of_node, float(value))
     return family
 
 
@@ -140,6 +144,11 @@ def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
             for part, time_s in row.times_s.items()
         },
     )
+    yield _gauge(
+        "best_step_seconds",
+        "What the budget would add up to with all slowdowns fixed.",
+        status.best_step_s,
+    )
     by_host = {(host,): each.cost_s for each in slowdowns[::-1] for host in each.hosts[:_NAMED]}
     yield _gauges(
         "host_slowdown_cost_seconds",
@@ -170,4 +179,10 @@ def _of_status(look: Snapshot, status: LiveStatus) -> Iterator[Metric]:
         "Of the transfers in the last steps.",
         ["op"],
         {(op,): busbw for op, busbw in list(status.busbw_by_op.items())[:_NAMED]},
+    )
+    yield _gauges(
+        "group_bus_bandwidth_bytes_per_second",
+        "The same, for the groups and ops that move the most bytes.",
+        ["group", "op"],
+        dict(list(status.busbw_by_group.items())[:_NAMED]),
     )
