@@ -7,7 +7,7 @@ JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
 BENCHMARKS ?= overhead steady_state training_step record_size sampler real_jobs slow_jobs \
-	slowdowns advice budget causes faults hangs deaths diagnosis watching logs large_runs cluster workloads
+	slowdowns advice budget callbacks causes faults hangs deaths diagnosis watching logs large_runs cluster workloads
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12

@@ -19,8 +19,10 @@ import psutil
 
 from commlens.analysis.hangs.findings import Finding
 from commlens.capture import settings
+from commlens.capture.verdict_board import VerdictBoard
 from commlens.commands.on_finding import OnFinding
 from commlens.commands.supervisor import Hang, MonitorOptions
+from commlens.commands.verdict_poster import VerdictPoster
 from commlens.errors import InputError
 from commlens.monitor.monitor import Monitor, Snapshot
 from commlens.views.diagnosis import check_text
@@ -42,6 +44,7 @@ def main() -> None:
         run_id=options.run_id,
     )
     interval_s, suspension = min(options.stuck_after_s / _POLLS, 0.5), _Suspension()
+    poster = VerdictPoster(VerdictBoard(options.verdict_board, options.run_id), monitor)
     with OnFinding(options.on_finding) as command:
         failed, told = False, None
         while not failed:
@@ -51,7 +54,7 @@ def main() -> None:
                 failed = True
             try:
                 suspended = suspension.happened()
-                look = monitor.look(thorough=failed, suspended=suspended)
+                look = poster.look(thorough=failed, suspended=suspended)
                 ends = options.kills and not (failed or suspended) and monitor.is_overdue()
             except InputError:
                 continue

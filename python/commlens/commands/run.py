@@ -50,7 +50,10 @@ def run(
     ] = 120,
     on_hang: Annotated[
         OnHang,
-        typer.Option(help="With kill, end a job that has been stuck that long, and exit with 75."),
+        typer.Option(
+            metavar="warn|kill",
+            help="With kill, end a job that has been stuck that long, and exit with 75.",
+        ),
     ] = OnHang.WARN,
     grace: Annotated[
         float, seconds_option("With --on-hang kill, the time from SIGTERM to SIGKILL.")
@@ -58,7 +61,7 @@ def run(
     on_finding: OnFindingCommand = None,
 ) -> None:
     """Record every Python process that a command starts."""
-    from commlens.capture import launch, task_limit
+    from commlens.capture import launch, task_limit, verdict_board
     from commlens.commands.supervisor import HUNG_STATUS, MonitorOptions, Supervisor, why_no_record
 
     run_id = os.urandom(4).hex()
@@ -70,8 +73,9 @@ def run(
             warn(f"the job is not watched for hangs, since {shortage}")
             launch.become(command, environment)
         mask = launch.hold_signals()
+        environment[verdict_board.VARIABLE] = board = verdict_board.make_board(run_id)
         options = MonitorOptions(
-            str(output), stuck_after, on_hang is OnHang.KILL, on_finding, run_id
+            str(output), stuck_after, on_hang is OnHang.KILL, on_finding, run_id, board
         )
         supervisor = Supervisor(options, grace)
         began_s = time.monotonic()

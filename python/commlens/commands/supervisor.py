@@ -37,6 +37,7 @@ class MonitorOptions:
     kills: bool
     on_finding: str | None
     run_id: str  # in the name and the header of each record that the command makes
+    verdict_board: str  # its path
 
 
 @dataclass(frozen=True)

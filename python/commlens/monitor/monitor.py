@@ -101,7 +101,7 @@ class Monitor:
     ) -> None:
         """Without `analyses` it only looks for hangs and deaths. `JobDirectory` has `run_id`."""
         self.directory = JobDirectory(directory, run_id)
-        self._stuck_after_s, self._share, self._analyses = stuck_after_s, share, analyses
+        self._stuck_after_s, self._share, self.analyses = stuck_after_s, share, analyses
         self._refreshing = _Chore(share / 3)
         self._worlds: list[_WorldMonitor] = []  # the main one first
         self._attempt, self._news = 0, AlertDeduplicator()
@@ -149,7 +149,7 @@ class Monitor:
         main, *others = self._worlds
         news: list[Item] = []
         try:
-            if self._analyses:
+            if self.analyses:
                 news += main.analyse([each.follower for each in others], forced=thorough)
         except Exception as error:  # a hang must still be seen
             if thorough:
