@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -21,22 +22,38 @@ from commlens.commands import (
     top,
     watch,
 )
+from commlens.commands.help_page import Command
 from commlens.errors import InputError
 from commlens.readers import progress
 from commlens.views.text import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(report.report)
-app.command()(check.check)
-app.command()(top.top)
-app.command()(watch.watch)
-app.command()(diff.diff)
-app.command()(export.export)
-app.command()(bench.bench)
-app.command()(replay.replay)
-app.command()(doctor.doctor)
-app.command()(build.build)
+_HELP_COLUMNS = 100  # or fewer, in a narrower terminal
+
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": _HELP_COLUMNS},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _add(command: Callable[..., None], **settings: bool) -> None:
+    # Given as the short help, its sentence is wrapped in the list of commands, and not cut off.
+    summary = (command.__doc__ or "").partition("\n")[0]
+    app.command(cls=Command, short_help=summary, context_settings=settings)(command)
+
+
+_add(run.run, allow_interspersed_args=False)
+_add(report.report)
+_add(check.check)
+_add(top.top)
+_add(watch.watch)
+_add(diff.diff)
+_add(export.export)
+_add(bench.bench)
+_add(replay.replay)
+_add(doctor.doctor)
+_add(build.build)
 
 
 def _print_version(wanted: bool) -> None:

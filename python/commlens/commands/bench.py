@@ -44,20 +44,28 @@ def bench(
         ),
     ] = None,
     factor: Annotated[
-        int, typer.Option("--factor", "-f", min=2, help="The factor between sizes.")
+        int, typer.Option("--factor", "-f", metavar="N", min=2, help="The factor between sizes.")
     ] = 4,
-    dtype: Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")] = "float32",
+    dtype: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", autocompletion=lambda: list(DTYPES), help=f"One of {', '.join(DTYPES)}."
+        ),
+    ] = "float32",
     warmup: Annotated[
-        int, typer.Option("--warmup", "-w", min=0, help="Untimed runs of each op.")
+        int, typer.Option("--warmup", "-w", metavar="N", min=0, help="Untimed runs of each op.")
     ] = 3,
     repeats: Annotated[
-        int, typer.Option("--repeats", "-n", min=1, help="Timed runs of each op.")
+        int, typer.Option("--repeats", "-n", metavar="N", min=1, help="Timed runs of each op.")
     ] = 15,
     skew: Annotated[
         bool, typer.Option("--skew", help="Compare padded and per-rank ops on uneven shards.")
     ] = False,
     skew_ratio: Annotated[
-        float, typer.Option(min=1, max=1e6, help="The largest shard, against the others.")
+        float,
+        typer.Option(
+            metavar="RATIO", min=1, max=1_000_000, help="The largest shard, against the others."
+        ),
     ] = 4,
     pairs: Annotated[
         bool | None,

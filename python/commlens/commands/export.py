@@ -25,7 +25,9 @@ class Format(str, enum.Enum):
 
 def export(
     paths: Paths,
-    file_format: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.JSONL,
+    file_format: Annotated[
+        Format, typer.Option("--format", metavar="FORMAT", help=f"One of {', '.join(Format)}.")
+    ] = Format.JSONL,
     output: Annotated[
         Path,
         typer.Option(

@@ -10,8 +10,9 @@ import typer
 from commlens.backends import BACKENDS
 
 
-def _positive(seconds: float) -> float:
-    if not 0 < seconds < math.inf:
+def _positive(context: typer.Context, seconds: float) -> float:
+    # While a shell completes a line, options have no values.
+    if not context.resilient_parsing and not 0 < seconds < math.inf:
         raise typer.BadParameter(f"{seconds:g} is not a positive number of seconds")
     return seconds
 
@@ -71,7 +72,11 @@ Nproc = Annotated[
 ]
 Backend = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help=f"One of {', '.join(each.name for each in BACKENDS)}."),
+    typer.Option(
+        metavar="NAME",
+        autocompletion=lambda: [each.name for each in BACKENDS],
+        help=f"One of {', '.join(each.name for each in BACKENDS)}.",
+    ),
 ]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Read and analyse on this Dask cluster.")

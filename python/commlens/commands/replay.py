@@ -16,8 +16,10 @@ def replay(
     paths: Paths,
     nproc: Nproc = None,
     backend: Backend = None,
-    warmup: Annotated[int, typer.Option(min=0, help="Untimed replays, which come first.")] = 1,
-    replays: Annotated[int, typer.Option(min=1, help="Timed replays.")] = 1,
+    warmup: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Untimed replays, which come first.")
+    ] = 1,
+    replays: Annotated[int, typer.Option(metavar="N", min=1, help="Timed replays.")] = 1,
     steps: Annotated[range | None, range_option("Only these steps of the run.")] = None,
     keep_gaps: Annotated[
         bool, typer.Option("--keep-gaps", help="Sleep between ops for as long as the job computed.")

@@ -39,7 +39,9 @@ def report(
     as_json: AsJson = False,
     attempt: AttemptNumber = None,
     world: WorldName = None,
-    by: Annotated[Key, typer.Option(help="What to group the table of ops by.")] = Key.OP,
+    by: Annotated[
+        Key, typer.Option(metavar="KEY", help=f"Group the table of ops by one of {', '.join(Key)}.")
+    ] = Key.OP,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page, with charts.")
     ] = None,
