@@ -12,6 +12,7 @@ from commlens.analysis.hangs.check import STUCK_AFTER_S
 from commlens.analysis.hangs.findings import Check
 from commlens.analysis.job.attempts import find_attempts
 from commlens.analysis.job.diagnosis import check_worlds
+from commlens.analysis.job.event_steps import with_report_steps
 from commlens.analysis.job.turns import Turns, find_turns, while_busy
 from commlens.analysis.pipeline import Outcome, Pipeline
 from commlens.analysis.stats.diff import Diff, compare
@@ -81,7 +82,8 @@ class Run:
     @cached_property
     def events(self) -> pl.DataFrame:
         """A row per event, by world, by rank and then oldest first."""
-        return pl.concat(each.events() for each in (self._tables, *self._tables.other_worlds))
+        worlds = self._tables, *self._tables.other_worlds
+        return pl.concat(with_report_steps(each).events() for each in worlds)
 
     @cached_property
     def steps(self) -> pl.DataFrame:

@@ -39,6 +39,7 @@ def export(
 ) -> None:
     """Write every event: with all its fields, or as a timeline for Perfetto."""
     from commlens.analysis.event_table import EventTables
+    from commlens.analysis.job.event_steps import with_report_steps
     from commlens.commands.output import writing
     from commlens.readers.progress import showing_progress
     from commlens.readers.sources import read_tables
@@ -55,9 +56,7 @@ def export(
         warn(printable(warning))
     if tables.dropped:
         warn(f"the oldest {tables.dropped:,} events were overwritten, and are not exported")
-    if world is not None:
-        tables = dataclasses.replace(tables, other_worlds=())
-    elif tables.other_worlds and file_format is Format.PERFETTO:
+    if world is None and tables.other_worlds and file_format is Format.PERFETTO:
         warn(printable(f"the timeline is of the world {tables.world}; --world chooses another"))
     on_screen = output == Path("-") and sys.stdout.isatty()
     progress = contextlib.nullcontext() if on_screen else showing_progress("Writing")
@@ -66,4 +65,6 @@ def export(
             windows = EventTables(tables)
             write_perfetto(windows, windows.clocks, file)
         else:
+            others = tuple(map(with_report_steps, tables.other_worlds if world is None else ()))
+            tables = dataclasses.replace(with_report_steps(tables), other_worlds=others)
             getattr(exports, f"write_{file_format.value}")(tables, file)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from commlens.record import layout
 from commlens.record.decoding import Record
 from commlens.record.launches import FLAG_COLUMNS, TEXT_COLUMNS, unpack
+from commlens.record.optimizer_steps import rounds_of, steps_at
 
 Shapes = list[list[int]]
 
@@ -74,6 +75,9 @@ def events_of(record: Record) -> list[Event]:
     stacks = {key: list(stack.texts) for key, stack in record.stacks.items()}
     launches = unpack([record.piece])
     del launches.columns["process"], launches.columns["forward"]
+    if not record.header.steps:
+        launch_ns = launches.columns["launch_ns"].values
+        launches.columns["step"] = steps_at(rounds_of(record.ranges), launch_ns)
     columns = []
     for column in launches.columns.values():
         values = column.values.astype(object)

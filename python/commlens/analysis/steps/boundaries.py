@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.analysis.arrays import Integers
+from commlens.record.optimizer_steps import Rounds, number_steps
 from commlens.tables.job import Tables
 from commlens.tables.process import ProcessState
 
@@ -52,33 +53,12 @@ def find_boundaries(tables: Tables) -> StepBoundaries | None:
     if counts.is_empty():
         return None
     lead = rounds.filter(rank=counts["rank"].min())
-    ends_step = _ends_step(lead["optimizer"].to_numpy())
-    # The rounds that a full record has dropped are taken to have been like the others.
-    dropped = round(max(lead["round"][0] - 1, 0) * ends_step.mean())
-    steps = lead.filter(ends_step).select(
-        "round", step=dropped + pl.int_range(pl.len(), dtype=pl.Int64)
-    )
+    columns = lead.select("round", "optimizer", "end_ns")
+    ends_step, numbers = number_steps(Rounds(*(each.to_numpy() for each in columns)))
+    steps = lead.filter(ends_step).select("round", step=numbers)
     ends = rounds.filter(pl.col("rank").is_in(_in_step_with(tables, lead))).join(steps, on="round")
     ends = ends.with_columns(start_ns=pl.lit(None, pl.Int64))
-    return _boundaries(tables, "optimizer", dropped + len(steps), ends)
-
-
-def _ends_step(optimizer: Integers) -> Flags:
-    """By round. Optimizers that take turns, as a GAN's or ZeRO's do, make one step together."""
-    rounds = np.arange(len(optimizer))
-    ends = np.ones(len(optimizer), np.bool_)
-    each = Groups.of(optimizer)
-    if each.count == 1:
-        return ends
-    lasts = each.max(rounds)
-    stepped: set[int] = set()
-    for index, (one, following) in enumerate(zip(each.ids[:-1], each.ids[1:], strict=True)):
-        stepped.add(one)
-        replaced = lasts[one] < each.firsts[following]
-        ends[index] = following in stepped or replaced
-        if ends[index]:
-            stepped.clear()
-    return ends
+    return _boundaries(tables, "optimizer", int(numbers[-1]) + 1, ends)
 
 
 def _in_step_with(tables: Tables, lead: pl.DataFrame) -> list[int]:

@@ -9,19 +9,14 @@ from numpy.typing import NDArray
 
 from commlens.readers.records.file import Newest, open_record, read_record
 from commlens.record.column import Integers
+from commlens.record.optimizer_steps import rounds_of
 from commlens.tables.schemas import RANGE_SCHEMA
 
 
 def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
     """Finds the last optimizer step of each round, as rows of `OPTIMIZER_SCHEMA`."""
-    if not len(steps := ranges[ranges["optimizer"] != 0]):
-        return np.zeros((0, 4), np.int64)
-    # Setting a model up can count as one forward pass.
-    rounds = steps["round" if steps["round"].max(initial=0) > 1 else "op_round"]
-    last = np.diff(rounds, append=-1) != 0
-    steps = steps[last]
-    columns = np.full(len(steps), rank), rounds[last], steps["optimizer"], steps["end_ns"]
-    return np.stack(columns, axis=1)
+    rounds = rounds_of(ranges)
+    return np.stack([np.full(len(rounds.number), rank), *rounds], axis=1)
 
 
 def ranges_frame(rank: int, ranges: NDArray[Any], names: dict[int, str | None]) -> pl.DataFrame:
