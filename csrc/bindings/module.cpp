@@ -118,6 +118,36 @@ py::object watchedBackward(py::handle run_backward) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, run_backward.ptr()));
 }
 
+/// Gives a method that calls `on_error` with what the original raises, and with its traceback. It
+/// adds no frame to a stack.
+py::object watchedMethod(py::handle original, py::handle on_error) {
+  const PyCFunctionWithKeywords call = [](PyObject* both, PyObject* args, PyObject* kwargs) {
+    PyObject* result = PyObject_Call(PyTuple_GetItem(both, 0), args, kwargs);
+    if (result == nullptr) {
+      py::error_already_set error;
+      Py_XDECREF(PyObject_CallFunctionObjArgs(PyTuple_GetItem(both, 1), error.value().ptr(),
+                                              error.trace().ptr(), nullptr));
+      error.restore();
+    }
+    return result;
+  };
+  static PyMethodDef definition{
+      .ml_name = "run",
+      .ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
+      .ml_flags = METH_VARARGS | METH_KEYWORDS};
+  const auto function = py::reinterpret_steal<py::object>(
+      PyCFunction_New(&definition, py::make_tuple(original, on_error).ptr()));
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
+}
+
+void noteFatalException(std::string type, std::string site, std::string function) {
+  if (record::Writer* writer = Recorder::get().writerIfMade()) {
+    const record::Exception exception{
+        .type = std::move(type), .site = std::move(site), .function = std::move(function)};
+    contained([&] { writer->markException(exception, /*is_fatal=*/true); });
+  }
+}
+
 /// As setattr(), which a type that is written in C refuses.
 void setTypeAttribute(const py::type& type, const char* name, py::handle value) {
   auto* changed = reinterpret_cast<PyTypeObject*>(type.ptr());
@@ -168,6 +198,8 @@ PYBIND11_MODULE(_commlens, module, py::mod_gil_not_used()) {
     python::watchSteppedOptimizer(globals.inc_ref().ptr(), address_of_tensor.inc_ref().ptr());
   });
   module.def("watched_backward", &watchedBackward);
+  module.def("watched_method", &watchedMethod);
+  module.def("note_fatal_exception", &noteFatalException);
   module.def("note_unseen", [](uint32_t bits) { Recorder::get().noteUnseen(bits); });
   module.def("thread_activity", &threadActivity);
   module.def("gpu_ops_launched", &gpuOpsLaunched);

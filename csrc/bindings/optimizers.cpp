@@ -2,6 +2,8 @@
 
 #include <pybind11/pytypes.h>
 
+#include <utility>
+
 #include "hook/hook.h"
 #include "hook/parameters.h"
 #include "process/fault.h"
@@ -40,15 +42,22 @@ void forEachIn(PyObject* dict, const char* key, const Visit& visit) {
   }
 }
 
+/// DDP marks the parameters that the job has told it to leave alone.
+bool isIgnoredByDdp(PyObject* parameter) {
+  const py::object fields = own(PyObject_GenericGetDict(parameter, nullptr));
+  return fields && PyDict_Size(fields.ptr()) > 0 &&
+         itemOf(fields.ptr(), "_ddp_ignored").ptr() == Py_True;
+}
+
 /// This runs none of the job's code.
 void declareStepOf(PyObject* optimizer) {
   if (!Recorder::get().enabled()) {  // the step still counts, but nothing is kept of it
-    declareOptimizerStep(/*optimizer=*/0, /*updated_bytes=*/-1);
+    declareOptimizerStep({}, /*updated_bytes=*/-1);
     return;
   }
   const py::object fields = own(PyObject_GenericGetDict(optimizer, nullptr));
   auto identity = reinterpret_cast<uintptr_t>(optimizer);
-  UpdatedBytes updated;
+  UpdatedParameters updated;
   forEachIn(fields.ptr(), "param_groups", [&](PyObject* group, Py_ssize_t /*index*/) {
     forEachIn(group, "params", [&](PyObject* parameter, Py_ssize_t index) {
       // ZeRO steps one optimizer several times, with other parameters in it each time. Each of
@@ -58,12 +67,14 @@ void declareStepOf(PyObject* optimizer) {
       }
       const descrgetfunc get = Py_TYPE(tensor_descriptor)->tp_descr_get;
       if (const py::object address = own(get(tensor_descriptor, parameter, nullptr))) {
-        updated.add(PyLong_AsVoidPtr(address.ptr()));
+        updated.add(PyLong_AsVoidPtr(address.ptr()), isIgnoredByDdp(parameter));
       }
     });
   });
   // Objects are 16 bytes apart at least.
-  declareOptimizerStep(static_cast<uint32_t>(identity >> 4), updated.sum());
+  declareOptimizerStep({.optimizer = static_cast<uint32_t>(identity >> 4),
+                        .parameters = std::move(updated.elements())},
+                       updated.bytes());
 }
 
 void onReplaced(PyObject* capsule) {

@@ -16,8 +16,15 @@ DeviceWork::DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog)
   op_->timed_op->has_watchdog = needs_watchdog && watchResult(backendWork(), op_->timed_op);
 }
 
+DeviceWork::~DeviceWork() {
+  if (!isHeeded()) {
+    op_->timed_op->report({.abandoned = true});
+  }
+}
+
 template <typename Block>
 void DeviceWork::observe(const Block& block) {
+  markHeeded();
   std::optional<StreamWait> wait;
   contained([&] {
     wait.emplace(std::span(&op_, 1));
@@ -54,12 +61,14 @@ void DeviceWork::blockCurrentStream() {
 bool DeviceWork::isCompleted() {
   const bool completed = ForwardingWork::isCompleted();
   if (completed) {
+    markHeeded();
     op_->timed_op->report({.stage = record::Stage::kWaited});
   }
   return completed;
 }
 
 FuturePtr DeviceWork::getFuture() {
+  markHeeded();
   op_->timed_op->report({.future_taken = true});
   contained([&] { noteFutureTaken(op_); });
   if (kindOf(backendWork()) == WorkKind::kClassic) {

@@ -14,6 +14,9 @@ class DeviceWork final : public ForwardingWork {
   /// With `needs_watchdog`, no CUDA event tells the op's end before it is waited for. It must be
   /// made before the timer has the op.
   DeviceWork(WorkPtr work, AwaitablePtr op, bool needs_watchdog);
+  DeviceWork(const DeviceWork&) = delete;
+  DeviceWork& operator=(const DeviceWork&) = delete;
+  ~DeviceWork() override;
 
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override;

@@ -3,6 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <atomic>
+
 namespace commlens {
 
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
@@ -47,6 +49,9 @@ class ForwardingWork : public c10d::Work {
 
  protected:
   [[nodiscard]] c10d::Work& backendWork() const { return *work_; }
+  /// The caller has waited for the op, has seen it finished, or has taken its future.
+  void markHeeded() { is_heeded_.store(true, std::memory_order_relaxed); }
+  [[nodiscard]] bool isHeeded() const { return is_heeded_.load(std::memory_order_relaxed); }
 
  private:
   /// The backend's Work has just tried to unregister itself, but torch knows it by our address.
@@ -57,6 +62,7 @@ class ForwardingWork : public c10d::Work {
   }
 
   WorkPtr work_;
+  std::atomic<bool> is_heeded_ = false;
 };
 
 }  // namespace commlens

@@ -8,6 +8,7 @@
 
 #include "device/policy.h"
 #include "record/identity.h"
+#include "record/update_log.h"
 
 namespace commlens {
 
@@ -30,8 +31,8 @@ void declareGroup(const std::string& name, std::optional<std::vector<int64_t>> m
 /// processes.
 void declareJoinedWorld(const std::string& name, const std::string& rendezvous);
 
-/// An optimizer has stepped on this thread. Its number only tells it from others.
-void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes);
+/// An optimizer has stepped on this thread. The step's number is filled in.
+void declareOptimizerStep(record::OptimizerStep step, int64_t updated_bytes);
 
 /// Keeps the host's waits for its GPU as ranges from now on. Only a CUDA build needs it.
 void watchGpuSyncs();

@@ -31,7 +31,14 @@ record::Update endOfWait() {
 HostWork::HostWork(WorkPtr work, OperationPtr operation)
     : ForwardingWork(std::move(work)), operation_(std::move(operation)) {}
 
+HostWork::~HostWork() {
+  if (!isHeeded()) {
+    operation_->update({.abandoned = true});
+  }
+}
+
 [[gnu::hot]] bool HostWork::wait(std::chrono::milliseconds timeout) {
+  markHeeded();
   // A wait for an op that is over blocks nobody.
   const bool blocks = !operation_->succeeded();
   operation_->update({.stage = record::Stage::kWaited,
@@ -56,6 +63,7 @@ HostWork::HostWork(WorkPtr work, OperationPtr operation)
 bool HostWork::isCompleted() {
   const bool completed = ForwardingWork::isCompleted();
   if (completed) {
+    markHeeded();
     operation_->update({.stage = record::Stage::kWaited});
   }
   if (completed && !operation_->succeeded()) {
@@ -79,6 +87,7 @@ void HostWork::succeed(const record::Update& update) {
 }
 
 FuturePtr HostWork::getFuture() {
+  markHeeded();
   FuturePtr future = ForwardingWork::getFuture();
   operation_->update({.future_taken = true});
   contained([&] { noteFutureTaken(operation_); });

@@ -12,6 +12,9 @@ namespace commlens {
 class HostWork final : public ForwardingWork, public Pooled<HostWork> {
  public:
   HostWork(WorkPtr work, OperationPtr operation);
+  HostWork(const HostWork&) = delete;
+  HostWork& operator=(const HostWork&) = delete;
+  ~HostWork() override;
 
   bool wait(std::chrono::milliseconds timeout) override;
   bool isCompleted() override;

@@ -25,13 +25,13 @@ std::shared_ptr<const Label> regionFor(const Arguments& arguments, int64_t backw
 
 /// The group and the device settle the route.
 uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments, bool async_op,
-                       std::optional<int64_t> stream, const Exception* exception) {
+                       std::optional<int64_t> stream, const record::Exception* exception) {
   record::Fingerprint fingerprint;
   fingerprint.add(launch.context());
   fingerprint.add(static_cast<uint64_t>(async_op) | static_cast<uint64_t>(stream.value_or(0)) << 1);
   arguments.addTo(fingerprint);
   if (exception != nullptr) {
-    fingerprint.add(exception->hash);
+    fingerprint.add(record::packException(*exception).hash);
   }
   return fingerprint.value();
 }
@@ -101,11 +101,7 @@ Operation::~Operation() {
   arguments.describe(route, call);
   call.async_op = async_op_;
   call.stream = stream;
-  call.exception_type = call.exception_site = std::nullopt;
-  if (caller.exception != nullptr) {
-    call.exception_type = caller.exception->type;
-    call.exception_site = caller.exception->site;
-  }
+  call.exception = caller.exception;
   launch.call = &call;
   ticket_ = writer.begin(launch);
   writer_ = &writer;

@@ -1,26 +1,31 @@
-// Measures how many bytes of parameters an optimizer's step updates.
+// Measures the parameters that an optimizer's step updates.
 #pragma once
 
 #include <cstdint>
+
+#include "record/update_log.h"
 
 namespace commlens {
 
 /// Adds up the parameters that have a gradient, which are those that an optimizer updates. While it
 /// lives, this thread calls no tensor subclass's __torch_function__.
-class UpdatedBytes {
+class UpdatedParameters {
  public:
-  UpdatedBytes();
-  UpdatedBytes(const UpdatedBytes&) = delete;
-  UpdatedBytes& operator=(const UpdatedBytes&) = delete;
-  ~UpdatedBytes();
+  UpdatedParameters();
+  UpdatedParameters(const UpdatedParameters&) = delete;
+  UpdatedParameters& operator=(const UpdatedParameters&) = delete;
+  ~UpdatedParameters();
 
-  /// Takes a c10::TensorImpl. A DTensor counts whole, and not by its local shard.
-  void add(const void* parameter);
-  [[nodiscard]] int64_t sum() const { return sum_; }
+  /// Takes a c10::TensorImpl, which must outlive this. A DTensor counts whole, and not by its local
+  /// shard. One that `is_local` is meant to differ between ranks.
+  void add(void* parameter, bool is_local);
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
+  [[nodiscard]] record::Parameters& elements() { return elements_; }
 
  private:
   int outer_state_;
-  int64_t sum_ = 0;
+  int64_t bytes_ = 0;
+  record::Parameters elements_;
 };
 
 }  // namespace commlens

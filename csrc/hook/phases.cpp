@@ -113,6 +113,12 @@ void keepSummary(record::SummaryBody summary, const PhaseBoundary& end) {
   });
 }
 
+void markBackward(bool is_open) {
+  if (record::Writer* writer = Recorder::get().writerIfMade()) {
+    writer->markBackward(is_open);
+  }
+}
+
 /// The forward pass of a job that names none is all since the last phase, if that built a graph.
 void endUnnamedForward(Phase next, const PhaseBoundary& boundary) {
   PhaseThread& thread = phase_thread;
@@ -179,14 +185,20 @@ BackwardScope::BackwardScope() : nested_(torch::autograd::get_current_graph_task
   // torch.compile traces a backward pass by running it on fake tensors.
   if (!nested_ && !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE)) {
     countBackward();
-    contained([&] { phase_.emplace(Phase::kBackward); });
+    contained([&] {
+      phase_.emplace(Phase::kBackward);
+      markBackward(/*is_open=*/true);
+    });
   }
 }
 
 BackwardScope::~BackwardScope() {
   phase_thread.nested_backwards -= static_cast<int>(nested_);
   if (phase_) {
-    contained([&] { phase_->close(); });
+    contained([&] {
+      markBackward(/*is_open=*/false);
+      phase_->close();
+    });
   }
 }
 

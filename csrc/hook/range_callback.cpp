@@ -11,8 +11,10 @@
 #include "hook/hook.h"
 #include "hook/phases.h"
 #include "hook/streams.h"
+#include "process/caller.h"
 #include "process/fault.h"
 #include "process/ranges.h"
+#include "process/recorder.h"
 
 namespace commlens {
 namespace {
@@ -104,10 +106,18 @@ void listenToRanges() {
                 torch::CppFunction::makeFromBoxedFunction<openRange>());
 }
 
-void declareOptimizerStep(uint32_t optimizer, int64_t updated_bytes) {
+void declareOptimizerStep(record::OptimizerStep step, int64_t updated_bytes) {
+  const Recorder& recorder = Recorder::get();
+  record::Writer* writer = recorder.writerIfMade();
+  // An optimizer that wraps another steps once.
+  if (writer != nullptr && recorder.enabled() && openOptimizerSteps() <= 1) {
+    const Caller caller = findCaller();
+    step.step = recorder.steps() > 0 ? recorder.steps() : optimizerRounds();
+    writer->addUpdate(step, {.site = packedOf(caller.site), .stack = caller.stack});
+  }
   declareComputing();
-  summariseStep(optimizer, updated_bytes);
-  noteOptimizerStep(optimizer, at::sequence_number::peek());
+  summariseStep(step.optimizer, updated_bytes);
+  noteOptimizerStep(step.optimizer, at::sequence_number::peek());
 }
 
 }  // namespace commlens

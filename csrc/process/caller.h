@@ -22,18 +22,11 @@ inline const record::Shared* packedOf(const Label* label) {
   return label != nullptr ? &label->packed : nullptr;
 }
 
-/// An exception that a thread is handling. Its message may hold the user's data, and is never read.
-struct Exception {
-  std::string type;
-  std::optional<std::string> site;  // the line that raised it
-  uint64_t hash = 0;
-};
-
 /// What it points to is valid until this thread's next look-up.
 struct Caller {
   const Label* site = nullptr;
   const record::Stack* stack = nullptr;
-  const Exception* exception = nullptr;
+  const record::Exception* exception = nullptr;
   bool blocking_p2p = false;  // it came through dist.send or dist.recv, not isend or irecv
 };
 

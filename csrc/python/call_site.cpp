@@ -121,23 +121,11 @@ class Callers {
   size_t frames_ = 0;
 };
 
-[[gnu::noinline]] const Exception* findException() {
+[[gnu::noinline]] const record::Exception* findException() {
   thread_local StackReader reader(Memory::Access::kPeek);
-  thread_local Exception exception;
-  auto found = reader.exception();
-  if (!found) {
-    return nullptr;
-  }
-  const Lines& lines = found->second;
-  auto line =
-      std::ranges::find_if(lines, [](const Line& each) { return !isPlumbing(each.in->code.file); });
-  line = line != lines.end() ? line : lines.begin();
-  exception = {.type = std::move(found->first)};
-  if (line != lines.end()) {
-    exception.site = line->in->code.file + ":" + std::to_string(line->number);
-  }
-  exception.hash = std::hash<std::string>{}(exception.type + exception.site.value_or(""));
-  return &exception;
+  thread_local std::optional<record::Exception> exception;
+  exception = reader.exception();
+  return exception ? &*exception : nullptr;
 }
 
 }  // namespace

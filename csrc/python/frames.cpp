@@ -153,6 +153,21 @@ const PyBaseExceptionObject* handledException() {
   return nullptr;
 }
 
+constexpr size_t kMostNameBytes = 200;  // as in Python's own messages
+
+const void* peekHandledException(Memory& memory, const void* state) {
+  PyThreadState thread;
+  _PyErr_StackItem item;
+  const void* address = load(memory, state, thread) ? thread.exc_info : nullptr;
+  for (size_t steps = 0; address != nullptr && steps < kMostFrames && load(memory, address, item);
+       ++steps, address = item.previous_item) {
+    if (item.exc_value != nullptr && item.exc_value != Py_None) {
+      return item.exc_value;
+    }
+  }
+  return nullptr;
+}
+
 /// Where a traceback's frame was when the exception passed through it.
 std::optional<Position> positionIn(Memory& memory, const PyTracebackObject& entry) {
   alignas(Frame) std::array<std::byte, sizeof(Frame)> copy{};
@@ -370,19 +385,25 @@ Positions ownPositions() {
   return handledException() != nullptr;
 }
 
-std::optional<HandledException> ownException(Memory& memory) {
-  const PyBaseExceptionObject* exception = handledException();
-  if (exception == nullptr || PyExceptionInstance_Check(exception) == 0) {
+std::optional<HandledException> peekException(Memory& memory, const void* state) {
+  memory.refresh();
+  const void* object = state != nullptr ? peekHandledException(memory, state) : handledException();
+  PyBaseExceptionObject exception;
+  PyTypeObject type;
+  if (object == nullptr || !load(memory, object, exception) ||
+      !load(memory, exception.ob_base.ob_type, type) ||
+      (type.tp_flags & Py_TPFLAGS_BASE_EXC_SUBCLASS) == 0) {
     return std::nullopt;
   }
-  HandledException raised{
-      .type = std::string(
-          std::string_view(exception->ob_base.ob_type->tp_name).substr(0, record::kMaxTextBytes))};
-  memory.refresh();
+  HandledException raised;
+  for (char next = 0; raised.type.size() < kMostNameBytes &&
+                      load(memory, type.tp_name + raised.type.size(), next) && next != 0;) {
+    raised.type.push_back(next);
+  }
   PyTracebackObject entry;
   // A traceback runs from the outermost frame inwards, and a recursion error's is long.
   size_t steps = 0;
-  for (const void* address = exception->traceback;
+  for (const void* address = exception.traceback;
        address != nullptr && ++steps < 16 * kMostFrames && load(memory, address, entry) &&
        entry.ob_base.ob_type == &PyTraceBack_Type;
        address = entry.tb_next) {
@@ -501,7 +522,7 @@ Positions ownPositions() {
 bool handlesException() {
   return false;
 }
-std::optional<HandledException> ownException(Memory& /*memory*/) {
+std::optional<HandledException> peekException(Memory& /*memory*/, const void* /*state*/) {
   return std::nullopt;
 }
 std::vector<Thread> peekThreads(Memory& /*memory*/) {

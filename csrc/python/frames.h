@@ -36,14 +36,15 @@ using Positions = std::vector<Position>;  // the innermost first
 [[nodiscard]] uint64_t hashOwnPositions();
 [[nodiscard]] Positions ownPositions();
 
-/// The exception that the calling thread is handling, in an `except`, a `finally` or an `__exit__`.
+/// The exception that a thread is handling, in an `except`, a `finally` or an `__exit__`.
 struct HandledException {
   std::string type;
   Positions positions;  // of its traceback
 };
 [[nodiscard]] bool handlesException();
-/// Other threads may be changing the exception, so it needs Memory::Access::kPeek.
-[[nodiscard]] std::optional<HandledException> ownException(Memory& memory);
+/// That of the thread with this state, or with null of the calling one. Other threads may be
+/// changing it, so it needs Memory::Access::kPeek.
+[[nodiscard]] std::optional<HandledException> peekException(Memory& memory, const void* state);
 
 /// One of the interpreter's threads.
 struct Thread {

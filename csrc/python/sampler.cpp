@@ -46,6 +46,7 @@ class Sampler {
       if (const uint64_t before = std::exchange(declared, threadsDeclared());
           declared != before || looks % kLooksPerListing == 0) {
         list();
+        noteException();
       }
       const bool was_enabled = std::exchange(enabled, Recorder::get().enabled());
       look(enabled, static_cast<int64_t>(period_ns));
@@ -84,6 +85,18 @@ class Sampler {
     for (const Thread thread : reader_.threads()) {
       Watched& watched = watched_.try_emplace(thread.id, thread.id).first->second;
       watched.state = watched.state != nullptr ? watched.state : thread.state;
+    }
+  }
+
+  /// One that is handled in passing is left out: it must be found twice in a row.
+  void noteException() {
+    const auto main = watched_.find(getpid());
+    const bool is_known = main != watched_.end() && main->second.state != nullptr;
+    const auto found = is_known && Recorder::get().enabled() ? reader_.exception(main->second.state)
+                                                             : std::nullopt;
+    const auto lasting = std::exchange(found_exception_, found) == found ? found : std::nullopt;
+    if (std::exchange(noted_exception_, lasting) != lasting) {
+      writer_.markException(lasting, /*is_fatal=*/false);
     }
   }
 
@@ -151,6 +164,8 @@ class Sampler {
   const int32_t pid_ = getpid();
   std::map<int32_t, Watched> watched_;
   std::vector<record::Sample> samples_;
+  std::optional<record::Exception> found_exception_;
+  std::optional<record::Exception> noted_exception_;
   int64_t looked_ns_ = record::nowNs();
 };
 

@@ -42,13 +42,22 @@ std::optional<Lines> StackReader::peek(Thread thread) {
   return std::nullopt;
 }
 
-std::optional<std::pair<std::string, Lines>> StackReader::exception() {
+std::optional<record::Exception> StackReader::exception(const void* state) {
   const uint64_t freed = codesFreed();
-  std::optional<HandledException> raised = ownException(memory_);
+  std::optional<HandledException> raised = peekException(memory_, state);
   if (!raised) {
     return std::nullopt;
   }
-  return std::pair(std::move(raised->type), linesOf(raised->positions, freed).value_or(Lines{}));
+  const Lines lines = linesOf(raised->positions, freed).value_or(Lines{});
+  auto line =
+      std::ranges::find_if(lines, [](const Line& each) { return !isPlumbing(each.in->code.file); });
+  line = line != lines.end() ? line : lines.begin();
+  record::Exception exception{.type = std::move(raised->type)};
+  if (line != lines.end()) {
+    exception.site = line->in->code.file + ":" + std::to_string(line->number);
+    exception.function = line->in->code.name;
+  }
+  return exception;
 }
 
 bool StackReader::peekAgain(Thread thread, SeenStack& seen) {

@@ -11,6 +11,7 @@
 
 #include "python/frames.h"
 #include "python/memory.h"
+#include "record/definitions.h"
 #include "record/stack.h"
 
 namespace commlens::python {
@@ -50,8 +51,8 @@ class StackReader {
 
   // These need Memory::Access::kPeek.
   [[nodiscard]] std::vector<Thread> threads() { return peekThreads(memory_); }
-  /// The type and the traceback of what the calling thread is handling.
-  [[nodiscard]] std::optional<std::pair<std::string, Lines>> exception();
+  /// What the thread with this state is handling, or by default the calling one.
+  [[nodiscard]] std::optional<record::Exception> exception(const void* state = nullptr);
   /// Null if the stack changed under each of a few tries.
   [[nodiscard]] std::optional<Lines> peek(Thread thread);
   /// The same, at the cost of only the frames that have changed.

@@ -38,10 +38,11 @@ Shared::Shared(std::string packed)
 [[gnu::flatten]] void packCall(const Call& call, Detail detail, std::string& out) {
   Packer packer(out);
   const bool with_lists = detail == Detail::kFull && call.shapes_known;
-  const bool with_exception = call.exception_type || call.tracks_grad;
+  const bool with_exception = call.exception != nullptr || call.tracks_grad;
   const bool with_stream = call.stream || with_exception;
   packer.array(12 + (with_lists || with_stream ? 4 : 0) + (with_stream ? 1 : 0) +
-               (with_exception ? 2 : 0) + (call.tracks_grad ? 1 : 0));
+               (with_exception ? 4 : 0));
+  constexpr std::optional<int64_t> kNil;
   packer.each(call.op, call.variant, call.backend, call.device, call.dtype, call.reduce_op,
               call.async_op, call.peer, call.tag, call.root, call.bytes,
               static_cast<uint8_t>(call.origin));
@@ -50,17 +51,15 @@ Shared::Shared(std::string packed)
     packShapes(packer, call.output_shapes);
     packer.each(call.input_splits, call.output_splits);
   } else if (with_stream) {
-    constexpr std::optional<int64_t> kNil;
     packer.each(kNil, kNil, kNil, kNil);
   }
   if (with_stream) {
     packer.each(call.stream);
   }
-  if (with_exception) {
-    packer.each(call.exception_type, call.exception_site);
-  }
-  if (call.tracks_grad) {
-    packer.each(call.tracks_grad);
+  if (const Exception* exception = call.exception) {
+    packer.each(exception->type, exception->site, call.tracks_grad, exception->function);
+  } else if (with_exception) {
+    packer.each(kNil, kNil, call.tracks_grad, kNil);
   }
 }
 
@@ -77,6 +76,12 @@ Shared packSetUp(const SetUp& set_up) {
   std::string out;
   Packer(out).tuple(set_up.op, set_up.address, set_up.size,
                     set_up.members ? std::optional(runsOf(*set_up.members)) : std::nullopt);
+  return Shared(std::move(out));
+}
+
+Shared packException(const Exception& exception) {
+  std::string out;
+  Packer(out).tuple(exception.type, exception.site, exception.function);
   return Shared(std::move(out));
 }
 

@@ -16,6 +16,15 @@ using Shape = std::span<const int64_t>;
 /// Who issued an op: c10d's dispatcher, a CUDA graph's replay, or a direct call to NCCL.
 enum class Origin : uint8_t { kDispatcher, kGraph, kNccl };
 
+/// An exception that a thread is handling. Its message may hold the user's data, and is never read.
+struct Exception {
+  std::string type;
+  std::optional<std::string> site;  // the line that raised it, and that line's function
+  std::optional<std::string> function;
+
+  bool operator==(const Exception&) const = default;
+};
+
 /// The arguments of an op. It only views text and shapes, so it must not outlive the call.
 struct Call {
   std::string_view op;
@@ -35,11 +44,9 @@ struct Call {
   std::vector<Shape> output_shapes;
   std::optional<std::vector<int64_t>> input_splits;
   std::optional<std::vector<int64_t>> output_splits;
-  std::optional<int64_t> stream;  // torch's id of the GPU stream that was current
-  // What the calling thread was handling: its type, and the line that raised it.
-  std::optional<std::string_view> exception_type;
-  std::optional<std::string_view> exception_site;
-  bool tracks_grad = false;  // it is given a parameter, outside torch.no_grad()
+  std::optional<int64_t> stream;         // torch's id of the GPU stream that was current
+  const Exception* exception = nullptr;  // that the calling thread was handling
+  bool tracks_grad = false;              // it is given a parameter, outside torch.no_grad()
 };
 
 /// A process group, as the record describes it.
@@ -88,6 +95,7 @@ enum class Detail : uint8_t { kFull, kWithoutLists };
 void packCall(const Call& call, Detail detail, std::string& out);
 [[nodiscard]] Shared packGroup(const Group& group);
 [[nodiscard]] Shared packSetUp(const SetUp& set_up);
+[[nodiscard]] Shared packException(const Exception& exception);
 /// Keeps the first kMaxTextBytes.
 [[nodiscard]] Shared packText(std::string_view text);
 

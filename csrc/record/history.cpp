@@ -44,10 +44,6 @@ int64_t medianOf(std::array<int64_t, kSize> values, uint64_t count) {
   return *middle;
 }
 
-uint64_t stampOf(MarkerKind kind, uint64_t step) {
-  return kMarkerKindBits.with(makeStamp(Kind::kMarker, step), kind);
-}
-
 }  // namespace
 
 void History::addStep(const StepEnd& end) {
@@ -107,7 +103,7 @@ void History::addMilestone(const StepEnd& end) {
   ring_.noteChange(milestones_.back());
   retract(cell, makeStamp(Kind::kClaimed, 0));
   cell.milestone = {.end_ns = end.end_ns, .idle_ns = end.idle_ns};
-  publish(cell.stamp, stampOf(MarkerKind::kMilestone, end.step));
+  publish(cell.stamp, markerStamp(MarkerKind::kMilestone, end.step));
 }
 
 void History::judge(uint64_t step, int64_t length_ns, std::optional<int64_t> work_ns) {
@@ -222,7 +218,7 @@ void History::storeIncident(Incident& incident) {
   ring_.noteChange(incident.cell);
   // Each word makes sense by itself, so a reader can take the cell while it is being rewritten.
   cell.incident = incident.body;
-  publish(cell.stamp, stampOf(MarkerKind::kIncident, incident.first_step));
+  publish(cell.stamp, markerStamp(MarkerKind::kIncident, incident.first_step));
   if (incident.body.cause != earlier_cause) {
     ring_.release(earlier_cause);
   }

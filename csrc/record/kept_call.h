@@ -13,7 +13,7 @@ namespace commlens::record {
 class KeptCall {
  public:
   explicit KeptCall(Call call) : call_(std::move(call)) {
-    call_.exception_type = call_.exception_site = std::nullopt;
+    call_.exception = nullptr;
     for (std::string_view* text : {&call_.op, &call_.variant, &call_.backend, &call_.device}) {
       *text = texts_.emplace_back(*text);
     }

@@ -77,7 +77,10 @@ struct Header {
   int64_t idle_until_ns;  // 0 while that lasts
   uint64_t optimizer_steps;
   uint64_t joins;  // how often `joined` has changed
-  std::array<char, 24> reserved;
+  // Counts what may be a silent fault, so that a monitor knows when to look: a Work that was freed
+  // without a wait, and an optimizer's step that lacks reductions or comes out of its rhythm.
+  uint64_t irregularities;
+  std::array<char, 16> reserved;
   std::array<char, 2880> identity;
   std::array<JoinedWorld, 12> joined;
 };
@@ -104,7 +107,9 @@ enum class MarkerKind : uint8_t {
   kSummary,
   kMilestone,
   kIncident,
-  kWait = 10
+  kUpdates,
+  kException,
+  kWait,
 };
 enum class Status : uint8_t { kPending, kOk, kFailed };
 enum class Timing : uint8_t { kFuture, kObserved, kDevice, kKernel, kLaunch };
@@ -144,8 +149,9 @@ inline constexpr Bits kCountBits{3, 3};  // of the steps or runs in a marker
 inline constexpr Bits kMarkerKindBits{8, 4};
 inline constexpr Bits kLapBits{3, 13};  // of a definition, so that no two in a cell look alike
 inline constexpr Bits kNumberBits{16, 48};
-// These two share an event's `call`. The largest record has fewer than 2^29 cells.
-inline constexpr Bits kCallBits{0, 30};
+// These three share an event's `call`. The largest record has fewer than 2^29 cells.
+inline constexpr Bits kCallBits{0, 29};
+inline constexpr Bits kAbandonedBit{29, 1};  // its Work was freed, and nobody had waited for it
 inline constexpr Bits kStageBits{30, 2};
 
 constexpr Bits hasMomentBit(Moment moment) {
@@ -154,6 +160,10 @@ constexpr Bits hasMomentBit(Moment moment) {
 
 constexpr uint64_t makeStamp(Kind kind, uint64_t number) {
   return kNumberBits.with(kKindBits.with(0, kind), number);
+}
+
+constexpr uint64_t markerStamp(MarkerKind kind, uint64_t number) {
+  return kMarkerKindBits.with(makeStamp(Kind::kMarker, number), kind);
 }
 
 /// A moment is a 48-bit offset from the launch: nanoseconds, or microseconds with this bit set.
@@ -254,6 +264,36 @@ struct IncidentBody {
   uint32_t cause;    // a definition
   uint32_t timed_steps;
   std::array<char, 8> reserved;
+};
+
+/// How much of the parameters that a reducer has hooked was reduced in a step's backward passes.
+enum class Reducer : uint8_t { kNothing, kPart, kAll };
+
+/// Steps in a row in which one optimizer updated the same parameters, and they were reduced alike.
+/// The number counts these runs.
+struct UpdatesBody {
+  int64_t first_ns;
+  int64_t by_hand;  // the most elements that a step had reduced for it other than by a reducer
+  uint32_t first_step;
+  uint32_t steps;
+  uint32_t caller;  // these two are definitions
+  uint32_t parameters;
+  uint32_t first_pass;  // these two count the backward passes that reduced something
+  uint32_t passes_per_step;
+  uint32_t steps_by_hand;  // earlier ones of the process, in which `by_hand` was enough
+  uint8_t optimizer;
+  Reducer reducer;
+  bool is_short;  // `by_hand` was less than what no reducer had reduced
+  char reserved;
+};
+
+/// The exception that the main thread is handling, or by which the process ends. It is removed
+/// when it no longer holds, and the number counts them.
+struct ExceptionBody {
+  int64_t seen_ns;  // first
+  uint32_t definition;
+  bool is_fatal;
+  std::array<char, 35> reserved;
 };
 
 /// Runs of samples in which a thread's stack stayed the same. The cell's number is the first one's
@@ -358,6 +398,8 @@ struct Cell {
     SummaryBody summary;
     MilestoneBody milestone;
     IncidentBody incident;
+    UpdatesBody updates;
+    ExceptionBody exception;
     SamplesBody samples;
     WaitBody wait;
     SetUpBody set_up;

@@ -117,7 +117,16 @@ void Ring::evict(Cell& cell) {
   const uint64_t stamp = cell.stamp;
   const bool is_range = cell.holds(MarkerKind::kRange);
   const bool is_set_up = cell.holds(MarkerKind::kSetUp);
+  const bool is_updates = cell.holds(MarkerKind::kUpdates);
+  const bool is_exception = cell.holds(MarkerKind::kException);
   retract(cell, makeStamp(Kind::kClaimed, 0));
+  if (is_updates) {
+    release(cell.updates.caller);
+    release(cell.updates.parameters);
+  }
+  if (is_exception) {
+    release(cell.exception.definition);
+  }
   if (is_set_up) {
     for (const uint32_t used : {cell.set_up.call, cell.set_up.caller, cell.set_up.error}) {
       release(used);

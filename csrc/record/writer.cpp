@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace commlens::record {
@@ -24,6 +25,18 @@ uint64_t withMoment(EventBody& event, uint64_t stamp, Moment moment, std::option
   return has_moment.with(stamp, true);
 }
 
+/// Without shapes it gives the most that there can be.
+int64_t reducedElements(const Call& call) {
+  if (call.op.find("reduce") == std::string_view::npos) {
+    return 0;
+  }
+  int64_t elements = 0;
+  for (const Shape shape : call.input_shapes) {
+    elements += std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+  }
+  return call.shapes_known && elements > 0 ? elements : call.bytes;
+}
+
 }  // namespace
 
 Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
@@ -37,6 +50,7 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       stacks_(ring_),
       samples_(ring_),
       history_(ring_),
+      updates_(ring_),
       totals_(ring_) {
   Header& header = ring_.header();
   header.magic = kMagic;
@@ -55,9 +69,9 @@ Ticket Writer::begin(const Launch& launch) {
   KnownCall call{
       .fingerprint = launch.fingerprint,
       .bytes = launch.call->bytes,
+      .reduced_elements = reducedElements(*launch.call),
       .total = totals_.cellFor(*launch.call, launch.group, [&] { return useShared(launch.group); }),
-      .async_op = launch.call->async_op,
-      .reduces = launch.call->op.find("reduce") != std::string_view::npos};
+      .async_op = launch.call->async_op};
   // The event's cell comes first, so that the cursor frees its definitions before it meets them.
   const uint32_t index = ring_.claim();
   call.definition = useCall(launch);
@@ -92,7 +106,10 @@ Ticket Writer::write(uint32_t index, const Launch& launch, const KnownCall& call
   publish(total.events, total.events + 1);
   publish(total.bytes, total.bytes + call.bytes);
   bytes_ += call.bytes;
-  reduced_bytes_ += call.reduces ? call.bytes : 0;
+  if (call.reduced_elements > 0) {
+    reduced_bytes_ += call.bytes;
+    updates_.addReduction(call.reduced_elements);
+  }
 
   Cell& cell = ring_[index];
   cell.event = {.launch_ns = launch.launch_ns,
@@ -212,6 +229,10 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   if (update.stage && kStageBits.get<Stage>(event.call) != Stage::kWaited) {
     publish(event.call, static_cast<uint32_t>(kStageBits.with(event.call, *update.stage)));
   }
+  if (update.abandoned) {
+    publish(event.call, static_cast<uint32_t>(kAbandonedBit.with(event.call, true)));
+    publish(ring_.header().irregularities, ring_.header().irregularities + 1);
+  }
   if (update.timing) {
     stamp = kTimingBits.with(stamp, *update.timing);
   }
@@ -329,8 +350,7 @@ Ticket Writer::beginSetUp(const SetUp& set_up, const Launch& launch) {
                  .error = kNoCell,
                  .place = set_up.place,
                  .members = members.value()};
-  const uint64_t stamp =
-      kMarkerKindBits.with(makeStamp(Kind::kMarker, ticket.number), MarkerKind::kSetUp);
+  const uint64_t stamp = markerStamp(MarkerKind::kSetUp, ticket.number);
   publish(cell.stamp, kFollowedBit.with(stamp, true));
   return ticket;
 }
@@ -366,8 +386,7 @@ void Writer::addRange(std::string_view name, RangeBody body) {
                                                : kNoCell;
   });
   cell.range = body;
-  publish(cell.stamp,
-          kMarkerKindBits.with(makeStamp(Kind::kMarker, ranges_++), MarkerKind::kRange));
+  publish(cell.stamp, markerStamp(MarkerKind::kRange, ranges_++));
 }
 
 void Writer::addPhase(const PhaseBody& body) {
@@ -377,8 +396,7 @@ void Writer::addPhase(const PhaseBody& body) {
   const std::scoped_lock lock(mutex_);
   Cell& cell = ring_[ring_.claim()];
   cell.phase = body;
-  publish(cell.stamp,
-          kMarkerKindBits.with(makeStamp(Kind::kMarker, phases_++), MarkerKind::kPhase));
+  publish(cell.stamp, markerStamp(MarkerKind::kPhase, phases_++));
   recent_steps_.addPhase(body);
 }
 
@@ -400,7 +418,7 @@ void Writer::addSummary(uint64_t step, SummaryBody body, uint64_t round, int32_t
   body.blocked_ns = body.blocked_ns < 0 ? -1 : blocked_ns_;
   Cell& cell = ring_[ring_.claim()];
   cell.summary = body;
-  publish(cell.stamp, kMarkerKindBits.with(makeStamp(Kind::kMarker, step), MarkerKind::kSummary));
+  publish(cell.stamp, markerStamp(MarkerKind::kSummary, step));
   publish(ring_.header().optimizer_steps, step + 1);
   history_.addStep({.step = round,
                     .end_ns = body.end_ns,
@@ -415,6 +433,44 @@ void Writer::addStepEdge(const StepEdge& edge) {
   }
   const std::scoped_lock lock(mutex_);
   recent_steps_.endStep(edge);
+}
+
+void Writer::markBackward(bool is_open) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  is_open ? updates_.beginBackward() : updates_.endBackward();
+}
+
+void Writer::addUpdate(const OptimizerStep& step, const Launch& launch) {
+  if (abandoned_) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  updates_.addStep(step, [&] { return useCaller(launch); });
+}
+
+void Writer::markException(const std::optional<Exception>& exception, bool is_fatal) {
+  if (abandoned_) {
+    return;
+  }
+  const std::optional<Shared> packed =
+      exception ? std::optional(packException(*exception)) : std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  Ticket& ticket = exceptions_.at(is_fatal ? 1 : 0);
+  if (Cell* old = find(ticket, Kind::kMarker);
+      old != nullptr && old->holds(MarkerKind::kException)) {
+    retract(*old, 0);
+    ring_.release(old->exception.definition);
+  }
+  if (packed) {
+    ticket = {.cell = ring_.claim(), .number = ++exceptions_marked_};
+    Cell& cell = ring_[ticket.cell];
+    cell.exception = {.seen_ns = nowNs(), .definition = useShared(&*packed), .is_fatal = is_fatal};
+    publish(cell.stamp,
+            kFollowedBit.with(markerStamp(MarkerKind::kException, ticket.number), true));
+  }
 }
 
 void Writer::markIdle(int64_t since_ns, int64_t until_ns) {

@@ -25,6 +25,7 @@
 #include "record/storage.h"
 #include "record/totals.h"
 #include "record/turn_lock.h"
+#include "record/update_log.h"
 
 namespace commlens::record {
 
@@ -76,6 +77,7 @@ struct Update {
   std::optional<uint64_t> seq;    // likewise
   bool withdraw_seq = false;      // the op never reached the backend
   bool future_taken = false;      // so the caller may wait for it unseen
+  bool abandoned = false;         // its Work was freed, and nobody had waited for it
   bool let_go = false;            // nobody will see it end, so it need not outlive the wrap
 };
 
@@ -135,6 +137,14 @@ class Writer {
   void addStepEdge(const StepEdge& edge);
   [[nodiscard]] const RecentSteps& recentSteps() const { return recent_steps_; }
 
+  /// Says that an outermost backward pass has begun, or has ended.
+  void markBackward(bool is_open);
+  /// Of `launch` it takes the caller.
+  void addUpdate(const OptimizerStep& step, const Launch& launch);
+
+  /// Replaces the exception that the main thread is handling, or the one that `is_fatal`.
+  void markException(const std::optional<Exception>& exception, bool is_fatal);
+
   /// Sets the newest time in which the job has said that it is idle. It ends at 0 while it lasts.
   void markIdle(int64_t since_ns, int64_t until_ns);
   /// It replaces an earlier one of the same name. False if the header has no room for another.
@@ -174,10 +184,10 @@ class Writer {
     uint64_t fingerprint = 0;
     uint64_t stamp = UINT64_MAX;  // of the definition
     int64_t bytes = 0;
+    int64_t reduced_elements = 0;
     uint32_t definition = 0;
     uint32_t total = 0;
     bool async_op = false;
-    bool reduces = false;
   };
 
   /// The event takes over a use of the call's definition.
@@ -203,8 +213,12 @@ class Writer {
   SampleLog samples_;
   History history_;
   RecentSteps recent_steps_;
+
+  UpdateLog updates_;
   std::string key_;
   Ticket steps_;
+  std::array<Ticket, 2> exceptions_;  // the handled one, and the fatal one
+  uint64_t exceptions_marked_ = 0;
   uint64_t ranges_ = 0;
   uint64_t set_ups_ = 0;
   uint64_t phases_ = 0;

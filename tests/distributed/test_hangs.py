@@ -9,15 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import commlens
 from commlens.views.diagnosis import check_text
 from commlens.views.terminal import report_text
-from support import hangs
-from support.cli import source_of
-from support.hangs import HANGS, average, checks_of, verdict_of
+from support.hangs import HANGS, assert_is_right, average, checks_of, verdict_of
 from support.hung_jobs import FOR_EVER_S, STUCK_S, assert_steps_are_the_reports, started
 
 
@@ -25,32 +21,11 @@ from support.hung_jobs import FOR_EVER_S, STUCK_S, assert_steps_are_the_reports,
 def test_the_verdict_is_the_same_live_and_after_a_kill(hook_built, tmp_path, name):
     hang = HANGS[name]
     for check in checks_of(hang, tmp_path):
-        text = check_text(check)
-        assert verdict_of(check) == [hang[1:4]], text
-        lines = [source_of(f"{hangs.__file__}:{n}") for n in re.findall(r"hangs.py:(\d+)", text)]
-        assert hang.line is None or any(line.endswith(f"# {hang.line}") for line in lines), text
-        assert hang.said in text
+        text = assert_is_right(hang, check)
     assert_steps_are_the_reports(check, tmp_path)
     report = report_text(commlens.load(tmp_path).report())
     assert report.startswith(text.partition("\n")[0]) and "no straggler" not in report
-
-
-@pytest.mark.parametrize("reduces", ["nothing", "by hand", "through DDP"])
-def test_a_ddp_model_that_is_bypassed_gets_a_warning(record, reduces):
-    def job(rank):
-        model = DistributedDataParallel(nn.Linear(32, 32))
-        optimizer = torch.optim.SGD(model.parameters())
-        for _ in range(5):
-            loss = (model if reduces == "through DDP" else model.module)(torch.ones(32)).sum()
-            loss.backward()
-            for parameter in model.parameters() if reduces == "by hand" else ():
-                dist.all_reduce(parameter.grad)
-            optimizer.step()
-            dist.all_reduce(torch.ones(5))
-
-    run = commlens.load(record(job))
-    for warnings in (run.check().warnings, run.report().warnings):
-        assert any("no gradient was reduced" in each for each in warnings) == (reduces == "nothing")
+    assert max(map(int, re.findall(r"(\d+)%", report)), default=0) <= 100, report
 
 
 @pytest.mark.parametrize("in_loader", [False, True])

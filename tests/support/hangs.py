@@ -2,10 +2,12 @@
 
 import datetime
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import commlens
+from commlens.views.diagnosis import check_text
+from support.cli import source_of
 from support.hung_jobs import FOR_EVER_S, STUCK_S, started
 from support.ranks import free_ports, wait_until
 
@@ -199,6 +203,66 @@ def killed_one_after_another(rank):
     os.kill(os.getpid(), signal.SIGKILL if rank == 1 else signal.SIGTERM)
 
 
+def device():
+    return "cpu" if dist.get_backend() == "gloo" else "cuda"
+
+
+def read_batch(rank, step):
+    if (rank, step) == (1, 5):
+        raise ValueError("a secret")  # raises
+    return torch.ones(8, device=device())
+
+
+def train_step(model, optimizer, batch):
+    model(batch).sum().backward()  # trains
+    optimizer.step()
+
+
+def failing(clean_up):
+    def job(rank):
+        model = DistributedDataParallel(nn.Linear(8, 8, device=device()))
+        optimizer = torch.optim.SGD(model.parameters())
+        try:
+            for step in range(8):
+                train_step(model, optimizer, read_batch(rank, step))
+        except ValueError:
+            clean_up()
+
+    return job
+
+
+def save():
+    dist.barrier()  # saves
+
+
+def deciding_alone(is_due, first_step=lambda rank: 0, batches=range):
+    def job(rank):
+        model = DistributedDataParallel(nn.Linear(8, 8, device=device()))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step, _ in enumerate(batches(16 - first_step(rank))):
+            train_step(model, optimizer, torch.ones(8, device=device()))
+            if is_due(rank, step):
+                save()
+        save()
+
+    return job
+
+
+def from_a_loader(count):
+    return torch.utils.data.DataLoader(range(count))
+
+
+def late_clock(rank, step):
+    return step in (3, 7, 11 + rank // 2)
+
+
+def inside_a_handler(rank):
+    try:
+        raise FileNotFoundError
+    except FileNotFoundError:
+        deciding_alone(lambda *_: False, lambda rank: 4 * (rank == 2))(rank)
+
+
 def joining(rank=lambda rank: rank, size=lambda rank: 3, port=lambda rank: 0):
     def job(own):
         time.sleep(FOR_EVER_S * (rank(own) is None))
@@ -246,13 +310,13 @@ HANGS = {
         "unequal length",
     ),
     "longer from the start": Hang(
-        epochs(lambda rank, _: 6 + (rank == 2)), "mismatch", "count", ALL, "a batch"
+        epochs(lambda rank, _: 6 + (rank == 2)), "mismatch", "count", (), "a batch"
     ),
     "one more on most": Hang(one_more_metric, "mismatch", "op", (0, 2), "one more", "called from"),
     "one more in a step": Hang(one_more_in_a_step, "mismatch", "count", (0, 2), "once more"),
     "one more at the end": Hang(one_more_after_a_batch, "mismatch", "count", (0, 2), "at the end"),
     "lone forward": Hang(lone_evaluation, "mismatch", "op", (1,), "evaluates", "model's .module"),
-    "generation": Hang(generation, "mismatch", "count", ALL, "a token", "Generation of unequal"),
+    "generation": Hang(generation, "mismatch", "count", (), "a token", "Generation of unequal"),
     "checkpoint on rank 0": Hang(
         checkpoint_on_rank_0, "deadlock", None, (0,), None, "`if rank == 0`", 4
     ),
@@ -277,23 +341,82 @@ HANGS = {
         joining(rank=[0, 1, 1].__getitem__), "mismatch", "rank", (1,), "joins", "none rank 2"
     ),
     "two threads": Hang(two_threads, "mismatch", "thread", ALL, "meanwhile"),
-    "other lines": Hang(metrics_from_other_lines, "mismatch", "order", ALL, None, "called from"),
+    "other lines": Hang(metrics_from_other_lines, "mismatch", "order", (), None, "called from"),
     "another order": Hang(metrics_in_another_order, "mismatch", "order", (1,), "one"),
     "sends crossed": Hang(sends_crossed, "mismatch", "shape", (0, 1), "in this order", size=2),
     "polling": Hang(polling, "missing", None, (2,), "polled"),
+    "error, then a barrier": Hang(
+        failing(dist.barrier),
+        "mismatch",
+        "count",
+        (1,),
+        "raises",
+        "a ValueError, raised in read_batch",
+    ),
+    "error, then no op": Hang(
+        failing(lambda: time.sleep(FOR_EVER_S)), "missing", None, (1,), "raises", "handling a Value"
+    ),
+    "saves by its own clock": Hang(
+        deciding_alone(late_clock),
+        "mismatch",
+        "count",
+        (),
+        "saves",
+        "Ranks 0-1 were in save(), and ranks 2-3 in train_step().",
+        4,
+    ),
+    "own clock, and a loader": Hang(
+        deciding_alone(late_clock, batches=from_a_loader),
+        "mismatch",
+        "count",
+        (),
+        "saves",
+        "did not ask for another batch",
+        4,
+    ),
+    "resumed at different steps": Hang(
+        deciding_alone(lambda *_: False, lambda rank: 6 * (rank < 2)),
+        "mismatch",
+        "count",
+        (),
+        "trains",
+        "resumed at different steps",
+        4,
+    ),
+    "shorter loader": Hang(
+        deciding_alone(lambda *_: False, lambda rank: rank == 2, from_a_loader),
+        "mismatch",
+        "count",
+        (2,),
+        "trains",
+        "had just asked a DataLoader",
+    ),
+    "all inside a handler": Hang(inside_a_handler, "mismatch", "count", (2,), "trains", "12 times"),
     "two killed": Hang(killed_one_after_another, "dead", None, (1,), None),
 }
 
 
-def checks_of(hang, directory):
-    """What `check` says once the job has settled, and again after it was killed."""
+def checks_of(hang, directory, backend=None):
+    """What `check` says once the job has settled, and again after it was killed.
+
+    With a `backend`, that joins the ranks.
+    """
 
     def to_the_end(rank):
+        if backend:
+            backend.join(rank, hang.size, directory)
+            dist.barrier()
+            Path(directory, f".joined-{rank}").touch()
         hang.job(rank)
+        if backend:
+            backend.synchronize()
         os._exit(0)
 
     ports = " ".join(map(str, free_ports(2)))
-    with started(directory, to_the_end, hang.size, join=not hang.joins, PORTS=ports) as job:
+    with started(
+        directory, to_the_end, hang.size, join=not (hang.joins or backend), PORTS=ports
+    ) as job:
+        wait_until(lambda: not backend or len(list(Path(directory).glob(".joined-*"))) == hang.size)
 
         def settled():
             if not job.findings():
@@ -309,3 +432,12 @@ def checks_of(hang, directory):
 
 def verdict_of(check):
     return [(each.kind, each.field, each.ranks) for each in check.findings]
+
+
+def assert_is_right(hang, check):
+    text = check_text(check)
+    assert verdict_of(check) == [hang[1:4]], text
+    lines = [source_of(f"{__file__}:{n}") for n in re.findall(r"hangs.py:(\d+)", text)]
+    assert hang.line is None or any(line.endswith(f"# {hang.line}") for line in lines), text
+    assert hang.said in text, text
+    return text

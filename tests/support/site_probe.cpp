@@ -24,10 +24,7 @@ extern "C" void probe_setup(const char* directory, const char* plumbing, const c
 extern "C" void probe_op() {
   const commlens::Caller caller = commlens::python::findPythonCaller(commlens::kNoBackward);
   commlens::record::Call call{.op = "barrier"};
-  if (caller.exception != nullptr) {
-    call.exception_type = caller.exception->type;
-    call.exception_site = caller.exception->site;
-  }
+  call.exception = caller.exception;
   Recorder::get().writer().begin({.call = &call,
                                   .site = packedOf(caller.site),
                                   .stack = caller.stack,

@@ -2,19 +2,17 @@
 
 import atexit
 import contextlib
-import functools
 import multiprocessing.util
 import os
 import sys
 import tempfile
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import typing_extensions
 
 from commlens.capture import (
+    exits,
     gloo_workers,
     groups,
     nccl_plugin,
@@ -24,6 +22,7 @@ from commlens.capture import (
     threads,
     unseen,
 )
+from commlens.capture.builtin_wrapper import BuiltinWrapper
 from commlens.errors import warn
 
 NEWEST_TESTED_TORCH = (2, 16)
@@ -39,7 +38,7 @@ def attach(extension: Any) -> None:
     unseen.watch(extension)
     _watch_backward(extension)
     _guard_profiler_stop(extension)
-    _mark_hard_exits(extension)
+    exits.watch(extension, _plumbing())
     _settle_forked_workers(extension)
     atexit.register(gloo_workers.wait_until_idle)
     c10d_file = torch.distributed.distributed_c10d.__file__
@@ -79,25 +78,6 @@ def _plumbing() -> list[str]:
     ]
 
 
-class _BuiltinWrapper:
-    """Takes the place of a function that is written in C, and behaves as one.
-
-    A Python function would become a method when it is put in a class, and cloudpickle would try to
-    copy it, with the extension that it calls.
-    """
-
-    def __init__(self, module: ModuleType, builtin: Any, call: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, builtin)
-        self.__module__, self.__qualname__ = module.__name__, builtin.__name__
-        self._call = call
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return str(self.__qualname__)
-
-
 def _watch_backward(extension: Any) -> None:
     """Every backward pass goes through this object, also Megatron's, which skips `backward()`."""
     variable: Any = torch.autograd.Variable
@@ -117,21 +97,9 @@ def _guard_profiler_stop(extension: Any) -> None:
         finally:
             extension.reopen_spans()
 
-    wrapper = _BuiltinWrapper(torch.autograd, stop, stop_after_spans)
+    wrapper = BuiltinWrapper(torch.autograd, stop, stop_after_spans)
     for module in (torch.autograd, torch.autograd.profiler):
         module._disable_profiler = wrapper  # type: ignore[attr-defined]
-
-
-def _mark_hard_exits(extension: Any) -> None:
-    """`os._exit` goes past the hook's own exit handler, and would look like a kill."""
-    leave = os._exit
-
-    def _exit(status: int) -> NoReturn:
-        if isinstance(status, int) and -(2**31) <= status < 2**31:  # or the call raises
-            extension.mark_exit(status & 0xFF)
-        leave(status)
-
-    os._exit = _BuiltinWrapper(os, leave, _exit)
 
 
 def _settle_forked_workers(extension: Any) -> None:

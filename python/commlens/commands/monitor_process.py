@@ -17,13 +17,14 @@ from pathlib import Path
 
 import psutil
 
-from commlens.analysis.hangs.findings import Finding
+from commlens.analysis.hangs.findings import SILENT_FIELDS, Finding
 from commlens.capture import settings
 from commlens.capture.verdict_board import VerdictBoard
 from commlens.commands.on_finding import OnFinding
 from commlens.commands.supervisor import Hang, MonitorOptions
 from commlens.commands.verdict_poster import VerdictPoster
 from commlens.errors import InputError
+from commlens.monitor.alerts import Item
 from commlens.monitor.monitor import Monitor, Snapshot
 from commlens.views.diagnosis import check_text
 from commlens.views.live import item_json
@@ -77,6 +78,8 @@ def main() -> None:
                     fate = f"will be ended after {options.stuck_after_s:g} s without progress"
                 _print_diagnosis(f"the job looks stuck, and {fate}", options, look)
                 told = identity
+            elif not stuck and any(map(_is_silent_fault, look.news)):
+                _print_diagnosis("the job has a fault, and runs on", options, look)
 
 
 class _Suspension:
@@ -96,6 +99,11 @@ class _Suspension:
             is_stopped = self._run.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         was_stopped, self._was_stopped = self._was_stopped, is_stopped
         return was_stopped or is_stopped
+
+
+def _is_silent_fault(item: Item) -> bool:
+    fields = (*SILENT_FIELDS, "module")
+    return isinstance(item, Finding) and item.field in fields and not item.suspected
 
 
 def _identity(hang: Finding) -> tuple[object, ...]:

@@ -105,6 +105,11 @@ class Follower:
         return list(self._headers["events"].tolist())
 
     @property
+    def irregularities(self) -> int:
+        """A count that rises when a rank does what may be a silent fault."""
+        return int(self._headers["irregularities"].sum())
+
+    @property
     def goes_on(self) -> bool:
         return (
             ProcessState.RUNNING in self.process_states

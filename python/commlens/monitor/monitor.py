@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from commlens.analysis.hangs.findings import Check, Finding
+from commlens.analysis.hangs.findings import SILENT_FIELDS, Check, Finding
 from commlens.analysis.job.waits import WorldCheck, join_checks
 from commlens.analysis.pipeline import Pipeline
 from commlens.analysis.steps.pace import SlowerFrom
@@ -33,6 +33,8 @@ SURE_AFTER_S = 2.0  # of a deadlock or mismatch, which no waiting would fix
 _CHECKED_EVENTS = 2_000_000  # since the job may need this host's memory
 _RECENT_EVENTS = 60_000  # of all ranks, which are analysed in well under a second
 _LEAST_EVENTS = 200  # of each rank, from which its steps can be inferred
+# Between two searches for silent faults: soon for a new job, and still timely after days.
+_LEAST_SILENT_PAUSE_S, _MOST_SILENT_PAUSE_S = 1.0, 300.0
 _LEAST_STEPS = 5  # that are read whatever it costs: enough to judge, and two that are cut
 
 
@@ -221,6 +223,10 @@ class _WorldMonitor:
         self.status: LiveStatus | None = None
         self.slower: SlowerStep | None = None
         self._diagnosis: Check | None = None
+        self._silent: Check | None = None  # the last diagnosis of the job while it moved
+        self._irregularities = self._noticed = 0
+        self._silent_pause_s = _LEAST_SILENT_PAUSE_S
+        self._searching = _Chore(share / 4)
         self._checking, self._pacing = _Chore(share / 2), _Chore(share / 6)
         self._analysing = _Chore(share / 2)
         # At the last diagnosis: the processes' states, and whether the job was stuck.
@@ -238,11 +244,27 @@ class _WorldMonitor:
     @property
     def _latest_check(self) -> Check | None:
         """The last steps alone can show a mismatch, but not who waits for whom."""
-        if self._diagnosis or not self.status:
+        recent = self.status.check if self.status else self._silent
+        if self._diagnosis or not recent:
             return self._diagnosis
-        recent = self.status.check
-        found = tuple(each for each in recent.findings if each.kind == "mismatch")
-        return dataclasses.replace(recent, findings=found, idle_s=None, stacks=None)
+        # Only a search sees the optimizer's steps, and only it knows where a fault began.
+        searched = self._silent.findings if self._silent else ()
+        found = [each for each in searched if each.kind == "mismatch" and not each.held_up]
+        fields = {*SILENT_FIELDS, *(each.field for each in found)}
+        latest = recent.findings if self.status else ()
+        found += (each for each in latest if each.kind == "mismatch" and each.field not in fields)
+        return dataclasses.replace(recent, findings=tuple(found), idle_s=None, stacks=None)
+
+    def _search_for_silent_faults(self) -> None:
+        """The pauses between searches grow. After the first minutes, one needs a reason."""
+        follower, is_new = self.follower, self._silent_pause_s < _MOST_SILENT_PAUSE_S
+        if (is_new or follower.irregularities != self._irregularities) and self._searching.is_due:
+            # A fault counts until a search has begun after it, as other ranks may be a step behind.
+            self._irregularities, self._noticed = self._noticed, follower.irregularities
+            with self._searching.doing(least_pause_s=self._silent_pause_s):
+                tables = follower.read(share_of(_RECENT_EVENTS, len(follower.files)))
+                self._silent = Pipeline(tables).check(self._stuck_after_s)
+            self._silent_pause_s = min(2 * self._silent_pause_s, _MOST_SILENT_PAUSE_S)
 
     def diagnose(self, *, forced: bool) -> None:
         follower, stuck_after_s = self.follower, self._stuck_after_s
@@ -250,6 +272,7 @@ class _WorldMonitor:
         is_still = still_s >= max(min(SURE_AFTER_S, stuck_after_s), 1.25 * follower.period_s)
         if not (forced or is_still or any(state is not ProcessState.RUNNING for state in states)):
             self._diagnosis = self._checked = None
+            self._search_for_silent_faults()
             return
         now = states, still_s >= stuck_after_s + follower.period_s
         # Whatever it costs, a job that has just become stuck or has ended is looked at.

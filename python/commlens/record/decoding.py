@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from commlens.record import layout
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
+from commlens.record.exceptions import NotedException, exception_of
 from commlens.record.header import Header, check_size, parse_header
 from commlens.record.history import Milestones, RankIncident, incidents_of, milestones_of
 from commlens.record.image import cells_of, take_tail
@@ -21,6 +22,7 @@ from commlens.record.layout import Image, Kind, MarkerKind
 from commlens.record.notes import Progress, read_progress
 from commlens.record.set_up import SetUp, summarise_set_up
 from commlens.record.stacks import Stack
+from commlens.record.updates import UpdateRun, update_runs_of
 from commlens.record.zones import Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
@@ -52,6 +54,8 @@ class Record:
     totals: list[dict[str, Any]]  # per op, backend and group; none unless they cover every event
     milestones: Milestones
     incidents: tuple[RankIncident, ...]
+    updates: tuple[UpdateRun, ...]
+    exception: NotedException | None
     damaged: int  # events that could not be read
     zones: Zones | None = None  # in an index, where its events are in the file
 
@@ -163,6 +167,8 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         totals=_totals(all_of(Kind.CLAIMED).view(layout.TOTAL)[:, 0], definitions, header.events),
         milestones=milestones_of(markers_of(MarkerKind.MILESTONE, layout.MILESTONE)),
         incidents=incidents_of(markers_of(MarkerKind.INCIDENT, layout.INCIDENT), definitions),
+        updates=update_runs_of(markers_of(MarkerKind.UPDATES, layout.UPDATES), definitions),
+        exception=exception_of(markers_of(MarkerKind.EXCEPTION, layout.EXCEPTION), definitions),
         damaged=len(found) - len(events),
     )
 

@@ -48,6 +48,23 @@ class _PackedCall(msgspec.Struct, array_like=True):
     exception_type: bytes | None = None
     exception_site: bytes | None = None
     tracks_grad: bool = False
+    exception_function: bytes | None = None
+
+
+class _PackedException(msgspec.Struct, array_like=True):
+    type: bytes
+    site: bytes | None
+    function: bytes | None
+
+
+class PackedParameters(msgspec.Struct, array_like=True):
+    """What one step of an optimizer updated. `UpdateRun` says what each field is."""
+
+    hooked: Int64
+    plain: Int64
+    assigned: Int64
+    plain_count: Int64
+    plain_shapes: list[list[Int64]]
 
 
 class _PackedGroup(msgspec.Struct, array_like=True):
@@ -112,6 +129,8 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
     kind: msgspec.msgpack.Decoder(kind)
     for kind in (
         _PackedCall,
+        _PackedException,
+        PackedParameters,
         _PackedGroup,
         _PackedTotal,
         _PackedSetUp,
@@ -178,6 +197,7 @@ class Definitions:
             "stream": packed.stream,
             "exception_type": text(packed.exception_type),
             "exception_site": text(packed.exception_site),
+            "exception_function": text(packed.exception_function),
             "tracks_grad": packed.tracks_grad if self._knows_grad else None,
             "bytes": packed.size_bytes,
             "origin": layout.ORIGINS[packed.origin],
@@ -225,6 +245,14 @@ class Definitions:
 
     def text(self, cell: int) -> str | None:
         return None if cell == layout.NO_CELL else text(self._read_shared(cell, bytes)[0])
+
+    def exception(self, cell: int) -> tuple[str, str | None, str | None]:
+        """Its type, the line that raised it, and that line's function."""
+        packed = self._read_shared(cell, _PackedException)[0]
+        return text(packed.type), text(packed.site), text(packed.function)
+
+    def parameters(self, cell: int) -> PackedParameters:
+        return self._read(cell, PackedParameters)[0]
 
     def place(self, cell: int) -> Frame:
         """The cause of an incident. Its file may lack the start of its path."""

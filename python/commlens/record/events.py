@@ -91,7 +91,6 @@ def events_of(record: Record) -> list[Event]:
         fields["stack"] = stacks.get(fields.pop("stack_id"))
         fields["host"] = record.header.host
         fields["unix_ns"] = fields["launch_ns"] + record.header.unix_offset_ns
-        del fields["where"]
         if (source := fields.pop("source")) is not None:
             fields["peer"] = source
         for name in TEXT_COLUMNS:
@@ -100,5 +99,6 @@ def events_of(record: Record) -> list[Event]:
         fields |= {name: fields[name] == 1 for name in FLAG_COLUMNS if fields[name] is not None}
         fields["status"] = layout.STATUSES[fields["status"]]
         fields["timing"] = layout.TIMINGS[fields["timing"]]
+        del fields["where"], fields["abandoned"], fields["exception_function"]
         events.append(Event(**fields))
     return events

@@ -110,6 +110,7 @@ class Header(msgspec.Struct, frozen=True, gc=False):
     idle_until_ns: int  # 0 while that lasts
     optimizer_steps: int
     joins: int  # how often `joined` has changed
+    irregularities: int  # counts what may be a silent fault
     joined: tuple[JoinedWorld, ...] = ()
 
     @property

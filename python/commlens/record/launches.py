@@ -12,7 +12,7 @@ from commlens.record.layout import Cells
 from commlens.record.notes import apply_notes
 
 TEXT_COLUMNS = ("error", "algorithm", "protocol")
-FLAG_COLUMNS = ("future_taken", "dispatching", "waited")
+FLAG_COLUMNS = ("future_taken", "dispatching", "waited", "abandoned")
 _CALL_MASK = np.uint32(2**layout.CALL_WIDTH - 1)
 _OFFSETS = {name: place[1] for name, place in (layout.EVENT.fields or {}).items()}
 FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
@@ -149,7 +149,8 @@ def _columns(words: layout.Words) -> dict[str, Column]:
         "seq": Column(integers("seq"), has(layout.HAS_SEQ)),
         "source": Column(integers("outcome"), has(layout.HAS_SOURCE)),
     }
-    stage = (_field(words, "call") >> layout.CALL_WIDTH).astype(np.int8)
+    beside_call = (_field(words, "call") >> layout.CALL_WIDTH).astype(np.int8)
+    columns["abandoned"], stage = Column.of_codes(beside_call & 1), beside_call >> 1
     waited = stage == layout.Stage.WAITED.value
     # Whoever takes an op's future can wait on that, unseen.
     waits_seen = waited | ((stage != layout.Stage.UNKNOWN.value) & ~has(layout.FUTURE_TAKEN))

@@ -63,6 +63,7 @@ HEADER = np.dtype(
         ("idle_until_ns", "<i8"),
         ("optimizer_steps", "<u8"),
         ("joins", "<u8"),
+        ("irregularities", "<u8"),
     ]
 )
 JOINED_WORLD = np.dtype([("rank", "<u4"), ("size", "<u4"), ("name", "S48"), ("rendezvous", "S24")])
@@ -123,6 +124,25 @@ INCIDENT = np.dtype(
         ("cause", "<u4"),
         ("timed_steps", "<u4"),
         ("reserved", "V8"),
+    ]
+)
+UPDATES = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("first_ns", "<i8"),
+        ("by_hand", "<i8"),
+        *((name, "<u4") for name in ("first_step", "steps", "caller", "parameters")),
+        *((name, "<u4") for name in ("first_pass", "passes_per_step", "steps_by_hand")),
+        *((name, "u1") for name in ("optimizer", "reducer", "is_short", "reserved")),
+    ]
+)
+EXCEPTION = np.dtype(
+    [
+        ("stamp", "<u8"),
+        ("seen_ns", "<i8"),
+        ("definition", "<u4"),
+        ("is_fatal", "u1"),
+        ("reserved", "V35"),
     ]
 )
 SAMPLES = np.dtype(
@@ -261,6 +281,8 @@ class MarkerKind(enum.IntEnum):
     SUMMARY = 5
     MILESTONE = 6
     INCIDENT = 7
+    UPDATES = 8
+    EXCEPTION = 9
     WAIT = 10
 
 
@@ -327,4 +349,4 @@ IS_TOTAL = Bits(3, 1)
 COUNT = Bits(3, 3)
 MARK = Bits(8, 4)
 NUMBER = Bits(16, 48)
-CALL_WIDTH = 30  # of an event's `call`, whose two highest bits are its stage
+CALL_WIDTH = 29  # of an event's `call`. One bit that says it was abandoned, and its stage, follow

@@ -4,9 +4,11 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from commlens.record.exceptions import NotedException
 from commlens.record.history import RankIncident
 from commlens.record.layout import Pause, Sampling
 from commlens.record.set_up import SetUp
+from commlens.record.updates import UpdateRun
 
 _STOPPED_S = 0.5  # without a heartbeat; csrc/record/heartbeat.h has the same limit
 _POLLING_NS = 100_000_000  # a loop that polls for work may just have been between two polls
@@ -68,6 +70,8 @@ class Process:
     idle_ns: tuple[int, int] | None = None  # its newest time in `commlens.idle()`, up to `seen_ns`
     elsewhere: Elsewhere | None = None  # None if it is in one world
     incidents: tuple[RankIncident, ...] = ()
+    updates: tuple[UpdateRun, ...] = ()
+    exception: NotedException | None = None
 
     @property
     def is_idle(self) -> bool:

@@ -21,7 +21,7 @@ CALL_SCHEMA = pl.Schema(
     | _alike(pl.String(), "op", "variant", "origin", "backend", "device", "dtype", "reduce_op")
     | _alike(pl.String(), "group_id", "group", "site", "region")
     | _alike(pl.String(), "user_site", "purpose", "module", "thread", "where")
-    | _alike(pl.String(), "exception_type", "exception_site", "world")
+    | _alike(pl.String(), "exception_type", "exception_site", "exception_function", "world")
     | _alike(pl.Int64(), "stack_id", "stream")
     | _alike(pl.Boolean(), "async_op", "seq_aligned", "tracks_grad")
     | _alike(pl.List(pl.List(pl.Int64)), "input_shapes", "output_shapes")

@@ -1,4 +1,6 @@
-"""The usual cause of a finding whose pattern is a known one, and its fix."""
+"""The cause of a finding as far as the record shows it, or its possible causes, and the fix."""
+
+import polars as pl
 
 from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.desyncs import Desync
@@ -9,24 +11,46 @@ from commlens.analysis.idle.threads import OpThread
 from commlens.record.set_up import DESTROY
 from commlens.record.waiting import waits_for_a_ray_task
 from commlens.tables.process import ProcessState
+from commlens.tables.ranges import LOADER
 
 _ONLY_RANK_0 = Advice(
-    "A call under `if rank == 0` usually does this.", "Make the call on every rank of the group."
+    "Rank 0 alone made that call, as it does under `if rank == 0`.",
+    "Make the call on every rank of the group.",
 )
 _ONLY_RANK_0_OR_SHORTER = Advice(
-    f"{_ONLY_RANK_0.cause} So does a shorter loader on that rank, or a batch that it skipped.",
+    "Possible causes: a call under `if rank == 0`, fewer batches on that rank, or one that it "
+    "skipped.",
     "Make the call on every rank of the group, and give all ranks as many batches.",
 )
 _UNUSED = Advice(
-    "Unused parameters usually do this: a rank that doesn't use one reduces no gradient for it.",
+    "Unused parameters may do this: a rank that doesn't use one reduces no gradient for it.",
     "Reduce zeros for such parameters, or give DDP find_unused_parameters=True.",
 )
-_UNEQUAL = Advice(
-    "Data loaders of unequal length usually do this, and so does a skipped batch.",
+_OWN_DECISION = (
+    "a condition that each rank evaluates by itself, such as its clock or its loss; ranks that "
+    "started or resumed at different steps"
+)
+_SHARE_DECISION = (
+    "Broadcast or all-reduce the decision to leave the loop, and the step to resume at."
+)
+_AFTER_LOADER = Advice(
+    "The side that left the loop had just asked a DataLoader for a batch. Possible causes: loaders "
+    "of unequal length; a skipped batch; an evaluation that only that side began.",
     "Give all ranks as many batches and have them agree on a skip, or use DDP's join().",
 )
+_WITHOUT_ASKING = Advice(
+    f"The side that left the loop did not ask for another batch first. Possible causes: "
+    f"{_OWN_DECISION}.",
+    _SHARE_DECISION,
+)
+_UNEQUAL = Advice(
+    f"The record doesn't show why one side left the loop first. Possible causes: {_OWN_DECISION}; "
+    "data of unequal length, or a skipped batch.",
+    f"{_SHARE_DECISION} Give all ranks as many batches, or use DDP's join().",
+)
 _NO_BACKWARD = Advice(
-    "A skipped backward pass usually does this, and so do unused parameters.",
+    "One side ran a forward pass and reduced no gradient for it. Possible causes: a skipped "
+    "backward pass; unused parameters.",
     "Have all ranks agree on a skip, or give DDP find_unused_parameters=True.",
 )
 _LONE_FORWARD = Advice(
@@ -37,7 +61,7 @@ _SKIPPED_MODULE = Advice(
     "Only some ranks ran that FSDP module.", "Run it on all ranks, or shard only its parent."
 )
 _GENERATION = Advice(
-    "Generation of unequal length usually does this.",
+    "Generation of unequal length: the op is inside generate(), which one side left first.",
     "Keep every rank going until all have finished, as synced_gpus=True does.",
 )
 _OF_FIELD = {
@@ -45,8 +69,14 @@ _OF_FIELD = {
         "Two threads use one process group.",
         "Give the second thread a group of its own, from new_group().",
     ),
+    "module": Advice(
+        "The ranks run different modules, or the same ones in different orders, and collectives "
+        "pair up by their order alone.",
+        "Have all ranks take the same path through the model: draw any random choice from a "
+        "generator with one seed, or broadcast it.",
+    ),
     "order": Advice(
-        "An order that follows each rank's own data usually does this.",
+        "A possible cause is an order that follows each rank's own data, as a set's can.",
         "Make the calls in a fixed order.",
     ),
 }
@@ -54,7 +84,7 @@ _CROSSED_SENDS = Advice(
     "Sends and recvs pair up by their order.", "Post them in the same order on both ends."
 )
 _NETWORK = Advice(
-    "A link, switch or NIC that is down usually does this.",
+    "Possible causes: a link, a switch or a NIC that is down.",
     "Run `commlens bench --pairs`, which tries each pair of hosts, and replace what fails.",
 )
 _ELSEWHERE = Advice(
@@ -132,7 +162,7 @@ def _of_absence(job: Job, cause: Cause) -> Advice | None:
             return _LONE_FORWARD
         if list(cause.pending.inside) == [0] and not _is_of_a_pass(cause.row):
             return _ONLY_RANK_0
-        return _of_loop(job, cause.row)
+        return _of_uneven(job, job.last_rows.get(rank), None, _of_loop(job, cause.row))
     is_elsewhere = rank in cause.pending.absent and not job.processes[rank].was_stopped
     if not is_elsewhere or not job.processes[rank].is_sampled:
         return None
@@ -178,4 +208,20 @@ def _of_desync(job: Job, desync: Desync) -> Advice | None:
     if _is_rank_0_alone(desync) and known != _GENERATION:
         shorter = known == _UNEQUAL and not desync.ran_forward and desync.short[0].rank == 0
         return _ONLY_RANK_0_OR_SHORTER if shorter else _ONLY_RANK_0
-    return known or (_UNEQUAL if desync.counts[0] > 1 and not desync.within_step else None)
+    advice = known or (_UNEQUAL if desync.counts[0] > 1 and not desync.within_step else None)
+    short = desync.short[0]
+    earlier = job.events.filter(pl.col("number") < short.number, rank=short.rank).tail(1)
+    return _of_uneven(job, next(iter(job.rows(earlier)), None), short, advice)
+
+
+def _of_uneven(
+    job: Job, last: Row | None, then: Row | None, advice: Advice | None
+) -> Advice | None:
+    """Narrows the causes down by what a rank asked of its loader after its `last` op in a loop."""
+    if advice != _UNEQUAL or last is None:
+        return advice
+    loads = job.ranges(last).filter(pl.col("name").str.starts_with(LOADER))["start_ns"]
+    if not (loads < last.launch_ns).any():
+        return advice
+    has_asked = loads.is_between(last.launch_ns, then.launch_ns if then else 2**63 - 1).any()
+    return _AFTER_LOADER if has_asked else _WITHOUT_ASKING

@@ -17,6 +17,7 @@ from commlens.analysis.hangs.graph import Graph, Node, PendingOp
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import Mismatch
 from commlens.analysis.hangs.order_mismatches import OrderMismatch
+from commlens.analysis.hangs.purposes import find_module_mismatches
 from commlens.analysis.hangs.stacks import is_synchronizing
 from commlens.analysis.hangs.waits import LEAST_LONG_S, Actor, Wait
 from commlens.analysis.timeline.open_waits import STREAM
@@ -38,11 +39,21 @@ class Cause:
     mismatch: Mismatch | None = None
     desync: Desync | None = None
     cycle: list[Actor] = field(default_factory=list)
+    cycle_sides: list[list[Row]] = field(default_factory=list)  # the ranks in each of its ops
     link: Link | None = None
     order: Order = Order.CLEAR  # of deaths
     between: list[str] = field(default_factory=list)  # the hosts of a fault in the network
     gpu_is_behind: bool = False  # the ranks' streams are stuck in work that comes before the op
     may_wait_unseen: list[int] = field(default_factory=list)  # in place of being in `ranks`
+
+    @property
+    def blamed(self) -> list[int]:
+        """Nobody, if ranks disagree on a collective and nothing says which side is wrong."""
+        sides = list(self.mismatch.sides.values()) if self.mismatch else self.cycle_sides
+        is_own = self.mismatch is not None and self.mismatch.field in ("thread", "splits")
+        ranks, rows = set(self.ranks), [row for side in sides for row in side]
+        is_all = len(sides) > 1 and all(row.rank in ranks and not row.is_message for row in rows)
+        return [] if is_all and not is_own else self.ranks
 
 
 class Causes:
@@ -86,6 +97,10 @@ class Causes:
         causes += self._of_failures(causes)
         # In a group whose ops are paired wrongly, crossed ones are to be expected.
         astray = {cause.row.sequence_key for cause in causes if cause.mismatch and cause.row}
+        causes += [
+            Cause("mismatch", each.at_fault, [], each.rows[0], mismatch=each)
+            for each in find_module_mismatches(self._job, astray)
+        ]
         causes += [
             _of_reordering(each)
             for each in self._reorderings
@@ -214,8 +229,15 @@ class Causes:
                 desync = find_desync_in_cycle(self._job, ours, theirs, at_fault)
                 cause = _cause_of(desync, component) if desync else None
             is_sure = graph.was_seen(cycle) or any(wait.failed for wait in waits)
+            sides = [[wait.row for wait in graph.op_of[actor].waits] for actor in cycle]
             yield cause or Cause(
-                "deadlock", at_fault, component, first.row, suspected=not is_sure, cycle=cycle
+                "deadlock",
+                at_fault,
+                component,
+                first.row,
+                suspected=not is_sure,
+                cycle=cycle,
+                cycle_sides=sides,
             )
 
     def _of_absences(self, moot: set[PendingOp], blamed: set[int]) -> Iterator[Cause]:

@@ -3,20 +3,21 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from commlens.analysis.hangs import sentences
 from commlens.analysis.hangs.advice import advice_for
-from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.causes import Cause, Causes
+from commlens.analysis.hangs.exceptions import with_exception
 from commlens.analysis.hangs.findings import SCHEMA, Check, Finding, Place, advice_fields
 from commlens.analysis.hangs.hosts import about_records, across_hosts, faulty_hosts
 from commlens.analysis.hangs.idle import waits_for_work
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.mismatches import find_mismatches
 from commlens.analysis.hangs.order_mismatches import find_order_mismatches
+from commlens.analysis.hangs.places import about_op, last_places, places_of
 from commlens.analysis.hangs.set_up import with_set_up
+from commlens.analysis.hangs.silent import find_silent_faults
 from commlens.analysis.hangs.snapshots import within_evidence
 from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
@@ -49,7 +50,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     causes = [cause for cause in causes if cause not in idle]
     causes = [without_unseen_waiters(job, cause) for cause in across_hosts(job, causes)]
     causes.sort(key=lambda cause: (cause.suspected, _began_s(job, cause), _ORDER.index(cause.kind)))
-    warnings = [*tables.warnings, *_caveats(job, found), *about_ddp(tables)]
+    warnings = [*tables.warnings, *_caveats(job, found)]
     if len(causes) > _MAX_FINDINGS:
         rest = sorted({rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks})
         warnings.append(
@@ -57,19 +58,24 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
             "are left out"
         )
     # A rank that is missing on one thread can be merely waiting on another.
-    at_fault = {rank for cause in causes if cause.kind != "missing" for rank in cause.ranks}
+    at_fault = {rank for cause in causes if cause.kind != "missing" for rank in cause.blamed}
     findings = [_finding(job, found, cause, at_fault) for cause in causes[:_MAX_FINDINGS]]
     findings = within_evidence(job, causes, findings)
     involved = {rank for each in findings for rank in (*each.ranks, *each.held_up)}
     ran_ahead = {actor.rank for actor in found.waits if actor.is_stream} & involved
     findings = with_set_up(job, stuck_after_s, findings, ran_ahead)
+    findings = [with_exception(job, finding) for finding in findings]
     if findings:
         at_fault = {rank for finding in findings for rank in finding.ranks}
         at_fault |= {rank for cause in causes[_MAX_FINDINGS:] for rank in cause.ranks}
         ended = sorted(r for r in job.processes.keys() - at_fault if job.has_crashed(r))
         findings[0] = dataclasses.replace(findings[0], ended_after=tuple(ended))
     idle_s = _idle_s(job, stuck_after_s)
-    findings = findings or [*_unmatched(job)] or [*_stuck(job, idle_s, stuck_after_s)]
+    findings = (
+        findings
+        or [*_unmatched(job)]
+        or [with_exception(job, each) for each in _stuck(job, idle_s, stuck_after_s)]
+    )
     idle_ranks = {rank for cause in idle for rank in cause.ranks}
     idle_ranks |= {
         rank for rank, each in job.processes.items() if each.is_idle and not job.has_ended(rank)
@@ -77,6 +83,8 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
     show_all = stacks or (idle_s is not None and not findings)
     if findings or show_all:
         warnings += about_sampling(tables)
+    findings += sorted(find_silent_faults(job), key=lambda finding: finding.suspected)
+    del findings[_MAX_FINDINGS:]
     states = defaultdict(list)
     for process in tables.processes:
         states[process.state.value].append(process.rank)
@@ -134,24 +142,9 @@ def _stuck(job: Job, idle_s: float | None, stuck_after_s: float) -> Iterator[Fin
             message=sentences.describe_stuck(ranks, idle_s),
             suspected=True,
             state=job.state(ranks[0]),
-            last=_last_places(job, ranks),
-            **_about_op(job, job.last_rows.get(ranks[0])),
+            last=last_places(job, ranks),
+            **about_op(job, job.last_rows.get(ranks[0])),
         )
-
-
-def _about_op(job: Job, row: Row | None) -> dict[str, Any]:
-    if row is None:
-        return {}
-    names = ("op", "group", "seq", "site", "user_site", "region")
-    return {name: getattr(row, name) for name in names} | {"step": job.step_of(row)}
-
-
-def _last_places(job: Job, ranks: Sequence[int], *, finished: bool = False) -> tuple[Place, ...]:
-    """With `finished`, it leaves out the ops that a host has launched ahead of its GPU."""
-    newest = (job.last_rows[rank] for rank in ranks if rank in job.last_rows)
-    return _places(
-        job, ((row, job.since_s(row)) for row in (job.last_finished(ranks) if finished else newest))
-    )
 
 
 def _is_quiet(job: Job, stuck_after_s: float) -> bool:
@@ -169,7 +162,7 @@ def _began_s(job: Job, cause: Cause) -> float:
 
 
 def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Finding:
-    graph, culprits = found.graph, {*cause.ranks, *cause.may_wait_unseen}
+    graph, culprits = found.graph, {*cause.blamed, *cause.may_wait_unseen}
     # The actors of a cycle wait themselves, and so do streams that nobody else waits for.
     waiters = graph.op_of if cause.pending or not cause.gpu_is_behind else found.waits
     own = [found.waits[node] for node in cause.nodes if isinstance(node, Actor) and node in waiters]
@@ -191,8 +184,8 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
         blockers = {actor.rank for pending in pending_ops for actor in pending.blocked_on}
         return dataclasses.replace(place, waits_for=tuple(sorted(blockers)))
 
-    states = {job.state(rank) for rank in cause.ranks or cause.may_wait_unseen}
-    about = _about_op(job, cause.row)
+    states = {job.state(rank) for rank in cause.blamed or cause.may_wait_unseen}
+    about = about_op(job, cause.row)
     if (
         cause.desync
         and not job.has_step_marks
@@ -202,7 +195,7 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
     sides = cause.mismatch.sides if cause.mismatch else {}
     return Finding(
         kind=cause.kind,
-        ranks=tuple(cause.ranks),
+        ranks=tuple(cause.blamed),
         message=sentences.describe(job, cause),
         field=cause.mismatch.field if cause.mismatch else "network" if cause.between else None,
         waiting=tuple(sorted({actor.rank for actor in waiting})),
@@ -213,11 +206,11 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
         sides=tuple(
             dataclasses.replace(place, value=value)
             for value, rows in sides.items()
-            for place in _places(job, ((each, None) for each in rows))
+            for place in places_of(job, ((each, None) for each in rows))
         ),
         cycle=tuple(actor.rank for actor in cause.cycle),
-        waits=tuple(map(with_blockers, _places(job, map(waited_in, shown.values())))),
-        last=_last_places(job, sorted(culprits), finished=cause.gpu_is_behind),
+        waits=tuple(map(with_blockers, places_of(job, map(waited_in, shown.values())))),
+        last=last_places(job, sorted(culprits), finished=cause.gpu_is_behind),
         link=cause.link,
         may_wait_unseen=tuple(cause.may_wait_unseen),
         **advice_fields(advice_for(job, cause)),
@@ -226,41 +219,13 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
     )
 
 
-def _places(job: Job, events: Iterable[tuple[Row, float | None]]) -> tuple[Place, ...]:
-    """Ranks at the same op and line are put together, also in different groups of one label."""
-    alike: dict[object, list[tuple[Row, float | None]]] = defaultdict(list)
-    for row, age_s in events:
-        alike[row.op, row.group, row.seq, row.peer, row.site, row.where].append((row, age_s))
-    places = []
-    for some in alike.values():
-        row = some[0][0]
-        ranks = tuple(sorted(each.rank for each, _ in some))
-        age_s = max((age_s for _, age_s in some if age_s is not None), default=None)
-        status = next((each.status for each, _ in some if each.status != "ok"), "ok")
-        stack = job.stack_of(row)
-        places.append(
-            Place(
-                ranks=ranks,
-                status=status,
-                age_s=age_s,
-                stack=stack.texts if stack else None,
-                **{
-                    name: getattr(row, name)
-                    for name in ("peer", "purpose", "module", "thread", "where")
-                },
-                **_about_op(job, row),
-            )
-        )
-    return tuple(places)
-
-
 def _unmatched(job: Job) -> Iterator[Finding]:
     for _, unmatched in zip(range(_MAX_FINDINGS), find_unmatched(job), strict=False):
         yield Finding(
             kind="unmatched",
             ranks=tuple(unmatched.at_fault),
             message=sentences.describe_unmatched(unmatched),
-            **_about_op(job, unmatched.row),
+            **about_op(job, unmatched.row),
         )
 
 

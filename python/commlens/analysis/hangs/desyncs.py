@@ -95,6 +95,8 @@ class _Comparison:
         changed = odd_step = None if is_new[long] else self._side_with_odd_step(at, long)
         if changed is None:
             changed = self._changed(at, short, count, is_new, sides, goes_on=goes_on)
+            if changed is not None and not (goes_on or by_size) and _is_even(sides, is_new):
+                changed = None
         if by_size and changed is None:
             return None
         new_side = sides[is_new.index(True)] if any(is_new) else None
@@ -227,6 +229,18 @@ class _Comparison:
         changed = [alignment.breaks_routine(own[: at + 1]) for own in self._calls]
         side = changed.index(True) if changed.count(True) == 1 else None
         return Desync("order", sides[0], sides[1], _ranks_of(sides, side))
+
+
+def _is_even(sides: list[list[Row]], is_new: list[bool]) -> bool:
+    """Half of the ranks have ended a loop. Either half may be right, whatever the last round was.
+
+    Rank 0 with a call of its own, or a forward pass of DDP, is not that.
+    """
+    is_known = any(
+        new and ([row.rank for row in side] == [0] or side[0].purpose == "ddp_buffers")
+        for side, new in zip(sides, is_new, strict=True)
+    )
+    return len(sides[0]) == len(sides[1]) and not is_known
 
 
 def _ranks_of(sides: list[list[Row]], side: int | None) -> list[int]:

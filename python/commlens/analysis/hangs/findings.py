@@ -9,10 +9,12 @@ from commlens.display import Displayed
 from commlens.tables.process import ProcessState, RankProcess
 
 SCHEMA = 1  # of the JSON; it changes only when a key is removed or means something else
+# Of the mismatches that come from what each rank did with its gradients, and not from one op.
+SILENT_FIELDS = ("unwaited", "unreduced", "optimizer_step")
 
 
 class Advice(NamedTuple):
-    """The usual cause of a finding and its fix, each in whole sentences."""
+    """The cause of a finding, or its possible causes, and the fix, each in whole sentences."""
 
     cause: str
     fix: str
@@ -80,6 +82,15 @@ class OutsideWait:
 
 
 @dataclass(frozen=True)
+class RaisedException:
+    """An exception that took a rank out of its loop. Its message is never recorded."""
+
+    type: str
+    site: str | None  # the line that raised it, and that line's function
+    function: str | None
+
+
+@dataclass(frozen=True)
 class RankStack:
     """A thread's stack, on some ranks that have the same."""
 
@@ -110,7 +121,7 @@ class Finding:
     """One hang, mismatch or death: who is at fault, in which op, and who waits because of it."""
 
     kind: str
-    ranks: tuple[int, ...]  # at fault
+    ranks: tuple[int, ...]  # that the evidence is against, which may be none
     message: str
     field: str | None = None
     waiting: tuple[int, ...] = ()
@@ -139,6 +150,7 @@ class Finding:
     fix: str | None = None
     may_wait_unseen: tuple[int, ...] = ()  # awaited, but perhaps in unrecorded communication
     suspects: tuple[int, ...] = ()  # that may be at fault, though the input doesn't show it
+    exception: RaisedException | None = None
     # The rest is for a job of several worlds. All ranks above are those of this one.
     world: str | None = None
     processes: tuple[RankProcess, ...] = ()  # that are at fault or held up, with their names

@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.ops.calls import MAIN_THREAD, THREAD
+from commlens.analysis.steps.boundaries import StepBoundaries, find_boundaries
 from commlens.analysis.timeline.building import Timeline
 from commlens.record.column import Column
 from commlens.record.layout import Pause
@@ -234,6 +235,20 @@ class Job:
             return None
         step = int(self.ops.step[row.position])
         return step if step >= 0 else None
+
+    def step_at(self, rank: int, local_ns: int) -> int | None:
+        """The step that the report has this instant in, if the record still has its boundaries."""
+        if (boundaries := self._boundaries) is None:
+            return None
+        rows = boundaries.rows_of(self.process_index(rank))
+        steps, place = boundaries.step[rows], int(boundaries.end_ns[rows].searchsorted(local_ns))
+        if not len(steps) or (place == 0 and steps[0] > 0):
+            return None
+        return int(steps[place]) if place < len(steps) else int(steps[-1]) + 1
+
+    @cached_property
+    def _boundaries(self) -> StepBoundaries | None:
+        return find_boundaries(self.tables)
 
     @cached_property
     def _process_indices(self) -> dict[int, int]:

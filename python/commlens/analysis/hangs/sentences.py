@@ -61,7 +61,29 @@ def describe(job: Job, cause: Cause) -> str:
         if sentence.startswith(f"{named} "):
             sentence = sentence.replace(named, named + whole, 1)
     unseen = f" {_unseen(job, cause)}" if cause.may_wait_unseen else ""
-    return f"{sentence[0].upper()}{sentence[1:]}.{unseen}"
+    return f"{sentence[0].upper()}{sentence[1:]}.{_functions(job, cause)}{unseen}"
+
+
+def _functions(job: Job, cause: Cause) -> str:
+    """Says which of the user's functions each side is in, where their stacks part."""
+    sides = list(cause.mismatch.sides.values()) if cause.mismatch else cause.cycle_sides
+    stacks = [job.stack_of(rows[0]) for rows in sides[:SIDES]]
+    paths = [[s.frames[place] for place in reversed(s.user_frames)] for s in stacks if s]
+    if len(paths) < max(len(stacks), 2) or not all(paths):
+        return ""
+    shared = set.intersection(*({frame.name for frame in path} for path in paths))
+    frames = [next((f for f in path if f.name not in shared), path[-1]) for path in paths]
+    if len({frame.name for frame in frames}) < 2:
+        return ""
+    first, *others = (
+        (
+            _ranks_of(rows),
+            f"the top level of {f.short_file}" if f.name == "<module>" else f"{f.name}()",
+        )
+        for rows, f in zip(sides, frames, strict=False)
+    )
+    rest = "".join(f", and {ranks_text(ranks)} in {name}" for ranks, name in others)
+    return f" {subject(first[0], 'was', 'were').capitalize()} in {first[1]}{rest}."
 
 
 def _unseen(job: Job, cause: Cause) -> str:
@@ -108,6 +130,8 @@ def _mismatch(job: Job, cause: Cause) -> str:
         return _reordered(job, mismatch, row)
     if cause.desync:
         return _desync(job, cause.desync)
+    if mismatch.field == "module":
+        return _modules(job, mismatch, row)
     sides = "; ".join(
         _side(job, value, rows, mismatch.rows[-1] if rows[0] is row else row)
         for value, rows in list(mismatch.sides.items())[:SIDES]
@@ -127,8 +151,22 @@ def _mismatch(job: Job, cause: Cause) -> str:
     return f"{who} {noun} of {where}: {sides}{again}"
 
 
+def _modules(job: Job, mismatch: Mismatch, row: Row) -> str:
+    sides = "; ".join(
+        f"{ranks_text(_ranks_of(rows))} ran {call_text(row.op, r.purpose, r.module, r.where)}"
+        for rows in list(mismatch.sides.values())[:SIDES]
+        for r in rows[:1]
+    )
+    least = "at least " * bool(job.tables.left_out)
+    again = f". The ranks differ so in {least}{mismatch.count:,} ops" * (mismatch.count > 1)
+    return (
+        f"collective #{row.seq} on {row.group} mixes different tensors, whose sizes fit: "
+        f"{sides}{again}"
+    )
+
+
 def _ranks_of(rows: list[Row]) -> list[int]:
-    return sorted(row.rank for row in rows)
+    return sorted({row.rank for row in rows})
 
 
 def _side(job: Job, value: str, rows: list[Row], other: Row) -> str:

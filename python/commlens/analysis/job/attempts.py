@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from commlens.analysis.hangs.findings import AttemptRow, Finding
+from commlens.analysis.hangs.findings import SILENT_FIELDS, AttemptRow, Finding
 from commlens.analysis.job.diagnosis import check_worlds
 from commlens.analysis.job.turns import find_turns, while_busy
 from commlens.analysis.pipeline import Pipeline
@@ -90,7 +90,7 @@ def _measure(tables: Tables, steps: RunSteps, findings: Sequence[Finding]) -> _M
     offsets_ns = np.array(tables.clock_offsets_ns(first)) + first.unix_offset_ns
     began_s = (offsets_ns + [each.started_ns or 0 for each in processes]).min() / 1e9
     ended_s = (offsets_ns + [each.seen_ns or 0 for each in processes]).max() / 1e9
-    finding = findings[0] if findings else None
+    finding = next((each for each in findings if each.field not in SILENT_FIELDS), None)
     states = {each.state for each in processes}
     if states & {ProcessState.RUNNING, ProcessState.STOPPED}:
         ended_by, finding = RUNNING, None

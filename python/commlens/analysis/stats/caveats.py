@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
-from commlens.analysis.hangs.bypass import about_ddp
 from commlens.analysis.hangs.findings import Finding, Link
 from commlens.analysis.hangs.sentences import progress_text
 from commlens.analysis.hangs.stacks import about_sampling
@@ -23,7 +22,6 @@ def find_caveats(
 ) -> tuple[str, ...]:
     return (
         *_about_findings(findings),
-        *about_ddp(tables),
         *_about_ranks(tables),
         *_about_events(tables, uses),
         *_about_unseen(tables),

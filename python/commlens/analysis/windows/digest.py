@@ -1,7 +1,7 @@
 """Boils a long run down to the few events that a diagnosis needs, one window at a time.
 
-Those are the newest events, the last of each call, those that didn't end well, and the ones around
-any operation on which ranks differ.
+Those are the newest events, the last of each call, those that didn't end well or were abandoned,
+and the ones around any operation on which ranks differ.
 """
 
 import functools
@@ -73,7 +73,7 @@ def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> CallSign
 def digest_of(events: Events, matches: Matches, is_own: Flags, signs: CallSignatures) -> Digest:
     own, columns = np.flatnonzero(is_own), events.columns
     lasts = Groups.of(events.use.ids[own]).max(own)
-    unfinished = own[~events.ok[own]]
+    unfinished = own[~events.ok[own] | (columns["abandoned"].values[own] == 1)]
     unfinished = unfinished[Groups.of(events.use.ids[unfinished], events.status[unfinished]).firsts]
     # What counts as a long wait depends on the longest that ended well.
     end, blocked = columns["end_ns"], columns["blocked_start_ns"]

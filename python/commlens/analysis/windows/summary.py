@@ -131,7 +131,11 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     )
     yield "steady_events", steady
     yield "steady_s", np.where(steady & known(transfers.duration_s), transfers.duration_s, 0)
-    yield from ((f"steady_{name}", getattr(timeline.waits, name) * steady) for name in UNIONS)
+    # An op's exposed time is a part of its duration, which one that failed doesn't have.
+    exposed_s = np.nan_to_num(np.minimum(timeline.waits.exposed_s, transfers.duration_s))
+    unions = {name: getattr(timeline.waits, name) for name in UNIONS} | {"exposed_s": exposed_s}
+    yield "exposed_s", exposed_s
+    yield from ((f"steady_{name}", values * steady) for name, values in unions.items())
     yield "failed", events.status == layout.FAILED
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")

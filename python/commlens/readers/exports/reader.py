@@ -161,7 +161,7 @@ def _tables(
         raise InputError("the export has two events of one rank and number, as of two runs")
     null = pl.lit(None, pl.Int64)
     launches = launches.with_columns(
-        pl.col("future_taken", "dispatching").fill_null(False), source=null, forward=null
+        pl.col("future_taken", "dispatching").fill_null(False), source=null, forward=null, abandoned=False
     )
     # An export has no step boundaries, so a step ends with its last op.
     last_ns = pl.coalesce("end_ns", "launch_ns").max()
@@ -172,7 +172,7 @@ def _tables(
     )
     return Tables(
         store=FrameStore(launches.select(*LAUNCH_SCHEMA), [each.rank for each in processes]),
-        calls=calls.select(*CALL_SCHEMA),
+        calls=calls.with_columns(exception_function=pl.lit(None, pl.String)).select(*CALL_SCHEMA),
         stacks=stacks,
         processes=processes,
         world_size=max(

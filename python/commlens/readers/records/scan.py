@@ -193,6 +193,8 @@ def _process(record: Record, state: ProcessState, elsewhere: Elsewhere | None) -
         idle_ns=(header.idle_since_ns, idle_until_ns) if header.idle_since_ns else None,
         elsewhere=elsewhere,
         incidents=record.incidents,
+        updates=record.updates,
+        exception=record.exception,
     )
 
 

@@ -1,0 +1,241 @@
+"""Finds parameters that an optimizer updates although nothing reduces their gradients.
+
+The recorder says in which steps less was reduced than was updated. That is a fault only if the
+ranks hold replicas of those parameters, and if none of the job's own ops could be keeping them
+alike.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import polars as pl
+
+from commlens.analysis.chance import LEAST_STEPS
+from commlens.analysis.hangs.findings import Advice, Finding, advice_fields
+from commlens.analysis.hangs.job import Job
+from commlens.analysis.hangs.silent.updates import first_step_of, line_of, sites_of, updates_by_rank
+from commlens.record.stacks import Stack
+from commlens.record.updates import Reducer, UpdateRun
+from commlens.wording import plural, ranks_text
+
+_METRIC_ELEMENTS = 16  # an op of no more reduces a loss or a few counts, and not a gradient
+_SHOWN_SHAPES = 4
+_REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+
+_BYPASSED = Advice(
+    "DDP ran no forward pass, so it did not expect a backward pass either.",
+    "Call the DDP model, and not its .module or one of that module's methods.",
+)
+_NOT_SYNCED = Advice(
+    "DDP reduces only after a forward pass of its own that is outside no_sync(). Those steps had "
+    "none.",
+    "Run both passes of the last microbatch outside no_sync(), also where an epoch ends in the "
+    "middle of an accumulation, and call the DDP model and not its .module.",
+)
+_OUTSIDE_DDP = Advice(
+    "DDP reduces only the parameters that were in its module, and required gradients, when it was "
+    "built at {where}.",
+    "Build DDP again after unfreezing or adding parameters, and put all that are trained into its "
+    "module. If they are meant to differ between ranks, name them to "
+    "DDP._set_params_and_buffers_to_ignore_for_model().",
+)
+_OUTSIDE_FSDP = Advice(
+    "FSDP2 reduces only the parameters that fully_shard() has turned into DTensors.",
+    "Call fully_shard() on the root module too, after the last parameter has been added.",
+)
+_BY_HAND = Advice(
+    "The job reduces its gradients itself, and those ops leave some out.",
+    "Before each step, reduce the gradient of every parameter in the optimizer's param_groups.",
+)
+
+
+class _Traffic(NamedTuple):
+    """What kinds of op a rank has run with others. Sizes are in elements."""
+
+    ddp_where: str | None  # the line that built DDP
+    has_buckets: bool
+    has_fsdp2: bool
+    is_model_parallel: bool  # so a parameter that no reducer has may be a shard or an expert
+    reduces_in_backward: bool  # by hand, or in a communication hook
+    by_hand: frozenset[int]  # of the job's own reductions
+    gathered: int  # the largest part that the job's own all-gathers send
+    copied: frozenset[int]  # of the job's own broadcasts
+
+
+class _Fault(NamedTuple):
+    """What is wrong with one run of steps. Ranks and runs that have the same are one finding."""
+
+    parameters: str
+    advice: Advice
+    suspected: bool
+
+
+def find_unreduced(job: Job) -> Iterator[Finding]:
+    updates = updates_by_rank(job)
+    short = [rank for rank, runs in updates.items() if any(run.is_short for run in runs)]
+    found: dict[tuple[str, _Fault], dict[int, list[UpdateRun]]] = defaultdict(dict)
+    for rank, traffic in _traffic_of(job, short):
+        for run in updates[rank]:
+            if run.is_short and (fault := _fault_of(job, rank, run, traffic)):
+                found[line_of(run), fault].setdefault(rank, []).append(run)
+    for (line, fault), runs in found.items():
+        yield _finding(job, line, fault, runs)
+
+
+def _traffic_of(job: Job, ranks: Sequence[int]) -> Iterator[tuple[int, _Traffic]]:
+    if not ranks:
+        return
+    calls = job.tables.calls.filter(pl.col("rank").is_in(ranks), pl.col("group_size") > 1)
+    names = "op", "purpose", "stack_id", "where", "input_shapes"
+    known: dict[int, _Traffic] = {}  # most ranks make the same calls
+    kinds = calls.with_columns(kind=pl.struct(names).hash()).group_by("rank")
+    for rank, key in kinds.agg(pl.col("kind").unique().sum()).sort("rank").rows():
+        if key not in known:
+            known[key] = _traffic(job, calls.filter(rank=rank).select(names).unique())
+        yield rank, known[key]
+
+
+def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
+    ddp_where, purposes = None, set(calls["purpose"])
+    has_fsdp2 = is_model_parallel = reduces_in_backward = False
+    sizes: dict[str, set[int]] = defaultdict(set)
+    for op, purpose, stack_id, where, shapes in calls.sort("where").iter_rows():
+        stack = job.tables.stacks.get(stack_id)
+        elements = sum(map(math.prod, shapes or ()))
+        if purpose == "ddp_setup" and stack and stack.has_function("__init__"):
+            ddp_where = ddp_where or where
+        elif purpose in ("fsdp_reduce", "fsdp_unshard"):
+            is_fsdp2 = _is_in(stack, "torch/distributed/fsdp/_fully_shard/")
+            has_fsdp2 |= is_fsdp2
+            is_model_parallel |= not is_fsdp2  # FSDP1 shards plain tensors
+        elif purpose in ("zero_gather", "zero_reduce") or (purpose is None and op == "all_to_all"):
+            is_model_parallel = True
+        elif purpose is None and _is_of_a_layer(stack):
+            is_model_parallel |= op in _REDUCTIONS and elements > _METRIC_ELEMENTS
+        elif purpose is None:
+            sizes["reduce" if op in _REDUCTIONS else op].add(elements)
+            reduces_in_backward |= stack is not None and stack.has_function("_engine_run_backward")
+    return _Traffic(
+        ddp_where=ddp_where,
+        has_buckets="ddp_bucket" in purposes,
+        has_fsdp2=has_fsdp2,
+        is_model_parallel=is_model_parallel,
+        reduces_in_backward=reduces_in_backward,
+        by_hand=frozenset(sizes["reduce"]),
+        gathered=max(sizes["all_gather"] | sizes["send"], default=0),
+        copied=frozenset(sizes["broadcast"]),
+    )
+
+
+def _is_in(stack: Stack | None, path: str) -> bool:
+    return stack is not None and any(frame.short_file.startswith(path) for frame in stack.frames)
+
+
+def _is_of_a_layer(stack: Stack | None) -> bool:
+    """Whether a module or an autograd function launched it, on activations."""
+    if stack is None or stack.has_function("_engine_run_backward"):
+        return _is_in(stack, "torch/autograd/function.py")
+    return _is_in(stack, "torch/nn/modules/module.py") or _is_in(
+        stack, "torch/autograd/function.py"
+    )
+
+
+def _fault_of(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
+    if traffic.ddp_where and run.hooked and not _has_reducer_run(run, traffic):
+        return _of_idle_reducer(job, rank, run, traffic)
+    if not run.plain or traffic.is_model_parallel:
+        return None
+    if traffic.has_buckets or traffic.has_fsdp2 or traffic.ddp_where:
+        return _of_outsiders(run, traffic)
+    return _of_hand_written(job, rank, run, traffic)
+
+
+def _has_reducer_run(run: UpdateRun, traffic: _Traffic) -> bool:
+    """A part will do, unless it can only have been another op, such as SyncBatchNorm's."""
+    can_reduce = traffic.has_buckets or traffic.reduces_in_backward
+    return run.reducer is Reducer.ALL or (run.reducer is Reducer.PART and can_reduce)
+
+
+def _are_all_among(run: UpdateRun, sizes: frozenset[int]) -> bool:
+    return all(math.prod(shape) in sizes for shape in run.plain_shapes)
+
+
+def _of_idle_reducer(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
+    if max(*traffic.by_hand, traffic.gathered, 0) > _METRIC_ELEMENTS and (
+        run.by_hand > _METRIC_ELEMENTS or _is_for_good(job, rank, run) or run.steps >= LEAST_STEPS
+    ):
+        return None  # it may compress the gradients itself, or average the parameters
+    runs = job.processes[rank].updates
+    has_run = any(each.hooked and each.reducer is not Reducer.NOTHING for each in runs)
+    forward = job.tables.launches["forward"].gather(job.events.filter(rank=rank)["index"])
+    was_called = (has_run and traffic.has_buckets) or forward.max() != 0
+    # Local SGD looks the same until it first averages.
+    may_average = was_called and _is_for_good(job, rank, run) and not job.has_ended(rank)
+    parameters = f"the parameters of the DDP model that was built at {traffic.ddp_where}"
+    return _Fault(parameters, _NOT_SYNCED if was_called else _BYPASSED, may_average)
+
+
+def _is_for_good(job: Job, rank: int, run: UpdateRun) -> bool:
+    """Whether it is its optimizer's last run."""
+    runs = job.processes[rank].updates
+    return run is next(each for each in reversed(runs) if each.optimizer == run.optimizer)
+
+
+def _of_outsiders(run: UpdateRun, traffic: _Traffic) -> _Fault | None:
+    if max(traffic.by_hand, default=0) >= run.plain or _are_all_among(run, traffic.by_hand):
+        return None
+    advice = _OUTSIDE_FSDP if traffic.has_fsdp2 else _OUTSIDE_DDP
+    # The job's own ops may compress them, gather them, or copy them from one rank.
+    suspected = (
+        max(run.by_hand, traffic.gathered) > _METRIC_ELEMENTS
+        or _are_all_among(run, traffic.copied)
+        or not (traffic.has_fsdp2 or traffic.ddp_where)
+    )
+    cause = advice.cause.format(where=traffic.ddp_where or "an unknown line")
+    return _Fault(_tensors_text(run), Advice(cause, advice.fix), suspected)
+
+
+def _of_hand_written(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
+    """Only its earlier steps, or ops of some parameters' very sizes, show that it has replicas."""
+    if not _is_for_good(job, rank, run) or run.steps < LEAST_STEPS:
+        return None
+    sizes = {math.prod(shape) for shape in run.plain_shapes}
+    is_some = run.by_hand > _METRIC_ELEMENTS
+    has_changed = run.steps_by_hand >= LEAST_STEPS
+    matches = is_some and max(sizes & traffic.by_hand, default=0) > _METRIC_ELEMENTS
+    if max(traffic.by_hand, default=0) >= run.plain and is_some:
+        return None  # it averages them all now and then
+    if not has_changed and (not matches or sizes <= traffic.by_hand):
+        return None
+    part = f"{run.plain - run.by_hand:,} of its {run.plain:,} elements of parameters"
+    # Once nothing is reduced any more, local SGD may have taken over.
+    suspected = not (has_changed and is_some)
+    return _Fault(part if is_some else _tensors_text(run), _BY_HAND, suspected)
+
+
+def _tensors_text(run: UpdateRun) -> str:
+    shapes = ", ".join(str(list(shape)) for shape in run.plain_shapes[:_SHOWN_SHAPES])
+    more = " and others" * (len(run.plain_shapes) > _SHOWN_SHAPES)
+    noun = "shape" if len(run.plain_shapes) == 1 else "shapes"
+    return f"{plural(run.plain_count, 'parameter')} ({noun} {shapes}{more})"
+
+
+def _finding(job: Job, line: str, fault: _Fault, runs: dict[int, list[UpdateRun]]) -> Finding:
+    step, rank = min((first_step_of(job, rank, own[0]), rank) for rank, own in runs.items())
+    own = runs[rank]
+    steps = plural(sum(run.steps for run in own), "step")
+    is_lasting = len(own) == 1 and _is_for_good(job, rank, own[0])
+    when = f"from step {step} on ({steps})" if is_lasting else f"in {steps}, first in step {step}"
+    return Finding(
+        kind="mismatch",
+        field="unreduced",
+        ranks=tuple(runs),
+        message=f"On {ranks_text(runs)}, the optimizer at {line} updates {fault.parameters} with "
+        f"gradients that nothing has reduced, {when}. So the ranks' weights diverge.",
+        suspected=fault.suspected,
+        step=step,
+        **sites_of(own[0]),
+        **advice_fields(fault.advice),
+    )
