@@ -226,8 +226,8 @@ def _desync(job: Job, desync: Desync) -> str:
         _call(job, desync.long[0], desync.short[0]),
         _call(job, desync.short[0], desync.long[0]),
     )
-    if desync.long[0].purpose == "ddp_bucket" and desync.long[0].where:
-        counted = f"the backward at {desync.long[0].where}"
+    if desync.long[0].purpose == "ddp_bucket" and (stack := job.stack_of(desync.long[0])):
+        counted = f"the backward at {stack.where}"
     (fewer, more), ops = desync.counts, plural(desync.left_out or 1, "op")
     usual = f" (usually {desync.usual:,})" if desync.usual and fewer else ""
     if desync.new_side is desync.short and desync.at_fault == [0]:

@@ -31,7 +31,7 @@ def find_unwaited(job: Job) -> Iterator[Finding]:
     launches = job.tables.launches
     if not (launches["abandoned"] | ~launches["waited"]).any():
         return
-    names = ["rank", "op", "site", "stack_id", "group_id", "group_size", "device", "async_op"]
+    names = ["rank", "op", "site", "purpose", "group_id", "group_size", "device", "async_op"]
     names += ["waited", "abandoned", "status", "launch_ns", "end_ns"]
     events = job.tables.events(names).with_row_index("index")
     dropped = _dropped(job, events)
@@ -83,7 +83,7 @@ def _with_what_follows(job: Job, dropped: pl.DataFrame, events: pl.DataFrame) ->
             step_ns="end_ns", step_end_ns="end_ns", reached_ns=pl.lit(None, pl.Int64)
         )
     waited = events.filter("waited").select(
-        "group_id", next_ns="launch_ns", next_is_async="async_op"
+        "group_id", next_ns="launch_ns", next_is_own=pl.col("async_op") & pl.col("purpose").is_null()
     )
     return (
         dropped.sort("launch_ns")
@@ -111,7 +111,7 @@ def _finding(
     ops, is_on_gpu = _with_what_follows(job, dropped, events), dropped["device"][0] != "cpu"
     if is_on_gpu:
         # A group's asynchronous ops share a stream, so a wait for the last is a wait for all.
-        ops = ops.filter(~(pl.col("is_followed") & pl.col("next_is_async").fill_null(False)))
+        ops = ops.filter(~(pl.col("is_followed") & pl.col("next_is_own").fill_null(False)))
     if ops.is_empty():
         return None
     [row] = job.rows(job.events[ops["index"][:1]])
