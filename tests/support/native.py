@@ -73,6 +73,7 @@ class Writers:
             "definitions",
             "history",
             "recent_steps",
+            "update_log",
             "ring",
             "sample_log",
             "stack",

@@ -83,7 +83,9 @@ def _with_what_follows(job: Job, dropped: pl.DataFrame, events: pl.DataFrame) ->
             step_ns="end_ns", step_end_ns="end_ns", reached_ns=pl.lit(None, pl.Int64)
         )
     waited = events.filter("waited").select(
-        "group_id", next_ns="launch_ns", next_is_own=pl.col("async_op") & pl.col("purpose").is_null()
+        "group_id",
+        next_ns="launch_ns",
+        next_is_own=pl.col("async_op") & pl.col("purpose").is_null(),
     )
     return (
         dropped.sort("launch_ns")
