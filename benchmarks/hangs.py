@@ -1,4 +1,4 @@
-"""Runs each of the tests' real hangs many times, since races decide how such a job ends.
+"""Runs each of the tests' real hangs and silent faults many times, since races decide how such a job ends.
 
 Fails unless `check` is right every time, both while the job hangs and after it was killed.
 """
@@ -11,21 +11,32 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.hangs import HANGS, checks_of, verdict_of
+from support import hangs, silent_jobs
+from support.backends import BACKENDS
+from support.hangs import HANGS
+from support.silent_jobs import SILENT
 
 
-def is_right(name: str) -> bool:
+def is_right(name: str, backend: str) -> bool:
     with tempfile.TemporaryDirectory() as directory:
-        checks = checks_of(HANGS[name], Path(directory))
-    wrong = [check for check in checks if verdict_of(check) != [HANGS[name][1:4]]]
-    for check in wrong:
-        print(f"{name}: {[each.message for each in check.findings]}", file=sys.stderr)
-    return not wrong
+        try:
+            if name in SILENT:
+                check = silent_jobs.check_of(SILENT[name], BACKENDS[backend], Path(directory))
+                silent_jobs.assert_is_right(SILENT[name], check)
+            else:
+                joiner = None if backend == "gloo" else BACKENDS[backend]
+                for check in hangs.checks_of(HANGS[name], Path(directory), joiner):
+                    hangs.assert_is_right(HANGS[name], check)
+        except AssertionError as error:
+            print(f"{name}: {error}", file=sys.stderr)
+            return False
+    return True
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(HANGS))
+    parser.add_argument("names", nargs="*", default=[*HANGS, *SILENT])
+    parser.add_argument("--backend", choices=["gloo", "nccl", "nccl2"], default="gloo")
     parser.add_argument("--runs", type=int, default=20)
     options = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -33,8 +44,8 @@ def main() -> None:
     missed = 0
     with ThreadPoolExecutor(2) as pool:
         for name in options.names:
-            right = sum(pool.map(is_right, [name] * options.runs))
-            print(f"{name:26}right in {right} of {options.runs}", flush=True)
+            right = sum(pool.map(is_right, [name] * options.runs, [options.backend] * options.runs))
+            print(f"{name:34}right in {right} of {options.runs}", flush=True)
             missed += options.runs - right
     if missed:
         sys.exit("a target is missed")

@@ -77,7 +77,7 @@ def test_a_slow_callback_is_a_pause_in_that_function(tmp_path):
 @pytest.mark.parametrize(
     ("name", "mistake", "ranks", "step"),
     [
-        ("trainer", "evaluate", (0, 1), STEPS),
+        ("trainer", "evaluate", (), STEPS),
         ("lightning", "log", (0,), 3),
         ("lightning", "uneven", (1,), 4),
         ("lightning", "save", (0,), 4),

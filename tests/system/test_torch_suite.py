@@ -6,6 +6,10 @@ import sys
 import pytest
 
 import commlens
+from commlens.analysis.hangs.findings import SILENT_FIELDS
+from commlens.readers.records.reader import open_records
+from commlens.readers.records.worlds import split_jobs
+from commlens.views.diagnosis import check_text
 from support import cli
 
 RUNNER = [sys.executable, cli.ROOT / "tests/support/torch_suite.py"]
@@ -24,3 +28,7 @@ def test_what_passes_without_us_passes_with_us(hook_built, tmp_path):
     assert passing(*recording, *stock) == stock
     assert len(list((tmp_path / "records").glob("*.commlens"))) >= 2 * len(stock)
     assert commlens.load(tmp_path / "records").report().world_size == 2
+    for job in split_jobs(open_records(list((tmp_path / "records").glob("*.commlens")), [])):
+        check = commlens.load(*(file.path for file in job.files)).check()
+        sure = {each.field for each in check.findings if not each.suspected}
+        assert not sure & {*SILENT_FIELDS, "module"}, check_text(check)

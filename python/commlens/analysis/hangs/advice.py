@@ -11,7 +11,6 @@ from commlens.analysis.idle.threads import OpThread
 from commlens.record.set_up import DESTROY
 from commlens.record.waiting import waits_for_a_ray_task
 from commlens.tables.process import ProcessState
-from commlens.tables.ranges import LOADER
 
 _ONLY_RANK_0 = Advice(
     "Rank 0 alone made that call, as it does under `if rank == 0`.",
@@ -218,10 +217,5 @@ def _of_uneven(
     job: Job, last: Row | None, then: Row | None, advice: Advice | None
 ) -> Advice | None:
     """Narrows the causes down by what a rank asked of its loader after its `last` op in a loop."""
-    if advice != _UNEQUAL or last is None:
-        return advice
-    loads = job.ranges(last).filter(pl.col("name").str.starts_with(LOADER))["start_ns"]
-    if not (loads < last.launch_ns).any():
-        return advice
-    has_asked = loads.is_between(last.launch_ns, then.launch_ns if then else 2**63 - 1).any()
-    return _AFTER_LOADER if has_asked else _WITHOUT_ASKING
+    has_asked = job.has_asked_loader(last, then) if last and advice == _UNEQUAL else None
+    return advice if has_asked is None else _AFTER_LOADER if has_asked else _WITHOUT_ASKING

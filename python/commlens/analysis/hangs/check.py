@@ -213,6 +213,7 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
         last=last_places(job, sorted(culprits), finished=cause.gpu_is_behind),
         link=cause.link,
         may_wait_unseen=tuple(cause.may_wait_unseen),
+        suspects=() if cause.blamed else tuple(cause.ranks),
         **advice_fields(advice_for(job, cause)),
         held_up=tuple(sorted({w.row.rank for w in held if not job.is_in_background(w.row)})),
         faulty_hosts=tuple(faulty_hosts(job, cause, found.rank_waits)),

@@ -15,7 +15,7 @@ from commlens.analysis.hangs import alignment
 from commlens.analysis.hangs.alignment import Count, Shift
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.hangs.sequences import Sequence, sequences_of
-from commlens.tables.ranges import FORWARD, LOADER
+from commlens.tables.ranges import FORWARD
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class _Comparison:
         if changed is None:
             changed = self._changed(at, short, count, is_new, sides, goes_on=goes_on)
             is_one_call = by_size or (goes_on and (not count.now or is_new[long]))
-            if not is_one_call and _is_even(sides, is_new):
+            if not is_one_call and self._is_even(at, sides, is_new):
                 changed = None
         if by_size and changed is None:
             return None
@@ -116,6 +116,21 @@ class _Comparison:
             within_step=odd_step is not None,
             rounds=count.rounds if count.usual and self._pair[0].first_seq == 1 else None,
         )
+
+    def _is_even(self, at: int, sides: list[list[Row]], is_new: list[bool]) -> bool:
+        """Half of the ranks have ended a loop. Either half may be right, whatever came before.
+
+        It is not that if the record shows why one side made a new call: it is rank 0, a forward
+        pass of DDP, or a single rank that had just gone to its loader.
+        """
+        for side, rows in enumerate(sides):
+            if is_new[side] and rows[0].purpose == "ddp_buffers":
+                return False
+            if is_new[side] and len(rows) == 1:
+                last = self._row(side, at - 1) if at else None
+                if rows[0].rank == 0 or (last and self._job.has_asked_loader(last, rows[0])):
+                    return False
+        return len(sides[0]) == len(sides[1])
 
     def _choose_loop(self, at: int, shifts: list[Shift], is_new: list[bool]) -> tuple[int, Count]:
         """Either side can be read as the short one. The inner loop is the one to be counted."""
@@ -153,10 +168,7 @@ class _Comparison:
         if not at:
             return False
         before, row = self._row(side, at - 1), self._row(side, at)
-        loads = self._job.ranges(row).filter(pl.col("name").str.starts_with(LOADER))["start_ns"]
-        has_loader = (loads < before.launch_ns).sum() > 1
-        asked = loads.is_between(before.launch_ns, row.launch_ns).any()
-        return has_loader and not asked and row.site == before.site
+        return self._job.has_asked_loader(before, row) is False and row.site == before.site
 
     def _side_with_odd_step(self, at: int, long: int) -> int | None:
         """The only side that has a step with an unusual count of the long side's call."""
@@ -230,18 +242,6 @@ class _Comparison:
         changed = [alignment.breaks_routine(own[: at + 1]) for own in self._calls]
         side = changed.index(True) if changed.count(True) == 1 else None
         return Desync("order", sides[0], sides[1], _ranks_of(sides, side))
-
-
-def _is_even(sides: list[list[Row]], is_new: list[bool]) -> bool:
-    """Half of the ranks have ended a loop. Either half may be right, whatever the last round was.
-
-    Rank 0 with a call of its own, or a forward pass of DDP, is not that.
-    """
-    is_known = any(
-        new and ([row.rank for row in side] == [0] or side[0].purpose == "ddp_buffers")
-        for side, new in zip(sides, is_new, strict=True)
-    )
-    return len(sides[0]) == len(sides[1]) and not is_known
 
 
 def _ranks_of(sides: list[list[Row]], side: int | None) -> list[int]:

@@ -44,6 +44,7 @@ def with_exception(job: Job, finding: Finding) -> Finding:
     return dataclasses.replace(
         finding,
         ranks=ranks,
+        suspects=(),
         message=told,
         state=job.state(ranks[0]),
         waiting=tuple(sorted({*finding.waiting, *finding.held_up} - set(ranks))),

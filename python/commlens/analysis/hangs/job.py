@@ -23,6 +23,7 @@ from commlens.record.stacks import Stack
 from commlens.tables.job import Tables
 from commlens.tables.ops import ENDS_TOGETHER, IS_MESSAGE
 from commlens.tables.process import ProcessState
+from commlens.tables.ranges import LOADER
 from commlens.tables.store import frame_of_launches
 
 # How far apart two instants must be for their order to be known.
@@ -219,6 +220,14 @@ class Job:
         """Of the process that launched it."""
         process_index = self._process_indices[row.process]
         return self.tables.ranges(slice(process_index, process_index + 1))
+
+    def has_asked_loader(self, after: Row, before: Row | None) -> bool | None:
+        """Whether a rank asked a DataLoader for a batch between two ops. None if it uses none."""
+        loads = self.ranges(after).filter(pl.col("name").str.starts_with(LOADER))["start_ns"]
+        if (loads < after.launch_ns).sum() <= 1:
+            return None
+        later = loads.filter(loads >= after.launch_ns)
+        return bool(len(later) if before is None else (later <= before.launch_ns).any())
 
     @property
     def has_step_marks(self) -> bool:

@@ -65,6 +65,8 @@ def _proven_part(job: Job, cause: Cause, finding: Finding) -> Finding:
             message=f"{finding.message} That points to a link on the data's way to them.",
         )
     on_a_side = {rank for side in finding.sides for rank in side.ranks}
+    if not finding.ranks:
+        return finding
     if _rests_on_a_message(finding) or (len(finding.sides) > 1 and on_a_side <= set(finding.ranks)):
         return dataclasses.replace(finding, ranks=(), suspects=finding.ranks)
     absent = tuple(rank for rank in finding.ranks if rank not in job.processes)

@@ -161,7 +161,10 @@ def _tables(
         raise InputError("the export has two events of one rank and number, as of two runs")
     null = pl.lit(None, pl.Int64)
     launches = launches.with_columns(
-        pl.col("future_taken", "dispatching").fill_null(False), source=null, forward=null, abandoned=False
+        pl.col("future_taken", "dispatching").fill_null(False),
+        source=null,
+        forward=null,
+        abandoned=False,
     )
     # An export has no step boundaries, so a step ends with its last op.
     last_ns = pl.coalesce("end_ns", "launch_ns").max()

@@ -36,7 +36,7 @@ _NOT_SYNCED = Advice(
 )
 _OUTSIDE_DDP = Advice(
     "DDP reduces only the parameters that were in its module, and required gradients, when it was "
-    "built at {where}.",
+    "built{at}.",
     "Build DDP again after unfreezing or adding parameters, and put all that are trained into its "
     "module. If they are meant to differ between ranks, name them to "
     "DDP._set_params_and_buffers_to_ignore_for_model().",
@@ -62,6 +62,15 @@ class _Traffic(NamedTuple):
     by_hand: frozenset[int]  # of the job's own reductions
     gathered: int  # the largest part that the job's own all-gathers send
     copied: frozenset[int]  # of the job's own broadcasts
+
+    @property
+    def has_ddp(self) -> bool:
+        return self.has_buckets or self.ddp_where is not None
+
+    @property
+    def built_at(self) -> str:
+        """A record that has wrapped no longer has that line."""
+        return f" at {self.ddp_where}" if self.ddp_where else ""
 
 
 class _Fault(NamedTuple):
@@ -143,11 +152,11 @@ def _is_of_a_layer(stack: Stack | None) -> bool:
 
 
 def _fault_of(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
-    if traffic.ddp_where and run.hooked and not _has_reducer_run(run, traffic):
+    if traffic.has_ddp and run.hooked and not _has_reducer_run(run, traffic):
         return _of_idle_reducer(job, rank, run, traffic)
     if not run.plain or traffic.is_model_parallel:
         return None
-    if traffic.has_buckets or traffic.has_fsdp2 or traffic.ddp_where:
+    if traffic.has_ddp or traffic.has_fsdp2:
         return _of_outsiders(run, traffic)
     return _of_hand_written(job, rank, run, traffic)
 
@@ -173,7 +182,7 @@ def _of_idle_reducer(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> 
     was_called = (has_run and traffic.has_buckets) or forward.max() != 0
     # Local SGD looks the same until it first averages.
     may_average = was_called and _is_for_good(job, rank, run) and not job.has_ended(rank)
-    parameters = f"the parameters of the DDP model that was built at {traffic.ddp_where}"
+    parameters = f"the parameters of the DDP model{traffic.built_at}"
     return _Fault(parameters, _NOT_SYNCED if was_called else _BYPASSED, may_average)
 
 
@@ -188,12 +197,10 @@ def _of_outsiders(run: UpdateRun, traffic: _Traffic) -> _Fault | None:
         return None
     advice = _OUTSIDE_FSDP if traffic.has_fsdp2 else _OUTSIDE_DDP
     # The job's own ops may compress them, gather them, or copy them from one rank.
-    suspected = (
-        max(run.by_hand, traffic.gathered) > _METRIC_ELEMENTS
-        or _are_all_among(run, traffic.copied)
-        or not (traffic.has_fsdp2 or traffic.ddp_where)
+    suspected = max(run.by_hand, traffic.gathered) > _METRIC_ELEMENTS or _are_all_among(
+        run, traffic.copied
     )
-    cause = advice.cause.format(where=traffic.ddp_where or "an unknown line")
+    cause = advice.cause.format(at=traffic.built_at)
     return _Fault(_tensors_text(run), Advice(cause, advice.fix), suspected)
 
 
@@ -234,7 +241,8 @@ def _finding(job: Job, line: str, fault: _Fault, runs: dict[int, list[UpdateRun]
         ranks=tuple(runs),
         message=f"On {ranks_text(runs)}, the optimizer at {line} updates {fault.parameters} with "
         f"gradients that nothing has reduced, {when}. So the ranks' weights diverge.",
-        suspected=fault.suspected,
+        # One rank may train a model that no other has.
+        suspected=fault.suspected or len(runs) == 1,
         step=step,
         **sites_of(own[0]),
         **advice_fields(fault.advice),
