@@ -1,4 +1,4 @@
-"""Runs each of the tests' real hangs and silent faults many times, since races decide how such a job ends.
+"""Runs each real hang and silent fault of the tests many times, since races decide their ends.
 
 Fails unless `check` is right every time, both while the job hangs and after it was killed.
 """

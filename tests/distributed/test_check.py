@@ -161,7 +161,7 @@ def test_a_tie_shows_both_sides(start):
     job = start(lambda rank: all_reduce(op=[dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank]), size=2)
     job.results()
     [finding] = job.findings()
-    assert finding.ranks == (0, 1)
+    assert (finding.ranks, finding.suspects) == ((), (0, 1))
     assert "rank 0 has sum" in finding.message and "rank 1 has max" in finding.message
 
 
