@@ -98,7 +98,8 @@ def without_figures(text):
 
 def follow(page, directory, run, env):
     """Runs a page's commands in their order, as its reader would."""
-    (directory / "examples").symlink_to(cli.ROOT / "examples")
+    for name in ("examples", "tests"):
+        (directory / name).symlink_to(cli.ROOT / name)
     for command, shown in commands_of(page):
         script = f'cd "$0"; {{ {command}; }} 2>&1'
         done = run("bash", "-c", script, directory, env=ENVIRONMENT | env, status=None)
