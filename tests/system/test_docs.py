@@ -72,8 +72,9 @@ def test_the_reference_has_every_option_variable_and_function():
 
 @pytest.mark.parametrize("result", [Event, Report, Slowdown, Check, Finding, Diff])
 def test_the_reference_has_every_field(result):
-    shown = [each.name for each in dataclasses.fields(result) if each.repr]
-    assert absent_from_the_reference(shown) == []
+    only_for_views = {"folded_ops", "has_baseline", "steady_steps"}  # the JSON leaves these out
+    names = {each.name for each in dataclasses.fields(result)}
+    assert absent_from_the_reference(names - only_for_views) == []
 
 
 def commands_of(page):
