@@ -108,7 +108,8 @@ py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, 
 /// Gives a callable to take the place of the engine's run_backward(). It adds no frame to a stack.
 py::object watchedBackward(py::handle run_backward) {
   const PyCFunctionWithKeywords call = [](PyObject* original, PyObject* args, PyObject* kwargs) {
-    const BackwardScope scope;
+    const BackwardScope scope(kwargs == nullptr ||
+                              PyDict_GetItemString(kwargs, "accumulate_grad") != Py_False);
     return PyObject_Call(original, args, kwargs);
   };
   static PyMethodDef definition{

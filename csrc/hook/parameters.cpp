@@ -52,11 +52,17 @@ void UpdatedParameters::add(void* parameter, bool is_local) {
   const auto accumulator = meta.grad_accumulator_.lock();
   if (accumulator && !accumulator->post_hooks().empty()) {
     elements_.hooked += elements;
+    if (elements_.plain == 0) {
+      elements_.shapes.emplace_back(sizes.data(), sizes.size());
+    }
   } else if (impl->is_python_dispatch() || !wasSet(meta.grad_accumulator_)) {
     elements_.assigned += elements;
-  } else if (!is_local) {
+  } else if (!is_local && elements > 0) {
+    if (elements_.plain == 0) {
+      elements_.shapes.clear();
+    }
     elements_.plain += elements;
-    elements_.plain_shapes.emplace_back(sizes.data(), sizes.size());
+    elements_.shapes.emplace_back(sizes.data(), sizes.size());
   }
 }
 

@@ -178,7 +178,8 @@ void endFsdpForward() {
   }
 }
 
-BackwardScope::BackwardScope() : nested_(torch::autograd::get_current_graph_task_id() >= 0) {
+BackwardScope::BackwardScope(bool accumulates)
+    : nested_(torch::autograd::get_current_graph_task_id() >= 0), accumulates_(accumulates) {
   using c10::impl::TorchDispatchModeKey;
   using c10::impl::TorchDispatchModeTLS;
   phase_thread.nested_backwards += static_cast<int>(nested_);
@@ -187,7 +188,9 @@ BackwardScope::BackwardScope() : nested_(torch::autograd::get_current_graph_task
     countBackward();
     contained([&] {
       phase_.emplace(Phase::kBackward);
-      markBackward(/*is_open=*/true);
+      if (accumulates_) {
+        markBackward(/*is_open=*/true);
+      }
     });
   }
 }
@@ -196,7 +199,9 @@ BackwardScope::~BackwardScope() {
   phase_thread.nested_backwards -= static_cast<int>(nested_);
   if (phase_) {
     contained([&] {
-      markBackward(/*is_open=*/false);
+      if (accumulates_) {
+        markBackward(/*is_open=*/false);
+      }
       phase_->close();
     });
   }

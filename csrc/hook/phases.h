@@ -42,13 +42,15 @@ void endFsdpForward();
 /// Must enclose a call to autograd's engine.
 class BackwardScope {
  public:
-  BackwardScope();
+  /// autograd.grad() returns its gradients, and `accumulates` none into parameters.
+  explicit BackwardScope(bool accumulates);
   BackwardScope(const BackwardScope&) = delete;
   BackwardScope& operator=(const BackwardScope&) = delete;
   ~BackwardScope();
 
  private:
   bool nested_;
+  bool accumulates_;
   std::optional<OpenPhase> phase_;
 };
 

@@ -16,7 +16,7 @@ constexpr size_t kMostShapes = 48;
 
 std::string packParameters(const Parameters& parameters) {
   std::vector<Shape> distinct;
-  for (const Shape shape : parameters.plain_shapes) {
+  for (const Shape shape : parameters.shapes) {
     const auto is_same = [&](Shape other) { return std::ranges::equal(shape, other); };
     if (distinct.size() < kMostShapes && std::ranges::none_of(distinct, is_same)) {
       distinct.push_back(shape);
@@ -26,8 +26,7 @@ std::string packParameters(const Parameters& parameters) {
   {
     Packer packer(out);
     packer.array(5);
-    packer.each(parameters.hooked, parameters.plain, parameters.assigned,
-                parameters.plain_shapes.size());
+    packer.each(parameters.hooked, parameters.plain, parameters.assigned, parameters.shapes.size());
     packer.array(distinct.size());
     for (const Shape shape : distinct) {
       packer.put(shape);
@@ -93,6 +92,9 @@ void UpdateLog::addStep(const OptimizerStep& step, const std::function<uint32_t(
   const std::array elements{parameters.hooked, parameters.plain, parameters.assigned};
   UpdatesBody body = judge(parameters, optimizer);
   UpdatesBody* run = newestRun(optimizer);
+  if (run != nullptr && run->steps == 1) {  // one step has no pace
+    publish(run->passes_per_step, body.passes_per_step);
+  }
   const bool keeps_pace = run == nullptr || run->passes_per_step == body.passes_per_step;
   if (!keeps_pace || (body.is_short && (parameters.plain > 0 || body.reducer != Reducer::kPart))) {
     publish(ring_.header().irregularities, ring_.header().irregularities + 1);

@@ -16,10 +16,10 @@ namespace commlens::record {
 
 /// The parameters that had a gradient in one step of an optimizer, in elements.
 struct Parameters {
-  int64_t hooked = 0;    // a reducer such as DDP's has a hook on them
-  int64_t plain = 0;     // autograd writes their gradients, and tells no reducer
-  int64_t assigned = 0;  // shards and master copies, whose gradients come from elsewhere
-  std::vector<Shape> plain_shapes;
+  int64_t hooked = 0;         // a reducer such as DDP's has a hook on them
+  int64_t plain = 0;          // autograd writes their gradients, and tells no reducer
+  int64_t assigned = 0;       // shards and master copies, whose gradients come from elsewhere
+  std::vector<Shape> shapes;  // of the plain ones or, without any, of the hooked ones
 };
 
 /// One step of an optimizer.

@@ -268,6 +268,59 @@ def two_optimizers(rank, device):
     train(model, model.module[1].parameters(), device, between=between)
 
 
+def temperature(rank, device):
+    model = DistributedDataParallel(layers(device))
+    scale = nn.Parameter(torch.ones((), device=device))
+    train(lambda batch: model(batch) * scale, [*model.parameters(), scale], device)
+    dist.all_gather([torch.ones(99, device=device)] * 2, torch.ones(99, device=device))
+
+
+def never_wrapped(rank, device):
+    model = layers(device)
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    train(model, model.parameters(), device)
+
+
+def penalty_between_two_optimizers(rank, device):
+    first, second = DistributedDataParallel(layers(device)), DistributedDataParallel(layers(device))
+    other = torch.optim.SGD(second.parameters(), lr=1e-3)
+
+    def penalise(_):
+        other.step()
+        values = torch.ones(2, device=device, requires_grad=True)
+        torch.autograd.grad(values.square().sum(), values)
+
+    train(nn.Sequential(first, second), first.parameters(), device, between=penalise)
+
+
+def local_models_around_ddp(rank, device):
+    module, probe = layers(device), layers(device, 1)
+    train(module, module.parameters(), device)
+    train(DistributedDataParallel(module), module.parameters(), device)
+    train(probe, probe.parameters(), device)
+
+
+def joined(rank, device):
+    model = DistributedDataParallel(layers(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for _ in range(2):
+        with model.join():
+            for _ in range(3 + 2 * rank):
+                model(torch.ones(WIDTH, device=device)).sum().backward()
+                optimizer.step()
+
+
+def averaged_under_no_sync(rank, device):
+    model = DistributedDataParallel(layers(device))
+
+    def average(step):
+        for parameter in model.parameters() if step % 4 == 3 else ():
+            dist.all_reduce(parameter.data)
+
+    train(model, model.parameters(), device, lambda _: model.no_sync(), after=average)
+
+
 class Silent(NamedTuple):
     job: Callable[[int, str], None]
     field: str | None = None  # of its one finding
@@ -306,6 +359,12 @@ SILENT = {
     "by hand, and then more": Silent(by_hand_with_a_later_group, "unreduced", 4, "updates"),
     "one rank skips": Silent(skipping({1}), "optimizer_step", 5, "updates", "rank 1 left", (1,)),
     "all ranks skip": Silent(skipping({0, 1})),
+    "a temperature outside DDP": Silent(temperature, "unreduced", 0, "updates", "1 parameter ("),
+    "never wrapped": Silent(never_wrapped, "unreduced", 0, "updates", "Wrap the", suspected=True),
+    "a penalty between two optimizers": Silent(penalty_between_two_optimizers),
+    "local models around DDP": Silent(local_models_around_ddp),
+    "DDP's join": Silent(joined),
+    "local SGD under no_sync": Silent(averaged_under_no_sync),
     "compression hook": Silent(compressed),
     "half-precision hook": Silent(in_half_precision),
     "post-local SGD": Silent(post_local_sgd),

@@ -63,8 +63,8 @@ class PackedParameters(msgspec.Struct, array_like=True):
     hooked: Int64
     plain: Int64
     assigned: Int64
-    plain_count: Int64
-    plain_shapes: list[list[Int64]]
+    tensors: Int64
+    shapes: list[list[Int64]]
 
 
 class _PackedGroup(msgspec.Struct, array_like=True):

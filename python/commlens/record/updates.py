@@ -30,8 +30,9 @@ class UpdateRun(NamedTuple):
     hooked: int  # a reducer such as DDP's has a hook on them
     plain: int  # autograd writes their gradients, and tells no reducer
     assigned: int  # shards and master copies, whose gradients come from elsewhere
-    plain_count: int  # of tensors
-    plain_shapes: tuple[tuple[int, ...], ...]  # each once, and no more than the first few dozen
+    # These two are of the plain ones or, without any, of the hooked ones.
+    tensors: int
+    shapes: tuple[tuple[int, ...], ...]  # each once, and no more than the first few dozen
     reducer: Reducer
     by_hand: int  # the most that a step had reduced for it other than by a reducer
     is_short: bool  # that was less than what no reducer had reduced
@@ -64,8 +65,8 @@ def _run_of(cell: dict[str, int], definitions: Definitions) -> UpdateRun:
         hooked=parameters.hooked,
         plain=parameters.plain,
         assigned=parameters.assigned,
-        plain_count=parameters.plain_count,
-        plain_shapes=tuple(map(tuple, parameters.plain_shapes)),
+        tensors=parameters.tensors,
+        shapes=tuple(map(tuple, parameters.shapes)),
         reducer=Reducer(cell["reducer"]),
         by_hand=cell["by_hand"],
         is_short=bool(cell["is_short"]),

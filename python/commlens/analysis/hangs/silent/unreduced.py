@@ -49,6 +49,10 @@ _BY_HAND = Advice(
     "The job reduces its gradients itself, and those ops leave some out.",
     "Before each step, reduce the gradient of every parameter in the optimizer's param_groups.",
 )
+_NO_REDUCTION = Advice(
+    "The ranks began with the same parameters, and no op reduces their gradients or averages them.",
+    "Wrap the model in DDP, or all-reduce every gradient before each step.",
+)
 
 
 class _Traffic(NamedTuple):
@@ -60,8 +64,7 @@ class _Traffic(NamedTuple):
     is_model_parallel: bool  # so a parameter that no reducer has may be a shard or an expert
     reduces_in_backward: bool  # by hand, or in a communication hook
     by_hand: frozenset[int]  # of the job's own reductions
-    gathered: int  # the largest part that the job's own all-gathers send
-    copied: frozenset[int]  # of the job's own broadcasts
+    copied: frozenset[int]  # of the job's other ops
 
     @property
     def has_ddp(self) -> bool:
@@ -109,7 +112,7 @@ def _traffic_of(job: Job, ranks: Sequence[int]) -> Iterator[tuple[int, _Traffic]
 def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
     ddp_where, purposes = None, set(calls["purpose"])
     has_fsdp2 = is_model_parallel = reduces_in_backward = False
-    sizes: dict[str, set[int]] = defaultdict(set)
+    sizes: dict[bool, set[int]] = defaultdict(set)  # by whether they are reduced
     for op, purpose, stack_id, where, shapes in calls.sort("where").iter_rows():
         stack = job.tables.stacks.get(stack_id)
         elements = sum(map(math.prod, shapes or ()))
@@ -124,7 +127,7 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
         elif purpose is None and _is_of_a_layer(stack):
             is_model_parallel |= op in _REDUCTIONS and elements > _METRIC_ELEMENTS
         elif purpose is None:
-            sizes["reduce" if op in _REDUCTIONS else op].add(elements)
+            sizes[op in _REDUCTIONS].add(elements)
             reduces_in_backward |= stack is not None and stack.has_function("_engine_run_backward")
     return _Traffic(
         ddp_where=ddp_where,
@@ -132,9 +135,8 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
         has_fsdp2=has_fsdp2,
         is_model_parallel=is_model_parallel,
         reduces_in_backward=reduces_in_backward,
-        by_hand=frozenset(sizes["reduce"]),
-        gathered=max(sizes["all_gather"] | sizes["send"], default=0),
-        copied=frozenset(sizes["broadcast"]),
+        by_hand=frozenset(sizes[True]),
+        copied=frozenset(sizes[False]),
     )
 
 
@@ -168,22 +170,40 @@ def _has_reducer_run(run: UpdateRun, traffic: _Traffic) -> bool:
 
 
 def _are_all_among(run: UpdateRun, sizes: frozenset[int]) -> bool:
-    return all(math.prod(shape) in sizes for shape in run.plain_shapes)
+    return bool(run.shapes) and all(math.prod(shape) in sizes for shape in run.shapes)
+
+
+def _averages(run: UpdateRun, elements: int, traffic: _Traffic) -> bool:
+    """Whether the job reduces tensors of these parameters' very sizes, as local SGD does.
+
+    Small ones could be its metrics, unless a hook reduces them.
+    """
+    whole = {elements, run.hooked + run.plain + run.assigned}
+    is_found = bool(whole & traffic.by_hand) or _are_all_among(run, traffic.by_hand)
+    return is_found and (elements > _METRIC_ELEMENTS or traffic.reduces_in_backward)
+
+
+def _may_reduce(run: UpdateRun, elements: int, traffic: _Traffic) -> bool:
+    """Whether the job's own reductions could be of these parameters, in pieces or compressed."""
+    large = [each for each in traffic.by_hand if each > _METRIC_ELEMENTS]
+    return run.by_hand > _METRIC_ELEMENTS or sum(large) >= elements
 
 
 def _of_idle_reducer(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
-    if max(*traffic.by_hand, traffic.gathered, 0) > _METRIC_ELEMENTS and (
-        run.by_hand > _METRIC_ELEMENTS or _is_for_good(job, rank, run) or run.steps >= LEAST_STEPS
-    ):
-        return None  # it may compress the gradients itself, or average the parameters
+    if _averages(run, run.hooked, traffic):
+        return None
     runs = job.processes[rank].updates
     has_run = any(each.hooked and each.reducer is not Reducer.NOTHING for each in runs)
     forward = job.tables.launches["forward"].gather(job.events.filter(rank=rank)["index"])
     was_called = (has_run and traffic.has_buckets) or forward.max() != 0
-    # Local SGD looks the same until it first averages.
-    may_average = was_called and _is_for_good(job, rank, run) and not job.has_ended(rank)
+    # A job that stays in no_sync() may exchange its gradients in a way of its own, and local SGD
+    # looks the same until it first averages.
+    may_exchange = not job.has_ended(rank) or max(traffic.copied, default=0) > _METRIC_ELEMENTS
+    suspected = _may_reduce(run, run.hooked, traffic) or (
+        was_called and may_exchange and _is_for_good(job, rank, run)
+    )
     parameters = f"the parameters of the DDP model{traffic.built_at}"
-    return _Fault(parameters, _NOT_SYNCED if was_called else _BYPASSED, may_average)
+    return _Fault(parameters, _NOT_SYNCED if was_called else _BYPASSED, suspected)
 
 
 def _is_for_good(job: Job, rank: int, run: UpdateRun) -> bool:
@@ -193,40 +213,42 @@ def _is_for_good(job: Job, rank: int, run: UpdateRun) -> bool:
 
 
 def _of_outsiders(run: UpdateRun, traffic: _Traffic) -> _Fault | None:
-    if max(traffic.by_hand, default=0) >= run.plain or _are_all_among(run, traffic.by_hand):
+    # A model that is trained before or after the distributed one is no part of it.
+    is_apart = not (run.hooked or run.assigned) and len(run.passes) == 1
+    if is_apart or _averages(run, run.plain, traffic):
         return None
     advice = _OUTSIDE_FSDP if traffic.has_fsdp2 else _OUTSIDE_DDP
-    # The job's own ops may compress them, gather them, or copy them from one rank.
-    suspected = max(run.by_hand, traffic.gathered) > _METRIC_ELEMENTS or _are_all_among(
-        run, traffic.copied
+    is_copied = run.plain > _METRIC_ELEMENTS and _are_all_among(run, traffic.copied)
+    return _Fault(
+        _tensors_text(run),
+        Advice(advice.cause.format(at=traffic.built_at), advice.fix),
+        is_copied or _may_reduce(run, run.plain, traffic),
     )
-    cause = advice.cause.format(at=traffic.built_at)
-    return _Fault(_tensors_text(run), Advice(cause, advice.fix), suspected)
 
 
 def _of_hand_written(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
-    """Only its earlier steps, or ops of some parameters' very sizes, show that it has replicas."""
-    if not _is_for_good(job, rank, run) or run.steps < LEAST_STEPS:
+    """Only its earlier steps, or ops of its parameters' very sizes, show that it has replicas."""
+    is_lasting = _is_for_good(job, rank, run) and run.steps >= LEAST_STEPS
+    has_changed, is_some = run.steps_by_hand >= LEAST_STEPS, run.by_hand > _METRIC_ELEMENTS
+    if not is_lasting or run.plain <= _METRIC_ELEMENTS:
         return None
-    sizes = {math.prod(shape) for shape in run.plain_shapes}
-    is_some = run.by_hand > _METRIC_ELEMENTS
-    has_changed = run.steps_by_hand >= LEAST_STEPS
-    matches = is_some and max(sizes & traffic.by_hand, default=0) > _METRIC_ELEMENTS
-    if max(traffic.by_hand, default=0) >= run.plain and is_some:
-        return None  # it averages them all now and then
-    if not has_changed and (not matches or sizes <= traffic.by_hand):
+    if not (has_changed and is_some) and _averages(run, run.plain, traffic):
         return None
-    part = f"{run.plain - run.by_hand:,} of its {run.plain:,} elements of parameters"
-    # Once nothing is reduced any more, local SGD may have taken over.
-    suspected = not (has_changed and is_some)
-    return _Fault(part if is_some else _tensors_text(run), _BY_HAND, suspected)
+    if is_some:
+        sizes = {math.prod(shape) for shape in run.shapes}
+        matches = max(sizes & traffic.by_hand, default=0) > _METRIC_ELEMENTS
+        part = f"{run.plain - run.by_hand:,} of {run.plain:,} elements of parameters"
+        return _Fault(part, _BY_HAND, not has_changed) if has_changed or matches else None
+    # Where nothing is reduced, local SGD may have yet to average.
+    began_alike = _are_all_among(run, traffic.copied) and not _may_reduce(run, run.plain, traffic)
+    return _Fault(_tensors_text(run), _NO_REDUCTION, True) if has_changed or began_alike else None
 
 
 def _tensors_text(run: UpdateRun) -> str:
-    shapes = ", ".join(str(list(shape)) for shape in run.plain_shapes[:_SHOWN_SHAPES])
-    more = " and others" * (len(run.plain_shapes) > _SHOWN_SHAPES)
-    noun = "shape" if len(run.plain_shapes) == 1 else "shapes"
-    return f"{plural(run.plain_count, 'parameter')} ({noun} {shapes}{more})"
+    shapes = ", ".join(str(list(shape)) for shape in run.shapes[:_SHOWN_SHAPES])
+    more = " and others" * (len(run.shapes) > _SHOWN_SHAPES)
+    noun = "shape" if len(run.shapes) == 1 else "shapes"
+    return f"{plural(run.tensors, 'parameter')} ({noun} {shapes}{more})"
 
 
 def _finding(job: Job, line: str, fault: _Fault, runs: dict[int, list[UpdateRun]]) -> Finding:

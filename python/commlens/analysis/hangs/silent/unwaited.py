@@ -58,6 +58,7 @@ def _dropped(job: Job, events: pl.DataFrame) -> pl.DataFrame:
             pl.col("abandoned") | pl.col("rank").is_in(finished),
             ~pl.col("waited"),
             ~pl.col("op").is_in(["send", "barrier"]),  # which have no result
+            pl.col("purpose").ne_missing("ddp_join"),  # whose result only a joined rank reads
             pl.col("status") != "failed",
             pl.col("group_size") > 1,
         )
