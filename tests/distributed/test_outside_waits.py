@@ -107,6 +107,7 @@ def test_a_child_that_was_forked_with_a_lock_held_is_the_cause(hook_built, tmp_p
     [child] = wait["processes"]
     assert (wait["kind"], wait["certain"], child["blocked_on"]) == ("child", True, "thread_lock")
     assert child["frames"][0].endswith(" tokenize")
+    assert f"{child['outline'][0]}\n" in commlens.load(tmp_path).page()[1]
 
 
 def test_its_healthy_twin_has_no_finding(record, tmp_path):

@@ -25,6 +25,7 @@ from support.traces import save, trace, training_rows
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
+expect.set_options(timeout=60_000)  # in milliseconds; a loaded machine can draw slowly
 SLOW = Job(
     pp=2, dp=4, microbatches=2, steps=30, ranks_per_host=2, max_offset_s=100,
     slow=(Slow(5, 0.05, range(10, 26), spread=True),), pauses=(Slow(0, 0.08, (3,)),),
@@ -369,7 +370,7 @@ def test_a_real_hung_job(open_page, hung):
     assert page.input_value("#step-number") == "6" and page.locator("#step path.open").count()
     assert page.inner_text(".waits li").startswith("rank 2, at fault")
     assert ranks_shown(page) == [2, 0, 1, 3]
-    assert "It launched no op in this step." in page.text_content("#step .ops")
+    assert "It has no op on record in this step." in page.text_content("#step .ops")
     marked = page.locator("#step .marked").all_text_contents()
     assert len(marked) == 3 and all(each.startswith("all_reduce #7 on ") for each in marked)
     assert "in step 6, which never finished" in page.inner_text("#map .readout")

@@ -20,6 +20,7 @@ from support.simulator import simulate, write
 MS = 10**6
 ROUNDING_S = 1e-8
 MOST_DRIFT = 1e-3  # between a rank's own clock, which times its ops, and the common one
+ROW_KEY = ("op", "backend", "group", "group_size", "dtype", "bytes")
 few = settings(max_examples=10)
 
 
@@ -32,7 +33,8 @@ def agreeing(path):
     durations_s = (pl.col("end_ns") - pl.col("start_ns")) / 1e9
     for row in report.ops:
         if row.duration_s is not None:
-            events = run.events.filter(op=row.op, group=row.group, bytes=row.bytes, status="ok")
+            same = (pl.col(key).eq_missing(getattr(row, key)) for key in ROW_KEY)
+            events = run.events.filter(*same, status="ok")
             mean_s = events.select(durations_s.mean()).item()
             assert row.duration_s == pytest.approx(mean_s, rel=MOST_DRIFT)
             parts_s = [each or 0 for each in (row.wait_s, row.queue_s, row.transfer_s)]

@@ -21,6 +21,7 @@ from commlens.views.html.payload import packed, run_payload, step_payloads
 from commlens.views.html.tables import MEANINGS, tables_of
 from commlens.views.html.waits import MOST_BOXES, boxes_of
 from commlens.views.job import sections_of, worlds_section
+from commlens.views.outside_waits import outside_wait_lines
 from commlens.views.terminal import summary_lines
 from commlens.views.text import printable
 from commlens.wording import hosts_text, plural, ranks_text, share_text, time_text
@@ -51,6 +52,7 @@ def page_html(report: Report, overview: Overview, paths: Sequence[str]) -> str:
         "file": os.path.basename,
         "boxes": boxes_of,
         "last": last_text,
+        "outside_wait_lines": outside_wait_lines,
     }
     run = packed(run_payload(report, overview))
     steps = step_payloads(overview, _MOST_BYTES - _MARKUP_BYTES - len(run))

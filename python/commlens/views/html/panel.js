@@ -29,9 +29,9 @@ function captionOf(event, bar, right) {
   const y = bar.y + bar.height / 2 + 4;
   const inside = text ? label(bar.x + 4, y, text, "start", `caption ${event.status}`) : null;
   if (event.finding === null) return [inside];
-  const number = numberedText(event);
-  const fitsAfter = bar.x + bar.width + widthOf(number) + 6 < right;
-  const beside = label(fitsAfter ? bar.x + bar.width + 5 : bar.x - 5, y, number, fitsAfter ? "start" : "end", "caption beside");
+  const name = opText(event);
+  const fitsAfter = bar.x + bar.width + widthOf(name) + 6 < right;
+  const beside = label(fitsAfter ? bar.x + bar.width + 5 : bar.x - 5, y, name, fitsAfter ? "start" : "end", "caption beside");
   return [svg("g", { class: "marked" }, svg("rect", bar), inside ?? beside)];
 }
 

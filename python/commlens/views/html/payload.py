@@ -38,6 +38,7 @@ def run_payload(report: Report, overview: Overview) -> dict[str, Any]:
     return {
         "worldSize": report.world_size,
         "meanStep": overview.mean_step_s,
+        "hasIdleTime": bool(report.idle_s),
         "ranks": _columns(overview.ranks),
         "ops": _columns(overview.ops),
         "groups": _columns(groups.drop("group_id")),

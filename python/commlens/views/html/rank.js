@@ -12,7 +12,7 @@ function timeBars(run, rank) {
     return [html("span", {}, name), html("div", {}, bar, `${timeText(work)} computing, ${timeText(blocked)} blocked`)];
   });
   return [
-    html("h3", {}, `Where a mean step of ${timeText(run.meanStep)} goes`),
+    html("h3", {}, `Where a mean step of ${timeText(run.meanStep)} goes${run.hasIdleTime ? ", without idle time" : ""}`),
     html("div", { class: "legend" }, swatch("var(--unsplit)", "computing: all that it does between ops"), swatch("var(--wait)", "blocked in ops, by other ranks or by transfers")),
     html("div", { class: "bars" }, rows),
   ];
@@ -46,7 +46,7 @@ function drawRank(run, choice) {
     html("p", {}, [...facts, `It ${STATES[rank.state]}.`].filter(Boolean).join(" ")),
     html("p", {}, groups.length ? `Its groups: ${groups.join("; ")}.` : ""),
     ...timeBars(run, rank),
-    html("h3", {}, !ops.length ? "It ran no op." : ops.length < ops[0].rows ? `The ${ops.length} costliest of its ${ops[0].rows} ops` : "Its ops"),
+    html("h3", {}, !ops.length ? "None of its ops is on record." : ops.length < ops[0].rows ? `The ${ops.length} costliest of its ${ops[0].rows} ops` : "Its ops"),
     ...(ops.length ? [html("p", { class: "note" }, "A rank that waits less than is typical is one that the others wait for."), ...tableOf(ops, columns, 3)] : []),
   );
 }

@@ -49,7 +49,7 @@ function ranksToShow(step, choice, atFault, marked) {
 /** A rank without ops here gets a row that says why. */
 function rowOf(run, step, rank) {
   const here = run.map ? "in this step" : "here";
-  const absence = !run.byRank.has(rank) ? "It has no record." : step.ranks.includes(rank) ? "This file has no room for its ops." : `It launched no op ${here}.`;
+  const absence = !run.byRank.has(rank) ? "It has no record." : step.ranks.includes(rank) ? "This file has no room for its ops." : `It has no op on record ${here}.`;
   return step.byRank.get(rank) ?? { rank, events: [], aligned: true, lanes: 1, absence };
 }
 
@@ -123,9 +123,9 @@ function drawStep(run, step, choice) {
     choose({ zoom: zoom === opening.join("-") ? null : zoom });
   };
   const panels = [
-    [rows.filter((each) => each.aligned), step.path, step.path && run.map ? "from the start of the step" : "from the first op"],
+    [rows.filter((each) => each.aligned), step.path, step.path?.[0][1] === 0 ? "from the start of the critical path" : "from the first op"],
     ...rows.filter((each) => !each.aligned).map((row) => [[row], null, `from rank ${row.rank}'s first op; its clock can't be aligned`]),
-  ].filter(([some]) => some.length).map(([some, path, title]) => drawPanel(some, path, span, title, choice.rank, zoomTo));
+  ].filter(([some]) => some.length).sort(([a], [b]) => b[0].atFault - a[0].atFault).map(([some, path, title]) => drawPanel(some, path, span, title, choice.rank, zoomTo));
   $("#step .plot").replaceChildren(...panels.map((each) => each.panel));
   const parts = [...new Set(panels.flatMap((each) => each.parts))];
   $("#step .legend").replaceChildren(

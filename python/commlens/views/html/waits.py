@@ -60,9 +60,12 @@ def _not_waiting(finding: Finding, ranks: set[int]) -> Iterator[_Ranks]:
             ranks = ranks - ours
             yield _Ranks(ours, f"ran {op_text(side)}", set())
     if ranks:
-        unseen = {
-            ProcessState.NO_RECORD: "no record",
-            ProcessState.KILLED: "waiting for nobody, until killed",
-        }
-        doing = unseen.get(finding.state or ProcessState.RUNNING, "waiting for nobody")
-        yield _Ranks(ranks, doing, set())
+        yield _Ranks(ranks, _state_text(finding), set())
+
+
+def _state_text(finding: Finding) -> str:
+    if finding.state is ProcessState.NO_RECORD:
+        return "no record"
+    if finding.kind in ("dead", "stalled"):  # which may have happened inside an op
+        return finding.kind
+    return "not waiting in any op" + ", until killed" * (finding.state is ProcessState.KILLED)
