@@ -91,6 +91,12 @@ def test_the_guides_give_no_command_that_is_not_run():
         assert [each for each in in_prose if each not in run] == [], page
 
 
+def test_the_guide_quotes_the_pytest_that_is_run():
+    guide = (cli.ROOT / "docs/guides/diverging.md").read_text()
+    [quoted] = re.findall(r"(?ms)^```python\n(.*?)^```", guide)
+    assert quoted in (cli.ROOT / "examples/test_training.py").read_text()
+
+
 def without_figures(text):
     """Times differ from run to run, and a page may wrap its lines."""
     text = re.sub(rf"\b{re.escape(os.uname().nodename)}\b", "node0", " ".join(text.split()))
