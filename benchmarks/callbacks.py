@@ -1,8 +1,9 @@
 """What `commlens.metrics()` takes, and what `TrainerCallback` adds to a Trainer's step.
 
 One Trainer logs to TensorBoard throughout. The callback is in it for one of each two blocks of
-steps, in a shuffled order, so that whatever disturbs the machine disturbs both. The times are the
-process's CPU time, with TensorBoard's writer thread. `--pairs N` sets how many pairs of blocks.
+steps, in a shuffled order, so that whatever disturbs the machine disturbs both. The model sleeps
+where a real one waits for its GPU, since a CPU's own jitter would hide the difference. All CPU time
+that the callback adds, with TensorBoard's writer thread, counts as if the step had waited for it.
 """
 
 import argparse
@@ -25,6 +26,13 @@ from targets import require
 MOST_METRICS_US, MOST_STEP_SHARE = 100, 0.005
 LOGGING_STEPS = 10  # a fiftieth of Trainer's default, and so fifty times its cost
 WARM_UP_BLOCKS = 2
+COMPUTE_S = 0.05  # a short step for a job on several GPUs
+
+
+class Model(torch.nn.Linear):
+    def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        time.sleep(COMPUTE_S)
+        return {"loss": torch.nn.functional.mse_loss(super().forward(inputs), labels)}
 
 
 class Switch(transformers.TrainerCallback):
@@ -59,13 +67,12 @@ def train(order: list[bool], directory: str) -> Switch:
         report_to="tensorboard",
         disable_tqdm=True,
         ddp_backend="gloo",
+        ddp_find_unused_parameters=False,
         use_cpu=True,
     )
-    shape = {"vocab_size": 1000, "n_embd": 128, "n_layer": 2, "n_head": 4}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape))
-    tokens = torch.randint(1000, (64,))
-    samples = [{"input_ids": tokens, "labels": tokens}] * 8 * arguments.max_steps
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+    sample = {"inputs": torch.ones(64), "labels": torch.zeros(64)}
+    samples = [sample] * arguments.train_batch_size * arguments.max_steps
+    trainer = transformers.Trainer(Model(64, 64), arguments, train_dataset=samples)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(TrainerCallback())
     trainer.add_callback(switch := Switch(trainer, [*order, False]))
@@ -77,7 +84,7 @@ def train(order: list[bool], directory: str) -> Switch:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=300)
+    parser.add_argument("--pairs", type=int, default=150, help="of blocks; each takes a second")
     pairs, shuffler = parser.parse_args().pairs, random.Random(0)
     order = [each for _ in range(pairs) for each in shuffler.sample([False, True], 2)]
     torch.set_num_threads(1)
@@ -89,14 +96,15 @@ def main() -> None:
     without, with_it = (
         [[ns // LOGGING_STEPS] for is_in, ns in blocks if is_in == arm] for arm in (False, True)
     )
-    step_us = statistics.median(ns for [ns] in without) / 1e3
+    step_us = COMPUTE_S * 1e6 + statistics.median(ns for [ns] in without) / 1e3
     added = Difference.between(with_it, without)
     cold_us = statistics.median(switch.metrics_ns) / 1e3
     warm_us = statistics.median(timed(commlens.metrics, 10_000)) / 1e3
     print(f"metrics(): {cold_us:.1f} us after a step, and {warm_us:.1f} us in a loop")
     print(
         f"A step of {step_us / 1e3:.1f} ms, logged every {LOGGING_STEPS}: the callback adds "
-        f"{added.median_us / step_us:+.2%} (± {added.error_us / step_us:.2%})"
+        f"{added.median_us:.0f} us, or {added.median_us / step_us:+.2%} "
+        f"(± {added.error_us / step_us:.2%})"
     )
     require(
         {

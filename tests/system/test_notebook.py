@@ -1,12 +1,10 @@
 """The example notebook, run by a real kernel, and its outputs in a real browser."""
 
-import shutil
-
 import nbclient
 import nbformat
 import pytest
 
-from support import cli
+from support import browsers, cli
 
 pytestmark = pytest.mark.slow
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -45,15 +43,16 @@ def test_each_result_displays_as_what_it_is(outputs):
 
 
 def test_the_page_works_inline_and_leaves_the_notebook_alone(outputs, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
     path, errors = tmp_path / "notebook.html", []
     path.write_text("".join(each["text/html"] for each in outputs.values()))
     with sync_api.sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        if not (browser := browsers.launch(playwright, "chromium")):
+            pytest.skip("chromium is not installed")
         page = browser.new_page(offline=True)
-        page.on("pageerror", errors.append)
+        page.on("pageerror", lambda error: errors.append(error))
         page.goto(path.as_uri())
-        page.frame_locator("iframe").locator("body[data-ready] canvas").first.wait_for()
+        frame = page.frame_locator("iframe")
+        frame.locator("body[data-ready]").wait_for()
+        frame.get_by_text("Show it in a step").first.click()
+        frame.locator("canvas").first.wait_for()
         assert (errors, page.locator("canvas").count(), page.url) == ([], 0, path.as_uri())

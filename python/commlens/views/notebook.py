@@ -18,6 +18,7 @@ from commlens.views.text import printable, warning_lines
 from commlens.wording import hosts_text, plural, share_text, time_text
 
 _BAR_PX = 240  # for the whole step, which leaves room for the names beside it
+_CELL_STYLE = "text-align:left;padding:0.2em 0.6em"
 _PAGE_PX = 720  # about a laptop's window; the frame's corner drags it taller
 # Otherwise a notebook takes what stands between two dollar signs for a formula.
 _NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'
@@ -99,6 +100,6 @@ def _report_html(report: Report) -> str:
         bar = f'<div style="width:{share * _BAR_PX:.0f}px;height:1em;background:{colour}"></div>'
         name, detail = (html.escape(printable(x)) for x in (row.name, detail_text(row, report)))
         cells = [name, time_text(row.time_s), share_text(share), bar, detail]
-        table.append("".join(f'<td style="text-align:left">{cell}</td>' for cell in cells))
+        table.append("".join(f'<td style="{_CELL_STYLE}">{cell}</td>' for cell in cells))
     body = "".join(f"<tr>{cells}</tr>" for cells in table)
     return f"{text_html(before)}<table {_NO_FORMULAS}>{body}</table>{_pre(after)}"
