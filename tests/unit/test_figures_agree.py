@@ -89,6 +89,26 @@ def test_where_some_sends_are_only_seen_to_end_later(writers, messages):
 
 
 @few
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 30))
+def test_where_a_rank_waits_for_one_op_while_another_is_in_flight(
+    writers, free_ms, held_ms, more_ms
+):
+    with tempfile.TemporaryDirectory() as directory:
+        for rank in range(2):
+            with writers.open(Path(directory), rank=rank, world_size=2) as writer:
+                for step in range(6):
+                    at_ns, same = 100 * step * MS, {"seq": step + 1, "step": step}
+                    long_ns = (free_ms + held_ms + more_ms) * MS
+                    writer.run(async_op=True, launch_ns=at_ns, duration_ns=long_ns, **same)
+                    times = {"launch_ns": at_ns + free_ms * MS, "duration_ns": held_ms * MS}
+                    writer.run(group="other", **times, **same)
+                    writer.step(step + 1, at_ns + 99 * MS)
+        steps = agreeing(directory)[0].steps
+    assert steps.exposed_s == pytest.approx(held_ms / 1000)
+    assert steps.overlapped_s == pytest.approx((free_ms + more_ms) / 1000)
+
+
+@few
 @given(st.lists(st.integers(0, 9000), max_size=4), st.integers(0, 40_000))
 def test_in_traces_with_kernels_beside_an_op_and_hosts_that_run_ahead(kernels_us, ahead_us):
     def rows(rank):

@@ -51,10 +51,11 @@ def find_waits(ops: Ops, actors: Actors) -> Waits:
     blocked_s = non_overlapping_duration(process, from_s, to_s)
     in_flight_s = non_overlapping_duration(process, times.start, landed)
     exposed_s = blocked_s
+    overlap = (from_s < times.start) | (in_flight_s < landed - times.start)
     if (hidden := events.columns["hidden_ns"]).valid.any():
         alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
         exposed_s = np.where(hidden.valid, alone_s, blocked_s)
-    elif (from_s < times.start).any() or events.future_taken.any() or actors.in_background.any():
+    elif overlap.any() or events.future_taken.any() or actors.in_background.any():
         # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
         rows = np.flatnonzero((in_flight_s > 0) & ~((from_s <= times.start) & (to_s >= landed)))
         asked = process[rows], landed[rows] - in_flight_s[rows], landed[rows]
