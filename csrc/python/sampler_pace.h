@@ -59,7 +59,7 @@ class WaitPace {
     awake_ns_ += look.awake_ns;
     if (std::exchange(stack_, look.stack) != look.stack) {
       moved_ns_ = look.now_ns;
-      stay_ns_ = kStillNs;
+      stay_ns_ = kFirstStayNs;
     }
     const bool has_launched = std::exchange(events_, look.events) != look.events;
     const int64_t quiet_ns = look.now_ns - quiet_from_ns_;
@@ -85,13 +85,15 @@ class WaitPace {
 
  private:
   static constexpr int64_t kPauseFactor = 200;  // which keeps it to 0.5% of a core
+  /// Longer than a main thread sleeps in a GPU's backward pass, and sooner than an op is stuck.
+  static constexpr int64_t kFirstStayNs = 5'000'000'000;
 
   uint64_t events_ = 0;
   uint64_t stack_ = 0;
   int64_t quiet_from_ns_ = 0;
   int64_t awake_ns_ = 0;  // since then
   int64_t moved_ns_ = 0;
-  int64_t stay_ns_ = kStillNs;
+  int64_t stay_ns_ = kFirstStayNs;
   int64_t paid_ns_ = 0;
 };
 

@@ -49,7 +49,11 @@ TEST(WaitPaceTest, AJobThatLaunchesOpsOrComputesIsLeftAlone) {
     return WaitPace::Look{.events = look / 40, .stack = look / 20};
   };
   const auto computes = [](uint64_t /*look*/) { return WaitPace::Look{.awake_ns = kLookNs}; };
+  const auto sleeps_in_backward = [](uint64_t look) {
+    return WaitPace::Look{.events = look, .stack = look / 300};
+  };
   EXPECT_EQ(followedInAMinute(launches), 0);
+  EXPECT_EQ(followedInAMinute(sleeps_in_backward), 0);
   EXPECT_EQ(followedInAMinute(computes), 0);
 }
 
@@ -62,7 +66,7 @@ TEST(WaitPaceTest, OneThatPollsIsFollowedWithinAShareOfACore) {
 }
 
 TEST(WaitPaceTest, AMainThreadThatSleepsBesideOpsIsFollowedEverMoreRarely) {
-  EXPECT_EQ(followedInAMinute([](uint64_t look) { return WaitPace::Look{.events = look}; }), 7);
+  EXPECT_EQ(followedInAMinute([](uint64_t look) { return WaitPace::Look{.events = look}; }), 4);
 }
 
 }  // namespace
