@@ -17,7 +17,6 @@ from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.stacks import advice_on_outside_wait
 from commlens.analysis.pipeline import Pipeline
 from commlens.readers.sources import read_tables
-from commlens.views.diagnosis import check_text
 from support import cli
 from support.hung_jobs import FOR_EVER_S, STUCK_S, started
 from support.ranks import free_ports, wait_until
@@ -30,6 +29,7 @@ from support.waiting_jobs import (
     hold_locks,
     is_true,
     kill_with_descendants,
+    text_of,
     wait_of,
 )
 
@@ -84,7 +84,7 @@ def every_wait(hook_built, tmp_path_factory):
 def test_a_wait_is_followed_live_and_after_a_kill(every_wait, name):
     (*checks, job, pids), rank, truth = every_wait, RANKS[name], WAITS[name]
     for check in checks:
-        assert is_true(wait := wait_of(check, rank), truth), check_text(check, whole_stacks=True)
+        assert is_true(wait := wait_of(check, rank), truth), text_of(check)
         assert wait is None or {each.pid for each in wait.processes} <= pids[rank]
     advice = advice_on_outside_wait(job, [rank])
     assert truth.advice in " ".join(advice) if truth.kind else advice is None

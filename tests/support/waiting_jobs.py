@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 
 import commlens
-from commlens.views.diagnosis import check_text
 from support.hung_jobs import FOR_EVER_S, STUCK_S
 from support.ranks import wait_until
 
@@ -255,6 +254,12 @@ def is_true(wait, truth):
     )
 
 
+def text_of(check):
+    from commlens.views.diagnosis import check_text  # only here, so that no rank loads the analysis
+
+    return check_text(check, whole_stacks=True)
+
+
 def check_when(directory, condition):
     """The first diagnosis of which the condition holds."""
     checks = []
@@ -266,7 +271,7 @@ def check_when(directory, condition):
     try:
         wait_until(holds)
     except AssertionError as error:
-        raise AssertionError(check_text(checks[0], whole_stacks=True)) from error
+        raise AssertionError(text_of(checks[0])) from error
     return checks[0]
 
 
@@ -278,7 +283,7 @@ def assert_the_fork_is_explained(directory, job):
     [child] = psutil.Process(job.processes[0].pid).children()
     kill_with_descendants(job)
     for check in (live, commlens.load(directory).check(STUCK_S)):
-        [finding], text = check.findings, check_text(check)
+        [finding], text = check.findings, text_of(check)
         assert (finding.kind, finding.ranks) == ("missing", (0,)), text
         assert f"process {child.pid}, " in text and "is sleeping, waiting for a lock" in text
         assert "in tokenize" in finding.cause and "spawn" in finding.fix
