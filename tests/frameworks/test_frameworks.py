@@ -92,7 +92,9 @@ def test_a_hang_names_the_line_to_change(tmp_path, name, mistake, ranks, step):
     def settled():
         with contextlib.suppress(commlens.InputError):
             check = commlens.load(records).check(3)
-            return check.events > 10 and (check.idle_s or "running" not in check.states) and check
+            # On a busy machine a job also stands still that long while it imports or shuts down.
+            is_found = any(each.step is not None for each in check.findings)
+            return is_found and (check.idle_s or "running" not in check.states) and check
 
     with subprocess.Popen(command, env=env, cwd=tmp_path, start_new_session=True) as job:
         try:
