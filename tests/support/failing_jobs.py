@@ -101,7 +101,7 @@ def without_local_paths(value):
                 sysconfig.get_path("stdlib", vars={"installed_base": ""}),
             ),
             (sys.prefix, "/venv"),
-            (str(Path(__file__).parents[2]), "/job"),
+            (str(cli.ROOT), "/job"),
         ):
             value = value.replace(path, name)
         return sys.intern(value)
@@ -112,6 +112,7 @@ def record(backend, fault, folder):
     """Leaves `job.log` in the folder, and the dumps of the ranks that wrote one."""
     folder.mkdir(parents=True)
     env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(cli.ROOT / "tests"), os.environ.get("PYTHONPATH", "")]),
         "TORCH_FR_BUFFER_SIZE": "12",
         "TORCH_FR_DUMP_TEMP_FILE": str(folder / "dump_"),
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "2500",

@@ -141,6 +141,7 @@ def test_a_crash_is_a_cause_only_if_it_came_before_the_timeouts(tmp_path, prefix
             (3,),
             "ECC",
         ),
+        ("[rank2]: DistBackendError: NCCL error in: x.cpp:7, invalid usage", (), "invalid usage"),
         ("[rank2]: AssertionError", (2,), "raised AssertionError"),
         (
             "[rank0]: RuntimeError: [Rank 0]: Ranks 1, 4 failed to pass monitoredBarrier in 5 ms",
@@ -168,6 +169,30 @@ def test_a_segfault_is_a_cause_only_in_a_log_that_would_show_an_earlier_timeout(
     assert verdict(findings_of(tmp_path, summary(2, -11))) == [("dead", (), (2,), ())]
     banner = "W0104 13:00:00.1 7 run.py:774] Setting OMP_NUM_THREADS environment variable"
     assert verdict(findings_of(tmp_path, [banner, *summary(2, -11)])) == [("dead", (2,), (), ())]
+
+
+def test_ranks_that_lost_a_peer_did_not_time_out_and_are_not_at_fault(tmp_path):
+    head, counts = "[rank0]:[E104 13:39:59.1 x:1] [PG 0 Rank 0]", "last enqueued NCCL work: 8"
+    lines = [
+        f"{head} Exception detected by watchdog at work: 8, {counts}, last completed NCCL work: 7.",
+        f"{head} watchdog thread terminated with exception: NCCL error: remote process exited",
+        "[rank0]: AttributeError: 'NoneType' object has no attribute 'close'",
+    ]
+    [finding] = findings_of(tmp_path, lines)
+    assert not finding.ranks and "lost the connection" in finding.message
+    assert verdict(findings_of(tmp_path, lines + summary(1, -9))) == [("dead", (1,), (), (0,))]
+
+
+def test_a_timeout_that_the_launcher_quotes_is_no_second_run(tmp_path):
+    error = "RuntimeError: [x.cc:1] Timed out waiting 100ms for recv operation to complete"
+    lines = [f"0: [rank{rank}]: {error}" for rank in (0, 2)] + summary(0, 1, prefix="0: ")
+    findings = findings_of(tmp_path, [*lines, f"0:   {error}"])
+    assert verdict(findings) == [("missing", (), (1,), (0, 2))]
+
+
+def test_of_two_ranks_the_one_that_is_stuck_may_only_be_cut_off(tmp_path):
+    [finding] = findings_of(tmp_path, lines_of([0], seq=2) + lines_of([1], seq=1))
+    assert (finding.field, finding.ranks, finding.suspects) == ("network", (), (1,))
 
 
 def test_an_exception_after_the_timeouts_may_be_their_effect(tmp_path):

@@ -111,6 +111,12 @@ def test_lines_that_ran_together_make_no_second_host(tmp_path):
     assert "from 1 host," in result.all_clear and not result.warnings
 
 
+def test_hosts_that_share_no_traffic_get_no_warning_of_sockets(tmp_path):
+    lines = set_up(range(4), hosts=1, network="Socket")
+    result = check(tmp_path, lines + [line.replace("node0", "node1") for line in lines])
+    assert "from 2 hosts" in result.all_clear and not result.warnings
+
+
 def test_a_set_up_that_no_rank_finished(tmp_path):
     lines = [line for line in set_up(range(7)) if "START" in line]
     [finding] = check(tmp_path, lines).findings

@@ -69,6 +69,12 @@ def test_a_rank_that_waits_in_another_communicator_is_not_at_fault(tmp_path, wri
     assert blamed(result) == [("missing", (7,), ())]
 
 
+def test_colours_and_prefixes_change_nothing(tmp_path):
+    lines = ras_text([world(behind=(6, 7)), {6: 90, 7: 89}]).splitlines()
+    text = "".join(f"node0: \x1b[1m{line}\x1b[0m\r\n" for line in lines)
+    assert blamed(check(tmp_path, text)) == [("missing", (7,), ())]
+
+
 def test_a_rank_within_a_subgroup_is_not_taken_for_a_global_one(tmp_path):
     [finding] = check(tmp_path, ras_text([world(), {6: 90, 7: 89}])).findings
     assert not finding.ranks and finding.message.startswith("Process 7007 on 192.0.2.2 had")

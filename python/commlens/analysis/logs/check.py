@@ -23,7 +23,11 @@ _MAX_FINDINGS = 100  # as for records: a job with thousands of groups can have o
 def check_log(log: Log, warnings: Sequence[str], stuck_after_s: float) -> Check:
     standings = Standings(log)
     findings = find_causes(log) or [*explain_timeouts(standings), *find_hints(standings)]
-    findings = [_with_waits(standings, each) for each in findings or find_last_resort(standings)]
+    findings = [
+        dataclasses.replace(each, hosts=each.hosts or hosts_of(log, each.ranks))
+        for each in findings or find_last_resort(standings)
+    ]
+    findings[:1] = [_with_waits(standings, each) for each in findings[:1]]
     states = {}
     if findings:
         states = {
@@ -65,6 +69,7 @@ def check_log(log: Log, warnings: Sequence[str], stuck_after_s: float) -> Check:
 
 
 def _with_waits(standings: Standings, finding: Finding) -> Finding:
+    """A log doesn't show who waits for whom, so the first finding lists all waits."""
     waiting = tuple(sorted(standings.waiting - set(finding.ranks)))
     return dataclasses.replace(
         finding,
@@ -72,7 +77,6 @@ def _with_waits(standings: Standings, finding: Finding) -> Finding:
         held_up=tuple(sorted(standings.waiting)),
         waits=standings.places,
         waited_s=max((each.age_s for each in standings.places if each.age_s), default=None),
-        hosts=finding.hosts or hosts_of(standings.log, finding.ranks),
     )
 
 

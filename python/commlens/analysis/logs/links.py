@@ -34,7 +34,8 @@ def find_broken_link(standings: Standings, group: Group) -> Iterator[Finding]:
         others = f"while {who(log, unheard)}, which can finish one without them, printed no timeout"
     seen = f"{waiting_text(log, place)}, {others}"
     # A rank that alone is stuck, in an op that all have begun, has only its own GPU and link left.
-    is_alone = len(stuck) == 1 and standings.is_whole and needs_all(group.op.op)
+    is_alone = len(stuck) == 1 < len(finished) and standings.is_whole and needs_all(group.op.op)
+    is_alone &= not link or len(hosts_of(log, (link.rank, *stuck))) < 2
     if link and link.peer is not None:
         ends = (link.rank, link.peer)
         other = "" if link.rank in finished else f", unless rank {link.rank} never launched it"

@@ -172,9 +172,9 @@ def _absence(standings: Standings) -> Finding | None:
         "missing",
         message,
         Advice(
-            "Either a rank never reached the op, or a link or a GPU failed. Silence doesn't tell "
-            "which: a rank that waits is silent too if its output went elsewhere, or if it was "
-            "ended before its own timeout.",
+            "Either a rank never reached the op, or the network or a GPU failed. Silence doesn't "
+            "tell which: a rank that waits is silent too if its output went elsewhere, or if it "
+            "was ended before its own timeout.",
             "Give `commlens check` the logs of all hosts."
             + f" {_DUMPS}" * any(each.seq for each in log.timeouts),
         ),
@@ -189,7 +189,9 @@ def _stall(standings: Standings) -> Finding:
     place = standings.place_of(_same_op(group))
     unknown = [] if log.size_is_stated else [f"a rank above {log.world_size - 1} never came"]
     spans_hosts = log.network.spans_hosts or len(set(log.hosts.values())) > 1
-    link = "a network link failed" if spans_hosts else "a link between GPUs or hosts failed"
+    link = (
+        "a network link failed" if spans_hosts else "a link failed, on the network or between GPUs"
+    )
     if len(standings.groups) == 1 and len(group.first) == len(group.waits):
         message = f"{waiting_text(log, place)}. Each had launched it alike, so none stands out"
         causes = [link, "one rank's GPU is stuck in earlier work", *unknown]

@@ -83,10 +83,13 @@ def failures_of(rows: Rows, exits: Exits, *, has_start: bool) -> Iterator[Failur
     alarms = _Alarms(rows)
     ended = {each.rank: moment for moment, each in exits}
     raised: dict[int | None, Failure] = {}
+    cut_off = {each.rank: moment for moment, each in reversed([*rows_of(rows, CutOff)])}
     for moment, failure in rows_of(rows, Failure):
         end = ended.get(failure.rank)
         is_early = alarms.follow(moment) or bool(end and end.stamp_s and alarms.follow(end))
-        is_cause = failure.is_cause and is_early
+        # A rank that has lost its peers often raises again as it cleans up.
+        lost = cut_off.get(failure.rank) if failure.rank is not None else None
+        is_cause = failure.is_cause and is_early and not (lost and lost.number < moment.number)
         raised.setdefault(failure.rank, dataclasses.replace(failure, is_cause=is_cause))
     yield from raised.values()
 

@@ -5,7 +5,8 @@ import re
 from commlens.readers.common import op_of
 from commlens.readers.files import rank_in_name
 from commlens.readers.logs.facts import Alarm, CutOff, Facts, NamedAbsent, user_site
-from commlens.readers.logs.lines import COLOUR, QUOTED_CHARACTERS, Handlers, Line, rank_prefix
+from commlens.readers.logs.lines import QUOTED_CHARACTERS, Handlers, Line, rank_prefix
+from commlens.readers.terminal_text import COLOUR
 from commlens.tables.log import Failure, Mismatch, Timeout
 
 _EXCEPTION = rf"\[rank\d+\]: ?(?:{COLOUR})*[A-Za-z0-9_.]*(?:Error|Exception|StopIteration)"
@@ -19,13 +20,16 @@ _LABEL = re.compile(r"\[default(\d{1,7})\]:|\[\d+,(\d{1,7})\]<std|(?:^|\s)(\d{1,
 # These exceptions say that a peer or the store went away, or that NCCL can't reach it.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset|was likely closed|refused)|remote process exited|Broken pipe"
-    r"|DistNetworkError|nccl(Remote|System)Error|Read error"
+    r"|DistNetworkError|ncclRemoteError|Read error"
 )
 # These follow from a timeout or from the launcher's signal, or another parser reads them.
 _NOT_ITS_OWN = re.compile(
-    r"Timed out waiting|WorkNCCL\(|monitoredBarrier|was aborted|operation timed out|Socket Timeout"
-    r"|DistStoreError|DistBackendError|NCCL [eE]rror|SignalException|signal: Terminated"
-    r"|mismatch between collectives|is setting up NCCL|collective failed"
+    r"Timed out waiting|WorkNCCL\(|monitoredBarrier|was aborted|operation timed out"
+    r"|SignalException|signal: Terminated|mismatch between collectives|is setting up NCCL"
+)
+# The backend and the store raise these for a fault of this rank's, and also for a peer's.
+_MAY_BE_A_PEERS = re.compile(
+    r"Dist(Store|Backend)Error|Socket Timeout|NCCL [eE]rror|nccl\w+Error|collective failed"
 )
 _GUESSED_RANKS = "Some ranks come from a launcher's prefix or a file's name, and may be local"
 _NO_RANK = "Some of Gloo's timeouts don't say which rank they are of"
@@ -54,35 +58,32 @@ class ExceptionParser:
         elif not _NOT_ITS_OWN.search(line.rest):
             site = user_site(frame[:2] for frame in _traceback(line, rank))
             text = f"raised {raised[2][:QUOTED_CHARACTERS].strip().rstrip('.')}"
-            self._facts.add(line.moment, Failure(rank, text, is_cause=True, site=site))
+            is_cause = not _MAY_BE_A_PEERS.search(line.rest)
+            self._facts.add(line.moment, Failure(rank, text, is_cause, site=site))
 
     def _gloo_timeout(self, line: Line) -> None:
         if not (waited := _GLOO_WAIT.match(line.rest)):
             return
-        if (rank := self._rank_of(line)) is None:
-            self._facts.warn(_NO_RANK)
-            self._facts.add(line.moment, Alarm(None))
+        if (rank := _rank_of(line)) is None:
+            self._facts.add(line.moment, Alarm(None), doubt=_NO_RANK)
             return
         frames = _traceback(line, line.rank)
         names = [name for file, _, name in reversed(frames) if "/torch/distributed/" in file]
         op = next(filter(None, map(op_of, names)), None)
         site = user_site(frame[:2] for frame in frames)
         timeout = Timeout(rank, op, int(waited[1]) / 1e3, site=site, fails_with_peers=True)
-        self._facts.add(line.moment, timeout)
+        self._facts.add(line.moment, timeout, doubt=_GUESSED_RANKS if line.rank is None else None)
 
     def _gloo_sizes(self, line: Line) -> None:
         if sizes := _GLOO_SIZES.search(line.rest):
             text = f"was sent {int(sizes[1]):,} bytes where it expected {int(sizes[2]):,}"
-            self._facts.add(line.moment, Mismatch(self._rank_of(line), "shape", text))
+            self._facts.add(line.moment, Mismatch(_rank_of(line), "shape", text))
 
     def _fingerprints(self, line: Line) -> None:
         """TORCH_DISTRIBUTED_DEBUG=DETAIL compares each collective before it runs."""
         ops = set(re.findall(r"OpType=(\w+)", line.rest))
-        text = (
-            line.rest.partition(". ")[2]
-            .partition("Collectives differ")[0][: 2 * QUOTED_CHARACTERS]
-            .rstrip(". ")
-        )
+        calls = line.rest.partition(". ")[2].partition("Collectives differ")[0]
+        text = calls[: 2 * QUOTED_CHARACTERS].rstrip(". ")  # it quotes two ranks' calls
         field = "op" if len(ops) > 1 else "shape"
         self._facts.add(line.moment, Mismatch(line.rank, field, f"found that {text}"))
 
@@ -99,17 +100,15 @@ class ExceptionParser:
         if found and found[1] == found[2]:
             self._facts.stated_size = max(self._facts.stated_size, int(found[1]) + 1)
 
-    def _rank_of(self, line: Line) -> int | None:
-        if line.rank is not None:
-            return line.rank
-        label, folder = _LABEL.search(line.before), line.file.parent.name
-        rank = int(label[label.lastindex or 0]) if label else rank_in_name(line.file)
-        if rank is None and re.fullmatch(r"[0-9]{1,2}", folder):  # of torchrun's --log-dir
-            rank = int(folder)
-        if rank is not None:
-            self._facts.warn(_GUESSED_RANKS)
-            self._facts.has_gaps = True
-        return rank
+
+def _rank_of(line: Line) -> int | None:
+    if line.rank is not None:
+        return line.rank
+    label, folder = _LABEL.search(line.before), line.file.parent.name
+    rank = int(label[label.lastindex or 0]) if label else rank_in_name(line.file)
+    if rank is None and re.fullmatch(r"[0-9]{1,2}", folder):  # of torchrun's --log-dir
+        rank = int(folder)
+    return rank
 
 
 def _traceback(line: Line, rank: int | None) -> list[tuple[str, str, str]]:

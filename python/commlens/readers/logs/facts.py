@@ -57,15 +57,19 @@ class Facts:
     """The facts in the order in which they were read, and what holds for the log as a whole."""
 
     rows: Rows = field(default_factory=list)
-    # These have a rank within a group, which serves only if no line has torch's prefix.
+    # Lines without torch's prefix mostly repeat others, so these serve only if no line has it.
     unprefixed: Rows = field(default_factory=list)
+    doubts: dict[str, None] = field(default_factory=dict)  # the warnings that go with those
     warnings: dict[str, None] = field(default_factory=dict)
     stated_size: int = 0
     has_gaps: bool = False
     has_start: bool = False  # it goes back to the start of the job
 
-    def add(self, moment: Moment, fact: Fact, *, is_unprefixed: bool = False) -> None:
-        rows = self.unprefixed if is_unprefixed else self.rows
+    def add(self, moment: Moment, fact: Fact, *, doubt: str | None = None) -> None:
+        """A `doubt` says why the fact's rank may not be a global one."""
+        rows = self.unprefixed if doubt else self.rows
+        if doubt:
+            self.doubts[doubt] = None
         if len(rows) < _MOST_FACTS:
             rows.append((moment, fact))
         else:

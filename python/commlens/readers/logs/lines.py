@@ -10,14 +10,13 @@ from typing import NamedTuple
 import polars as pl
 
 from commlens.readers.files import Tick, chunks_of
+from commlens.readers.terminal_text import decoded, plain
 
 # How much of a line is kept on either side of its key. A progress bar can make a line endless.
 _REACH = 2**11
 # How many lines away a traceback is looked for. Other ranks' output can lie between its lines.
 _CONTEXT_LINES = 2**11
 QUOTED_CHARACTERS = 300  # of an error's text, which fill a few lines of a terminal
-COLOUR = r"\x1b\[[0-9;]*[A-Za-z]"
-_COLOUR = re.compile(COLOUR)
 _PREFIX = re.compile(r"\[rank(\d{1,7})\]:", re.ASCII)
 # NCCL prints a link once for each channel and peer. Past the first channel only its kind matters.
 _REPEATED_PART = r"Channel (?:0[1-9]|[1-9]\d+)(?:/\d)? : \d+\[\w+\] -> \d+"
@@ -85,7 +84,7 @@ class LogScanner:
 
     def scan(self, path: Path, tick: Tick) -> None:
         behind, passed = pl.Series(dtype=pl.String), 0
-        for text in whole_lines(path, tick):
+        for text in _whole_lines(path, tick):
             whole = pl.Series([text])
             prefixes = whole.str.extract_all(r"\[rank[0-9]{1,7}\]:")[0].unique()
             self.ranks.update(prefixes.str.strip_chars("[rank]:").cast(pl.Int64))
@@ -117,13 +116,8 @@ class LogScanner:
             )
 
 
-def whole_lines(path: Path, tick: Tick | None = None) -> Iterator[str]:
-    """Yields a log in parts that end with a line, and with what a web page did to it undone."""
-
-    def decoded(data: bytes) -> str:
-        text = data.decode(errors="replace").replace("\N{NO-BREAK SPACE}", " ")
-        return text.replace("\r\n", "\n").replace("\r", "\n") if b"\r" in data else text
-
+def _whole_lines(path: Path, tick: Tick) -> Iterator[str]:
+    """Yields a log in parts that each end with a line."""
     rest = b""
     for chunk in chunks_of(path, tick):
         data = rest + chunk
@@ -131,11 +125,6 @@ def whole_lines(path: Path, tick: Tick | None = None) -> Iterator[str]:
         yield decoded(data[:end])
         rest = data[end:]
     yield decoded(rest)
-
-
-def plain(text: str) -> str:
-    """Takes a terminal's colours out."""
-    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def _short(text: str) -> str:

@@ -57,7 +57,7 @@ class NcclDebugParser:
         self.handlers: Handlers = {
             f"NCCL {key}": self._with_process(handle) for key, handle in handlers.items()
         }
-        self._result = Network()
+        self._most_nodes = 0  # of any communicator, which NCCL prints from 2.21 on
         self._hosts: dict[str, Host] = defaultdict(Host)
         self._hosts_by_pid: dict[int, set[str]] = defaultdict(set)
         self._places: dict[_Process, tuple[int, int]] = {}  # its largest communicator's size, rank
@@ -68,9 +68,10 @@ class NcclDebugParser:
         self._set_up: set[str] = set()
 
     def finish(self) -> Network:
-        network = self._result
+        network = Network()
         network.hosts = dict(self._hosts)
-        network.spans_hosts |= len(network.hosts) > 1
+        # NVLink can make several hosts one node, and replicas of a server may share no traffic.
+        network.spans_hosts = (self._most_nodes or len(network.hosts)) > 1
         network.size = max((size for size, _ in self._places.values()), default=0)
         ranks = self._global_ranks(network.size)
         for process, rank in ranks.items():
@@ -126,9 +127,9 @@ class NcclDebugParser:
     def _communicator(self, process: _Process, text: str) -> None:
         if not (found := _COMMUNICATOR.search(text)):
             return
-        rank, size, nodes = map(int, found.groups("1"))
+        rank, size, nodes = map(int, found.groups("0"))
         self._hosts.setdefault(process.host, Host())
-        self._result.spans_hosts |= nodes > 1
+        self._most_nodes = max(self._most_nodes, nodes)
         if self._places.get(process, (0, 0))[0] < size > rank:
             self._places[process] = size, rank
         if set_up := _SET_UP.search(text):

@@ -8,7 +8,7 @@ from commlens.errors import InputError
 from commlens.readers.files import Tick
 from commlens.readers.logs.endings import exits_of, failures_of, last_run
 from commlens.readers.logs.exceptions import ExceptionParser
-from commlens.readers.logs.facts import Alarm, CutOff, Facts, NamedAbsent, Rows, rows_of
+from commlens.readers.logs.facts import Alarm, CutOff, Facts, NamedAbsent, Rows, TornDown, rows_of
 from commlens.readers.logs.launchers import LauncherParser
 from commlens.readers.logs.lines import LogScanner
 from commlens.readers.logs.nccl_debug import NcclDebugParser
@@ -17,7 +17,6 @@ from commlens.tables.groups import DEFAULT
 from commlens.tables.log import Counts, Log, Mismatch, Network, Timeout
 
 MOST_RANKS = 2**20  # silent ranks are listed, so a garbled number must not make millions of them
-_GROUP_RANKS = "Some lines have only a rank within its group, taken here for the global one"
 _RESTARTS = "The log has several runs. The last is taken; cut out the one that you want"
 
 
@@ -37,12 +36,14 @@ class LogParser:
         facts, network = self._facts, self._nccl.finish()
         rows = facts.rows
         if facts.unprefixed and not self._scanner.ranks:
-            facts.warn(_GROUP_RANKS)
+            facts.warnings |= facts.doubts
             rows = sorted(rows + facts.unprefixed, key=lambda row: row[0][:2])
-            # Two subgroups' ranks can't be told apart, so who is silent is not known.
-            facts.has_gaps |= any(each.label for _, each in rows_of(facts.unprefixed, Timeout))
+            # Two subgroups' or hosts' ranks can't be told apart, so who is silent is not known.
+            timeouts = (each for _, each in rows_of(facts.unprefixed, Timeout))
+            facts.has_gaps |= any(each.label or each.fails_with_peers for each in timeouts)
         if len(latest := last_run(rows)) < len(rows):
             facts.warn(_RESTARTS)
+        latest = _without_false_timeouts(latest)
         log = Log(
             has_gaps=facts.has_gaps,
             timeouts=_timeouts(latest),
@@ -77,6 +78,13 @@ def _without_ranks(network: Network) -> Network:
     """For a job whose communicators are all of subgroups, so that NCCL's ranks aren't global."""
     errors = [each._replace(rank=None) for each in network.errors]
     return Network(network.hosts, network.spans_hosts, errors=errors)
+
+
+def _without_false_timeouts(rows: Rows) -> Rows:
+    """The watchdog prints most of a timeout's lines for a lost connection too."""
+    if any(each.waited_s for _, each in rows_of(rows, Timeout)) or not any(rows_of(rows, CutOff)):
+        return rows
+    return [row for row in rows if not isinstance(row[1], Timeout | Alarm | TornDown | Counts)]
 
 
 def _timeouts(rows: Rows) -> list[Timeout]:

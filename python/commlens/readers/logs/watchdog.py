@@ -29,6 +29,7 @@ _COUNTS = re.compile(
 _FAILED_AT = re.compile(r"(?:work|sequence id): (\d{1,18})(?:, l| PG status: l)$")
 _SIGNALLER = re.compile(r"timeout from +(?:rank (\d{1,7}) |(this local rank))")
 _FRAME = re.compile(r"#\d+ \S+ from (.+):(\d{1,9})")
+_GROUP_RANKS = "Some lines have only a rank within its group, taken here for the global one"
 _STACK_LINES = 64  # a framework's frames come first, and the job's own are within so many
 
 
@@ -59,6 +60,7 @@ class WatchdogParser:
                 "Aborting process on rank": self._nccl2_abort,
                 "is setting up NCCL communicator": self._set_up,
                 "with exception: (?:CUDA|HIP) error": self._gpu_error,
+                "with exception: NCCL error": self._nccl_error,
                 "watchdog got stuck for": self._stuck,
             }.items()
         }
@@ -72,7 +74,7 @@ class WatchdogParser:
         return handle_if_known
 
     def _add(self, line: Line, speaker: _Speaker, fact: Fact) -> None:
-        self._facts.add(line.moment, fact, is_unprefixed=not speaker.is_sure)
+        self._facts.add(line.moment, fact, doubt=None if speaker.is_sure else _GROUP_RANKS)
 
     def _add_timeout(self, line: Line, speaker: _Speaker, timeout: Timeout) -> None:
         self._newest[speaker.rank] = timeout = dataclasses.replace(
@@ -141,6 +143,10 @@ class WatchdogParser:
     def _gpu_error(self, line: Line, speaker: _Speaker) -> None:
         error = line.rest.removeprefix("with exception: ")[:QUOTED_CHARACTERS].strip()
         self._add(line, speaker, Failure(speaker.rank, f"had a {error}", is_cause=True))
+
+    def _nccl_error(self, line: Line, speaker: _Speaker) -> None:
+        """The watchdog gets NCCL's asynchronous errors, which are those of the connections."""
+        self._add(line, speaker, CutOff(speaker.rank))
 
     def _stuck(self, line: Line, speaker: _Speaker) -> None:
         text = "had its watchdog stuck, in a CUDA call or on the GIL"

@@ -6,6 +6,7 @@ from commlens.errors import InputError
 from commlens.readers.files import check_containers, whole_content
 from commlens.readers.ras.json_status import parse_json
 from commlens.readers.ras.text_status import parse_text
+from commlens.readers.terminal_text import decoded, plain
 from commlens.tables.ras import RasStatus
 
 MOST_RANKS = 2**20  # ranks are listed, so a garbled size must not make millions of them
@@ -14,7 +15,7 @@ MOST_RANKS = 2**20  # ranks are listed, so a garbled size must not make millions
 def read_ras(path: Path) -> list[RasStatus]:
     data = whole_content(path)
     check_containers(data, b"[{")
-    text = data.decode(errors="replace").replace("\N{NO-BREAK SPACE}", " ")
+    text = plain(decoded(data))
     statuses = parse_json(text) if '"communicators_count"' in text else parse_text(text)
     sizes = (each.size or 0 for status in statuses for each in status.communicators)
     if max([*sizes, *(status.gpus for status in statuses)], default=0) > MOST_RANKS:
