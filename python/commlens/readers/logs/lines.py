@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +79,7 @@ class LogScanner:
         self._any_key = "|".join(key for key, _ in pairs)
         self._finder = re.compile(self._any_key, re.ASCII)
         self._handlers = [(re.compile(key, re.ASCII), handle) for key, handle in pairs]
+        self._handler_of = lru_cache(self._find_handler)
         self.ranks: set[int] = set()
         self.handled = 0  # lines
 
@@ -103,17 +104,11 @@ class LogScanner:
         text = plain(text)
         for found in self._finder.finditer(text):
             at = found.start()
-            handle = next(handle for key, handle in self._handlers if key.match(text, at))
-            handle(
-                Line(
-                    path,
-                    number,
-                    text[max(at - _REACH, 0) : at],
-                    text[at : at + _REACH],
-                    lines,
-                    index,
-                )
-            )
+            before, rest = text[max(at - _REACH, 0) : at], text[at : at + _REACH]
+            self._handler_of(found[0])(Line(path, number, before, rest, lines, index))
+
+    def _find_handler(self, key: str) -> Callable[[Line], None]:
+        return next(handle for pattern, handle in self._handlers if pattern.match(key))
 
 
 def _whole_lines(path: Path, tick: Tick) -> Iterator[str]:

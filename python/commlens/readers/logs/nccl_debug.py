@@ -115,9 +115,9 @@ class NcclDebugParser:
                 return
             # Another process's unfinished line may run into the host's name.
             known = self._hosts_by_pid[pid := int(head[2])]
-            ends = (head[1][start:] for start in range(len(head[1])))
-            host = next(filter(known.__contains__, ends), head[1])
-            known.add(host)
+            if (host := head[1]) not in known:
+                ends = [host[start:] for start in range(len(host))]
+                known.add(host := next(filter(known.__contains__, ends), host))
             text = line.rest.removeprefix("NCCL ")
             if not _NEXT_HEAD.search(text):  # or else it is not known where this line ends
                 handle(_Process(host, pid, int(head[3])), text)
