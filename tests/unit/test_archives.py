@@ -150,7 +150,7 @@ SPOILT = {
 def test_a_file_that_is_passed_over_is_named_and_its_rank_is_not_blamed(tmp_path, suffix):
     write(tmp_path, {f"dump_{rank}": dump_of(rank) for rank in range(2)} | {"notes": b"none"})
     [finding] = commlens.load(tmp_path).check().findings
-    assert finding.ranks == (2,)
+    assert (finding.ranks, finding.suspects) == ((), (2,))
 
     spoil, cause = SPOILT[suffix]
     write(tmp_path, {f"dump_2{suffix}": spoil(dump_of(2)), "dump_1.md5": b"0f"})

@@ -165,10 +165,14 @@ def test_a_process_is_a_rank_only_where_the_line_has_its_global_one(tmp_path, li
     assert finding.ranks == ranks and words in finding.message
 
 
-def test_a_segfault_is_a_cause_only_in_a_log_that_would_show_an_earlier_timeout(tmp_path):
+def test_a_segfault_or_an_exit_is_a_cause_only_in_a_log_that_would_show_an_earlier_timeout(
+    tmp_path,
+):
     assert verdict(findings_of(tmp_path, summary(2, -11))) == [("dead", (), (2,), ())]
     banner = "W0104 13:00:00.1 7 run.py:774] Setting OMP_NUM_THREADS environment variable"
     assert verdict(findings_of(tmp_path, [banner, *summary(2, -11)])) == [("dead", (2,), (), ())]
+    assert verdict(findings_of(tmp_path, [banner, *summary(2, 3)])) == [("failed", (2,), (), ())]
+    assert verdict(findings_of(tmp_path, [banner, *summary(2, 1)])) == [("failed", (), (2,), ())]
 
 
 def test_ranks_that_lost_a_peer_did_not_time_out_and_are_not_at_fault(tmp_path):

@@ -84,7 +84,7 @@ def test_a_rank_within_a_subgroup_is_not_taken_for_a_global_one(tmp_path):
 def test_a_second_query_tells_a_stuck_job_from_a_moving_one(tmp_path, write):
     first = write([world([2])])
     assert not check(tmp_path, first + write([world([2], 800, 799)])).findings
-    [finding] = check(tmp_path, first + "OK\n" + first).findings
+    [finding] = check(tmp_path, first + "OK\n" + write([world([2], 502, 499)])).findings
     assert finding.ranks == (2,) and "Two queries show the same" in finding.message
 
 

@@ -69,7 +69,9 @@ def _proven_part(job: Job, cause: Cause, finding: Finding) -> Finding:
         return finding
     if _rests_on_a_message(finding) or (len(finding.sides) > 1 and on_a_side <= set(finding.ranks)):
         return dataclasses.replace(finding, ranks=(), suspects=finding.ranks)
+    # If a file could not be read, unread.py excuses such ranks with a reason of its own.
     absent = tuple(rank for rank in finding.ranks if rank not in job.processes)
+    absent = () if job.tables.has_unread_files else absent
     held = [rank for rank in finding.ranks if _may_wait_for_an_absent_rank(job, cause, rank)]
     if not (suspects := tuple(sorted({*absent, *held}))):
         return finding

@@ -15,6 +15,8 @@ from commlens.wording import hosts_text, plural, ranks_text
 
 _ANY_OP = "collective"  # what NCCL 2.24 and 2.25 count
 _ASK_AGAIN = "Query again in a few seconds, and give `commlens check` both answers."
+_BEHIND = "Those behind are stuck, slow or on another path in the job's code."
+_CROSSED = "Each is ahead elsewhere, so the ranks' calls differ in kind or order."
 _LIST_ALL = " `ncclras -v` names more ranks, and `ncclras -f json` all."
 
 _Process = tuple[str | None, int | None, int | None]  # its host, pid and GPU
@@ -104,12 +106,18 @@ class RasDiagnosis:
                 )
 
     def _lags(self) -> Iterator[Finding]:
-        earlier = {each.hash: each for status in self._earlier for each in status.communicators}
+        earlier = {
+            (each.hash, op): min(cohorts)
+            for status in self._earlier
+            for each in status.communicators
+            for op, cohorts in each.launched.items()
+            if cohorts
+        }
         lags = [
             lag
             for each in self.status.communicators
-            if each.hash not in earlier or _counts(each) == _counts(earlier[each.hash])
             for lag in _lags_in(each)
+            if earlier.get((each.hash, lag.op), lag.fewest) == lag.fewest
         ]
         # A rank that is ahead in one communicator is held up there, and so falls behind in others.
         held_up = {
@@ -129,7 +137,8 @@ class RasDiagnosis:
             own = [member for member in lag.behind.members if member[1:] in roots - told]
             if own or not (roots or told):
                 told |= {member[1:] for member in own or [Member(-1)]}
-                yield self._about_lag(lag, own, is_confirmed=lag.communicator.hash in earlier)
+                is_confirmed = (lag.communicator.hash, lag.op) in earlier
+                yield self._about_lag(lag, own, is_confirmed=is_confirmed)
 
     def _about_lag(self, lag: _Lag, roots: list[Member], *, is_confirmed: bool) -> Finding:
         communicator, behind = lag.communicator, lag.behind
@@ -141,33 +150,22 @@ class RasDiagnosis:
             f"{_names(ranks, behind)} had launched {plural(lag.fewest, f'{op}op')} in "
             f"{_name(communicator)}, and other ranks {lag.most:,}"
         )
-        message += ". Two queries show the same counts" * is_confirmed
+        message += ". Two queries show the same count" * is_confirmed
         # If most ranks are behind, it may be the few others that made one call too many.
         is_clear = bool(roots) and 2 * behind.size <= (communicator.size or 0)
-        if roots or not any(each.pid for each in behind.members):
-            kind, cause = (
-                "missing",
-                "Those behind are stuck, slow or on another path in the job's code",
-            )
-        else:
-            kind, cause = (
-                "mismatch",
-                "Each is ahead elsewhere, so the ranks' calls differ in kind or order",
-            )
-        fix = "Look at their stacks with `py-spy dump`."
+        is_crossed = not roots and any(each.pid for each in behind.members)
+        cause, fix = _CROSSED if is_crossed else _BEHIND, "Look at their stacks with `py-spy dump`."
         if not is_confirmed:
-            cause, fix = (
-                f"{cause}. A job that is running shows this for a moment too",
-                f"{_ASK_AGAIN} {fix}",
-            )
+            cause += " A job that is running shows this for a moment too."
+            fix = f"{_ASK_AGAIN} {fix}"
         return suspected(
-            kind,
+            "mismatch" if is_crossed else "missing",
             message,
-            Advice(f"{cause}.", fix + _LIST_ALL * (len(behind.members) < behind.size)),
+            Advice(cause, fix + _LIST_ALL * (len(behind.members) < behind.size)),
             ranks=ranks if is_clear else (),
             suspects=() if is_clear else ranks,
             hosts=_hosts(behind.members),
-            field="count" if kind == "mismatch" else None,
+            field="count" if is_crossed else None,
         )
 
     def _global_ranks(
@@ -189,14 +187,6 @@ def _lags_in(communicator: Communicator) -> Iterator[_Lag]:
                 rest = sorted(set(range(communicator.size or 0)) - named)
                 behind = Cohort(behind.size, [Member(rank) for rank in rest])
             yield _Lag(communicator, op, min(cohorts), max(cohorts), behind)
-
-
-def _counts(communicator: Communicator) -> set[tuple[str, int, int]]:
-    return {
-        (op, count, cohort.size)
-        for op, cohorts in communicator.launched.items()
-        for count, cohort in cohorts.items()
-    }
 
 
 def _name(communicator: Communicator) -> str:

@@ -102,12 +102,13 @@ def failures_of(rows: Rows, exits: Exits, *, has_start: bool) -> Iterator[Failur
         may_have_told = each.rank in told or (each.rank is None and told and not has_crashed)
         if each.status == -signal.SIGTERM or may_have_told:
             continue
+        # These can also follow a timeout that a log's tail lacks. Status 1 is any exception's.
+        is_ambiguous = each.status == -signal.SIGSEGV or each.status > 1
         if each.is_first and alarms.follow(moment):
             yield Failure(
                 rank=each.rank,
                 text=_exit_text(each.status),
-                # A rank can also segfault as it aborts, after a timeout that a log's tail lacks.
-                is_cause=has_crashed and (is_order_known or each.status != -signal.SIGSEGV),
+                is_cause=is_order_known if is_ambiguous else has_crashed,
                 is_signal=each.status < 0,
                 name=each.name + (f" on {each.host}" if each.host else ""),
             )
