@@ -261,6 +261,16 @@ def experts(rank, device):
     train(route, [*dense.parameters(), *expert.parameters()], device)
 
 
+def stages_with_a_tied_weight(rank, device):
+    stage = layers(device)
+
+    def exchange(_):
+        (dist.recv if rank else dist.send)(torch.ones(WIDTH, device=device), 1 - rank)
+        dist.all_reduce(stage[rank].weight.grad)
+
+    train(stage, stage.parameters(), device, between=exchange)
+
+
 def two_optimizers(rank, device):
     model = DistributedDataParallel(layers(device))
     other = torch.optim.SGD(model.module[0].parameters(), lr=1e-3)
@@ -372,6 +382,7 @@ SILENT = {
     "master weights": Silent(master_weights),
     "ZeRO": Silent(zero_redundancy),
     "tensor parallel": Silent(tensor_parallel),
+    "stages with a tied weight": Silent(stages_with_a_tied_weight),
     "experts": Silent(experts),
     "two optimizers": Silent(two_optimizers),
 }

@@ -58,7 +58,7 @@ def _exceptions_of(job: Job, ranks: set[int], finding: Finding) -> dict[int, Rai
     if not noted and job.tables.calls["exception_type"].is_null().all():
         return {}
     indexes = job.events.filter(pl.col("rank").is_in(ranks))["index"]
-    names = ["rank", "group", "seq", "status", "timing", "launch_ns", "end_ns", *_NAMES]
+    names = ["rank", "group", "seq", "status", "timing", "launch_ns", *_NAMES]
     events = job.tables.events(names, indexes).partition_by("rank", as_dict=True)
     seqs = {rank: (place.group, place.seq) for place in finding.sides for rank in place.ranks}
     raised = {}
@@ -123,7 +123,7 @@ def _sentence(job: Job, exception: RaisedException, ranks: list[int]) -> str:
 def _advice(exception: RaisedException, *, has_exited: bool) -> Advice:
     fix = f"Fix what raises at {_line_of(exception)}."
     if has_exited:
-        return Advice("The exception was not handled.", f"{fix} The rank's log has its message.")
+        return Advice("The exception ended the rank.", f"{fix} The rank's log has its message.")
     return Advice(
         "The exception took the rank out of its loop, and Python prints no traceback until the "
         "`except`, `finally` or `with` block has ended.",

@@ -15,14 +15,19 @@ import polars as pl
 from commlens.analysis.chance import LEAST_STEPS
 from commlens.analysis.hangs.findings import Advice, Finding, advice_fields
 from commlens.analysis.hangs.job import Job
-from commlens.analysis.hangs.silent.updates import first_step_of, line_of, sites_of, updates_by_rank
+from commlens.analysis.hangs.silent.updates import (
+    REDUCTIONS,
+    first_step_of,
+    line_of,
+    sites_of,
+    updates_by_rank,
+)
 from commlens.record.stacks import Stack
 from commlens.record.updates import Reducer, UpdateRun
 from commlens.wording import plural, ranks_text
 
 _METRIC_ELEMENTS = 16  # an op of no more reduces a loss or a few counts, and not a gradient
 _SHOWN_SHAPES = 4
-_REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 
 _BYPASSED = Advice(
     "DDP ran no forward pass, so it did not expect a backward pass either.",
@@ -61,7 +66,7 @@ class _Traffic(NamedTuple):
     ddp_where: str | None  # the line that built DDP
     has_buckets: bool
     has_fsdp2: bool
-    is_model_parallel: bool  # so a parameter that no reducer has may be a shard or an expert
+    is_model_parallel: bool  # so a parameter that no reducer has may be a shard, stage or expert
     reduces_in_backward: bool  # by hand, or in a communication hook
     by_hand: frozenset[int]  # of the job's own reductions
     copied: frozenset[int]  # of the job's other ops
@@ -122,12 +127,14 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
             is_fsdp2 = _is_in(stack, "torch/distributed/fsdp/_fully_shard/")
             has_fsdp2 |= is_fsdp2
             is_model_parallel |= not is_fsdp2  # FSDP1 shards plain tensors
-        elif purpose in ("zero_gather", "zero_reduce") or (purpose is None and op == "all_to_all"):
+        elif purpose in ("zero_gather", "zero_reduce", "pipeline") or (
+            purpose is None and op in ("all_to_all", "send", "recv")
+        ):
             is_model_parallel = True
         elif purpose is None and _is_of_a_layer(stack):
-            is_model_parallel |= op in _REDUCTIONS and elements > _METRIC_ELEMENTS
+            is_model_parallel |= op in REDUCTIONS and elements > _METRIC_ELEMENTS
         elif purpose is None:
-            sizes[op in _REDUCTIONS].add(elements)
+            sizes[op in REDUCTIONS].add(elements)
             reduces_in_backward |= stack is not None and stack.has_function("_engine_run_backward")
     return _Traffic(
         ddp_where=ddp_where,
@@ -146,11 +153,10 @@ def _is_in(stack: Stack | None, path: str) -> bool:
 
 def _is_of_a_layer(stack: Stack | None) -> bool:
     """Whether a module or an autograd function launched it, on activations."""
-    if stack is None or stack.has_function("_engine_run_backward"):
-        return _is_in(stack, "torch/autograd/function.py")
-    return _is_in(stack, "torch/nn/modules/module.py") or _is_in(
-        stack, "torch/autograd/function.py"
-    )
+    if stack is None or _is_in(stack, "torch/autograd/function.py"):
+        return stack is not None
+    is_backward = stack.has_function("_engine_run_backward")
+    return not is_backward and _is_in(stack, "torch/nn/modules/module.py")
 
 
 def _fault_of(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault | None:
@@ -194,8 +200,7 @@ def _of_idle_reducer(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> 
         return None
     runs = job.processes[rank].updates
     has_run = any(each.hooked and each.reducer is not Reducer.NOTHING for each in runs)
-    forward = job.tables.launches["forward"].gather(job.events.filter(rank=rank)["index"])
-    was_called = (has_run and traffic.has_buckets) or forward.max() != 0
+    was_called = (has_run and traffic.has_buckets) or _forward_passes(job, rank) != 0
     # A job that stays in no_sync() may exchange its gradients in a way of its own, and local SGD
     # looks the same until it first averages.
     may_exchange = not job.has_ended(rank) or max(traffic.copied, default=0) > _METRIC_ELEMENTS
@@ -204,6 +209,12 @@ def _of_idle_reducer(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> 
     )
     parameters = f"the parameters of the DDP model{traffic.built_at}"
     return _Fault(parameters, _NOT_SYNCED if was_called else _BYPASSED, suspected)
+
+
+def _forward_passes(job: Job, rank: int) -> int | None:
+    """How many DDP had begun by the rank's last op."""
+    last = job.last_rows.get(rank)
+    return job.tables.launches["forward"][last.position] if last else None
 
 
 def _is_for_good(job: Job, rank: int, run: UpdateRun) -> bool:
@@ -263,8 +274,8 @@ def _finding(job: Job, line: str, fault: _Fault, runs: dict[int, list[UpdateRun]
         ranks=tuple(runs),
         message=f"On {ranks_text(runs)}, the optimizer at {line} updates {fault.parameters} with "
         f"gradients that nothing has reduced, {when}. So the ranks' weights diverge.",
-        # One rank may train a model that no other has.
-        suspected=fault.suspected or len(runs) == 1,
+        # One rank may train a model that no other has, and any may reduce in a way that is unseen.
+        suspected=fault.suspected or len(runs) == 1 or rank in job.tables.unseen_ranks,
         step=step,
         **sites_of(own[0]),
         **advice_fields(fault.advice),

@@ -8,12 +8,12 @@ import polars as pl
 from commlens.analysis.hangs.findings import Advice, Finding, advice_fields
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.places import about_op
+from commlens.analysis.hangs.silent.updates import REDUCTIONS
 from commlens.record.purposes import call_text
 from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
 
 _EXAMINED = 8  # lines, each of which costs a read of one rank's phases
-_REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 
 _OF_GRADIENTS = Advice(
     "An op with async_op=True returns at once, and its result is only there after wait().",
@@ -121,7 +121,7 @@ def _finding(
     in_flight = int((ops["end_ns"] > ops["reached_ns"]).sum())
     # A GPU may also have been synchronised, and a later op may have outlasted this one.
     is_race = in_flight > 0 or not (is_on_gpu or ops["is_followed"].all())
-    is_sure = is_race and row.op in _REDUCTIONS and _has_the_gradients(job, row.rank, ops)
+    is_sure = is_race and row.op in REDUCTIONS and _has_the_gradients(job, row.rank, ops)
     stack = job.stack_of(row)
     function = stack.frames[stack.user_frames[0]].name if stack and stack.user_frames else None
     inside = f", in {function}()," if function and function != "<module>" else ""

@@ -7,13 +7,18 @@ from commlens.analysis.hangs.job import Job
 from commlens.record.layout import Pause
 from commlens.record.updates import UpdateRun
 
+REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+
 
 def updates_by_rank(job: Job) -> dict[int, tuple[UpdateRun, ...]]:
-    """A rank that disabled its recording for a while may have reduced anything meanwhile."""
+    """A rank that disabled its recording for a while may have reduced anything meanwhile.
+
+    A process trains in its own world, and not in one that it has joined to send its weights.
+    """
     return {
         rank: process.updates
         for rank, process in sorted(job.processes.items())
-        if process.updates and process.pause is Pause.NEVER
+        if process.updates and process.pause is Pause.NEVER and not job.tables.is_joined
     }
 
 
