@@ -13,6 +13,7 @@ namespace {
 
 // Enough for a model's distinct shapes, in at most a few dozen cells.
 constexpr size_t kMostShapes = 48;
+constexpr int64_t kMostElements = int64_t{1} << 60;  // so that no sum overflows
 
 std::string packParameters(const Parameters& parameters) {
   std::vector<Shape> distinct;
@@ -50,12 +51,10 @@ void UpdateLog::endBackward() {
 }
 
 void UpdateLog::addReduction(int64_t elements) {
-  if (open_backwards_ == 0) {
-    window_.outside += elements;
-    return;
-  }
-  window_.in_backward += elements;
-  passes_ += std::exchange(pass_has_reduced_, true) ? 0 : 1;
+  // A job without an optimizer has one window for its whole run.
+  int64_t& sum = open_backwards_ > 0 ? window_.in_backward : window_.outside;
+  sum = std::min(sum + std::min(elements, kMostElements), kMostElements);
+  passes_ += open_backwards_ > 0 && !std::exchange(pass_has_reduced_, true) ? 1 : 0;
 }
 
 UpdatesBody UpdateLog::judge(const Parameters& parameters, const Optimizer& optimizer) {

@@ -30,11 +30,12 @@ int64_t reducedElements(const Call& call) {
   if (call.op.find("reduce") == std::string_view::npos) {
     return 0;
   }
-  int64_t elements = 0;
+  uint64_t elements = 0;  // a sparse tensor's shape can be of any size
   for (const Shape shape : call.input_shapes) {
-    elements += std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    elements += std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
   }
-  return call.shapes_known && elements > 0 ? elements : call.bytes;
+  const auto count = static_cast<int64_t>(elements);
+  return call.shapes_known && count > 0 ? count : call.bytes;
 }
 
 }  // namespace

@@ -130,10 +130,13 @@ def summarise_steps(summary: Summary, steps: RunSteps, ranks: int) -> Steps | No
 
 def _step_times(sums: pl.DataFrame, steps: RunSteps, ranks: int) -> dict[str, Any]:
     steady = steps.durations.filter(pl.col("step").is_in(steps.steady_numbers))
-    sums = sums.filter(unsampled=0)
+    sums = sums.filter(unsampled=0, failed=0)  # an op that fails outlasts its step
     if (sums := sums.join(steady, on="step", maintain_order="left")).is_empty():
         return {}
     times = sums.select(**_per_rank(ranks * len(sums))).row(0, named=True)
+    # A rank's first and last waits can reach beyond the steps, whose ends are one rank's.
+    step_s = float(steps.lengths_s[steps.steady].mean())
+    times = {name: time_s and min(time_s, step_s) for name, time_s in times.items()}
     if times["blocked_s"] is not None:
         idle = (pl.col("step_s") - pl.col("in_flight_s") / ranks).mean().clip(0)
         times["idle_s"] = sums.select(idle).item()

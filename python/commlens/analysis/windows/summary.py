@@ -111,6 +111,7 @@ def _summed(groups: Groups, keys: dict[str, Integers], *sources: Values) -> Sums
 def _shared_values(timeline: Timeline) -> Values:
     yield "duration_s", timeline.ops.transfers.duration_s
     yield "unsampled", timeline.ops.events.unsampled
+    yield "failed", timeline.ops.events.status == layout.FAILED
     yield "matched_s", np.where(timeline.ops.matches.matched, timeline.ops.transfers.duration_s, 0)
     yield from ((name, getattr(timeline.waits, name)) for name in UNIONS)
 
@@ -136,7 +137,6 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     unions = {name: getattr(timeline.waits, name) for name in UNIONS} | {"exposed_s": exposed_s}
     yield "exposed_s", exposed_s
     yield from ((f"steady_{name}", values * steady) for name, values in unions.items())
-    yield "failed", events.status == layout.FAILED
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")
     observed = events.timing == layout.TIMINGS.index("observed")
