@@ -6,16 +6,14 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from xopen import xopen
 
 from commlens.errors import InputError, unusable
-
-Tick = Callable[[int], None]
-"""A callback for the progress bar, which takes how many more bytes were read from disk."""
+from commlens.readers.progress import Tick
 
 MAX_INFLATION = 400  # gzip takes traces to between a 10th and a 40th, and xz to half of that
 # A file that is not streamed takes many times its size once it is decoded.

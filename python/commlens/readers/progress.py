@@ -5,7 +5,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from commlens.readers.files import Tick
+Tick = Callable[[int], None]
+"""A callback for the progress bar, which takes how many more bytes were read from disk."""
 
 _QUIET_S = 1.0  # work that ends sooner would only make a bar flicker
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick, chunks_of, plain_name
+from commlens.readers.files import chunks_of, plain_name
+from commlens.readers.progress import Tick
 from commlens.tables.job import Tables
 from commlens.workers import Workers
 

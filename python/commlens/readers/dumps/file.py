@@ -10,7 +10,8 @@ import msgspec
 
 from commlens.errors import InputError
 from commlens.readers.common import Instant, Shapes
-from commlens.readers.files import Tick, check_containers, naming, whole_content
+from commlens.readers.files import check_containers, naming, whole_content
+from commlens.readers.progress import Tick
 from commlens.record.fields import Int64
 
 MAX_NESTING = 100  # containers that are open at once; a real dump has fewer than ten

@@ -11,7 +11,8 @@ import polars as pl
 from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
 from commlens.readers.exports import PARQUET_MAGIC
-from commlens.readers.files import Tick, chunks_of, naming
+from commlens.readers.files import chunks_of, naming
+from commlens.readers.progress import Tick
 from commlens.readers.protocol import Request
 from commlens.record import layout
 from commlens.record.callers import caller_fields

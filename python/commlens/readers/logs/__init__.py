@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from commlens.readers.files import Tick
+from commlens.readers.progress import Tick
 from commlens.readers.protocol import Candidate, Reader, Request
 from commlens.readers.ras import is_ras_output
 from commlens.tables.job import Tables

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from commlens.readers.files import Tick, chunks_of
+from commlens.readers.files import chunks_of
+from commlens.readers.progress import Tick
 from commlens.readers.terminal_text import decoded, plain
 
 # How much of a line is kept on either side of its key. A progress bar can make a line endless.

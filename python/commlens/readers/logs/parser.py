@@ -5,7 +5,6 @@ import signal
 from pathlib import Path
 
 from commlens.errors import InputError
-from commlens.readers.files import Tick
 from commlens.readers.logs.endings import exits_of, failures_of, last_run
 from commlens.readers.logs.exceptions import ExceptionParser
 from commlens.readers.logs.facts import Alarm, CutOff, Facts, NamedAbsent, Rows, TornDown, rows_of
@@ -13,6 +12,7 @@ from commlens.readers.logs.launchers import LauncherParser
 from commlens.readers.logs.lines import LogScanner
 from commlens.readers.logs.nccl_debug import NcclDebugParser
 from commlens.readers.logs.watchdog import WatchdogParser
+from commlens.readers.progress import Tick
 from commlens.tables.groups import DEFAULT
 from commlens.tables.log import Counts, Log, Mismatch, Network, Timeout
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
-from commlens.readers.files import Tick, naming
+from commlens.readers.files import naming
 from commlens.readers.logs.lines import LogScanner
 from commlens.readers.logs.nccl_debug import NcclDebugParser
 from commlens.readers.logs.parser import LogParser
 from commlens.readers.logs.transports import about_transports
+from commlens.readers.progress import Tick
 from commlens.readers.protocol import Candidate, Request
 from commlens.readers.ras import is_ras_output
 from commlens.readers.ras.reader import read_ras

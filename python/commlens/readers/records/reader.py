@@ -11,7 +11,7 @@ import polars as pl
 from commlens.errors import InputError, nothing_usable
 from commlens.readers.attempts import choose_attempt
 from commlens.readers.common import RECORDER_ADVICE
-from commlens.readers.files import Tick
+from commlens.readers.progress import Tick
 from commlens.readers.protocol import Request
 from commlens.readers.records.details import RecordDetails
 from commlens.readers.records.file import Newest, RecordFile, open_record

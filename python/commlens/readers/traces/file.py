@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from commlens.backends import BACKENDS
 from commlens.errors import InputError
 from commlens.readers.common import Instant, keyword_of
-from commlens.readers.files import Tick, check_containers, chunks_of, naming
+from commlens.readers.files import check_containers, chunks_of, naming
+from commlens.readers.progress import Tick
 from commlens.readers.traces import marks
 from commlens.readers.traces.kernels import function_of, kind_of, looks_like_communication
 from commlens.record.fields import Int64, Size

@@ -16,7 +16,8 @@ from commlens.errors import InputError, nothing_usable
 from commlens.readers import common
 from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
 from commlens.readers.common import EventBuilder
-from commlens.readers.files import Tick, naming, plain_name, rank_in_name
+from commlens.readers.files import naming, plain_name, rank_in_name
+from commlens.readers.progress import Tick
 from commlens.readers.protocol import Request
 from commlens.readers.traces.events import Group, TraceEvents
 from commlens.readers.traces.file import Trace, read_trace
