@@ -199,3 +199,4 @@ def test_the_slow_gpu_is_named(emulated, launch, job, backend, queues, timing):
     assert report.steps.mean_s == pytest.approx(results[0].step_ms / 1e3, rel=0.02)
     assert not report.steps.estimated
     assert not any("same buckets" in each.message for each in report.slowdowns)
+    assert report.findings == ()
