@@ -65,6 +65,7 @@ class _Traffic(NamedTuple):
 
     ddp_where: str | None  # the line that built DDP
     has_buckets: bool
+    has_batch_norm: bool
     has_fsdp2: bool
     is_model_parallel: bool  # so a parameter that no reducer has may be a shard, stage or expert
     reduces_in_backward: bool  # by hand, or in a communication hook
@@ -105,7 +106,7 @@ def _traffic_of(job: Job, ranks: Sequence[int]) -> Iterator[tuple[int, _Traffic]
     if not ranks:
         return
     calls = job.tables.calls.filter(pl.col("rank").is_in(ranks), pl.col("group_size") > 1)
-    names = "op", "purpose", "stack_id", "where", "input_shapes"
+    names = "op", "purpose", "stack_id", "where", "thread", "input_shapes"
     known: dict[int, _Traffic] = {}  # most ranks make the same calls
     kinds = calls.with_columns(kind=pl.struct(names).hash()).group_by("rank")
     for rank, key in kinds.agg(pl.col("kind").unique().sum()).sort("rank").rows():
@@ -118,7 +119,7 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
     ddp_where, purposes = None, set(calls["purpose"])
     has_fsdp2 = is_model_parallel = reduces_in_backward = False
     sizes: dict[bool, set[int]] = defaultdict(set)  # by whether they are reduced
-    for op, purpose, stack_id, where, shapes in calls.sort("where").iter_rows():
+    for op, purpose, stack_id, where, thread, shapes in calls.sort("where").iter_rows():
         stack = job.tables.stacks.get(stack_id)
         elements = sum(map(math.prod, shapes or ()))
         if purpose == "ddp_setup" and stack and stack.has_function("__init__"):
@@ -135,10 +136,13 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
             is_model_parallel |= op in REDUCTIONS and elements > _METRIC_ELEMENTS
         elif purpose is None:
             sizes[op in REDUCTIONS].add(elements)
+            # On a GPU, a hook runs on autograd's thread, whose stack has no call of backward().
+            reduces_in_backward |= (thread or "").startswith("pt_autograd")
             reduces_in_backward |= stack is not None and stack.has_function("_engine_run_backward")
     return _Traffic(
         ddp_where=ddp_where,
         has_buckets="ddp_bucket" in purposes,
+        has_batch_norm="batch_norm" in purposes,
         has_fsdp2=has_fsdp2,
         is_model_parallel=is_model_parallel,
         reduces_in_backward=reduces_in_backward,
@@ -170,8 +174,8 @@ def _fault_of(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> _Fault 
 
 
 def _has_reducer_run(run: UpdateRun, traffic: _Traffic) -> bool:
-    """A part will do, unless it can only have been another op, such as SyncBatchNorm's."""
-    can_reduce = traffic.has_buckets or traffic.reduces_in_backward
+    """A part will do, as under a compression hook, unless it can only have been SyncBatchNorm's."""
+    can_reduce = traffic.has_buckets or traffic.reduces_in_backward or not traffic.has_batch_norm
     return run.reducer is Reducer.ALL or (run.reducer is Reducer.PART and can_reduce)
 
 
