@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace commlens::record {
@@ -32,7 +31,11 @@ int64_t reducedElements(const Call& call) {
   }
   uint64_t elements = 0;  // a sparse tensor's shape can be of any size
   for (const Shape shape : call.input_shapes) {
-    elements += std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
+    uint64_t product = 1;
+    for (const int64_t extent : shape) {
+      product *= static_cast<uint64_t>(extent);
+    }
+    elements += product;
   }
   const auto count = static_cast<int64_t>(elements);
   return call.shapes_known && count > 0 ? count : call.bytes;
