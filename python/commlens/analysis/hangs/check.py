@@ -162,7 +162,8 @@ def _began_s(job: Job, cause: Cause) -> float:
 
 
 def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Finding:
-    graph, culprits = found.graph, {*cause.blamed, *cause.may_wait_unseen}
+    blamed = cause.blamed
+    graph, culprits = found.graph, {*blamed, *cause.may_wait_unseen}
     # The actors of a cycle wait themselves, and so do streams that nobody else waits for.
     waiters = graph.op_of if cause.pending or not cause.gpu_is_behind else found.waits
     own = [found.waits[node] for node in cause.nodes if isinstance(node, Actor) and node in waiters]
@@ -184,7 +185,7 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
         blockers = {actor.rank for pending in pending_ops for actor in pending.blocked_on}
         return dataclasses.replace(place, waits_for=tuple(sorted(blockers)))
 
-    states = {job.state(rank) for rank in cause.blamed or cause.may_wait_unseen}
+    states = {job.state(rank) for rank in blamed or cause.may_wait_unseen}
     about = about_op(job, cause.row)
     if (
         cause.desync
@@ -195,7 +196,7 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
     sides = cause.mismatch.sides if cause.mismatch else {}
     return Finding(
         kind=cause.kind,
-        ranks=tuple(cause.blamed),
+        ranks=tuple(blamed),
         message=sentences.describe(job, cause),
         field=cause.mismatch.field if cause.mismatch else "network" if cause.between else None,
         waiting=tuple(sorted({actor.rank for actor in waiting})),
@@ -213,7 +214,7 @@ def _finding(job: Job, found: Causes, cause: Cause, at_fault: set[int]) -> Findi
         last=last_places(job, sorted(culprits), finished=cause.gpu_is_behind),
         link=cause.link,
         may_wait_unseen=tuple(cause.may_wait_unseen),
-        suspects=() if cause.blamed else tuple(cause.ranks),
+        suspects=() if blamed else tuple(cause.ranks),
         **advice_fields(advice_for(job, cause)),
         held_up=tuple(sorted({w.row.rank for w in held if not job.is_in_background(w.row)})),
         faulty_hosts=tuple(faulty_hosts(job, cause, found.rank_waits)),

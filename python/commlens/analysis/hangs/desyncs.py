@@ -95,8 +95,8 @@ class _Comparison:
         changed = odd_step = None if is_new[long] else self._side_with_odd_step(at, long)
         if changed is None:
             changed = self._changed(at, short, count, is_new, sides, goes_on=goes_on)
-            is_one_call = by_size or (goes_on and (not count.now or is_new[long]))
-            if not is_one_call and self._is_even(at, sides, is_new):
+            ends_a_loop = not (by_size or (goes_on and (not count.now or is_new[long])))
+            if ends_a_loop and self._is_even(at, sides, is_new):
                 changed = None
         if by_size and changed is None:
             return None
