@@ -31,11 +31,11 @@ def check(
     scheduler: Scheduler = None,
 ) -> None:
     """Diagnose a hang, NCCL timeout, desync or crash. Exits with 1 if there is a finding."""
-    from commlens.views.diagnosis import check_text, host_list
-
     if hosts and (as_json or stacks):
         raise InputError("--hosts prints the hosts alone, so leave out --json and --stacks")
     run = load(*paths, attempt=attempt, scheduler=scheduler, newest=newest, world=world)
+    from commlens.views.diagnosis import check_text, host_list
+
     result = run.check(stuck_after, stacks=stacks)
     if as_json:
         print(json.dumps(result.to_dict(), allow_nan=False))

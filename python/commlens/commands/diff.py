@@ -25,14 +25,14 @@ def diff(
     scheduler: Scheduler = None,
 ) -> None:
     """Show what changed between two runs."""
-    from commlens.views.changes import diff_text
-
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"--threshold {threshold} is not a percentage")
     runs = [
         load(path, attempt=attempt, scheduler=scheduler)
         for path, attempt in ((before, attempt_a), (after, attempt_b))
     ]
+    from commlens.views.changes import diff_text
+
     result = runs[0].diff(runs[1], threshold)
     print(json.dumps(result.to_dict()) if as_json else diff_text(result))
     raise typer.Exit(int(result.regressed))

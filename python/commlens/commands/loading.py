@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from commlens.run import Run
+
+# New objects after which Python looks for cycles. At its default of 700, looking takes a tenth of a
+# short command's time, and a quarter of reading many calls.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def load(
@@ -17,6 +24,11 @@ def load(
     newest: int | None = None,
     world: str | None = None,
 ) -> Run:
+    """A command calls it before it imports its views, so that those imports are quicker too."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # the end of the process frees everything anyway
+    # The analysis multiplies no matrices, and each of OpenBLAS's threads spins as it starts.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from commlens.run import open_run
 
     return open_run(

@@ -67,9 +67,9 @@ def report(
     ] = None,
 ) -> None:
     """Show where a step's time goes, the bottlenecks, and each op's time and bandwidth."""
+    run = load(*paths, attempt=attempt, scheduler=scheduler, window=window, world=world)
     from commlens.views.terminal import report_text
 
-    run = load(*paths, attempt=attempt, scheduler=scheduler, window=window, world=world)
     if html is None:
         result = run.report(by.value, baseline, steps=steps, last=last, what_if=what_if or ())
     else:

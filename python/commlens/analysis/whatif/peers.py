@@ -1,5 +1,7 @@
 """Says which ranks are peers: those that run the same ops, at the same stage of a pipeline."""
 
+from collections import Counter
+
 import numpy as np
 
 from commlens.analysis.arrays import Groups, Integers
@@ -38,16 +40,15 @@ def _stages(graph: StepGraph, arrays: RunArrays, ranks: Integers, signature: Int
     usual = pairs.firsts[(2 * steps > Groups.of(graph.step).count) & (rank != peer)[pairs.firsts]]
     if not len(usual):
         return np.zeros(len(ranks), np.int64)
-    import networkx as nx  # only a pipeline pays for the import
-
-    pipeline: nx.DiGraph[int] = nx.DiGraph(np.sort([rank[usual], peer[usual]], axis=0).T.tolist())
-    pipeline.add_nodes_from(ranks.tolist())
-    degrees = {pipeline.degree[each] for each in ranks.tolist()}
+    links = sorted(np.sort([rank[usual], peer[usual]], axis=0).T.tolist())
+    linked = Counter(each for link in links for each in link)
+    degrees = {linked[each] for each in ranks.tolist()}
     if len(degrees) == 1 and min(degrees) > 1 and np.ptp(signature) == 0:
         return np.zeros(len(ranks), np.int64)  # a ring, which has no first or last
-    generations = list(nx.topological_generations(pipeline))
-    lowest = rank.argmin()
-    if rank[lowest] in generations[0] and arrays.calls.receives[graph.call[rows[lowest]]]:
-        generations.reverse()  # the activations flow towards the lowest rank
-    stage_of = {each: stage for stage, members in enumerate(generations) for each in members}
-    return np.array([stage_of[each] for each in ranks.tolist()])
+    stage_of: Counter[int] = Counter()
+    for lower, higher in links:
+        stage_of[higher] = max(stage_of[higher], stage_of[lower] + 1)
+    stages, lowest = np.array([stage_of[each] for each in ranks.tolist()]), rank.argmin()
+    if stage_of[rank[lowest]] == 0 and arrays.calls.receives[graph.call[rows[lowest]]]:
+        return max(stage_of.values()) - stages  # the activations flow towards the lowest rank
+    return stages
