@@ -2,12 +2,15 @@
 
 import array
 import contextlib
+import enum
+import functools
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from commlens.backends import BACKENDS
 from commlens.errors import InputError
-from commlens.readers.common import Instant, keyword_of
+from commlens.readers.common import NAMES_REMEMBERED, Instant, keyword_of
 from commlens.readers.files import check_containers, chunks_of, naming
 from commlens.readers.progress import Tick
 from commlens.readers.traces import marks
@@ -25,11 +28,12 @@ from commlens.tables import ranges
 
 # Bounds the memory for one event, or for all that is before or after the events.
 MAX_PART_BYTES = 64 * 2**20
+_CHUNK_BYTES = 2**18  # with its rows it stays in a core's cache, and needs no count of containers
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN = re.compile(rb"\}\s*,\s*\{")
 # A chunk is split between two rows near its end. What looks like such a place may lie inside a row,
 # so a few are tried.
-_LOOK_BACK_BYTES, _TRIES = 2**15, 3
+_LOOK_BACK_BYTES, _TRIES = 2**13, 3
 # A backend's own rows are named as in "gloo:all_reduce". Those of a GPU backend's variants
 # and of its library begin with its name too.
 HOST_ROWS = tuple(f"{backend.name}:" for backend in BACKENDS if not backend.on_gpu)
@@ -43,7 +47,12 @@ _LAUNCH = re.compile(r"(cuda|cu|hip)(Ext|Module|Graph)*Launch")
 _LIBRARY_OP = re.compile(r"(symm_mem|_C_custom_ar|sgl_kernel|aiter)::|(vllm|sglang)::.*all_reduce")
 
 Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
-_TIMES = tuple[Microseconds, Microseconds]
+_Args = TypeVar("_Args")
+
+
+class _Times(NamedTuple):
+    starts_us: list[Microseconds]
+    lengths_us: list[Microseconds]
 
 
 class Row(msgspec.Struct, gc=False):
@@ -146,15 +155,15 @@ class Trace:
         return 0 if time_ns < 0 else time_ns if time_ns < 2**62 else 2**62
 
 
-_ROWS, _CORRELATED = msgspec.json.Decoder(list[Row]), msgspec.json.Decoder(_Correlated)
-_ARGS = msgspec.json.Decoder(dict[str, Any] | None)
+_ROWS, _CORRELATED = msgspec.json.Decoder(list[Row]), msgspec.json.Decoder(list[_Correlated])
+_ARGS = msgspec.json.Decoder(list[dict[str, Any] | None])
 
 
 def read_trace(path: Path, tick: Tick) -> Trace:
     trace = Trace(path)
     with naming(path):
         try:
-            for rows in _batches(trace, chunks_of(path, tick)):
+            for rows in _batches(trace, chunks_of(path, tick, _CHUNK_BYTES)):
                 _keep(trace, rows)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             cause = "it is truncated" if "truncated" in str(error) else f"its JSON is bad ({error})"
@@ -219,59 +228,114 @@ def _split(text: bytes) -> tuple[list[Row], bytes]:
     return [], text
 
 
-def _keep(trace: Trace, rows: list[Row]) -> None:
-    names = {row.name for row in rows}
-    on_gpu = {each for each in {row.cat for row in rows} if keyword_of(each) == "kernel"}
-    kernels = {row.name for row in rows if row.cat in on_gpu}
-    communicating = set(filter(kind_of, kernels))
-    look_alikes = set(filter(looks_like_communication, kernels - communicating))
-    kept = {name for name in names if name.startswith(_KEPT) or _OTHER_ROWS.match(name)}
-    passes = {
-        name for name in names if name.startswith(marks.PREFIXES) and marks.kind_of_pass(name)
+class _Role(enum.IntEnum):
+    """What a row is kept for."""
+
+    LAUNCH = enum.auto()
+    BACKWARD = enum.auto()
+    RANGE = enum.auto()
+    PASS = enum.auto()
+    COMPUTE = enum.auto()
+    LOOK_ALIKE = enum.auto()  # it counts as compute, though its name suggests communication
+    KERNEL = enum.auto()
+    LIBRARY_OP = enum.auto()
+    SPAN = enum.auto()
+
+
+_MISSED = (_Role.PASS, _Role.COMPUTE, _Role.LOOK_ALIKE, _Role.KERNEL, _Role.SPAN)  # if unreadable
+
+
+@functools.lru_cache(maxsize=NAMES_REMEMBERED)
+def _role_of(name: str, category: str) -> _Role | None:
+    if keyword_of(category) == "kernel":
+        if kind_of(name):
+            return _Role.KERNEL
+        return _Role.LOOK_ALIKE if looks_like_communication(name) else _Role.COMPUTE
+    if category == "gpu_user_annotation":
+        return None
+    tests = {
+        _Role.LAUNCH: _LAUNCH.match(name),
+        _Role.BACKWARD: name.startswith(_BACKWARD),
+        _Role.RANGE: name.startswith(_RANGES),
+        _Role.PASS: name.startswith(marks.PREFIXES) and marks.kind_of_pass(name),
+        _Role.LIBRARY_OP: _LIBRARY_OP.match(name),
+        _Role.SPAN: name.startswith(_KEPT) or _OTHER_ROWS.match(name),
     }
-    launches, of_library = (set(filter(each.match, names)) for each in (_LAUNCH, _LIBRARY_OP))
-    named = {name for name in names if name.startswith(_RANGES)}
-    backward = {name for name in names if name.startswith(_BACKWARD)}
-    wanted = kernels | kept | launches | of_library | named | backward | passes
-    for row in [row for row in rows if row.name in wanted and row.cat != "gpu_user_annotation"]:
-        if (times := _times_of(row)) is None:
-            trace.unreadable += row.name in kept or row.name in kernels or row.name in passes
-            continue
-        start_us, end_us = times
-        if row.name in launches:
-            launch = Launch(row.tid, start_us, "Graph" in row.name)
-            trace.launches[_CORRELATED.decode(row.args).correlation] = launch
-            trace.pid = trace.pid or row.pid  # with graphs, the host may have no other row
-        elif row.name in backward:
-            trace.backward_us.extend(times)
-        elif row.name in named:
-            trace.ranges.append(Span(row.name, row.tid, start_us, end_us, {}))
-        elif row.name in passes:
-            trace.passes.append(Span(row.name, row.tid, start_us, end_us, {}))
-            trace.pid = row.pid
-        elif row.cat in on_gpu and row.name not in communicating:
-            args = _CORRELATED.decode(row.args)
-            stream = args.stream if isinstance(args.stream, int) else -1
-            trace.compute.extend((start_us, end_us, args.correlation or 0, stream))
-            if row.name in look_alikes:
-                trace.look_alikes[function_of(row.name)] += 1
-        else:
-            span = Span(row.name, row.tid, start_us, end_us, _ARGS.decode(row.args) or {})
-            if row.cat in on_gpu:
-                trace.kernels.append(span)
-            elif row.name in of_library:
+    return next((role for role, applies in tests.items() if applies), None)
+
+
+def _keep(trace: Trace, rows: list[Row]) -> None:
+    by_role: dict[_Role, list[Row]] = defaultdict(list)
+    for row in rows:
+        if role := _role_of(row.name, row.cat):
+            by_role[role].append(row)
+    for role, own in by_role.items():
+        timed, starts_us, ends_us = _timed(own)
+        trace.unreadable += (len(own) - len(timed)) * (role in _MISSED)
+        if timed:
+            _keep_as(role, trace, timed, starts_us, ends_us)
+
+
+def _keep_as(
+    role: _Role, trace: Trace, rows: list[Row], starts_us: list[float], ends_us: list[float]
+) -> None:
+    def arguments(decoder: msgspec.json.Decoder[list[_Args]]) -> list[_Args]:
+        return decoder.decode(b"[%b]" % b",".join([row.args for row in rows]))
+
+    def spans(args: Iterable[dict[str, Any] | None]) -> list[Span]:
+        columns = zip(rows, starts_us, ends_us, args, strict=False)
+        return [Span(row.name, row.tid, start, end, own or {}) for row, start, end, own in columns]
+
+    match role:
+        case _Role.LAUNCH:
+            for row, start_us, args in zip(rows, starts_us, arguments(_CORRELATED), strict=True):
+                trace.launches[args.correlation] = Launch(row.tid, start_us, "Graph" in row.name)
+            trace.pid = trace.pid or rows[0].pid  # with graphs, the host may have no other row
+        case _Role.BACKWARD:
+            trace.backward_us.extend(itertools.chain(*zip(starts_us, ends_us, strict=True)))
+        case _Role.RANGE:
+            trace.ranges += spans(itertools.repeat(None))
+        case _Role.PASS:
+            trace.passes += spans(itertools.repeat(None))
+            trace.pid = rows[-1].pid
+        case _Role.COMPUTE | _Role.LOOK_ALIKE:
+            decoded = arguments(_CORRELATED)
+            correlations = [each.correlation or 0 for each in decoded]
+            streams = [each.stream if isinstance(each.stream, int) else -1 for each in decoded]
+            table = np.array([starts_us, ends_us, correlations, streams], np.float64)
+            trace.compute.frombytes(table.T.tobytes())
+            if role is _Role.LOOK_ALIKE:
+                trace.look_alikes.update(function_of(row.name) for row in rows)
+        case _Role.KERNEL:
+            trace.kernels += spans(arguments(_ARGS))
+        case _Role.LIBRARY_OP:
+            for span in spans(arguments(_ARGS)):
                 trace.library_ops[str(span.args.get("External id"))] = span
-            elif row.name in kept:
-                trace.spans.append(span)
-                trace.pid = row.pid
+        case _Role.SPAN:
+            trace.spans += spans(arguments(_ARGS))
+            trace.pid = rows[-1].pid
 
 
-def _times_of(row: Row) -> tuple[float, float] | None:
+def _timed(rows: list[Row]) -> tuple[list[Row], list[float], list[float]]:
+    """Returns the rows that have a start and a duration, with their starts and their ends."""
+    try:
+        starts_us, lengths_us = _times_of(rows)
+    except msgspec.ValidationError:
+        rows = list(filter(_has_times, rows))
+        starts_us, lengths_us = _times_of(rows)
+    pairs = zip(starts_us, lengths_us, strict=True)
+    return rows, starts_us, [start + length if length > 0 else start for start, length in pairs]
+
+
+def _times_of(rows: list[Row]) -> _Times:
     """Some converters write numbers as text."""
-    start_us, length_us = row.ts, row.dur
-    if not (isinstance(start_us, float) and isinstance(length_us, float)):
-        try:
-            start_us, length_us = msgspec.convert((start_us, length_us), _TIMES, strict=False)
-        except msgspec.ValidationError:
-            return None
-    return start_us, start_us + length_us if length_us > 0 else start_us
+    times = [row.ts for row in rows], [row.dur for row in rows]
+    return msgspec.convert(times, _Times, strict=False)
+
+
+def _has_times(row: Row) -> bool:
+    try:
+        _times_of([row])
+    except msgspec.ValidationError:
+        return False
+    return True
