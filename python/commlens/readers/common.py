@@ -188,21 +188,25 @@ def runs_of(ranks: Sequence[int]) -> tuple[range, ...]:
     return tuple(range(rank, rank + 1) for rank in ranks)
 
 
-def about_unknown_ops(events: Iterable[EventBuilder]) -> Iterator[str]:
-    """Yields a warning if some events have a name that is of no op that we know."""
-    if unknown := Counter(event.variant for event in events if event.op == UNKNOWN_OP):
+def about_unknown_ops(unknown: Counter[str | None]) -> Iterator[str]:
+    """Takes the `variant` of the events whose op is `UNKNOWN_OP`, and yields a warning if any."""
+    if unknown:
         names = ", ".join(str(name)[:NAME_CHARACTERS] for name, _ in unknown.most_common(LISTED))
         yield f"The op of {plural(unknown.total(), 'event')} is not recognised: {names}"
 
 
-def frames_of(by_rank: dict[int, list[EventBuilder]]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Makes a table of launches and one of calls, from each rank's events in their order."""
-    builders = list(itertools.chain.from_iterable(by_rank.values()))
+def keyed_frame(builders: list[EventBuilder]) -> pl.DataFrame:
+    """A row for each event, with a `key` that is the same for all events of one call."""
     events = frame_of(builders, pl.Schema(LAUNCH_SCHEMA | CALL_SCHEMA))
     events = events.with_columns(where=pl.coalesce("where", pl.col("site").str.replace(".*/", "")))
+    return events.with_columns(key=pl.struct(pl.col(*CALL_SCHEMA).hash()).hash())
+
+
+def frames_of(by_rank: dict[int, list[EventBuilder]]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Makes a table of launches and one of calls, from each rank's events in their order."""
+    events = keyed_frame(list(itertools.chain.from_iterable(by_rank.values())))
     processes = [rank for rank, own in by_rank.items() for _ in own]
-    key = pl.struct(pl.col(*CALL_SCHEMA).hash()).hash()
-    events = events.with_columns(process=pl.Series(processes, dtype=pl.Int64), key=key)
+    events = events.with_columns(process=pl.Series(processes, dtype=pl.Int64))
     calls = events.unique("key", maintain_order=True).with_columns(
         call=pl.int_range(pl.len(), dtype=pl.Int64)
     )

@@ -19,7 +19,6 @@ from commlens.record.stacks import Stack
 from commlens.tables.log import Log
 from commlens.tables.process import Process, RankProcess
 from commlens.tables.schemas import (
-    COMPUTE_SCHEMA,
     FIELDS,
     OPTIMIZER_SCHEMA,
     PHASE_SCHEMA,
@@ -83,10 +82,10 @@ class Tables:
     summary_readers: Sequence[Callable[[], pl.DataFrame]] = ()
     sample_readers: Sequence[Callable[[], Samples]] = ()
     new_group_readers: Sequence[Callable[[int], SetUpCall | None]] = ()
+    compute_readers: Sequence[Callable[[], Integers]] = ()  # when other kernels ran; in order
     twins: tuple[Process, ...] = ()  # that claim the rank of one of `processes`
     stacks: Mapping[int, Stack] = field(default_factory=dict)  # by the `stack_id` of a call
     progress: pl.DataFrame = _empty(PROGRESS_SCHEMA)  # `rank` and `number` name an event
-    compute: pl.DataFrame = _empty(COMPUTE_SCHEMA)  # when a GPU ran other kernels; disjoint
     reached: pl.DataFrame = _empty(REACHED_SCHEMA)  # collectives that ended and have no event
     totals: pl.DataFrame = _empty(TOTAL_SCHEMA)  # of all events, also those that were dropped
     left_out: int = 0  # events that a digest has compared, and that the store lacks

@@ -50,7 +50,6 @@ SUMMARY_SCHEMA = pl.Schema(
     _alike(pl.Int64(), "rank", "optimizer_step", "optimizer", "end_ns", "updated_bytes")
     | _alike(pl.Int64(), "events", "bytes", "reduced_bytes", "blocked_ns")
 )
-COMPUTE_SCHEMA = pl.Schema(_alike(pl.Int64(), "rank", "start_ns", "end_ns"))
 REACHED_SCHEMA = pl.Schema({"rank": pl.Int64(), "group_id": pl.String(), "seq": pl.Int64()})
 TOTAL_SCHEMA = pl.Schema(
     _alike(pl.String(), "op", "backend", "group_id", "group")

@@ -70,7 +70,7 @@ class Activity:
 
     @property
     def has_kernels(self) -> bool:
-        return not self._tables.compute.is_empty()
+        return bool(self._tables.compute_readers)
 
     def loads_in_process(self, process_index: int) -> bool:
         """Whether the rank's DataLoader has no workers."""
@@ -135,10 +135,7 @@ class Activity:
         return probes.with_columns(kind=kind, module=_innermost(passes, at_ns))
 
     def _gpu_busy(self, probes: pl.DataFrame) -> Floats:
-        kernels = self._tables.compute.filter(
-            rank=self._tables.processes[probes["process_index"][0]].rank
-        )
-        intervals_ns = kernels.sort("start_ns").select("start_ns", "end_ns").to_numpy()
+        intervals_ns = self._tables.compute_readers[probes["process_index"][0]]()
         at_ns = probes["at_ns"].to_numpy()
         half_ns = (probes["length_s"].to_numpy() * 1e9 / 2).astype(np.int64).clip(1)
         busy_ns = ranges.busy_within(intervals_ns, at_ns - half_ns, at_ns + half_ns)

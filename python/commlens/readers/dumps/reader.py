@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +93,9 @@ def read_dumps(paths: Sequence[Path], request: Request) -> Tables:
     stacks: dict[int, Stack] = {}
     by_rank = {each.rank: list(_events(each, members, stacks)) for each in ranks}
     launches, calls = common.frames_of(by_rank)
-    warnings += common.about_unknown_ops(event for own in by_rank.values() for event in own)
+    events = (event for own in by_rank.values() for event in own)
+    unknown = Counter(event.variant for event in events if event.op == common.UNKNOWN_OP)
+    warnings += common.about_unknown_ops(unknown)
     if (launches["status"] == "pending").any():
         warnings.append(
             "A dump doesn't say how long an op had been pending, so a hang is only suspected"

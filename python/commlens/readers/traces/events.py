@@ -24,6 +24,17 @@ _GPU_BACKEND = default_backend(on_gpu=True).name
 _LISTS = ("input_shapes", "output_shapes", "input_splits", "output_splits")
 _TIMES = ("launch_ns", "ready_ns", *layout.MOMENTS)
 
+Period = tuple[int, bool]
+"""Within which ops are counted: a step and True, or without steps a profiler cycle and False."""
+
+
+class TraceEvent(EventBuilder, kw_only=True):
+    """An event, with what is still needed of its trace when the ranks are compared."""
+
+    is_direct: bool = False  # it is a kernel that something other than c10d launched
+    is_undescribed: bool = False  # its kernel lacks the metadata that newer traces have
+    period: Period | None = None
+
 
 class _Schema(NamedTuple):
     """Where a dispatcher op has its arguments."""
@@ -110,13 +121,13 @@ class TraceEvents:
             return self.groups.setdefault(WORLD, Group(WORLD, WORLD, world_size, range(world_size)))
         return None
 
-    def _from_our_row(self, span: Span) -> EventBuilder:
+    def _from_our_row(self, span: Span) -> TraceEvent:
         """The profiler has no null, and takes lists and what comes late only as text."""
         fields = {name: value for name, value in span.args.items() if value != ""}
         for name in _LISTS:
             if isinstance(fields.get(name), str):
                 fields[name] = msgspec.json.decode(fields[name])
-        event = msgspec.convert(fields | {"step": None}, EventBuilder, strict=False)
+        event = msgspec.convert(fields | {"step": None}, TraceEvent, strict=False)
         if event.status not in layout.STATUSES or event.timing not in layout.TIMINGS:
             raise InputError(f"a row has the status {event.status!r} and timing {event.timing!r}")
         # The row doesn't say whether its future was taken.
@@ -125,7 +136,7 @@ class TraceEvents:
         )
         return event
 
-    def _place_in_time(self, own: dict[Rows, EventBuilder]) -> None:
+    def _place_in_time(self, own: dict[Rows, TraceEvent]) -> None:
         """Our rows' own times are exact, but on another clock than the trace's."""
         gaps_ns = [
             self._trace.ns(op.ours.start_us) - event.launch_ns
@@ -138,7 +149,7 @@ class TraceEvents:
                 if (time_ns := getattr(event, name)) is not None:
                     setattr(event, name, min(max(time_ns + offset_ns, 0), 2**62))
 
-    def _from_stock(self, op: Rows) -> EventBuilder:
+    def _from_stock(self, op: Rows) -> TraceEvent:
         on_host = [span for span in op.backend if span.name.startswith(HOST_ROWS)]
         # Old traces have no row of the backend's own for an op on a GPU.
         own_rows = on_host or op.backend
@@ -147,7 +158,7 @@ class TraceEvents:
         backend = direct.backend if direct else backend
         if op.ours:  # without shapes it has no arguments
             backend = op.ours.name.removeprefix("commlens::").partition(":")[0]
-        event = EventBuilder(
+        event = TraceEvent(
             op=op.op or "",
             backend=backend,
             variant=function_of(op.first.name).rpartition(":")[2],
@@ -200,7 +211,8 @@ class TraceEvents:
             self.groups[name] = group
         return self.groups[name]
 
-    def _with_kernels(self, event: EventBuilder, op: Rows) -> EventBuilder:
+    def _with_kernels(self, event: TraceEvent, op: Rows) -> TraceEvent:
+        event.is_direct, event.is_undescribed = op.is_direct, bool(op.kernels and not op.described)
         if op.kernels and event.status != "failed":
             event.start_ns = self._trace.ns(min(kernel.start_us for kernel in op.kernels))
             event.end_ns = self._trace.ns(max(kernel.end_us for kernel in op.kernels))
@@ -267,7 +279,7 @@ def _arguments(span: Span | None) -> list[tuple[Any, Any]]:
     )
 
 
-def _add_shapes(event: EventBuilder, op: Rows) -> None:
+def _add_shapes(event: TraceEvent, op: Rows) -> None:
     schema, arguments = _SCHEMAS.get(event.op, _Schema()), _arguments(op.dispatcher)
     if len(arguments) > schema.inputs:
         event.input_shapes = _shapes(*arguments[schema.inputs])
@@ -282,7 +294,7 @@ def _add_shapes(event: EventBuilder, op: Rows) -> None:
         event.input_splits = event.output_splits = UNKNOWN_SPLITS
 
 
-def _add_library_shapes(event: EventBuilder, op: Span | None) -> None:
+def _add_library_shapes(event: TraceEvent, op: Span | None) -> None:
     """Only an all-reduce's size follows from its first tensor, whatever the library."""
     tensors = [each for each in _arguments(op) if common.dtype_of([each[1]])]
     if tensors and event.op == "all_reduce":
@@ -290,7 +302,7 @@ def _add_library_shapes(event: EventBuilder, op: Span | None) -> None:
         event.dtype = common.dtype_of([tensors[0][1]])
 
 
-def _add_scalars(event: EventBuilder, span: Span | None, group: Group | None) -> None:
+def _add_scalars(event: TraceEvent, span: Span | None, group: Group | None) -> None:
     values = span.args.get("Concrete Inputs") if span else None
     if span is None or not isinstance(values, list):
         return
@@ -324,7 +336,7 @@ def _splits(listed: str | list[int] | None) -> list[int] | None:
     return (numbers or None) if whole else UNKNOWN_SPLITS
 
 
-def _add_metadata(event: EventBuilder, metadata: _Metadata) -> None:
+def _add_metadata(event: TraceEvent, metadata: _Metadata) -> None:
     event.dtype = common.dtype_of([metadata.dtype]) or event.dtype
     event.group_size = event.group_size or metadata.size
     if event.input_shapes is None and metadata.given is not None:
@@ -342,7 +354,7 @@ def _add_metadata(event: EventBuilder, metadata: _Metadata) -> None:
         event.seq = metadata.seq
 
 
-def _size_from_shapes(event: EventBuilder) -> int | None:
+def _size_from_shapes(event: TraceEvent) -> int | None:
     sizes = common.elements(event.input_shapes), common.elements(event.output_shapes)
     part, whole = sizes if event.op == "all_gather" else sizes[::-1]
     even = event.op in ("all_gather", "reduce_scatter") and "base" in (event.variant or "")

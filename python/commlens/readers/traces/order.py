@@ -1,116 +1,157 @@
-"""Matches ops across ranks by their order, where the traces name no group or give no number."""
+"""Matches ops across ranks by their order, where the traces name no group or give no number.
 
+Each class looks at one rank after the other, and keeps only what it needs to compare the next with.
+Its `apply` then fills in what it found, as a rank's events pass by again.
+"""
+
+import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from commlens.readers.common import EventBuilder
+from commlens.readers.traces.events import Period, TraceEvent
 from commlens.tables.groups import WORLD
 
 _SLACK_NS = 1_000_000  # by which two traces' clocks may drift apart
 _LEAST_TOGETHER = 0.95  # of the ops; a broadcast's root, say, need not wait for the last rank
 
-Period = tuple[int, bool]
-"""Within which ops are counted: a step and True, or without steps a profiler cycle and False."""
+EventsOf = Callable[[int], Iterable[TraceEvent]]
+"""Gives a rank's events, afresh each time."""
 
-Placed = Mapping[int, Sequence[tuple[Period, EventBuilder]]]
-"""By rank, the ops that lie in a period."""
+_Stream = tuple[str, int | None]  # a library, and one of its streams
 
 
-def guess_groups(placed: Placed, world_size: int) -> None:
+class _Kernels:
+    """A sequence of kernels that may be a group's, with the ranks that have the same so far."""
+
+    def __init__(self) -> None:
+        self._ranks = 0
+
+    def add(self, side: "array.array[int]") -> None:
+        """Takes a signature, a start and an end for each of one rank's kernels."""
+        signatures, starts_ns, ends_ns = np.array(side).reshape(-1, 3).T
+        if not self._ranks:
+            self._signatures, self._ends_ns = signatures, ends_ns
+            self._last_starts_ns, self._first_ends_ns = starts_ns, ends_ns
+        if np.array_equal(signatures, self._signatures):
+            offset_ns = np.median(ends_ns - self._ends_ns).astype(np.int64)
+            self._last_starts_ns = np.maximum(self._last_starts_ns, starts_ns - offset_ns)
+            self._first_ends_ns = np.minimum(self._first_ends_ns, ends_ns - offset_ns)
+            self._ranks += 1
+
+    def is_group_of(self, ranks: int) -> bool:
+        together = self._last_starts_ns <= self._first_ends_ns + _SLACK_NS
+        return self._ranks == ranks and bool(together.mean() >= _LEAST_TOGETHER)
+
+
+class GuessedGroups:
     """Takes the kernels of one stream for a group of all ranks, if they behave as one.
 
     That needs every rank to have the same ops there, and to have been in each at the same time.
     A replayed graph spreads its kernels over streams as it likes, so failing that, all of a
     library's streams are tried as one.
     """
-    if len(placed) < max(world_size, 2):
-        return
-    shared = set.intersection(*({period for period, _ in own} for own in placed.values()))
-    nameless = {
-        rank: [
-            event
-            for period, event in own
-            if period in shared
-            and event.group_id is None
-            and event.timing == "kernel"
-            and not event.is_message
-        ]
-        for rank, own in placed.items()
-    }
-    by_stream = _alike_sequences(nameless, world_size, by_stream=True)
-    counts = Counter(event.backend for own in nameless.values() for event in own)
-    for (backend, _), events in by_stream.items():
-        counts[backend] -= len(events)
-    rest = {rank: [e for e in own if counts[e.backend]] for rank, own in nameless.items()}
-    as_one = _alike_sequences(rest, world_size, by_stream=False)
-    for (backend, index), events in (*by_stream.items(), *as_one.items()):
+
+    def __init__(self, events_of: EventsOf, ranks: Sequence[int], world_size: int) -> None:
+        self._world_size = world_size
+        self._shared: set[Period | None] = set()
+        # A stream's id differs by rank, so it is known by its place among its library's.
+        self._places: dict[int, dict[str, dict[int | None, int]]] = {}
+        self._groups: set[_Stream] = set()  # by that place, or None for all streams as one
+        if len(ranks) < max(world_size, 2) or not any(map(_is_nameless, events_of(ranks[0]))):
+            return
+        self._shared = {event.period for event in events_of(ranks[0])} - {None}
+        for rank in ranks[1:]:
+            self._shared &= {event.period for event in events_of(rank)}
+        sequences: dict[_Stream, _Kernels] = defaultdict(_Kernels)
+        misfits: set[_Stream] = set()
+        for rank in ranks:
+            sides: dict[_Stream, array.array[int]] = defaultdict(lambda: array.array("q"))
+            self._places[rank] = defaultdict(dict)
+            for event in filter(self._is_candidate, events_of(rank)):
+                places = self._places[rank][event.backend]
+                signature = hash((event.op, event.op != "all_to_all" and event.size_bytes))
+                for place in (places.setdefault(event.stream, len(places)), None):
+                    side = sides[event.backend, place]
+                    side.extend((signature, event.start_ns or 0, event.end_ns or 0))
+                    if event.group_size not in (None, world_size):
+                        misfits.add((event.backend, place))
+            for stream, side in sides.items():
+                sequences[stream].add(side)
+        groups = {key for key, each in sequences.items() if each.is_group_of(world_size)} - misfits
+        incomplete = {backend for backend, place in sequences.keys() - groups if place is not None}
+        self._groups = {key for key in groups if key[1] is not None or key[0] in incomplete}
+
+    def _is_candidate(self, event: TraceEvent) -> bool:
+        return event.period in self._shared and _is_nameless(event)
+
+    def apply(self, rank: int, events: Iterable[TraceEvent]) -> Iterator[TraceEvent]:
         for event in events:
-            event.group_id, event.group = f"{WORLD} {backend} {index}", WORLD
-            event.group_size = world_size
-            event.measure()
+            if self._is_candidate(event):
+                as_one = (event.backend, None) in self._groups
+                place = 0 if as_one else self._places[rank][event.backend][event.stream]
+                if as_one or (event.backend, place) in self._groups:
+                    event.group_id, event.group = f"{WORLD} {event.backend} {place}", WORLD
+                    event.group_size = self._world_size
+                    event.measure()
+            yield event
 
 
-def _alike_sequences(
-    events: Mapping[int, Sequence[EventBuilder]], world_size: int, *, by_stream: bool
-) -> dict[tuple[str, int], list[EventBuilder]]:
-    """Returns all ranks' events, by library and stream, where those behave as one group."""
-    sequences: dict[tuple[str, int], dict[int, list[EventBuilder]]] = defaultdict(dict)
-    for rank, own in events.items():
-        streams: dict[str, dict[int | None, int]] = defaultdict(dict)  # their ids differ by rank
-        for event in own:
-            seen = streams[event.backend]
-            sequence_key = event.backend, seen.setdefault(event.stream, len(seen)) * by_stream
-            sequences[sequence_key].setdefault(rank, []).append(event)
-    return {
-        sequence_key: [event for side in sides for event in side]
-        for sequence_key, by_rank in sequences.items()
-        if len(sides := list(by_rank.values())) == world_size
-        and _are_alike(sides)
-        and _ran_together(sides)
-    }
+def _is_nameless(event: TraceEvent) -> bool:
+    return event.group_id is None and event.timing == "kernel" and not event.is_message
 
 
-def _are_alike(sides: Sequence[Sequence[EventBuilder]]) -> bool:
-    def signature(event: EventBuilder) -> object:
-        return event.op, event.op != "all_to_all" and event.size_bytes
+@dataclass
+class _Count:
+    """One rank's ops of one sequence, in one period."""
 
-    sizes = {event.group_size for side in sides for event in side}
-    return sizes <= {None, len(sides)} and len({tuple(map(signature, side)) for side in sides}) == 1
-
-
-def _ran_together(sides: Sequence[Sequence[EventBuilder]]) -> bool:
-    times_ns = np.array(
-        [[(each.start_ns, each.end_ns) for each in side] for side in sides], np.int64
-    )
-    offsets_ns = np.median(times_ns[:, :, 1] - times_ns[0, :, 1], axis=1).astype(np.int64)
-    times_ns -= offsets_ns[:, None, None]
-    together = times_ns[:, :, 0].max(axis=0) <= times_ns[:, :, 1].min(axis=0) + _SLACK_NS
-    return bool(together.mean() >= _LEAST_TOGETHER)
+    ops: int = 0
+    kinds: int = 0  # a hash of their kinds in order, if those must agree too
 
 
-def number_ops(placed: Placed) -> None:
+_Place = tuple[Period, object]  # with what tells the sequence
+
+
+class CountedOps:
     """Counts the ops without a number within each period.
 
     That can only be trusted where all ranks have as many ops there, and without steps the same.
     """
-    periods: dict[tuple[Period, object], dict[int, list[EventBuilder]]] = defaultdict(dict)
-    for rank, own in placed.items():
-        for period, event in own:
-            if event.origin == "trace" and event.seq is None and event.group_id is not None:
-                ends = {"send": (rank, event.peer), "recv": (event.peer, rank)}.get(event.op)
-                sequence_key: object = (event.group_id, ends, event.tag)
-                periods[period, sequence_key].setdefault(rank, []).append(event)
-    counts: Counter[object] = Counter()
-    for ((_, is_step), sequence_key), by_rank in sorted(
-        periods.items(), key=lambda item: item[0][0][0]
-    ):
-        sides = list(by_rank.values())
-        alike = len({len(events) for events in sides}) == 1
-        if alike and not is_step and not sides[0][0].is_message:
-            alike = len({tuple(event.op for event in events) for events in sides}) == 1
-        for events in sides if alike else ():
-            for seq, event in enumerate(events, start=counts[sequence_key] + 1):
-                event.seq = seq
-        counts[sequence_key] += len(sides[0])
+
+    def __init__(self, events_of: EventsOf, ranks: Sequence[int]) -> None:
+        counts: dict[_Place, _Count] = {}  # of the first rank that has any
+        disputed = set()
+        for rank in ranks:
+            own: dict[_Place, _Count] = defaultdict(_Count)
+            for event in events_of(rank):
+                if place := _place_of(event):
+                    count, (_, is_step) = own[place], place[0]
+                    count.ops += 1
+                    if not (is_step or event.is_message):
+                        count.kinds = hash((count.kinds, event.op))
+            disputed |= {
+                key for key, count in own.items() if counts.setdefault(key, count) != count
+            }
+        self._before: dict[_Place, int] = {}  # how many ops of the sequence came before the period
+        totals: Counter[object] = Counter()
+        for place in sorted(counts, key=lambda place: place[0][0]):
+            if place not in disputed:
+                self._before[place] = totals[place[1]]
+            totals[place[1]] += counts[place].ops
+
+    def apply(self, events: Iterable[TraceEvent], seen: Counter[object]) -> Iterator[TraceEvent]:
+        """`seen` begins empty, and carries the count from one of a rank's traces to the next."""
+        for event in events:
+            if (place := _place_of(event)) and place in self._before:
+                seen[place] += 1
+                event.seq = self._before[place] + seen[place]
+            yield event
+
+
+def _place_of(event: TraceEvent) -> _Place | None:
+    if event.origin != "trace" or event.seq is not None or event.group_id is None:
+        return None
+    ends = {"send": (event.rank, event.peer), "recv": (event.peer, event.rank)}.get(event.op)
+    return event.period and (event.period, (event.group_id, ends, event.tag))

@@ -54,7 +54,7 @@ class Compute:
         for (event, op), before_ns, hidden_ns in hidden:
             if self._trace.compute or event.blocked_end_ns is None:
                 self._see_blocking(event)
-            event.hidden_ns = hidden_ns if self._trace.compute else None
+            event.hidden_ns = min(max(hidden_ns, 0), 2**62) if self._trace.compute else None
             if 0 <= (event.start_ns or 0) - before_ns < _QUEUED_NS:
                 event.ready_ns = self._ready_ns(event, op)
 

@@ -1,5 +1,8 @@
 """A trace's phases, by the same rules as the recorder has for a record's."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -13,7 +16,8 @@ _NAMED = {ranges.LOADER: "data", ranges.DDP_FORWARD: "forward", ranges.OPTIMIZER
 _NEXT_NODE_US = 1000
 
 
-def phases_of(trace: Trace, rank: int) -> pl.DataFrame:
+def phases_of(trace: Trace, rank: int) -> dict[str, Any]:
+    """Returns the columns of `PHASE_SCHEMA`."""
     # A thread that only prefetches batches holds no step up.
     threads = {span.thread for span in trace.ranges if not span.name.startswith(ranges.LOADER)}
     spans = [
@@ -42,8 +46,11 @@ def phases_of(trace: Trace, rank: int) -> pl.DataFrame:
     if rows and trace.compute and trace.launches:
         device_ns = _in_ns(trace, _reached_us(trace, times_us))
         columns |= {"device_start_ns": device_ns[:, 0], "device_end_ns": device_ns[:, 1]}
-    unknown = dict.fromkeys(PHASE_SCHEMA, [None] * len(rows))
-    return pl.DataFrame(unknown | columns, PHASE_SCHEMA)
+    return dict.fromkeys(PHASE_SCHEMA, [None] * len(rows)) | columns
+
+
+def phases_frame(of_traces: Iterable[dict[str, Any]]) -> pl.DataFrame:
+    return pl.concat(pl.DataFrame(columns, PHASE_SCHEMA) for columns in of_traces)
 
 
 def _backward_passes(trace: Trace) -> list[tuple[float, float, str]]:

@@ -1,5 +1,8 @@
 """The named ranges of a trace that tell its steps, and the optimizer's among them."""
 
+import sys
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -8,14 +11,21 @@ from commlens.tables.ranges import OPTIMIZER
 from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
 
 
-def ranges_of(trace: Trace, rank: int) -> pl.DataFrame:
+def ranges_of(trace: Trace, rank: int) -> dict[str, Any]:
     """Lists the ranges as they ended, each with how many `backward` nodes had run by then."""
     spans = sorted(trace.ranges, key=lambda span: span.end_us)
-    rows = [
-        (rank, span.name, None, trace.ns(span.start_us), trace.ns(span.end_us)) for span in spans
-    ]
-    backward = np.sort(trace.backward_us[::2]).searchsorted([span.end_us for span in spans])
-    return pl.DataFrame(rows, RANGE_SCHEMA, orient="row").with_columns(backward=backward)
+    return {
+        "rank": np.full(len(spans), rank),
+        "name": [sys.intern(span.name) for span in spans],
+        "thread": [None] * len(spans),
+        "start_ns": np.array([trace.ns(span.start_us) for span in spans], np.int64),
+        "end_ns": np.array([trace.ns(span.end_us) for span in spans], np.int64),
+        "backward": np.sort(trace.backward_us[::2]).searchsorted([span.end_us for span in spans]),
+    }
+
+
+def ranges_frame(columns: dict[str, Any]) -> pl.DataFrame:
+    return pl.DataFrame(columns, RANGE_SCHEMA | {"backward": pl.Int64()})
 
 
 def optimizer_rounds(ranges: pl.DataFrame) -> pl.DataFrame:

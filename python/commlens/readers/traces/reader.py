@@ -1,63 +1,36 @@
 """Turns torch.profiler traces into the tables of one attempt."""
 
-import bisect
 import functools
-import re
-import statistics
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from commlens.errors import InputError, nothing_usable
+from commlens.errors import nothing_usable
 from commlens.readers import common
 from commlens.readers.attempts import CLOCK_SLACK_NS, choose_attempt
-from commlens.readers.common import EventBuilder
-from commlens.readers.files import naming, plain_name, rank_in_name
-from commlens.readers.progress import Tick
+from commlens.readers.files import plain_name
 from commlens.readers.protocol import Request
-from commlens.readers.traces.events import Group, TraceEvents
-from commlens.readers.traces.file import Trace, read_trace
-from commlens.readers.traces.gaps import Gaps, describe_gaps
-from commlens.readers.traces.order import Period, guess_groups, number_ops
-from commlens.readers.traces.overlap import Compute
-from commlens.readers.traces.phases import phases_of
-from commlens.readers.traces.ranges import optimizer_rounds, ranges_of
-from commlens.readers.traces.serving import Pass, number_passes, passes_of, step_at
+from commlens.readers.spool import Spool, Spooled, SpooledStore
+from commlens.readers.traces.cycle import Bulk, Cycle, is_stock_host_op, read_cycle, unpack_events
+from commlens.readers.traces.events import Group, TraceEvent
+from commlens.readers.traces.gaps import GapCounts
+from commlens.readers.traces.order import CountedOps, GuessedGroups
+from commlens.readers.traces.phases import phases_frame
+from commlens.readers.traces.ranges import optimizer_rounds, ranges_frame
+from commlens.readers.traces.serving import Step, number_passes, step_at
 from commlens.record.column import Integers
 from commlens.record.fields import MAX_RANKS
 from commlens.tables.job import Advice, Tables
 from commlens.tables.process import Process
-from commlens.tables.schemas import COMPUTE_SCHEMA, RANGE_SCHEMA, STEP_SCHEMA
-from commlens.tables.store import FrameStore
+from commlens.tables.schemas import RANGE_SCHEMA, STEP_SCHEMA
 from commlens.wording import ranks_text
 from commlens.workers import InTurn, Threads
 
-
-@dataclass
-class _Cycle:
-    """One trace: a process makes one each time that it is profiled."""
-
-    rank: int
-    world_size: int | None
-    process: tuple[str, int | str | None]
-    first_ns: int
-    last_ns: int
-    events: list[EventBuilder]
-    groups: dict[str, Group]
-    steps: list[tuple[int, int, int]]  # with its start and end
-    passes: list[Pass]  # an inference engine's, which become its steps once all ranks are known
-    compute_ns: Integers  # disjoint intervals
-    overlap_ns: tuple[int, int]  # communication, and the part of it that was hidden
-    ranges: pl.DataFrame
-    phases: pl.DataFrame
-    gaps: Gaps
-
-
-_Run = dict[int, list[_Cycle]]  # by rank
+_Run = dict[int, list[Cycle]]  # by rank
 _SAME_HOST_SLACK_NS = 10**9  # ranks of one host share a clock, but start profiling a little apart
 _BYTES_PER_MS, _INFLATION = (
     100_000,
@@ -67,22 +40,100 @@ _ALONE = (
     "This is one rank's trace, and it doesn't say how many others there are. Without theirs, "
     "waiting for a straggler can't be told from transfer"
 )
-_SGLANG_RANK = re.compile(r"\bTP-(\d{1,7})\b(?!.*-PP-)")  # in a file's name, without a pipeline
 
 
-def _read_cycle(options: tuple[bool, Tick | None], path: Path) -> _Cycle | str:
-    """Reads one trace, or returns a text that says why it can't be used."""
-    alone, tick = options
-    try:
-        trace = read_trace(path, tick or (lambda _: None))
-        with naming(path):
-            return _cycle_of(trace, alone=alone)
-    except InputError as error:
-        return str(error)
+class _RunEvents:
+    """Unpacks a rank's events a few at a time, with what only all traces together tell."""
+
+    def __init__(self, run: _Run, packed: dict[Cycle, list[Spooled]]) -> None:
+        self._run, self._packed = run, packed
+        # A rank with one group knows where its ops ran. If its peers don't, they'd count twice.
+        self._forgets_host_groups = any(
+            cycle.has_groupless_host_ops for own in run.values() for cycle in own
+        )
+        self._served, self.step_kinds = _number_served_steps(run)
+
+    def of_rank(self, rank: int) -> Iterator[TraceEvent]:
+        for _, events in self.by_cycle(rank):
+            yield from events
+
+    def by_cycle(self, rank: int) -> Iterator[tuple[Cycle, Iterator[TraceEvent]]]:
+        own = self._run[rank]
+        steps = {number for cycle in own for number, _, _ in cycle.steps}
+        return ((cycle, self._of_cycle(cycle, index, steps)) for index, cycle in enumerate(own))
+
+    def _of_cycle(self, cycle: Cycle, index: int, steps: set[int]) -> Iterator[TraceEvent]:
+        served = self._served.get(cycle)
+        for packed in self._packed[cycle]:
+            for event in unpack_events(packed.read()):
+                if self._forgets_host_groups and is_stock_host_op(event):
+                    event.group_id = event.group = event.group_size = None
+                if self._served:
+                    event.step = step_at(served, event.launch_ns) if served else None
+                is_placed = event.step in steps or not cycle.steps
+                period = index if event.step is None else event.step, bool(cycle.steps)
+                event.period = period if is_placed else None
+                yield event
 
 
 def read_traces(paths: Sequence[Path], request: Request) -> Tables:
-    warnings = request.warnings
+    """Memory grows with the largest trace, since each one's events then go to a spool."""
+    warnings, packed, compute = request.warnings, {}, {}
+    event_spool, compute_spool = Spool(), Spool()
+    for cycle, bulk in _read_cycles(paths, request):
+        packed[cycle] = list(map(event_spool.add, bulk.events))
+        compute[cycle] = compute_spool.add(bulk.compute_ns)
+    if not packed:
+        raise nothing_usable(warnings)
+    runs = _split_runs(list(packed))
+    began_ns = [min(own[0].first_ns for own in run.values()) for run in runs]
+    run = dict(sorted(runs[choose_attempt(began_ns, request.attempt, warnings)].items()))
+    cycles = [cycle for own in run.values() for cycle in own]
+    events = _RunEvents(run, packed)
+    world_size = max(cycle.world_size or 0 for cycle in cycles) or max(
+        (event.group_size or 0 for rank in run for event in events.of_rank(rank)), default=0
+    )
+    if not world_size and len(run) == 1 and packed[cycles[0]]:
+        warnings.insert(0, _ALONE)
+    world_size = max(min(world_size, MAX_RANKS), max(run) + 1)
+    store, gaps = _store_of(run, events, world_size)
+
+    calls = store.calls
+    steps = [(cycle.rank, *step) for cycle in cycles for step in cycle.steps]
+    groups = [group for cycle in cycles for group in cycle.groups.values()]
+    members = {group.id: group.members for group in groups if group.members}
+    ranges = [pl.concat(ranges_frame(cycle.ranges) for cycle in own) for own in run.values()]
+    has_compute = any(compute[cycle].size for cycle in cycles)
+    return Tables(
+        store=store,
+        calls=calls,
+        processes=tuple(_process(own) for own in run.values()),
+        world_size=world_size,
+        members=_of_our_groups(calls, groups)
+        | {id: common.runs_of(ranks) for id, ranks in members.items()},
+        warnings=(
+            *warnings,
+            *gaps.describe([cycle.gaps for cycle in cycles], len(run)),
+            *_about_times(run),
+        ),
+        steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
+        steps_are_sampled=True,
+        step_kinds=events.step_kinds,
+        advice=Advice("profile with a schedule, and call the profiler's step()"),
+        optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
+        range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
+        phase_readers=[
+            functools.partial(phases_frame, [cycle.phases for cycle in own]) for own in run.values()
+        ],
+        compute_readers=[
+            functools.partial(_intervals_ns, [compute[cycle] for cycle in own])
+            for own in run.values()
+            if has_compute
+        ],
+    )
+
+
+def _read_cycles(paths: Sequence[Path], request: Request) -> Iterator[tuple[Cycle, Bulk]]:
     sizes = [path.stat().st_size if path.exists() else 0 for path in paths]
     workers = request.workers or Threads()
     if isinstance(workers, Threads):
@@ -92,152 +143,56 @@ def read_traces(paths: Sequence[Path], request: Request) -> Tables:
         )
         workers = workers.for_python(text_bytes / _BYTES_PER_MS * (len(paths) > 1))
     here = isinstance(workers, InTurn)
-    cycles, shared = [], (len(paths) == 1, request.tick if here else None)
-    results = workers.map(
-        _read_cycle, shared, (path if here else path.absolute() for path in paths)
-    )
+    shared = len(paths) == 1, request.tick if here else None
+    results = workers.map(read_cycle, shared, (path if here else path.absolute() for path in paths))
     for path, size, result in zip(paths, sizes, results, strict=True):
         request.tick(0 if here else size)
         if isinstance(result, str):
-            warnings.append(result.replace(str(path.absolute()), str(path), 1))
+            request.warnings.append(result.replace(str(path.absolute()), str(path), 1))
         else:
-            cycles.append(result)
-    if not cycles:
-        raise nothing_usable(warnings)
-    runs = _split_runs(cycles)
-    began_ns = [min(own[0].first_ns for own in run.values()) for run in runs]
-    run = dict(sorted(runs[choose_attempt(began_ns, request.attempt, warnings)].items()))
-    cycles = [cycle for own in run.values() for cycle in own]
-    _forget_lone_guesses(cycles)
-    sizes = [event.group_size or 0 for cycle in cycles for event in cycle.events]
-    world_size = max(cycle.world_size or 0 for cycle in cycles) or max(sizes, default=0)
-    if not world_size and len(run) == 1 and cycles[0].events:
-        warnings.insert(0, _ALONE)
-    world_size = max(min(world_size, MAX_RANKS), max(run) + 1)
-    step_kinds = _number_served_steps(run)
-    placed = {rank: _placed(own) for rank, own in run.items()}
-    guess_groups(placed, world_size)
-    number_ops(placed)
+            yield result
 
-    by_rank = {
-        rank: [event for cycle in own for event in cycle.events] for rank, own in run.items()
-    }
-    launches, calls = common.frames_of(by_rank)
+
+def _store_of(run: _Run, events: _RunEvents, world_size: int) -> tuple[SpooledStore, GapCounts]:
+    groups = GuessedGroups(events.of_rank, list(run), world_size)
+    numbers = CountedOps(lambda rank: groups.apply(rank, events.of_rank(rank)), list(run))
+    gaps = GapCounts()
+
+    def finished(rank: int) -> Iterator[TraceEvent]:
+        counted = Counter[object]()
+        for cycle, own in events.by_cycle(rank):
+            yield from gaps.count(cycle.gaps, numbers.apply(groups.apply(rank, own), counted))
+
     # The first step's work can't be told from its wait for the kernels from before the profile.
-    early = {rank: own[0].gaps.early for rank, own in run.items()}
-    launches = launches.with_columns(
-        pl.col("number") + pl.col("process").replace_strict(early, return_dtype=pl.Int64)
-    )
-    steps = [(cycle.rank, *step) for cycle in cycles for step in cycle.steps]
-    compute = [np.insert(cycle.compute_ns, 0, cycle.rank, axis=1) for cycle in cycles]
-    groups = [group for cycle in cycles for group in cycle.groups.values()]
-    members = {group.id: group.members for group in groups if group.members}
-    ranges = [pl.concat(cycle.ranges for cycle in own) for own in run.values()]
-    return Tables(
-        store=FrameStore(launches, list(by_rank)),
-        calls=calls,
-        processes=tuple(_process(own) for own in run.values()),
-        world_size=world_size,
-        members=_of_our_groups(calls, groups)
-        | {id: common.runs_of(ranks) for id, ranks in members.items()},
-        warnings=(
-            *warnings,
-            *describe_gaps([cycle.gaps for cycle in cycles], len(run)),
-            *_about_times(run),
-        ),
-        steps=pl.DataFrame(steps, STEP_SCHEMA, orient="row"),
-        steps_are_sampled=True,
-        step_kinds=step_kinds,
-        advice=Advice("profile with a schedule, and call the profiler's step()"),
-        optimizer_steps=pl.concat(map(optimizer_rounds, ranges)),
-        range_readers=[functools.partial(each.select, *RANGE_SCHEMA) for each in ranges],
-        phase_readers=[
-            functools.partial(pl.concat, [cycle.phases for cycle in own]) for own in run.values()
-        ],
-        compute=pl.DataFrame(np.concatenate(compute), COMPUTE_SCHEMA, orient="row"),
-    )
+    first_numbers = [own[0].gaps.early for own in run.values()]
+    return SpooledStore(first_numbers, list(map(finished, run))), gaps
 
 
-def _cycle_of(trace: Trace, *, alone: bool) -> _Cycle:
-    events = TraceEvents(trace)
-    ranks = (
-        trace.document.job.rank,
-        events.own_rank,
-        rank_in_name(trace.path),
-        *map(int, _SGLANG_RANK.findall(trace.path.name)),
-        0 if alone else None,
-    )
-    if (rank := next((rank for rank in ranks if rank is not None), None)) is None:
-        raise InputError(common.NO_RANK)
-    if not 0 <= rank < (trace.document.job.world_size or MAX_RANKS):
-        raise InputError(f"its rank, {rank}, is outside its world")
-    passes, compute = passes_of(trace), Compute(trace)
-    steps = [] if passes else _steps_of(trace, events.builders)
-    compute.describe(events.builders, events.rows)
-    starts_ns = [start_ns for _, start_ns, _ in steps]
-    for event in events.builders:
-        event.rank = rank
-        index = bisect.bisect(starts_ns, event.launch_ns) - 1
-        if index >= 0 and event.launch_ns <= steps[index][2]:
-            event.step = steps[index][0]
-    spans = trace.spans + trace.kernels + trace.passes
-    return _Cycle(
-        rank=rank,
-        world_size=trace.document.job.world_size,
-        process=(trace.document.host_name, trace.pid),
-        first_ns=trace.ns(min((span.start_us for span in spans), default=0)),
-        last_ns=trace.ns(max((span.end_us for span in spans), default=0)),
-        events=events.builders,
-        groups=events.groups,
-        steps=steps,
-        passes=passes,
-        compute_ns=compute.intervals_ns,
-        overlap_ns=compute.overlap_ns() if trace.compute else (0, 0),
-        gaps=Gaps.of(trace, events),
-        ranges=ranges_of(trace, rank),
-        phases=phases_of(trace, rank),
-    )
+def _intervals_ns(parts: Iterable[Spooled]) -> Integers:
+    data = b"".join(part.read() for part in parts)
+    intervals_ns = np.frombuffer(data, np.int64).reshape(-1, 2)
+    return intervals_ns[intervals_ns[:, 0].argsort()]
 
 
-def _steps_of(trace: Trace, events: list[EventBuilder]) -> list[tuple[int, int, int]]:
-    steps = [
-        (int(number), trace.ns(span.start_us), trace.ns(span.end_us))
-        for span in trace.spans
-        for prefix, _, number in [span.name.partition("#")]
-        if prefix == "ProfilerStep" and number.isdecimal() and len(number) < 10
-    ]
-    if (ended := trace.document.ended_steps) is not None:
-        return [step for step in steps if step[0] < ended]
-    # A profiler that is stopped just after step() leaves the stub of another.
-    if len(steps) > 1 and all(event.launch_ns < steps[-1][1] for event in events):
-        usual_ns = statistics.median(end - start for _, start, end in steps[:-1])
-        return steps[:-1] if steps[-1][2] - steps[-1][1] < usual_ns / 2 else steps
-    return steps
-
-
-def _number_served_steps(run: _Run) -> dict[int, str]:
-    """Gives the traces of an inference engine their steps, and returns the kind of each."""
+def _number_served_steps(run: _Run) -> tuple[dict[Cycle, list[Step]], dict[int, str]]:
+    """Gives the traces of an inference engine their steps. Returns those, and the kind of each."""
     served = {rank: [cycle for cycle in own if cycle.passes] for rank, own in run.items()}
     if not any(served.values()):
-        return {}
+        return {}, {}
     numbered, kinds = number_passes(
         {rank: [cycle.passes for cycle in own] for rank, own in served.items()}
     )
-    for rank, own in run.items():
-        for cycle in own:
-            cycle.steps = []  # a profiler's own numbers would clash with these
-            for event in cycle.events:
-                event.step = None
-        for cycle, steps in zip(served[rank], numbered[rank], strict=True):
-            cycle.steps = [(step.number, step.start_ns, step.end_ns) for step in steps]
-            for event in cycle.events:
-                event.step = step_at(steps, event.launch_ns)
-    return kinds
+    steps = {
+        cycle: own for rank in run for cycle, own in zip(served[rank], numbered[rank], strict=True)
+    }
+    for cycle in itertools.chain(*run.values()):  # a profiler's own numbers would clash with these
+        cycle.steps = [(each.number, each.start_ns, each.end_ns) for each in steps.get(cycle, ())]
+    return steps, kinds
 
 
-def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
+def _split_runs(cycles: list[Cycle]) -> list[_Run]:
     """Returns the runs, oldest first. A rank that has two processes shows a second run."""
-    processes: dict[object, list[list[_Cycle]]] = defaultdict(list)
+    processes: dict[object, list[list[Cycle]]] = defaultdict(list)
     distinct = {(c.rank, c.process, c.first_ns, c.last_ns): c for c in cycles}
     for cycle in sorted(distinct.values(), key=lambda cycle: cycle.first_ns):
         lifetimes = processes[cycle.rank, cycle.world_size, cycle.process]
@@ -270,28 +225,9 @@ def _split_runs(cycles: list[_Cycle]) -> list[_Run]:
     return runs
 
 
-def _slack_ns(one: list[_Cycle], other: list[_Cycle]) -> int:
+def _slack_ns(one: list[Cycle], other: list[Cycle]) -> int:
     host = one[0].process[0]
     return _SAME_HOST_SLACK_NS if host and host == other[0].process[0] else CLOCK_SLACK_NS
-
-
-def _forget_lone_guesses(cycles: list[_Cycle]) -> None:
-    """A rank with one group knows where its ops ran. If its peers don't, they'd count twice."""
-    on_host = [event for cycle in cycles for event in cycle.events if event.device == "cpu"]
-    stock = [event for event in on_host if event.origin == "trace"]
-    if any(event.group_id is None for event in stock):
-        for event in stock:
-            event.group_id = event.group = event.group_size = None
-
-
-def _placed(own: list[_Cycle]) -> list[tuple[Period, EventBuilder]]:
-    numbers = {number for cycle in own for number, _, _ in cycle.steps}
-    return [
-        ((index if event.step is None else event.step, bool(cycle.steps)), event)
-        for index, cycle in enumerate(own)
-        for event in cycle.events
-        if event.step in numbers or not cycle.steps
-    ]
 
 
 def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[range, ...]]:
@@ -305,7 +241,7 @@ def _of_our_groups(calls: pl.DataFrame, groups: list[Group]) -> dict[str, tuple[
     }
 
 
-def _process(own: list[_Cycle]) -> Process:
+def _process(own: list[Cycle]) -> Process:
     """Each profiler has its own idea of the time, even on one host."""
     rank = own[0].rank
     whole_ns, hidden_ns = map(sum, zip(*(cycle.overlap_ns for cycle in own), strict=True))
