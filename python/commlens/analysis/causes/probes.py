@@ -135,6 +135,8 @@ class Activity:
         return probes.with_columns(kind=kind, module=_innermost(passes, at_ns))
 
     def _gpu_busy(self, probes: pl.DataFrame) -> Floats:
+        if not self.has_kernels:
+            return np.zeros(len(probes))
         intervals_ns = self._tables.compute_readers[probes["process_index"][0]]()
         at_ns = probes["at_ns"].to_numpy()
         half_ns = (probes["length_s"].to_numpy() * 1e9 / 2).astype(np.int64).clip(1)
