@@ -53,9 +53,9 @@ def load(
     otherwise. Of a job with several worlds, the report is about the one that trains, unless `world`
     names another. Raises `InputError` if nothing can be read.
 
-    With `lazy`, the events of a finished job stay in its files, which must then stay too. With the
-    address of a Dask `scheduler` they do as well, and its workers read and analyse them. `window`
-    is how many events are analysed at a time.
+    With `lazy`, the events of a finished job stay in its files, which must then stay too, and those
+    of a running job go to temporary copies. With the address of a Dask `scheduler`, its workers
+    read and analyse the files. `window` is how many events are analysed at a time.
     """
     # Only now, so that a training process never loads Polars.
     from commlens.run import open_run

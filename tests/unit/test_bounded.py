@@ -1,8 +1,10 @@
 """What is done to a long run in parts gives what it would as a whole."""
 
+import contextlib
 import gc
 import io
 import json
+import tempfile
 import weakref
 from collections import Counter
 
@@ -12,12 +14,15 @@ import pytest
 import commlens
 from commlens.analysis import event_table
 from commlens.analysis.windows import digest
+from commlens.readers.records import reader
 from commlens.readers.sources import read_tables
+from commlens.record import image
 from commlens.views import exports
 from commlens.views.perfetto import write_perfetto
-from commlens.workers import Processes, Threads
+from commlens.workers import InTurn, Processes, Threads
 from commlens.workloads import plan
 from support.drawn_faults import KINDS, check_drawn
+from support.native import on_this_host
 from support.simulator import Job, simulate, write
 
 
@@ -68,6 +73,65 @@ def test_worker_processes_read_the_same(records):
     assert (
         read_tables([records], workers=Processes()).events().equals(commlens.load(records).events)
     )
+
+
+@pytest.fixture
+def running(writers, tmp_path, monkeypatch):
+    """Two ranks that are alive, with full records, whose events are too many to be held."""
+    monkeypatch.setattr(reader, "_MOST_LIVE_EVENTS", 1000)
+    monkeypatch.setattr(image, "_PART_CELLS", 200)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    identity = {"world_size": 2, "limit_bytes": 2**16, **on_this_host(alive=True)}
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(writers.open(tmp_path, rank=rank, **identity)) for rank in range(2)
+        ]
+        for writer in ranks:
+            writer.flood(0, 3000)
+        yield ranks
+
+
+def test_a_running_job_is_read_from_copies_that_hold_still(running, tmp_path):
+    tickets = [writer.begin(seq=3001, launch_ns=10**9) for writer in running]
+    held, copied = read_tables([tmp_path]), read_tables([tmp_path], workers=Threads())
+    for writer, ticket in zip(running, tickets, strict=True):
+        writer.end(ticket, 2 * 10**9)
+        writer.flood(4000, 3000)
+    events = copied.events()
+    assert events.equals(held.events()) and copied.processes == held.processes
+    assert events["status"].eq("pending").sum() == 2 and not copied.warnings
+
+    # The events are in those files alone, which go when the run does.
+    copies = list(tmp_path.glob("scratch/*/*"))
+    assert len(copies) == 2
+    copies[0].write_bytes(b"")
+    with pytest.raises(commlens.InputError, match="changed while"):
+        copied.store.frame()
+    del copied
+    gc.collect()
+    assert not any((tmp_path / "scratch").iterdir())
+
+
+def test_a_copy_drops_the_events_that_are_overwritten_meanwhile(running, tmp_path, monkeypatch):
+    before, agreed = read_tables([running[0].path]).events(), image._agreed
+
+    def flooded(*arguments):
+        running[0].flood(3000, 300)
+        monkeypatch.setattr(image, "_agreed", agreed)
+        return agreed(*arguments)
+
+    monkeypatch.setattr(image, "_agreed", flooded)
+    tables = read_tables([tmp_path], workers=InTurn())
+    events = tables.events().head(tables.store.index[0].events)
+    assert 0 < len(events) < len(before) and not tables.warnings
+    assert events.equals(before.filter(pl.col("number").is_in(events["number"].implode())))
+
+
+def test_a_running_job_that_can_not_be_copied_gets_an_error(running, tmp_path):
+    (tmp_path / "scratch").rmdir()
+    with pytest.raises(commlens.InputError, match="set TMPDIR"):
+        commlens.load(tmp_path, lazy=True)
 
 
 def test_a_timeline_in_windows_has_every_slice_and_arrow_once(records, monkeypatch):

@@ -62,7 +62,7 @@ def read_tables(
     # A file's name need not be UTF-8.
     texts = (unpacker.as_given(each).encode(errors="backslashreplace") for each in tables.warnings)
     return dataclasses.replace(
-        tables, warnings=tuple(map(bytes.decode, texts)), scratch=unpacker.scratch
+        tables, warnings=tuple(map(bytes.decode, texts)), scratch=(unpacker.scratch, tables.scratch)
     )
 
 

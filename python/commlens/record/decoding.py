@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlens.record import layout
+from commlens.record.calls import Call
 from commlens.record.column import Integers
 from commlens.record.definitions import DamagedError, Definitions, Group
 from commlens.record.exceptions import NotedException, exception_of
 from commlens.record.header import Header, check_size, parse_header
-from commlens.record.history import Milestones, RankIncident, incidents_of, milestones_of
+from commlens.record.history import RankIncident, incidents_of
 from commlens.record.image import cells_of, take_tail
 from commlens.record.launches import FLAGS, Legend, Piece, calls_of, oldest_first, sound_events
 from commlens.record.layout import Image, Kind, MarkerKind
@@ -29,7 +30,9 @@ _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
 _HEAD_WORDS = 3  # an event's stamp, launch and call, which is all that an index needs
 _PART_ZONES = 256  # are indexed at a time, which keeps under 4 MiB of the file in memory
 _FEW = 500  # references; for fewer, a set is quicker than NumPy's calls
-_NO_ROWS = np.zeros(0, np.int64)
+_NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
+_KIND_MASK = np.uint8(layout.KIND.mask)
+_MARKER_MASK = np.uint16(layout.KIND.mask | layout.MARK.mask)
 _IS_TOTAL = int(layout.IS_TOTAL.mask)
 _HAS_FAILED = layout.STATUS.of(FLAGS) == layout.FAILED
 _T = TypeVar("_T")
@@ -41,7 +44,7 @@ class Record:
 
     header: Header
     piece: Piece  # all its events
-    calls: list[dict[str, Any]]
+    calls: list[Call]
     groups: list[Group]
     stacks: dict[int, Stack]  # by the `stack_id` of a call
     image: Image
@@ -52,7 +55,8 @@ class Record:
     range_names: dict[int, str | None]  # by cell
     progress: list[Progress]
     totals: list[dict[str, Any]]  # per op, backend and group; none unless they cover every event
-    milestones: Milestones
+    milestones: NDArray[Any]  # of `layout.MILESTONE`
+    has_phases: bool
     incidents: tuple[RankIncident, ...]
     updates: tuple[UpdateRun, ...]
     exception: NotedException | None
@@ -86,10 +90,10 @@ def decode_index(memory: mmap.mmap) -> Record:
     for first in range(0, max(len(cells), 1), _PART_ZONES * length):
         part = cells[first : first + _PART_ZONES * length]
         stamps = part[:, 0].copy()
-        kinds = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask)
+        kinds = stamps.astype(np.uint8) & _KIND_MASK
         is_event = kinds == Kind.EVENT.value
-        heads.append(part[is_event, :_HEAD_WORDS])
-        others.append(part[kinds >= Kind.MARK.value])
+        heads.append(part.compress(is_event, axis=0)[:, :_HEAD_WORDS].copy())
+        others.append(part.compress(kinds >= Kind.MARK.value, axis=0))
         zones.append(Zones.of(stamps, is_event | (kinds == Kind.KERNEL.value), length))
         memory.madvise(mmap.MADV_DONTNEED)
     events = np.concatenate(heads)
@@ -118,23 +122,21 @@ def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:
 
 
 def _events_among(cells: layout.Cells, header: Header, last: int | None) -> layout.Cells:
-    stamps = cells[:, 0].copy()
-    wanted = stamps.astype(np.uint8) & np.uint8(layout.KIND.mask) == Kind.EVENT.value
+    stamps = cells[:, 0]
+    wanted = stamps.astype(np.uint8) & _KIND_MASK == Kind.EVENT.value
     if last is not None and last < header.events:
         recent = layout.NUMBER.of(stamps) >= header.events - last
         wanted &= recent | (layout.STATUS.of(stamps) != layout.OK)
-    return oldest_first(cells, np.flatnonzero(wanted))
+    return oldest_first(cells, wanted.nonzero()[0])
 
 
 def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cells) -> Record:
     """`found` are the events, and `cells` hold at least the markers, notes and totals."""
-    count = len(cells_of(image))
-    kinds = cells[:, 0].astype(np.uint8) & np.uint8(layout.KIND.mask)
-    present = np.bincount(kinds, minlength=len(Kind)).tolist()
+    count, parts = (len(image) - layout.HEADER_BYTES) // layout.CELL_BYTES, _by_kind(cells)
 
-    def all_of(kind: Kind) -> layout.Cells:
-        rows = (kinds == kind.value).nonzero()[0] if present[kind] else _NO_ROWS
-        return oldest_first(cells, rows)
+    def markers_of(kind: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
+        markers = parts.get(Kind.MARK | kind << layout.MARK.shift)
+        return np.empty(0, fields) if markers is None else np.frombuffer(markers, fields)
 
     definitions = Definitions(image, header)
     calls, errors = _resolve(_distinct(calls_of(found), count), definitions.call), {}
@@ -142,13 +144,10 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         errors = _resolve(_distinct(found[failed, 2] >> np.uint64(32), count), definitions.text)
     legend = Legend(header.rank, header.steps > 0, np.array(list(calls), np.int64), errors)
     events = sound_events(found, legend.call_cells)
-    groups = list(definitions.groups.values())
-    kernels, links, markers = all_of(Kind.KERNEL), all_of(Kind.LINK), all_of(Kind.MARK)
-    holds = layout.MARK.of(markers[:, 0])
-
-    def markers_of(kind: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
-        return markers.compress(holds == kind.value, axis=0).view(fields)[:, 0]
-
+    groups = definitions.groups.copy()
+    kernels, links, totals = (
+        parts.get(kind, _NO_CELLS) for kind in (Kind.KERNEL, Kind.LINK, Kind.CLAIMED)
+    )
     steps, step_ends_ns = _step_ends(markers_of(MarkerKind.STEPS, layout.STEPS))
     ranges = markers_of(MarkerKind.RANGE, layout.RANGE)
     return Record(
@@ -164,13 +163,27 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         ranges=ranges,
         range_names=_resolve(_distinct(ranges["name"], count), definitions.text),
         progress=read_progress(kernels, links),
-        totals=_totals(all_of(Kind.CLAIMED).view(layout.TOTAL)[:, 0], definitions, header.events),
-        milestones=milestones_of(markers_of(MarkerKind.MILESTONE, layout.MILESTONE)),
+        totals=_totals(np.frombuffer(totals, layout.TOTAL), definitions, header.events),
+        milestones=markers_of(MarkerKind.MILESTONE, layout.MILESTONE),
+        has_phases=len(markers_of(MarkerKind.PHASE, layout.PHASE)) > 0,
         incidents=incidents_of(markers_of(MarkerKind.INCIDENT, layout.INCIDENT), definitions),
         updates=update_runs_of(markers_of(MarkerKind.UPDATES, layout.UPDATES), definitions),
         exception=exception_of(markers_of(MarkerKind.EXCEPTION, layout.EXCEPTION), definitions),
         damaged=len(found) - len(events),
     )
+
+
+def _by_kind(cells: layout.Cells) -> dict[int, layout.Cells]:
+    """The markers, notes and totals, oldest first, by the bits of a stamp that say which it is."""
+    flags = cells[:, 0].astype(np.uint16)
+    kinds = flags & _KIND_MASK
+    rows = (kinds >= Kind.MARK.value).nonzero()[0]
+    keys = np.where(kinds == Kind.MARK.value, flags & _MARKER_MASK, kinds)[rows]
+    rows = rows[np.lexsort((layout.NUMBER.of(cells[:, 0][rows]), keys))]
+    parts, first, counts = {}, 0, np.bincount(keys)
+    for key in counts.nonzero()[0].tolist():
+        parts[key] = cells.take(rows[first : (first := first + counts[key])], axis=0)
+    return parts
 
 
 def _distinct(references: NDArray[Any], cells: int) -> list[int]:
@@ -186,8 +199,10 @@ def _resolve(cells: list[int], read: Callable[[int], _T]) -> dict[int, _T]:
     """It leaves out the definitions that are damaged."""
     values = {}
     for cell in cells:
-        with contextlib.suppress(DamagedError):
+        try:
             values[cell] = read(cell)
+        except DamagedError:
+            continue
     return values
 
 
@@ -195,9 +210,10 @@ def _step_ends(cells: NDArray[Any]) -> tuple[Integers, Integers]:
     if not len(cells):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
     offsets = np.arange(cells["end_ns"].shape[1])
-    filled = offsets < layout.COUNT.of(cells["stamp"])[:, None]
-    steps = (layout.NUMBER.of(cells["stamp"])[:, None] + offsets)[filled]
-    order = np.argsort(steps, kind="stable")
+    stamps = cells["stamp"][:, None]
+    filled = offsets < layout.COUNT.of(stamps)
+    steps = (layout.NUMBER.of(stamps) + offsets)[filled]
+    order = steps.argsort(kind="stable")
     return steps[order], cells["end_ns"][filled][order]
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import struct
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+import weakref
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from commlens.record import layout
-from commlens.record.callers import caller_fields
+from commlens.record.calls import Arguments, Call, Caller, CallGroup, caller_of
 from commlens.record.fields import MAX_RANKS, Int64, Size, text
 from commlens.record.header import Header
 from commlens.record.layout import Image, Kind
@@ -19,6 +20,17 @@ _HEAD = struct.Struct("<QII4x3I24s")
 _CONTINUATION = struct.Struct("<QI44s")
 
 _MOST_FRAMES = 256  # as the writer has it
+
+_KIND_MASK, _NUMBER_SHIFT = int(layout.KIND.mask), layout.NUMBER.shift
+_DEFINITION, _CONTINUES = Kind.DEFINITION.value, Kind.CONTINUATION.value
+
+# By whether the record's format says what tracks gradients, and then by payload. An entry lasts
+# while some call that was read from any record is in use.
+_ARGUMENTS: "tuple[weakref.WeakValueDictionary[bytes, Arguments], ...]" = (
+    weakref.WeakValueDictionary(),
+    weakref.WeakValueDictionary(),
+)
+_name: Callable[[bytes | None], Any] = functools.lru_cache(maxsize=1024)(text)
 
 _T = TypeVar("_T")
 
@@ -144,16 +156,11 @@ _DECODERS: "dict[type, msgspec.msgpack.Decoder[Any]]" = {
 }
 
 
-@dataclass(frozen=True)
-class Group:
-    """A process group, as one rank recorded it."""
+class Group(NamedTuple):
+    """What one rank recorded of a process group, beyond what its calls have."""
 
     id: str
-    label: str
-    rank: int  # the writer's global rank
-    size: int
     generation: int
-    seq_aligned: bool
     member_runs: tuple[range, ...] | None  # global ranks, in the group's order
     world: str | None  # its name, if it is a world of its own
 
@@ -172,45 +179,20 @@ class Definitions:
         self._shared: dict[tuple[int, type], Any] = {}
         self._frames: dict[int, tuple[Frame, int]] = {}  # with the cell of the next one out
         self._stacks: dict[int, Stack | None] = {}
-        self.groups: dict[int, Group] = {}
+        self._call_groups = {layout.NO_CELL: CallGroup(header.rank)}
+        self._callers: dict[tuple[int, int, str, str | None], Caller] = {}
+        self.groups: list[Group] = []
 
-    def call(self, cell: int) -> dict[str, Any]:
-        """The fields that all events of this call share."""
-        packed, (group_cell, caller, region) = self._read(cell, _PackedCall)
-        group, op, dtype = self._group(group_cell), text(packed.op), text(packed.dtype)
-        site, stack, thread, module = self.caller(caller)
-        return {
-            "op": op,
-            "variant": text(packed.variant),
-            "backend": text(packed.backend),
-            "device": text(packed.device),
-            "dtype": dtype,
-            "reduce_op": text(packed.reduce_op),
-            "async_op": packed.async_op,
-            "peer": packed.peer,
-            "tag": packed.tag,
-            "root": packed.root,
-            "input_shapes": packed.input_shapes,
-            "output_shapes": packed.output_shapes,
-            "input_splits": packed.input_splits,
-            "output_splits": packed.output_splits,
-            "stream": packed.stream,
-            "exception_type": text(packed.exception_type),
-            "exception_site": text(packed.exception_site),
-            "exception_function": text(packed.exception_function),
-            "tracks_grad": packed.tracks_grad if self._knows_grad else None,
-            "bytes": packed.size_bytes,
-            "origin": layout.ORIGINS[packed.origin],
-            "rank": group.rank if group else self._rank,
-            "group_id": group and group.id,
-            "group": group and group.label,
-            "group_size": group and group.size,
-            "world": group and group.world,
-            "seq_aligned": group is not None and group.seq_aligned,
-            **caller_fields(site, stack, thread, op, dtype),
-            "module": module,
-            "region": self.text(region),
-        }
+    def call(self, cell: int) -> Call:
+        payload, (group_cell, caller_cell, region) = self._payload(cell)
+        known = _ARGUMENTS[self._knows_grad]
+        if (arguments := known.get(payload)) is None:
+            packed = _unpacked(payload, _PackedCall)
+            known[payload] = arguments = _arguments_of(packed, knows_grad=self._knows_grad)
+        group = self._call_groups.get(group_cell) or self._call_group(group_cell)
+        if (key := (caller_cell, region, arguments.op, arguments.dtype)) not in self._callers:
+            self._callers[key] = caller_of(*self.caller(caller_cell), self.text(region), *key[2:])
+        return Call(arguments, group, self._callers[key])
 
     def caller(self, cell: int) -> tuple[str | None, Stack | None, str | None, str | None]:
         """The site, the stack, the thread and the module."""
@@ -233,14 +215,14 @@ class Definitions:
     def total(self, cell: int) -> dict[str, Any]:
         """What a total counts."""
         packed, (group_cell, _, _) = self._read(cell, _PackedTotal)
-        group = self._group(group_cell)
+        group = self._call_groups.get(group_cell) or self._call_group(group_cell)
         return {
             "process": self._rank,
             "op": text(packed.op),
             "backend": text(packed.backend),
-            "group_id": group and group.id,
-            "group": group and group.label,
-            "group_size": group and group.size,
+            "group_id": group.group_id,
+            "group": group.group,
+            "group_size": group.group_size,
         }
 
     def text(self, cell: int) -> str | None:
@@ -291,46 +273,74 @@ class Definitions:
         self._frames[cell] = _frame_of(file.path, file.library_at, line.number, name), outer
         return self._frames[cell]
 
-    def _read_shared(self, cell: int, kind: type[_T]) -> tuple[_T, list[int]]:
+    def _read_shared(self, cell: int, kind: type[_T]) -> tuple[_T, tuple[int, ...]]:
         if (cell, kind) not in self._shared:
             self._shared[cell, kind] = self._read(cell, kind)
         return self._shared[cell, kind]  # type: ignore[no-any-return]
 
-    def _group(self, cell: int) -> Group | None:
-        if cell != layout.NO_CELL and cell not in self.groups:
-            packed, _ = self._read(cell, _PackedGroup)
-            self.groups[cell] = Group(
-                id=text(packed.id),
-                label=text(packed.label),
-                rank=packed.rank,
-                size=packed.size,
-                generation=packed.generation,
-                seq_aligned=packed.seq_aligned,
-                member_runs=None if packed.runs is None else _ranges(packed.runs),
-                world=text(packed.world),
-            )
-        return self.groups.get(cell)
+    def _call_group(self, cell: int) -> CallGroup:
+        packed, _ = self._read(cell, _PackedGroup)
+        group_id, world = text(packed.id), text(packed.world)
+        runs = None if packed.runs is None else _ranges(packed.runs)
+        self.groups.append(Group(group_id, packed.generation, runs, world))
+        self._call_groups[cell] = CallGroup(
+            packed.rank, group_id, text(packed.label), packed.size, world, packed.seq_aligned
+        )
+        return self._call_groups[cell]
 
-    def _read(self, cell: int, kind: type[_T]) -> tuple[_T, list[int]]:
-        cell, length, *uses, payload = self._visit(cell, _HEAD, Kind.DEFINITION)
-        parts = [payload]
-        while cell != layout.NO_CELL:
-            cell, payload = self._visit(cell, _CONTINUATION, Kind.CONTINUATION)
-            parts.append(payload)
-        try:
-            return _DECODERS[kind].decode(b"".join(parts)[:length]), uses
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise DamagedError from error
+    def _read(self, cell: int, kind: type[_T]) -> tuple[_T, tuple[int, ...]]:
+        payload, uses = self._payload(cell)
+        return _unpacked(payload, kind), uses
 
-    def _visit(self, cell: int, fields: struct.Struct, kind: Kind) -> list[Any]:
-        if cell >= len(self._visited) or self._visited[cell]:
-            raise DamagedError
-        stamp, *values = fields.unpack_from(self._cells, cell * layout.CELL_BYTES)
-        # A definition newer than the header took this cell while a live record was being copied.
-        if stamp % 2**layout.KIND.width != kind or stamp >> layout.NUMBER.shift > self._events:
-            raise DamagedError
-        self._visited[cell] = True
-        return values
+    def _payload(self, cell: int) -> tuple[bytes, tuple[int, ...]]:
+        """The packed value of a definition, and the cells of the three that it may use."""
+        cells, visited, events = self._cells, self._visited, self._events
+        fields, kind, found = _HEAD, _DEFINITION, []
+        while cell < len(visited) and not visited[cell]:
+            values = fields.unpack_from(cells, cell * layout.CELL_BYTES)
+            # A definition newer than the header took this cell while a live record was copied.
+            if values[0] & _KIND_MASK != kind or values[0] >> _NUMBER_SHIFT > events:
+                break
+            if kind == _DEFINITION:
+                length, uses = values[2], values[3:6]
+            found.append(values[-1])
+            visited[cell], cell, fields, kind = True, values[1], _CONTINUATION, _CONTINUES
+            if cell == layout.NO_CELL:
+                return b"".join(found)[:length], uses
+        raise DamagedError
+
+
+def _unpacked(payload: bytes, kind: type[_T]) -> _T:
+    try:
+        return _DECODERS[kind].decode(payload)  # type: ignore[no-any-return]
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DamagedError from error
+
+
+def _arguments_of(packed: _PackedCall, *, knows_grad: bool) -> Arguments:
+    return Arguments(
+        op=_name(packed.op),
+        variant=_name(packed.variant),
+        backend=_name(packed.backend),
+        device=_name(packed.device),
+        async_op=packed.async_op,
+        bytes=packed.size_bytes,
+        origin=layout.ORIGINS[packed.origin],
+        dtype=_name(packed.dtype),
+        reduce_op=_name(packed.reduce_op),
+        peer=packed.peer,
+        tag=packed.tag,
+        root=packed.root,
+        input_shapes=packed.input_shapes,
+        output_shapes=packed.output_shapes,
+        input_splits=packed.input_splits,
+        output_splits=packed.output_splits,
+        stream=packed.stream,
+        exception_type=_name(packed.exception_type),
+        exception_site=_name(packed.exception_site),
+        exception_function=_name(packed.exception_function),
+        tracks_grad=packed.tracks_grad if knows_grad else None,
+    )
 
 
 @functools.lru_cache(maxsize=2**14)

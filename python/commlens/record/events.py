@@ -84,10 +84,10 @@ def events_of(record: Record) -> list[Event]:
         values[~column.valid] = None
         columns.append(values.tolist())
 
-    events = []
+    events, calls = [], [call.fields() for call in record.calls]
     for row in zip(*columns, strict=True):
         fields = dict(zip(launches.columns, row, strict=True))
-        fields |= record.calls[fields.pop("call")]
+        fields |= calls[fields.pop("call")]
         fields["stack"] = stacks.get(fields.pop("stack_id"))
         fields["host"] = record.header.host
         fields["unix_ns"] = fields["launch_ns"] + record.header.unix_offset_ns

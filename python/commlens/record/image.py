@@ -2,6 +2,8 @@
 
 import mmap
 import time
+from collections.abc import Iterator
+from io import BufferedRandom
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,13 @@ from commlens.record.header import Header, check_size, parse_header
 from commlens.record.layout import Cells, Image, Kind, MarkerKind, Words
 
 _OVER_NS = 10**9  # a process's threads go on a little after it has recorded its exit
+_PART_CELLS = 2**16  # are copied at a time, which keeps under 4 MiB of a record in memory
+
+
+def is_over(header: Header) -> bool:
+    """Whether no thread of its process writes it any more."""
+    since_ns = time.time_ns() - header.heartbeat_unix_ns
+    return header.state != layout.State.RUNNING and since_ns > _OVER_NS
 
 
 def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
@@ -25,10 +34,7 @@ def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
     check_size(header, len(memory))
     live = np.frombuffer(memory, np.uint8, count=header.record_bytes)
 
-    if (
-        header.state != layout.State.RUNNING
-        and time.time_ns() - header.heartbeat_unix_ns > _OVER_NS
-    ):
+    if is_over(header):
         return header, live
 
     stamps = stamps_of(live).copy()
@@ -38,6 +44,44 @@ def take_image(memory: memoryview | mmap.mmap) -> tuple[Header, Image]:
     image[: layout.HEADER_BYTES] = np.frombuffer(start, np.uint8)
     stamps_of(image)[:] = _agreed(stamps, stamps_of(live).copy(), header.events)
     return header, image
+
+
+def write_image(memory: mmap.mmap, target: BufferedRandom) -> None:
+    """Copies a record as `take_image` does, but into a file and a part at a time."""
+    start = bytes(memory[: layout.HEADER_BYTES])
+    header = parse_header(start)
+    check_size(header, len(memory))
+    cells = cells_of(np.frombuffer(memory, np.uint8, count=header.record_bytes))
+
+    def parts() -> Iterator[tuple[slice, Cells]]:
+        for first in range(0, len(cells), _PART_CELLS):
+            yield (rows := slice(first, first + _PART_CELLS)), cells[rows]
+            memory.madvise(mmap.MADV_DONTNEED)
+
+    def all_stamps() -> Words:
+        stamps = np.empty(len(cells), np.uint64)
+        for rows, part in parts():
+            stamps[rows] = part[:, 0]
+        return stamps
+
+    before = all_stamps()
+    target.write(start)
+    for _, part in parts():
+        target.write(part.data)
+    # A definition goes after its events do. So they are checked last, and none is left without it.
+    sooner = all_stamps()
+    for rows, part in parts():
+        is_event = layout.KIND.of(before[rows]) == Kind.EVENT.value
+        after = np.where(is_event, part[:, 0], sooner[rows])
+        agreed = _agreed(before[rows].copy(), after, header.events)
+        if ((agreed != after) | (before[rows] != after)).any():
+            copied = np.empty_like(part)
+            target.seek(place := layout.HEADER_BYTES + rows.start * layout.CELL_BYTES)
+            target.readinto(copied.data)
+            copied[:, 0] = agreed
+            target.seek(place)
+            target.write(copied.data)
+    target.flush()
 
 
 def take_tail(memory: mmap.mmap, header: Header, events: int) -> tuple[Image, Cells]:

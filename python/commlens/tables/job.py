@@ -91,7 +91,7 @@ class Tables:
     left_out: int = 0  # events that a digest has compared, and that the store lacks
     log: Log | None = None  # all that there is of a job that left only its log
     milestones: Milestones = NO_MILESTONES  # of the first process
-    scratch: object = None  # keeps the files that were unpacked for as long as they may be read
+    scratch: object = None  # keeps files that were unpacked or copied while they may be read
     # These three are for a job of several worlds. Worlds of one kind have the same role.
     world: str | None = None
     role: str | None = None

@@ -18,11 +18,10 @@ def totals_text(record: Record | None) -> str:
         return "No communication has been recorded."
     columns = unpack([record.piece]).columns
     keys: dict[tuple[str, ...], int] = {}
-    row_of_call = [
-        keys.setdefault(tuple(call[name] for name in _KEY), len(keys)) for call in record.calls
-    ]
+    calls = [call.fields() for call in record.calls]
+    row_of_call = [keys.setdefault(tuple(call[name] for name in _KEY), len(keys)) for call in calls]
     rows = np.array(row_of_call)[columns["call"].values]
-    is_async = np.array([call["async_op"] for call in record.calls])[columns["call"].values]
+    is_async = np.array([call["async_op"] for call in calls])[columns["call"].values]
     status = columns["status"].values
     timed = columns["end_ns"].valid & (status == layout.OK)
     observed = columns["timing"].values == layout.TIMINGS.index("observed")

@@ -50,5 +50,5 @@ def _stages(graph: StepGraph, arrays: RunArrays, ranks: Integers, signature: Int
         stage_of[higher] = max(stage_of[higher], stage_of[lower] + 1)
     stages, lowest = np.array([stage_of[each] for each in ranks.tolist()]), rank.argmin()
     if stage_of[rank[lowest]] == 0 and arrays.calls.receives[graph.call[rows[lowest]]]:
-        return max(stage_of.values()) - stages  # the activations flow towards the lowest rank
+        stages = max(stage_of.values()) - stages  # the activations flow towards the lowest rank
     return stages

@@ -18,7 +18,8 @@ class RecordReader(Reader):
         return layout.SUFFIX in file.path.suffixes or b"COMMLENS" in file.start[:16]
 
     def seeks_in(self, file: Candidate) -> bool:
-        return True
+        with file.path.open("rb", buffering=0) as opened:  # a plain one is used where it is
+            return opened.read(len(layout.MAGIC)) != layout.MAGIC
 
     def read(self, paths: Sequence[Path], request: Request) -> Tables:
         from commlens.readers.records.reader import read_records

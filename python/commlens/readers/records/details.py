@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from commlens.readers.records.steps import read_phases, read_summaries
+from commlens.record.image import without_events
 from commlens.record.layout import Image
 from commlens.record.samples import Samples, samples_of
 from commlens.record.set_up import SetUpCall, find_new_group
@@ -29,7 +30,7 @@ class RecordDetails:
         return read_summaries(self.rank, self.read_image())
 
     def samples(self) -> Samples:
-        return samples_of(self.read_image())
+        return samples_of(without_events(self.read_image()))  # they hold on to the image
 
     def new_group(self, place: int) -> SetUpCall | None:
         return find_new_group(self.read_image(), place)

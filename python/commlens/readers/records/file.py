@@ -5,20 +5,28 @@ import functools
 import mmap
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from commlens.errors import InputError
 from commlens.readers.files import naming
 from commlens.record import layout
 from commlens.record.decoding import Record, decode, decode_index, decode_tail
 from commlens.record.header import Header, check_size, parse_header
-from commlens.record.image import take_image, without_events
+from commlens.record.image import is_over, take_image, without_events, write_image
 from commlens.record.layout import Image, Keeping
 
 # A file that its keeper is just rewriting is tried again, for up to about a second.
 _TRIES, _PAUSE_S = 10, 0.1
+_UNMAPPED_BYTES = 2**20  # up to which reading a file is quicker than mapping it
+
+
+class CopyError(Exception):
+    """A record could not be copied, which is no fault of the record's."""
 
 
 class Newest(NamedTuple):
@@ -75,19 +83,46 @@ def open_record(path: Path) -> RecordFile:
 
 
 def read_record(file: RecordFile, newest: Newest | None = None) -> Record:
-    """Reads a record, from its process's memory if possible, as the file is a moment behind.
+    """Reads a record, from its process's memory if possible, as the file is a moment behind."""
+    if newest and newest.tail_only:
+        tail = functools.partial(decode_tail, header=file.header, last=newest.events)
+        return _read_settled(file, tail, least_tries=1)
+    header = file.header
+    if header.record_bytes <= _UNMAPPED_BYTES and is_over(header) and not header.is_being_kept:
+        with naming(file.path), file.path.open("rb", buffering=0) as opened:
+            check_size(header, len(data := opened.read(header.record_bytes)))
+            return decode(header, np.frombuffer(data, np.uint8), newest and newest.events)
+    return _read_settled(file, lambda memory: decode(*take_image(memory), newest and newest.events))
 
-    A file that was rewritten meanwhile is read once more, and then only while it seems damaged.
-    """
+
+def index_copy(file: RecordFile, copy: Path) -> Record:
+    """Indexes a record that may still change, in a copy that it makes."""
+
+    def index(memory: mmap.mmap) -> Record:
+        try:
+            copy.unlink(missing_ok=True)  # an earlier try may still be mapped
+            with copy.open("x+b") as target:
+                write_image(memory, target)
+                return decode_index(mmap.mmap(target.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            raise CopyError(error.strerror or str(error)) from error
+
+    return _read_settled(file, index)
+
+
+def _read_settled(
+    file: RecordFile, read: Callable[[mmap.mmap], Record], least_tries: int = 2
+) -> Record:
+    """A file that was rewritten meanwhile is read so often, and then while it seems damaged."""
     if memory := _open_memory(file):
         with naming(file.path), memory:
-            return _read_from(memory, file.header, newest)
+            return _read_from(memory, read)
     for tries in range(1, _TRIES + 1):
-        with naming(file.path), file.path.open("rb") as opened:
-            record = _read_from(opened, file.header, newest)
+        with naming(file.path), file.path.open("rb", buffering=0) as opened:
+            record = _read_from(opened, read)
         rounds = record.header.copy_round
         settled = not rounds or file.is_copy or record.header.keeping is Keeping.FINAL
-        if settled or ((tries > 1 or (newest and newest.tail_only)) and not record.damaged):
+        if settled or (tries >= least_tries and not record.damaged):
             break
         if rounds % 2 == 0 and open_record(file.path).header.copy_round == rounds:
             break
@@ -110,6 +145,15 @@ def read_image(path: str | Path) -> Image:
     return without_events(read_record(open_record(Path(path)), Newest(0)).image)
 
 
+def map_image(path: str) -> Image:
+    """Maps a record that no longer changes, so that only what is looked at is read."""
+    with naming(Path(path)), open(path, "rb", buffering=0) as opened:
+        header = parse_header(opened.read(layout.HEADER_BYTES))
+        check_size(header, os.fstat(opened.fileno()).st_size)
+        memory = mmap.mmap(opened.fileno(), header.record_bytes, access=mmap.ACCESS_READ)
+    return np.frombuffer(memory, np.uint8)
+
+
 def _open_memory(file: RecordFile) -> BinaryIO | None:
     header = file.header
     if not header.is_being_kept or file.is_copy or not is_local(header):
@@ -125,15 +169,13 @@ def _open_memory(file: RecordFile) -> BinaryIO | None:
     return None
 
 
-def _read_from(file: BinaryIO, header: Header, newest: Newest | None) -> Record:
+def _read_from(file: BinaryIO, read: Callable[[mmap.mmap], Record]) -> Record:
     while True:
         if not os.fstat(file.fileno()).st_size:
             raise InputError("it is empty")
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         try:
-            if newest and newest.tail_only:
-                return decode_tail(memory, header, newest.events)
-            return decode(*take_image(memory), newest and newest.events)
+            return read(memory)
         except InputError:
             if memory.size() <= len(memory):  # else it grew just after we mapped it
                 raise

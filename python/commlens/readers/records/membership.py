@@ -15,7 +15,7 @@ from commlens.tables.process import Elsewhere
 def part_in(record: Record, joined_as: str | None) -> tuple[Record, Elsewhere]:
     """`joined_as` is None for the process's own world, which alone has its steps and phases."""
     header, (events, _, legend) = record.header, record.piece
-    is_ours = np.array([call["world"] == joined_as for call in record.calls], np.bool_)
+    is_ours = np.array([call.group.world == joined_as for call in record.calls], np.bool_)
     others = sound_events(events, legend.call_cells[~is_ours])[-1:]
     is_last = len(others) > 0 and bool(others[0, 0] == events[-1, 0])
     elsewhere = Elsewhere(
@@ -30,7 +30,7 @@ def part_in(record: Record, joined_as: str | None) -> tuple[Record, Elsewhere]:
         record,
         header=msgspec.structs.replace(header, events=header.events - len(events) + len(ours)),
         piece=record.piece._replace(events=ours, legend=legend),
-        calls=[call for call in record.calls if call["world"] == joined_as],
+        calls=[call for call in record.calls if call.group.world == joined_as],
         groups=groups,
         totals=[each for each in record.totals if each["group_id"] in ids],
     )

@@ -7,14 +7,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.readers.records.file import Newest, open_record, read_record
+from commlens.readers.records.file import map_image
+from commlens.record import layout
 from commlens.record.column import Integers
+from commlens.record.decoding import decode
+from commlens.record.header import parse_header
 from commlens.record.optimizer_steps import rounds_of
-from commlens.tables.schemas import RANGE_SCHEMA
+from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
 
 
 def optimizer_rounds(rank: int, ranges: NDArray[Any]) -> Integers:
     """Finds the last optimizer step of each round, as rows of `OPTIMIZER_SCHEMA`."""
+    if not len(ranges):
+        return np.zeros((0, len(OPTIMIZER_SCHEMA)), np.int64)
     rounds = rounds_of(ranges)
     return np.stack([np.full(len(rounds.number), rank), *rounds], axis=1)
 
@@ -27,5 +32,7 @@ def ranges_frame(rank: int, ranges: NDArray[Any], names: dict[int, str | None]) 
 
 
 def read_ranges(path: Path) -> pl.DataFrame:
-    record = read_record(open_record(path), Newest(0))
+    """Takes a record that no longer changes."""
+    image = map_image(str(path))
+    record = decode(parse_header(image[: layout.HEADER_BYTES].tobytes()), image, last=0)
     return ranges_frame(record.header.rank, record.ranges, record.range_names)

@@ -28,7 +28,7 @@ def was_dismissed(record: Record) -> bool:
     if record.set_up.last and record.set_up.last.op == DESTROY:
         return True
     samples = samples_of(record.image)
-    launchers = {call["thread"] for call in record.calls} or {"MainThread"}
+    launchers = {call.caller.thread for call in record.calls} or {"MainThread"}
     since_ns = samples.until_ns - _LAST_SAMPLES * samples.period_s * 1e9
     return any(
         waits_for_a_ray_task(samples.stack(cell))

@@ -13,12 +13,14 @@ from commlens.readers.attempts import choose_attempt
 from commlens.readers.common import RECORDER_ADVICE
 from commlens.readers.progress import Tick
 from commlens.readers.protocol import Request
+from commlens.readers.records.calls import CallTable
 from commlens.readers.records.details import RecordDetails
-from commlens.readers.records.file import Newest, RecordFile, open_record
+from commlens.readers.records.file import CopyError, Newest, RecordFile, open_record
 from commlens.readers.records.liveness import Watcher
-from commlens.readers.records.scan import Batch, Options, Scan, scan_batch
+from commlens.readers.records.scan import FINAL_STATES, Batch, Options, Scan, scan_batch
 from commlens.readers.records.store import RecordStore
 from commlens.readers.records.worlds import JobRecords, World, split_jobs
+from commlens.readers.scratch import ScratchFolder
 from commlens.record import layout
 from commlens.tables.job import Tables
 from commlens.tables.process import Process, ProcessState
@@ -29,20 +31,21 @@ from commlens.tables.schemas import (
     TOTAL_SCHEMA,
     frame_of_lines,
 )
-from commlens.workers import Threads, Workers
+from commlens.workers import Cluster, Threads, Workers
 
 _LEAST_KEPT = 1000  # events of each rank, whatever the budget, so that the ranks' parts overlap
 # Each attempt in the table of attempts costs a diagnosis, of about this many events.
 _MOST_OTHER_ATTEMPTS, _OTHER_ATTEMPT_EVENTS = 50, 500_000
 _BATCH_BYTES = 2**24  # small files share a task up to this size, to spread a task's own cost
 _SMALL_BYTES = 2**21  # on smaller files, threads would only contend for the GIL
-_MOST_TEXT_BYTES = 2**22  # of rows that have yet to become a frame, which takes a third of that
+_MOST_LIVE_EVENTS = 500_000  # of running processes, that are held in memory: under 30 MiB
 
 
 def read_records(paths: Sequence[Path], request: Request) -> Tables:
     """With a budget of events, each rank gives its share of them: its newest.
 
-    With workers, they read the files, and the events of a process that has ended stay there.
+    With workers, they read the files, and the events of a process that has ended stay there. Those
+    of a long job that still runs go to copies of the files.
     """
     warnings, watcher = request.warnings, Watcher()
     jobs = split_jobs(open_records(paths, warnings))
@@ -105,9 +108,16 @@ def read_world(
     """Reads the records of one world. `states` has their processes' states, by record id."""
     chosen, is_named = world.records, len(job.worlds) > 1
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
-    options = Options(
-        Path.cwd(), newest, workers is not None and newest is None, world.joined_as, is_named
-    )
+    lazy = workers is not None and newest is None
+    live = sum(_events_in(file) for file in files if states[file.header.id] not in FINAL_STATES)
+    # A cluster's other hosts could not see the copies.
+    is_copied = lazy and live > _MOST_LIVE_EVENTS and not isinstance(workers, Cluster)
+    try:
+        copies = ScratchFolder() if is_copied else None
+    except OSError as error:
+        raise _no_copies(error.strerror or error) from error
+    folder = copies.path if copies else None
+    options = Options(Path.cwd(), newest, lazy, world.joined_as, is_named, folder)
     small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
     small = small or bool(newest and newest.tail_only)
     workers = workers or Threads()
@@ -124,7 +134,10 @@ def read_world(
         Options(options.directory, Newest(0), lazy=False),
         [(each, states[each.header.id]) for each in chosen.twins],
     )
-    tables = _tables(scans(), [each.process for each in twins.records], warnings)
+    try:
+        tables = _tables(scans(), [each.process for each in twins.records], warnings, copies)
+    except CopyError as error:
+        raise _no_copies(error) from error
     if not is_named:
         return tables
     names = {rank: job.process_names[file.header.id] for rank, file in chosen.files.items()}
@@ -138,6 +151,17 @@ def read_world(
         role=world.role,
         is_joined=world.joined_as is not None,
     )
+
+
+def _no_copies(reason: object) -> InputError:
+    return InputError(
+        f"copying the running job's records under TMPDIR failed ({reason}): set TMPDIR to a folder "
+        "with room for them, or use `commlens check --newest`"
+    )
+
+
+def _events_in(file: RecordFile) -> int:
+    return min(file.header.events, file.header.cells)
 
 
 def _batches(files: Sequence[RecordFile], states: Mapping[str, ProcessState]) -> Iterator[Batch]:
@@ -168,33 +192,17 @@ def open_records(paths: Sequence[Path], warnings: list[str]) -> list[RecordFile]
     return files
 
 
-class _Rows:
-    """Collects JSON Lines, and turns them into a frame a part at a time."""
-
-    def __init__(self, schema: pl.Schema) -> None:
-        self._schema, self._lines = schema, bytearray()
-        self._frames: list[pl.DataFrame] = []
-
-    def add(self, lines: bytearray) -> None:
-        self._lines += lines
-        if len(self._lines) > _MOST_TEXT_BYTES:
-            self._parse()
-
-    def frame(self) -> pl.DataFrame:
-        self._parse()
-        return pl.concat(self._frames, rechunk=True)
-
-    def _parse(self) -> None:
-        self._frames.append(frame_of_lines(bytes(self._lines), self._schema))
-        self._lines.clear()
-
-
-def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]) -> Tables:
-    whole, call_rows, total_rows = Scan(), _Rows(CALL_SCHEMA), _Rows(TOTAL_SCHEMA)
+def _tables(
+    scans: Iterable[Scan],
+    twins: Sequence[Process],
+    warnings: list[str],
+    copies: ScratchFolder | None,
+) -> Tables:
+    whole, call_rows, total_rows = Scan(), CallTable(), []
     for scan in scans:
         warnings += scan.warnings
         call_rows.add(scan.calls)
-        total_rows.add(scan.totals)
+        total_rows.append(frame_of_lines(bytes(scan.totals), TOTAL_SCHEMA))
         whole.milestones = whole.milestones if whole.records else scan.milestones
         whole.records += scan.records
         whole.steps += scan.steps
@@ -214,7 +222,7 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
     # A rank that came late may have missed whole worlds, and then its group ids are wrong.
     newest = max(record.generation for record in records)
     misnumbered = [record.late_import and record.generation != newest for record in records]
-    calls, totals = call_rows.frame(), total_rows.frame()
+    calls, totals = call_rows.frame(), pl.concat(total_rows, rechunk=True)
     steps = pl.DataFrame(np.concatenate(whole.steps), ["rank", "step", "end_ns"], orient="row")
     processes = tuple(record.process for record in records)
     details = [
@@ -242,5 +250,6 @@ def _tables(scans: Iterable[Scan], twins: Sequence[Process], warnings: list[str]
         world_size=max(processes[0].world_size or 0, processes[-1].rank + 1),
         members=whole.members,
         advice=RECORDER_ADVICE,
+        scratch=copies,
         warnings=tuple(warnings),
     )

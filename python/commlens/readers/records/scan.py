@@ -1,7 +1,7 @@
 """Reads a batch of record files, and keeps what the tables need. It may run in another process."""
 
-import dataclasses
 import functools
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +11,13 @@ import numpy as np
 import polars as pl
 
 from commlens.errors import InputError
+from commlens.readers.records.calls import CallRows, rows_of
 from commlens.readers.records.file import (
     Newest,
     RecordFile,
+    index_copy,
     is_local,
+    map_image,
     read_image,
     read_index,
     read_record,
@@ -25,11 +28,12 @@ from commlens.readers.records.ranges import optimizer_rounds, ranges_frame, read
 from commlens.readers.records.ray import was_dismissed
 from commlens.readers.records.store import OnDiskRecord
 from commlens.record import layout
+from commlens.record.calls import Call
 from commlens.record.column import Integers
 from commlens.record.decoding import Record
 from commlens.record.header import Header
-from commlens.record.history import NO_MILESTONES, Milestones
-from commlens.record.image import markers_of, without_events
+from commlens.record.history import NO_MILESTONES, Milestones, milestones_of
+from commlens.record.image import without_events
 from commlens.record.launches import Piece
 from commlens.record.layout import Image
 from commlens.record.stacks import Stack
@@ -40,6 +44,7 @@ from commlens.unseen import ways_in
 from commlens.wording import plural
 
 _LEAST_LEFT_ON_DISK = 300  # events; fewer are not worth opening the file again for
+FINAL_STATES = (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED)
 
 Batch = Sequence[tuple[RecordFile, ProcessState]]
 
@@ -52,6 +57,7 @@ class Options(NamedTuple):
     lazy: bool  # the events of a process that has ended stay in its file
     joined_as: str | None = None  # the world to read, unless that is each process's own
     splits_worlds: bool = False  # its processes' other worlds are read apart
+    copies: Path | None = None  # a folder in which those of the other processes stay
 
 
 class ScannedRecord(NamedTuple):
@@ -62,7 +68,7 @@ class ScannedRecord(NamedTuple):
     sparse_index: SparseIndex
     read_ranges: Callable[[], pl.DataFrame]
     read_image: Callable[[], Image]
-    has_phases: bool  # or may have, if they stay in its file
+    has_phases: bool  # or may have, if only its tail was read
     late_import: bool
     generation: int  # of its newest world
     is_counted: bool  # its totals cover all its events
@@ -74,8 +80,8 @@ class Scan:
 
     records: list[ScannedRecord] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    calls: bytearray = field(default_factory=bytearray)  # these two as JSON Lines
-    totals: bytearray = field(default_factory=bytearray)
+    calls: Sequence[CallRows] = ()
+    totals: bytearray = field(default_factory=bytearray)  # as JSON Lines
     steps: list[Integers] = field(default_factory=list)  # rank, step and end_ns
     optimizer_steps: list[Integers] = field(default_factory=list)
     progress: list[tuple[Any, ...]] = field(default_factory=list)
@@ -85,11 +91,11 @@ class Scan:
 
 
 def scan_batch(options: Options, batch: Batch) -> Scan:
-    scan = Scan()
+    scan, calls = Scan(), list[Call]()
     for file, state in batch:
         path = file.path if file.path.is_absolute() else options.directory / file.path
         try:
-            record, scanned = _read(dataclasses.replace(file, path=path), state, options)
+            record, scanned = _read(RecordFile(path, file.header, file.inode), state, options)
         except InputError as error:
             scan.warnings.append(str(error).replace(str(path), str(file.path), 1))
             continue
@@ -97,15 +103,16 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
             left_out = plural(record.damaged, "event")
             scan.warnings.append(f"{file.path} is damaged: {left_out} left out")
         rank = record.header.rank
-        scan.milestones = scan.milestones if scan.records else record.milestones
+        scan.milestones = scan.milestones if scan.records else milestones_of(record.milestones)
         scan.records.append(scanned)
-        scan.calls += lines_of(record.calls)
+        calls += record.calls
         scan.totals += lines_of(record.totals)
         scan.steps.append(np.array([record.steps * 0 + rank, record.steps, record.step_ends_ns]).T)
         scan.optimizer_steps.append(optimizer_rounds(rank, record.ranges))
         scan.progress += [(rank, *row) for row in record.progress]
         scan.members |= {each.id: each.member_runs for each in record.groups if each.member_runs}
         scan.stacks |= record.stacks
+    scan.calls = rows_of(calls)
     if scan.records:  # one array is quicker to send than hundreds
         scan.steps = [np.concatenate(scan.steps)]
         scan.optimizer_steps = [np.concatenate(scan.optimizer_steps)]
@@ -114,9 +121,12 @@ def scan_batch(options: Options, batch: Batch) -> Scan:
 
 def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Record, ScannedRecord]:
     path = file.path
-    final = state in (ProcessState.EXITED, ProcessState.KILLED, ProcessState.SAVED)
-    may_stay = options.lazy and final and file.header.events >= _LEAST_LEFT_ON_DISK
-    index = read_index(file) if may_stay else None
+    index = None
+    if options.lazy and file.header.events >= _LEAST_LEFT_ON_DISK:
+        index = read_index(file) if state in FINAL_STATES else None
+        if index is None and options.copies:
+            path = options.copies / uuid.uuid4().hex
+            index = index_copy(file, path)
     record = read_record(file, options.newest) if index is None else index
     elsewhere = None
     if options.splits_worlds and record.header.joined:
@@ -124,13 +134,13 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
     events: Piece | OnDiskRecord = record.piece
     header, process = record.header, _process(record, state, elsewhere)
     ranges = functools.partial(ranges_frame, header.rank, record.ranges, record.range_names)
+    image: Callable[[], Image] = functools.partial(read_image, str(path))
+    has_phases = record.has_phases or options.newest is not None
     if record.zones is not None:
         events = OnDiskRecord(path, header.record_bytes, record.zones, record.piece.legend)
         ranges = functools.partial(read_ranges, path) if len(record.ranges) else ranges
-    image: Callable[[], Image] = functools.partial(read_image, str(path))
-    is_in_memory = options.newest is None and isinstance(events, Piece)
-    has_phases = not is_in_memory or len(markers_of(record.image, layout.MarkerKind.PHASE)) > 0
-    if is_in_memory and (process.is_sampled or record.set_up.last or has_phases):
+        image = functools.partial(map_image, str(path))
+    elif options.newest is None and (process.is_sampled or record.set_up.last or has_phases):
         image = without_events(record.image).view
     indexed = record.piece.events[:: SparseIndex.stride(len(record))]
     return record, ScannedRecord(
