@@ -16,7 +16,8 @@ from commlens.analysis.hangs.job import Job
 from commlens.analysis.logs.check import check_log
 from commlens.analysis.ops.all_to_all import parts_of
 from commlens.analysis.ops.calls import RunArrays, arrays_of
-from commlens.analysis.steps.boundaries import find_boundaries
+from commlens.analysis.steps.boundaries import StepBoundaries, find_boundaries
+from commlens.analysis.steps.lead import Lead, LeadSteps, read_lead, steps_in
 from commlens.analysis.steps.run_steps import RunSteps, find_steps
 from commlens.analysis.timeline.building import Timeline
 from commlens.analysis.timeline.ops import Window
@@ -88,13 +89,9 @@ class Pipeline:
         counts = np.array([each.events for each in tables.store.index])
         marking = np.isin(np.arange(len(counts)), boundaries.process_index if boundaries else ())
         lead = int(((counts > 0) * (1 + marking)).argmax())
-        highs = (np.arange(len(counts)) == lead) * NO_BOUND
-        ranges = tables.ranges(slice(lead, lead + 1))
-        is_done = tables.processes[lead].exit_code == 0
-        shared = self.arrays, boundaries, ranges, len(tables.idle_cuts) > 0, is_done
-        [steps] = self._given_workers.map(
-            find_steps, shared, [tables.store.excerpt(0 * highs, highs)]
-        )
+        is_read = counts[lead] > 0 and not (boundaries and boundaries.are_served)
+        seen = self._read_lead(lead, boundaries) if is_read else None
+        steps = find_steps(boundaries, lead, seen, is_done=tables.processes[lead].exit_code == 0)
         if not len(cuts := tables.idle_cuts):
             return steps
         offset_ns = tables.clock_offsets_ns(tables.processes[0])[steps.lead_process]
@@ -103,6 +100,21 @@ class Pipeline:
         # The ops with which a server hands a request out are no evaluation.
         between_s = steps.between_s * ((idle_s == 0) | (steps.source == "optimizer"))
         return dataclasses.replace(steps, idle_s=idle_s.astype(np.float64), between_s=between_s)
+
+    def _read_lead(self, process_index: int, boundaries: StepBoundaries | None) -> LeadSteps:
+        tables, is_lead = self.tables, np.arange(len(self.tables.processes)) == process_index
+
+        def read(lead: Lead, low: int, high: int) -> LeadSteps:
+            excerpt = tables.store.excerpt(is_lead * low, is_lead * high)
+            [steps] = self._given_workers.map(steps_in, lead, [excerpt])
+            return steps
+
+        ranges = tables.ranges(slice(process_index, process_index + 1))
+        lead = Lead(self.arrays, ranges, len(tables.idle_cuts) > 0, None, np.zeros(0, np.int64))
+        if boundaries:
+            ends_ns = boundaries.end_ns[boundaries.rows_of(process_index)]
+            lead = lead._replace(source=boundaries.source, ends_ns=ends_ns)
+        return read_lead(lead, tables.store.index[process_index], read)
 
     @functools.cached_property
     def windows(self) -> Windows:

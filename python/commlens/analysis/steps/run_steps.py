@@ -6,20 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags, Floats, Groups, Integers, mode
-from commlens.analysis.ops.calls import RunArrays
-from commlens.analysis.ops.events import Events
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers
 from commlens.analysis.steps.boundaries import UNKNOWN_NS, StepBoundaries
-from commlens.analysis.steps.contents import StepContents
+from commlens.analysis.steps.lead import LeadSteps
 from commlens.analysis.steps.pace import count_warmup
-from commlens.analysis.steps.period import find_period
-from commlens.analysis.steps.rank_ops import RankOps
-from commlens.analysis.steps.tokens import token_ends
 from commlens.errors import InputError
-from commlens.tables.store import Excerpt
 from commlens.wording import numbers_text
-
-_SLICE_OPS = 256  # about as many as a step has, and what the recorder takes for one
 
 
 @dataclass(frozen=True)
@@ -100,74 +92,40 @@ class RunSteps:
 
 
 def find_steps(
-    shared: tuple[RunArrays, StepBoundaries | None, pl.DataFrame, bool, bool], lead: Excerpt
+    boundaries: StepBoundaries | None, process_index: int, lead: LeadSteps | None, *, is_done: bool
 ) -> RunSteps:
-    """From the job's marks if it has any, and from the lead's ranges and events.
+    """From the job's marks if it has any, and from the lead's ops if those were read.
 
-    The flags in `shared` say that the job is known to wait for work, as a server does, and that the
-    lead has exited with status 0.
+    `is_done` says that the lead has exited with status 0.
     """
-    arrays, boundaries, ranges, serves, lead_is_done = shared
-    events = Events(lead(), arrays)
-    if not len(events):
+    if lead is None:
         none = np.zeros(0, np.int64)
         boundaries = boundaries or StepBoundaries("", 0, none, none, none, none)
-        return _run_steps(
-            boundaries.source or None, boundaries, int(boundaries.process_index[:1].sum()), None
-        )
-    ops, process_index, sure, closing_line = (
-        RankOps.of(events),
-        int(events.process_index[0]),
-        True,
-        None,
-    )
-    if boundaries is not None and boundaries.are_served:
-        return _run_steps(boundaries.source, boundaries, process_index, None)
+        return _run_steps(boundaries.source or None, boundaries, process_index, None)
+    ends_ns = lead.columns.end_ns
     if boundaries is None:
-        telling, last = np.flatnonzero(~arrays.calls.is_engine_kernel[events.call]), len(events) - 1
-        period = find_period(ops.take(telling)) if len(telling) else None
-        if period and serves:
-            period = period._replace(lasts=token_ends(ops.take(telling), period.lasts))
-        lasts = np.union1d(np.arange(0, last, _SLICE_OPS), [last])
-        lasts = telling[period.lasts] if period else lasts
-        ends_ns, steps = np.maximum.accumulate(ops.end_ns[lasts]), np.arange(len(lasts))
-        columns = (
-            np.full(len(steps), process_index),
-            steps,
-            np.full(len(steps), UNKNOWN_NS),
-            ends_ns,
-        )
-        boundaries = StepBoundaries("inferred", len(steps), *columns)
-        if period is None:
+        count = len(ends_ns)
+        columns = np.full(count, process_index), np.arange(count), np.full(count, UNKNOWN_NS)
+        boundaries = StepBoundaries("inferred", count, *columns, ends_ns)
+        if not lead.found:
             return _run_steps(None, boundaries, process_index, None)
-        sure, closing_line = period.sure, _closing_line(arrays.calls.line[events.call], lasts)
-    elif boundaries.source == "optimizer":
-        contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
-        boundaries = _with_skipped(boundaries, process_index, contents.skipped_ends_ns())
-    contents = StepContents(ops, boundaries.end_ns[boundaries.rows_of(process_index)], ranges)
-    found = _run_steps(boundaries.source, boundaries, process_index, contents)
-    if boundaries.source in ("marked", "optimizer") and not arrays.calls.on_host[events.call].all():
-        found = found if lead_is_done else _finished_on_gpu(found, events)
-        found = _by_the_gpu(found, ops, process_index)
-    if boundaries.source != "optimizer":
-        found = dataclasses.replace(found, main_call=_main_calls(found, ops, events.call))
-    return dataclasses.replace(found, sure=sure, closing_line=closing_line)
+    boundaries = _with_skipped(boundaries, process_index, ends_ns[lead.columns.is_skipped])
+    found = _run_steps(boundaries.source, boundaries, process_index, lead)
+    if boundaries.source in ("marked", "optimizer") and lead.uses_gpu:
+        found = found if is_done else _finished_on_gpu(found, lead)
+        found = _by_the_gpu(found, lead.columns.reached_ns, process_index)
+    numbers, main_call = boundaries.step[boundaries.rows_of(process_index)], found.main_call.copy()
+    known = np.isin(numbers, found.steps)
+    main_call[found.steps.searchsorted(numbers[known])] = lead.columns.main_call[known]
+    return dataclasses.replace(
+        found, main_call=main_call, sure=lead.sure, closing_line=lead.closing_line
+    )
 
 
-def _main_calls(steps: RunSteps, ops: RankOps, call: Integers) -> Integers:
-    place = steps.places_of(ops.launch_ns)
-    cells, main_call = Groups.of(place, call), np.full(len(steps.steps) + 1, -1)
-    order = cells.firsts[np.argsort(cells.sum(ops.bytes), kind="stable")]
-    main_call[place[order]] = call[order]  # of a step's calls, the largest is stored last
-    return main_call[:-1]
-
-
-def _finished_on_gpu(steps: RunSteps, lead: Events) -> RunSteps:
+def _finished_on_gpu(steps: RunSteps, lead: LeadSteps) -> RunSteps:
     """Hosts that run ahead also mark steps that the GPUs never finish. Those have no length."""
-    on_gpu, launch_ns = ~lead.calls.on_host[lead.call], lead.columns["launch_ns"].values
     # A later op that has finished shows that the GPU got past one that failed or was left open.
-    is_later = launch_ns >= launch_ns[on_gpu & lead.ok].max(initial=0)
-    stuck_ns = launch_ns[on_gpu & ~lead.ok & is_later].min(initial=2**62)
+    stuck_ns = lead.unfinished_ns[lead.unfinished_ns >= lead.last_ok_ns].min(initial=2**62)
     own = steps.boundaries.rows_of(steps.lead_process)
     finished = steps.boundaries.step[own][steps.boundaries.end_ns[own] <= stuck_ns]
     kept = steps.steps <= finished.max(initial=-1)
@@ -181,7 +139,7 @@ def _finished_on_gpu(steps: RunSteps, lead: Events) -> RunSteps:
     )
 
 
-def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
+def _by_the_gpu(steps: RunSteps, reached_ns: Integers, process_index: int) -> RunSteps:
     """A host that runs ahead marks a step before its GPU has come to the step's last op.
 
     How far before changes from step to step and from rank to rank, so the lead's GPU gives the
@@ -189,8 +147,7 @@ def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
     """
     own = steps.boundaries.rows_of(process_index)
     numbers, marked_ns = steps.boundaries.step[own], steps.boundaries.end_ns[own]
-    reached_ns = np.append(0, np.maximum.accumulate(ops.begin_ns))
-    ends_ns = np.maximum(marked_ns, reached_ns[ops.launch_ns.searchsorted(marked_ns, "right")])
+    ends_ns = np.maximum(marked_ns, reached_ns)
     follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
     follows &= np.isin(numbers[1:], steps.steps)
     lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
@@ -203,11 +160,6 @@ def _by_the_gpu(steps: RunSteps, ops: RankOps, process_index: int) -> RunSteps:
         steps.between_s, (lengths_s - np.median(plain_s) if len(plain_s) else lengths_s).clip(0)
     )
     return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s, warmup=warmup)
-
-
-def _closing_line(lines: Integers, lasts: Integers) -> int | None:
-    line = mode(lines[lasts])
-    return None if (lines[lasts[:-1] + 1] == line).any() else line
 
 
 def _with_skipped(
@@ -237,7 +189,7 @@ def _run_steps(
     source: str | None,
     boundaries: StepBoundaries,
     process_index: int,
-    contents: StepContents | None,
+    lead: LeadSteps | None,
 ) -> RunSteps:
     follows = (np.diff(boundaries.step, prepend=-2) == 1) & (
         np.diff(boundaries.process_index, prepend=-1) == 0
@@ -251,9 +203,9 @@ def _run_steps(
     lengths_s = each.sum((boundaries.end_ns - starts_ns)[timed] / 1e9) / each.sizes
 
     between_s = np.zeros(len(steps))
-    if contents is not None:
+    if lead is not None:
         own = boundaries.rows_of(process_index)
-        found_s = contents.between_s(by_optimizer=source == "optimizer")[follows[own]]
+        found_s = lead.columns.between_s[follows[own]]
         between_s[steps.searchsorted(boundaries.step[own][follows[own]])] = found_s
         between_s = np.minimum(between_s, lengths_s)
     # A record that begins late has no warm-up in it, but a profile's first steps can be one.
@@ -262,16 +214,16 @@ def _run_steps(
     first = int(boundaries.step.min()) if len(boundaries.step) else 0
     if begins and len(steps):
         first = int(steps[warm])
-        if contents is not None and contents.settled:
+        if lead is not None and lead.settled:
             first = max(
-                first, int(boundaries.step[boundaries.rows_of(process_index)][contents.settled])
+                first, int(boundaries.step[boundaries.rows_of(process_index)][lead.settled])
             )
     lead_process = (
         process_index
         if process_index in boundaries.process_index
         else int(boundaries.process_index[:1].sum())
     )
-    microbatches = contents.microbatches if contents and source != "inferred" else None
+    microbatches = lead.microbatches if lead else None
     return RunSteps(
         source,
         boundaries.count,
