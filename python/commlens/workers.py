@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import platform
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -16,7 +17,7 @@ from commlens.errors import InputError
 _MAX_THREADS = 8  # each holds a window in memory, and more would crowd out a job on this host
 _HELD_EVENTS = 2_000_000  # by all threads together, which is about a GiB
 _PATIENCE_S = 10  # for a scheduler to answer, and to have a worker
-_SPAWN_MS = 3000  # of work, from which starting processes pays
+_SPAWN_MS, _FORK_MS = 3000, 200  # of work, from which starting processes pays
 
 _Shared = TypeVar("_Shared")
 _Item = TypeVar("_Item")
@@ -41,14 +42,19 @@ class InTurn:
         return (function(shared, item) for item in items)
 
 
+@dataclass(frozen=True)
 class Processes:
     """Works in new processes, for functions that hold the GIL."""
+
+    # A fork needs no imports and shares our memory, but Polars would hang in it.
+    forks: bool = False
 
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
         count = min(pl.thread_pool_size(), _MAX_THREADS)
-        with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        context = multiprocessing.get_context("fork" if self.forks else "spawn")
+        with ProcessPoolExecutor(count, context, _drop_streams if self.forks else None) as pool:
             yield from _in_order((pool.submit(function, shared, item) for item in items), 2 * count)
 
 
@@ -69,10 +75,10 @@ class Threads:
             _keep_threads_memory()
         return Threads(self.in_own_command, most)
 
-    def for_python(self, work_ms: float) -> Workers:
+    def for_python(self, work_ms: float, *, uses_polars: bool = True) -> Workers:
         """For work that holds the GIL. `work_ms` is a guess at its length."""
-        spawns = self.in_own_command and work_ms > _SPAWN_MS and pl.thread_pool_size() > 1
-        return Processes() if spawns else InTurn()
+        pays = work_ms > (_SPAWN_MS if uses_polars else _FORK_MS) and pl.thread_pool_size() > 1
+        return Processes(forks=not uses_polars) if self.in_own_command and pays else InTurn()
 
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
@@ -132,6 +138,11 @@ def _keep_threads_memory() -> None:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for setting in (trim_threshold, 2**27), (top_pad, 2**26), (mmap_threshold, 2**23):
             ctypes.CDLL(None).mallopt(*setting)
+
+
+def _drop_streams() -> None:
+    """A fork flushes them as it ends, and the progress bar's thread may have held their lock."""
+    sys.stdout = sys.stderr = None
 
 
 def _opened(sealed: _Sealed) -> Any:

@@ -3,6 +3,7 @@
 import errno
 import gc
 import pickle
+import sys
 import tempfile
 import tracemalloc
 
@@ -12,6 +13,7 @@ import commlens
 from commlens.readers import spool
 from commlens.readers.sources import read_tables
 from commlens.readers.traces import cycle
+from commlens.workers import Processes
 from support import traces
 
 
@@ -77,3 +79,18 @@ def test_a_full_disk_is_named(tmp_path, small_parts, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     with pytest.raises(commlens.InputError, match=r"No space left on device.*set TMPDIR"):
         commlens.load(write(tmp_path, ranks=2, steps=2))
+
+
+def test_a_command_reads_in_forks_which_call_no_polars(tmp_path):
+    whole = read_tables([write(tmp_path, ranks=2, steps=3)])
+    (tmp_path / "rank-2.json").write_text('{"traceEvents": [')
+    forked = read_tables([tmp_path], workers=Processes(forks=True))
+    assert forked.events().equals(whole.events()) and "truncated" in forked.warnings[0]
+
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_globals["__name__"].partition(".")[0]))
+    try:
+        cycle.read_cycle((False, None), tmp_path / "rank-0.0.json")
+    finally:
+        sys.setprofile(None)
+    assert "numpy" in called and "polars" not in called

@@ -1,4 +1,4 @@
-"""Reduces one trace to what the tables need. It may run in another process."""
+"""Reduces one trace to what the tables need. It may run in a fork, so it calls no Polars."""
 
 import bisect
 import re

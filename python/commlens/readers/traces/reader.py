@@ -32,10 +32,8 @@ from commlens.workers import InTurn, Threads
 
 _Run = dict[int, list[Cycle]]  # by rank
 _SAME_HOST_SLACK_NS = 10**9  # ranks of one host share a clock, but start profiling a little apart
-_BYTES_PER_MS, _INFLATION = (
-    100_000,
-    15,
-)  # about how fast a trace is parsed, and how well it deflates
+_BYTES_PER_MS = 150_000  # about how fast a trace is read
+_INFLATION = 15  # and how well it deflates
 _ALONE = (
     "This is one rank's trace, and it doesn't say how many others there are. Without theirs, "
     "waiting for a straggler can't be told from transfer"
@@ -141,7 +139,8 @@ def _read_cycles(paths: Sequence[Path], request: Request) -> Iterator[tuple[Cycl
             size * (_INFLATION if plain_name(path) != path.name else 1)
             for path, size in zip(paths, sizes, strict=True)
         )
-        workers = workers.for_python(text_bytes / _BYTES_PER_MS * (len(paths) > 1))
+        work_ms = text_bytes / _BYTES_PER_MS * (len(paths) > 1)
+        workers = workers.for_python(work_ms, uses_polars=False)
     here = isinstance(workers, InTurn)
     shared = len(paths) == 1, request.tick if here else None
     results = workers.map(read_cycle, shared, (path if here else path.absolute() for path in paths))
