@@ -1,12 +1,16 @@
 """A rank with very many events is read in parts, with the same result as in one."""
 
 import numpy as np
+import polars as pl
 import pytest
 
 from commlens.analysis.pipeline import Pipeline
 from commlens.analysis.steps import lead
+from commlens.readers.records.file import index_file, open_record
 from commlens.readers.sources import read_tables
+from commlens.record import decoding
 from commlens.workers import InTurn
+from support import native
 
 STEP_NS, STEPS, SKIPPED, EVALUATED = 10**8, 400, (57, 201, 388), (120, 333)
 
@@ -47,3 +51,25 @@ def test_its_steps_are_found_in_parts(writers, tmp_path, monkeypatch, source, pa
     assert whole.steps[whole.between_s > 0].tolist() == list(EVALUATED)
     for name in ("count", "sure", "warmup", "closing_line", "lengths_s", "between_s", "main_call"):
         assert np.array_equal(getattr(parts, name), getattr(whole, name)), name
+
+
+@pytest.mark.parametrize("limit_bytes", [2**20, 2**22], ids=["wrapped", "whole"])
+def test_its_index_is_made_without_holding_its_events(writers, tmp_path, monkeypatch, limit_bytes):
+    with writers.open(tmp_path, limit_bytes=limit_bytes) as writer:
+        table = native.launch_table([{"op": "all_reduce", "group": "a", "site": "a.py:1"}] * 5000)
+        members = np.zeros(1, np.int64)
+        table["members"], table["size"], table["peer"] = members.ctypes.data, 1, -1
+        for part in range(5):
+            table["launch_ns"] = table["end_ns"] = table["seq"] = 5000 * part + np.arange(5000)
+            writer.run_table(table)
+            writer.run(
+                "barrier", site=f"b.py:{part}", launch_ns=5000 * (part + 1), error=f"e{part}"
+            )
+    whole = read_tables([tmp_path], workers=InTurn())
+    monkeypatch.setattr(decoding, "_MOST_HEADS", 1000)
+    monkeypatch.setattr(decoding, "_PART_ZONES", 8)
+    index, thin = index_file(open_record(writer.path)), read_tables([tmp_path], workers=InTurn())
+    assert len(index.piece.events) < len(index) / 60 and len(index) == whole.event_count
+    assert thin.processes == whole.processes and (whole.dropped > 0) == (limit_bytes == 2**20)
+    assert pl.concat(each.events() for each in thin.in_batches(4000)).equals(whole.events())
+    assert whole.events()["error"][-1] == "e4"

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,11 +24,12 @@ from commlens.record.notes import Progress, read_progress
 from commlens.record.set_up import SetUp, summarise_set_up
 from commlens.record.stacks import Stack
 from commlens.record.updates import UpdateRun, update_runs_of
-from commlens.record.zones import Zones
+from commlens.record.zones import LONGEST_STRIDE, Zones
 
 _COUNTERS = ("events", "bytes", "failed", "timed", "duration_ns")
 _HEAD_WORDS = 3  # an event's stamp, launch and call, which is all that an index needs
 _PART_ZONES = 256  # are indexed at a time, which keeps under 4 MiB of the file in memory
+_MOST_HEADS = 2**21  # take 100 MiB while they are put in order; a longer record is read twice
 _FEW = 500  # references; for fewer, a set is quicker than NumPy's calls
 _NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
 _KIND_MASK = np.uint8(layout.KIND.mask)
@@ -62,9 +63,10 @@ class Record:
     exception: NotedException | None
     damaged: int  # events that could not be read
     zones: Zones | None = None  # in an index, where its events are in the file
+    thinned: int = 0  # events that the index of a long record has counted, and left out of `piece`
 
     def __len__(self) -> int:
-        return len(self.piece.events)
+        return len(self.piece.events) + self.thinned
 
     @property
     def dropped(self) -> int:
@@ -87,21 +89,60 @@ def decode_index(memory: mmap.mmap) -> Record:
     image = np.frombuffer(memory, np.uint8, count=header.record_bytes)
     cells, heads, others, zones = cells_of(image), [], [], []
     length = Zones.length_for(len(cells))
-    for first in range(0, max(len(cells), 1), _PART_ZONES * length):
-        part = cells[first : first + _PART_ZONES * length]
-        stamps = part[:, 0].copy()
-        kinds = stamps.astype(np.uint8) & _KIND_MASK
-        is_event = kinds == Kind.EVENT.value
-        heads.append(part.compress(is_event, axis=0)[:, :_HEAD_WORDS].copy())
+    # A process of several worlds has its events sorted into those later, which needs them all.
+    is_long = min(header.events, len(cells)) > _MOST_HEADS and not header.joined
+    known_calls = np.zeros((len(cells) + 1) * is_long, np.bool_)
+
+    def parts() -> Iterator[tuple[layout.Cells, NDArray[np.uint8], layout.Cells]]:
+        for first in range(0, max(len(cells), 1), _PART_ZONES * length):
+            part = cells[first : first + _PART_ZONES * length]
+            kinds = part[:, 0].astype(np.uint8) & _KIND_MASK
+            own = part.compress(kinds == Kind.EVENT.value, axis=0)[:, :_HEAD_WORDS].copy()
+            yield part, kinds, own
+            memory.madvise(mmap.MADV_DONTNEED)
+
+    for part, kinds, own in parts():
+        heads.append(_with_new_references(own, known_calls) if is_long else own)
         others.append(part.compress(kinds >= Kind.MARK.value, axis=0))
-        zones.append(Zones.of(stamps, is_event | (kinds == Kind.KERNEL.value), length))
-        memory.madvise(mmap.MADV_DONTNEED)
+        counted = (kinds == Kind.EVENT.value) | (kinds == Kind.KERNEL.value)
+        zones.append(Zones.of(part[:, 0].copy(), counted, length))
     events = np.concatenate(heads)
     del heads
     if (events[1:, 0] < events[:-1, 0]).any():
         events = oldest_first(events, np.arange(len(events)))
     record = _decode(header, image, np.concatenate(others), events)
-    return dataclasses.replace(record, zones=Zones.joined(zones))
+    record = dataclasses.replace(record, zones=Zones.joined(zones))
+    return _thinned(record, (own for _, _, own in parts())) if is_long else record
+
+
+def _with_new_references(events: layout.Cells, known_calls: NDArray[np.bool_]) -> layout.Cells:
+    """Keeps an event of each call that is not known yet, and all that may have an error."""
+    calls = np.minimum(calls_of(events), len(known_calls) - 1)
+    kept = _HAS_FAILED.take(events[:, 0].astype(np.uint8))
+    fresh = np.flatnonzero(~known_calls[calls])
+    kept[fresh[np.unique(calls[fresh], return_index=True)[1]]] = True
+    known_calls[calls] = True
+    return events.compress(kept, axis=0)
+
+
+def _thinned(record: Record, parts: Iterable[layout.Cells]) -> Record:
+    """Counts all events, and keeps only those of a sparse index, with the oldest and the newest."""
+
+    def sparse(events: layout.Cells) -> layout.Cells:
+        numbers = layout.NUMBER.of(events[:, 0])
+        ends = numbers.min(initial=2**62), numbers.max(initial=0)
+        return events.compress((numbers % LONGEST_STRIDE == 0) | np.isin(numbers, ends), axis=0)
+
+    kept, found, count = [], 0, 0
+    for part in parts:
+        sound = sound_events(part, record.piece.legend.call_cells)
+        found, count = found + len(part), count + len(sound)
+        kept.append(sparse(sound))
+    events = sparse(np.concatenate(kept))
+    piece = record.piece._replace(events=oldest_first(events, np.arange(len(events))))
+    return dataclasses.replace(
+        record, piece=piece, damaged=found - count, thinned=count - len(events)
+    )
 
 
 def decode_tail(memory: mmap.mmap, header: Header, last: int) -> Record:

@@ -11,6 +11,7 @@ from commlens.record.column import Integers
 
 # Shorter zones would make the index large, and longer ones would read much that is not wanted.
 _LEAST_CELLS, _MOST_CELLS = 16, 256
+LONGEST_STRIDE = 64  # events from one entry of a sparse index to the next
 
 
 class Zones(NamedTuple):

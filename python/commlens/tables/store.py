@@ -10,6 +10,7 @@ import polars as pl
 from commlens.record import layout
 from commlens.record.column import Column, Integers
 from commlens.record.launches import FLAG_COLUMNS, TEXT_COLUMNS, Launches
+from commlens.record.zones import LONGEST_STRIDE
 from commlens.tables.schemas import LAUNCH_SCHEMA
 
 Excerpt = Callable[[], Launches]
@@ -29,7 +30,7 @@ class SparseIndex(NamedTuple):
     @classmethod
     def stride(cls, events: int) -> int:
         """About 256 entries, but dense enough to cut a long run finely, and never every event."""
-        return min(max(events // 256, 4), 64)
+        return min(max(events // 256, 4), LONGEST_STRIDE)
 
 
 class Store(Protocol):

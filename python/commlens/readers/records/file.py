@@ -135,6 +135,11 @@ def read_index(file: RecordFile) -> Record | None:
     if memory := _open_memory(file):
         memory.close()
         return None
+    return index_file(file)
+
+
+def index_file(file: RecordFile) -> Record:
+    """Takes a record that no longer changes."""
     with naming(file.path), file.path.open("rb") as opened:
         check_size(file.header, os.fstat(opened.fileno()).st_size)
         return decode_index(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))

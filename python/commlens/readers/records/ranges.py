@@ -7,11 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.readers.records.file import map_image
-from commlens.record import layout
+from commlens.readers.records.file import index_file, open_record
 from commlens.record.column import Integers
-from commlens.record.decoding import decode
-from commlens.record.header import parse_header
 from commlens.record.optimizer_steps import rounds_of
 from commlens.tables.schemas import OPTIMIZER_SCHEMA, RANGE_SCHEMA
 
@@ -33,6 +30,5 @@ def ranges_frame(rank: int, ranges: NDArray[Any], names: dict[int, str | None]) 
 
 def read_ranges(path: Path) -> pl.DataFrame:
     """Takes a record that no longer changes."""
-    image = map_image(str(path))
-    record = decode(parse_header(image[: layout.HEADER_BYTES].tobytes()), image, last=0)
+    record = index_file(open_record(path))
     return ranges_frame(record.header.rank, record.ranges, record.range_names)

@@ -142,7 +142,7 @@ def _read(file: RecordFile, state: ProcessState, options: Options) -> tuple[Reco
         image = functools.partial(map_image, str(path))
     elif options.newest is None and (process.is_sampled or record.set_up.last or has_phases):
         image = without_events(record.image).view
-    indexed = record.piece.events[:: SparseIndex.stride(len(record))]
+    indexed = record.piece.events[:: 1 if record.thinned else SparseIndex.stride(len(record))]
     return record, ScannedRecord(
         process=process,
         events=events,
