@@ -56,10 +56,11 @@ def timeout_lines(rank, version="2.9", op="ALLREDUCE", seq=812, elements=1024):
     yield f"  what():  {_group(version, rank)} watchdog thread terminated with exception: {caught}"
 
 
-def signalled_line(rank, launched, finished):
+def signalled_line(rank, launched, finished, signaller=None):
     """Of a rank that only heard of another's timeout."""
     counts = _counts("2.5", launched, finished).replace("last", "Last", 1)
-    return f"{_head('2.9', rank)}{_group('2.9', rank)} Received a dump signal. {counts}."
+    cause = f" due to a collective timeout from  rank {signaller} " * (signaller is not None)
+    return f"{_head('2.9', rank)}{_group('2.9', rank)} Received a dump signal{cause}. {counts}."
 
 
 def nccl_debug_lines(rank, hosts=2, gpus=4, version="2.27.7", network="IB", gdr=True, rings=None):

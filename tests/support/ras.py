@@ -35,8 +35,11 @@ def ras_json(communicators, dead=(), errors=None):
     return json.dumps(answer, indent=2) + "\n"
 
 
-def ras_text(communicators, dead=(), version=27):
-    """As `ras_json`. Like NCCL, it names only a single rank, or up to a quarter of them."""
+def ras_text(communicators, dead=(), version=27, given_up=True):
+    """As `ras_json`. Like NCCL, it names only a single rank, or up to a quarter of them.
+
+    Until NCCL has `given_up` on the dead, it only says that they gave no answer.
+    """
     size = len({rank for counts in communicators for rank in counts})
     lines = [f"NCCL version 2.{version}.3 compiled with CUDA 12.8", "", "Job summary", "=" * 11, ""]
     lines += ["  Nodes  Processes         GPUs  Processes     GPUs"]
@@ -48,7 +51,13 @@ def ras_text(communicators, dead=(), version=27):
         lines.append(f"{index:5}{''.join(f'  {cell:>8}' for cell in cells)}  MISMATCH")
     lines += ["", "Errors", "======", ""]
     for rank in dead:
-        lines += ["DEAD", "  1 job process is considered dead (unreachable via the RAS network)"]
+        if given_up:
+            lines += [
+                "DEAD",
+                "  1 job process is considered dead (unreachable via the RAS network)",
+            ]
+        else:
+            lines += ["INCOMPLETE", "  Missing communicator data from 1 job process"]
         lines += [
             "  Process {pid} on node {host} managing GPU {cuda_dev}".format(**_place(rank)),
             "",

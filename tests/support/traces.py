@@ -1,4 +1,4 @@
-"""Makes up torch.profiler traces and Flight Recorder dumps of NCCL jobs, which need a GPU."""
+"""Makes up torch.profiler traces and Flight Recorder dumps, above all of jobs on GPUs."""
 
 import gzip
 import json
@@ -74,6 +74,19 @@ def training_rows(rank, steps, *, old=False, slow_rank=1, fillers=0, size=2):
             **({} if old else described),
         )
         yield row("nccl:all_reduce", "gpu_user_annotation", start, dur, tid=7, pid=0)
+
+
+def gloo_rows(rank, steps, slow_rank=1):
+    """As `training_rows`, on the host. Gloo's own row is on its worker's thread."""
+    call = {"Input Dims": [[[1000, 250]], [], []], "Input type": ["TensorList", "", "Scalar"]}
+    call["Concrete Inputs"] = ["", "False", "-1"]
+    for step in steps:
+        began, work = step * STEP_US, 80_000 if rank == slow_rank else 50_000
+        yield row(f"ProfilerStep#{step}", "user_annotation", began, STEP_US - 1)
+        yield row("c10d::allreduce_", "cpu_op", began + work, 50, **call)
+        shapes = {"Input Dims": [[1000, 250]], "Input type": ["float"]}
+        at = began + work + 100
+        yield row("gloo:all_reduce", "user_annotation", at, began + 90_000 - at, tid=2, **shapes)
 
 
 def trace(rows, rank=0, size=2, base_ns=BASE_NS, pid=1, groups=()):

@@ -33,6 +33,20 @@ def test_real_hangs(tmp_path, hang, kind):
     assert blamed(commlens.load(tmp_path)) == [(kind, (9, 14), others)]
 
 
+def test_the_groups_in_a_dump_tell_its_rank_where_its_name_does_not(tmp_path):
+    """On a grid of two by two, only one rank is in both of a dump's groups."""
+    for rank, name in enumerate(["d", "b", "a", "c"]):
+        rows, columns = [[0, 1], [2, 3]][rank // 2], [[0, 2], [1, 3]][rank % 2]
+        groups = {str(1 + rank // 2): rows, str(3 + rank % 2): columns}
+        own = dump([entry(0, "all_to_all", 1, min(groups), state="completed")], size=4)
+        own["pg_config"] = {key: {"name": key, "ranks": str(each)} for key, each in groups.items()}
+        own["entries"][0]["input_sizes"] = [[8 * (rank + 1)]]
+        (tmp_path / name).write_bytes(pickle.dumps(own, 2))
+    run = commlens.load(tmp_path)
+    assert run.events.select("rank", "bytes").rows() == [(0, 32), (1, 64), (2, 96), (3, 128)]
+    assert blamed(run) == []  # an all-to-all's sizes may differ
+
+
 def test_counters_tell_a_rank_that_finished_from_one_that_never_came(tmp_path):
     stalled = dump([entry(50, "all_reduce", 8, "1")], {"0": (3, 3), "1": (8, 7)})
     gone_on = dump([entry(51, "all_reduce_barrier", 4)], {"0": (4, 3), "1": (8, 8)})

@@ -66,6 +66,12 @@ def test_sockets_between_hosts_are_no_hang():
     assert text.startswith("The log shows no timeout") and "found no InfiniBand device" in text
 
 
+def test_a_timeout_that_is_known_only_from_other_ranks_dump_signals(tmp_path):
+    findings = findings_of(tmp_path, [signalled_line(rank, 9, 9, signaller=3) for rank in (0, 1)])
+    assert verdict(findings) == [("missing", (), (), (3,))]
+    assert "ranks 0-1 had no op of the default group pending" in findings[0].message
+
+
 def test_a_root_that_ran_ahead_is_no_mismatch(tmp_path):
     lines = lines_of([0], op="ALLREDUCE", seq=975) + lines_of([1, 2, 3], op="BROADCAST", seq=410)
     [finding] = findings_of(tmp_path, lines)

@@ -94,6 +94,11 @@ def test_a_dead_rank_is_named_by_its_global_rank(tmp_path, write):
     assert blamed(result) == [("dead", (5,), ())] and not result.findings[0].suspected
 
 
+def test_a_rank_that_does_not_answer_is_named_with_its_host(tmp_path):
+    [finding] = check(tmp_path, ras_text([world()], dead=[6], given_up=False)).findings
+    assert (finding.kind, finding.ranks, finding.hosts) == ("dead", (6,), ("192.0.2.2",))
+
+
 def test_ranks_that_launched_different_kinds_of_op_are_a_mismatch(tmp_path):
     counts = world() | {3: {"AllReduce": 499, "Broadcast": 1}}
     assert blamed(check(tmp_path, ras_json([counts]))) == [("mismatch", (), (3,))]

@@ -1,4 +1,4 @@
-"""torch.profiler traces: made-up ones of GPU jobs."""
+"""torch.profiler traces: made-up ones, above all of GPU jobs."""
 
 import codecs
 import gzip
@@ -12,7 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import commlens
-from support.traces import BASE_NS, STEP_US, launch, metadata, row, save, trace, training_rows
+from commlens.readers.sources import read_tables
+from support.traces import (
+    BASE_NS,
+    STEP_US,
+    gloo_rows,
+    launch,
+    metadata,
+    row,
+    save,
+    trace,
+    training_rows,
+)
 
 
 def write_job(directory, steps=range(5, 10), name="rank{}.json", pid=1, **options):
@@ -52,6 +63,27 @@ def test_kernels_are_described_by_their_metadata_or_by_the_op_that_launched_them
     assert run.events.select("timing", "algorithm", "protocol").unique().rows() == [
         ("kernel", "ring", "ll")
     ]
+
+
+def test_gloos_rows_are_joined_to_their_calls_and_to_the_only_group(tmp_path):
+    world = {"pg_name": "0", "pg_desc": "default_pg", "pg_size": 3}
+    for rank in range(3):
+        save(tmp_path / f"{rank}.json", trace(gloo_rows(rank, range(6)), rank, 3, groups=[world]))
+    run = commlens.load(tmp_path)
+    kinds = run.events.select("op", "backend", "group", "bytes", "async_op").unique().rows()
+    assert kinds == [("all_reduce", "gloo", "default", 10**6, False)] and len(run.events) == 18
+    first = run.events.row(0, named=True)
+    assert (first["start_ns"] - BASE_NS, first["end_ns"] - BASE_NS) == (50 * 10**6, 90 * 10**6)
+    assert [straggler.rank for straggler in run.report().stragglers] == [1]
+
+
+def test_an_op_behind_another_was_ready_when_its_compute_had_ended(tmp_path):
+    described = metadata("allreduce", 8, 8) | {"stream": 7}
+    rows = launch(0, "ncclDevKernel_AllReduce", 100, 5000, 1, **described)
+    rows += launch(10, "gemm", 200, 1000, 2, stream=3)
+    rows += launch(20, "ncclDevKernel_AllReduce", 5101, 500, 3, **described)
+    tables = read_tables([save(tmp_path / "t.json", trace(rows))])
+    assert tables.launches["ready_ns"].to_list() == [None, BASE_NS + 1_200_000]
 
 
 def test_phases_are_placed_where_the_gpu_came_to_them(tmp_path):
