@@ -1,10 +1,17 @@
 """`report` beside HolisticTraceAnalysis, each from its start to its answer, on the same traces.
 
-On made-up traces it fails unless ours is 10 times as fast, in a quarter of the memory.
+The two take turns, and each figure is the median of the pairs' ratios, with their range. It fails
+unless ours is 8 times as fast on real traces, and on made-up ones with as many rows as a short real
+profile has. On long made-up ones it must be 10 times as fast, in a quarter of the memory.
+
+HolisticTraceAnalysis gets a virtual environment of its own under $BUILD, which needs PyPI once.
 """
 
 import argparse
 import json
+import os
+import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,8 +20,12 @@ from processes import measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import traces
-from targets import require_in_median_run
+from targets import require
 
+RANKS, SHORT_STEPS, LONG_STEPS = 8, 9, 80  # a step has 3,000 rows on each rank
+THEIR_PACKAGE = "HolisticTraceAnalysis==0.5.0"
+# All that it imports. What it declares would also install JupyterLab.
+THEIR_NEEDS = "networkx", "numpy", "pandas<3", "plotly", "psutil", "pydot", "pyyaml"
 # Its nearest to our report: where time goes, how much is overlapped, and who is late.
 THEIRS = """
 import logging, sys, warnings
@@ -30,39 +41,69 @@ except ValueError as error:  # it knows only older NCCL's kernel names
 """
 
 
-def run() -> dict[str, bool]:
+def their_python() -> Path:
+    venv = Path(__file__).parents[1] / os.environ.get("BUILD", "build") / "hta"
+    python = venv / "bin/python"
+    if not (installed := venv / ".installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        for packages in (THEIR_NEEDS, ("--no-deps", THEIR_PACKAGE)):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        installed.touch()
+    return python
+
+
+def make_up(directory: Path, steps: int) -> Path:
+    """With the kernel names of older NCCL, the only ones in which it looks for stragglers."""
+    world = {"pg_name": "0", "pg_desc": "default_pg", "pg_size": RANKS}
+    for rank in range(RANKS):
+        rows = traces.training_rows(rank, range(steps), old=True, fillers=1000, size=RANKS)
+        document = traces.trace(rows, rank, RANKS, groups=[world])
+        traces.save(directory / f"rank-{rank}.json", document)
+    return directory
+
+
+def compare(name: str, directory: Path, pairs: int) -> tuple[float, float]:
+    """Returns how many times as fast ours is, and in what share of the memory."""
+    python, ours, theirs = their_python(), [], []
+    for _ in range(pairs):
+        ours.append(measure(sys.executable, "-m", "commlens", "report", "--json", directory))
+        theirs.append(measure(python, "-c", THEIRS, directory))
+    report = json.loads(ours[0].output)
+    print(f"{name}\nstragglers: {[each['rank'] for each in report['stragglers']]}")
+    print(f"hidden_share: {report['hidden_share']}\n{theirs[0].output}")
+    for tool, costs in (("commlens", ours), ("HolisticTraceAnalysis", theirs)):
+        seconds = statistics.median(each.seconds for each in costs)
+        print(f"{tool:24}{seconds:7.1f} s{statistics.median(each.mib for each in costs):8,.0f} MiB")
+    speeds = [other.seconds / own.seconds for own, other in zip(ours, theirs, strict=True)]
+    memory = statistics.median(own.mib / other.mib for own, other in zip(ours, theirs, strict=True))
+    speed, spread = statistics.median(speeds), f"{min(speeds):.1f} to {max(speeds):.1f}"
+    print(f"{speed:.1f} times as fast ({spread}), in {memory:.0%} of the memory\n", flush=True)
+    return speed, memory
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="one that has HolisticTraceAnalysis")
     parser.add_argument(
-        "--traces", type=Path, help="a directory of real ones; else they are made up"
+        "--traces", type=Path, help="a directory of real ones, or else they are made up"
     )
-    parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=80, help="of 3,000 events a rank")
+    parser.add_argument("--pairs", type=int, default=5, help="of runs; the long traces get three")
     options = parser.parse_args()
 
+    if options.traces:
+        speed, memory = compare(str(options.traces), options.traces, options.pairs)
+        require({"8 times as fast": speed >= 8, "in less memory": memory < 1})
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        directory = options.traces or Path(scratch)
-        world = {"pg_name": "0", "pg_desc": "default_pg", "pg_size": options.ranks}
-        # With the kernel names of older NCCL, the only ones in which it looks for stragglers.
-        for rank in range(0 if options.traces else options.ranks):
-            rows = traces.training_rows(
-                rank, range(options.steps), old=True, fillers=1000, size=options.ranks
-            )
-            document = traces.trace(rows, rank, options.ranks, groups=[world])
-            traces.save(directory / f"rank-{rank}.json", document)
-        ours = measure(sys.executable, "-m", "commlens", "report", "--json", directory)
-        theirs = measure(options.python, "-c", THEIRS, directory)
-
-    print(f"stragglers: {[each['rank'] for each in json.loads(ours.output)['stragglers']]}")
-    print(f"hidden_share: {json.loads(ours.output)['hidden_share']}\n{theirs.output}")
-    for name, cost in (("commlens", ours), ("HolisticTraceAnalysis", theirs)):
-        print(f"{name:24}{cost.seconds:7.1f} s{cost.mib:8,.0f} MiB")
-    speed, memory = theirs.seconds / ours.seconds, ours.mib / theirs.mib
-    print(f"{speed:.1f} times as fast, in {memory:.0%} of the memory")
-    if options.traces:  # which may be so small that starting Python is most of it
-        return {"faster, in less memory": speed > 1 and memory < 1}
-    return {"10 times as fast": speed >= 10, "a quarter of the memory": memory <= 0.25}
+        short, _ = compare("short", make_up(Path(scratch), SHORT_STEPS), options.pairs)
+        long, memory = compare("long", make_up(Path(scratch), LONG_STEPS), min(options.pairs, 3))
+    require(
+        {
+            "short: 8 times as fast": short >= 8,
+            "long: 10 times as fast": long >= 10,
+            "long: a quarter of the memory": memory <= 0.25,
+        }
+    )
 
 
 if __name__ == "__main__":
-    require_in_median_run(run)
+    main()
