@@ -25,7 +25,6 @@ from commlens.analysis.whatif.findings import (
 from commlens.analysis.whatif.graph import StepGraph
 from commlens.analysis.whatif.hypotheses import Hypothesis, predict
 from commlens.analysis.whatif.model import StepModel
-from commlens.analysis.whatif.pipelines import find_pipeline
 from commlens.analysis.whatif.scenario import Scenario
 from commlens.analysis.whatif.scenarios import SCENARIOS
 from commlens.analysis.whatif.scenarios.growth import Growth
@@ -81,7 +80,7 @@ def _with_budget(
     if step_s <= 0:
         return verdict
     is_understood = verdict.best_step_s is not None
-    pipeline = find_pipeline(model) if is_understood else None
+    pipeline = model.pipeline if is_understood else None
     between = pl.DataFrame({"step": steps.steady_numbers, "between_s": between_s})
     return dataclasses.replace(
         verdict,

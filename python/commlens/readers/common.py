@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 import unicodedata
 from collections import Counter
@@ -14,6 +13,7 @@ import polars as pl
 
 from commlens.record.fields import Int64
 from commlens.tables.job import Advice
+from commlens.tables.ops import elements
 from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA, frame_of
 from commlens.wording import plural
 
@@ -165,11 +165,6 @@ def dtype_of(names: Iterable[Any]) -> str | None:
     """Returns the dtype that these names have in common. Other arguments' types are ignored."""
     known = {_DTYPE_OF.get(name.lower()) for name in names if isinstance(name, str)} - {None}
     return "mixed" if len(known) > 1 else next(iter(known), None)
-
-
-def elements(shapes: Shapes | None) -> int | None:
-    """Counts the elements. Only 64 dimensions count, so that no file can make this take long."""
-    return sum(math.prod(shape[:64]) for shape in shapes) if shapes else None
 
 
 def numbers_in(listed: str | Sequence[int] | None) -> tuple[list[int], bool]:

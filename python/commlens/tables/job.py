@@ -31,7 +31,13 @@ from commlens.tables.schemas import (
     TOTAL_SCHEMA,
     frame_of,
 )
-from commlens.tables.store import NO_BOUND, FrameStore, SparseIndex, Store, frame_of_launches
+from commlens.tables.store import (
+    NO_BOUND,
+    FrameStore,
+    SparseIndex,
+    Store,
+    frame_of_launches,
+)
 from commlens.tables.traits import with_traits
 from commlens.unseen import GRAPHS
 

@@ -1,7 +1,8 @@
 """What the analyses need to know of each op."""
 
 import enum
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -38,6 +39,14 @@ OPS = {
     "send": Op(1, False, Side.ALL, Side.NOBODY),
     "recv": Op(1, False, Side.NOBODY, Side.ALL),
 }
+
+
+REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+
+
+def elements(shapes: Sequence[Sequence[int]] | None) -> int | None:
+    """Counts the elements. Only 64 dimensions count, so that no file can make this take long."""
+    return sum(math.prod(shape[:64]) for shape in shapes) if shapes else None
 
 
 def bus_factor(op: str, group_size: int) -> float | None:

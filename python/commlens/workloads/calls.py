@@ -4,7 +4,8 @@ from typing import Any
 
 from commlens.backends import backend_of
 from commlens.errors import InputError
-from commlens.readers.common import ITEM_BYTES, elements
+from commlens.readers.common import ITEM_BYTES
+from commlens.tables.ops import elements
 from commlens.workloads.script import Call, Shapes
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce", "send", "recv")
@@ -67,7 +68,7 @@ def call_of(event: dict[str, Any], group: int, members: list[int], backend: str)
 
 
 def _count(shapes: Shapes) -> int:
-    return elements([list(shape) for shape in shapes]) or 0
+    return elements(shapes) or 0
 
 
 def _all_to_all(

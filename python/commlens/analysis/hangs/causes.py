@@ -47,13 +47,17 @@ class Cause:
     may_wait_unseen: list[int] = field(default_factory=list)  # in place of being in `ranks`
 
     @property
-    def blamed(self) -> list[int]:
-        """Nobody, if ranks disagree on a collective and nothing says which side is wrong."""
+    def is_tie(self) -> bool:
+        """Whether ranks disagree on a collective, and nothing says which side is wrong."""
         sides = list(self.mismatch.sides.values()) if self.mismatch else self.cycle_sides
-        is_own = self.mismatch is not None and self.mismatch.field in ("thread", "splits")
         ranks, rows = set(self.ranks), [row for side in sides for row in side]
-        is_all = len(sides) > 1 and all(row.rank in ranks and not row.is_message for row in rows)
-        return [] if is_all and not is_own else self.ranks
+        return len(sides) > 1 and all(row.rank in ranks and not row.is_message for row in rows)
+
+    @property
+    def blamed(self) -> list[int]:
+        """Nobody in a tie, unless each side has a fault of its own."""
+        is_own = self.mismatch is not None and self.mismatch.field in ("thread", "splits")
+        return [] if self.is_tie and not is_own else self.ranks
 
 
 class Causes:

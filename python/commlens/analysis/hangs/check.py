@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from commlens.analysis.hangs import sentences
+from commlens.analysis.hangs.absent import without_absent_ranks
 from commlens.analysis.hangs.advice import advice_for
 from commlens.analysis.hangs.causes import Cause, Causes
 from commlens.analysis.hangs.exceptions import with_exception
@@ -21,7 +22,6 @@ from commlens.analysis.hangs.silent import find_silent_faults
 from commlens.analysis.hangs.snapshots import within_evidence
 from commlens.analysis.hangs.stacks import about_sampling, find_stacks
 from commlens.analysis.hangs.unmatched import find_unmatched
-from commlens.analysis.hangs.unread import without_unread_ranks
 from commlens.analysis.hangs.unseen import without_unseen_waiters
 from commlens.analysis.hangs.waits import Actor, find_waits
 from commlens.tables.process import ProcessState
@@ -90,7 +90,7 @@ def check_job(job: Job, stuck_after_s: float = STUCK_AFTER_S, *, stacks: bool = 
         states[process.state.value].append(process.rank)
     return Check(
         schema=SCHEMA,
-        findings=tuple(_located(job, each) for each in without_unread_ranks(job, findings)),
+        findings=tuple(_located(job, each) for each in without_absent_ranks(job, findings)),
         world_size=tables.world_size,
         states={state: tuple(ranks) for state, ranks in states.items()},
         events=len(job.events) + tables.left_out,

@@ -1,5 +1,7 @@
 """What `check` returns. docs/reference/check.md says what each field means."""
 
+import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -155,6 +157,16 @@ class Finding:
     world: str | None = None
     processes: tuple[RankProcess, ...] = ()  # that are at fault or held up, with their names
     waits_in_other_worlds: tuple[Place, ...] = ()  # that follow from it
+
+    def only_suspecting(self, ranks: Collection[int]) -> "Finding":
+        """Moves some of the ranks at fault to the suspects."""
+        if not ranks:
+            return self
+        return dataclasses.replace(
+            self,
+            ranks=tuple(sorted({*self.ranks} - {*ranks})),
+            suspects=tuple(sorted({*self.suspects, *ranks})),
+        )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.ops.calls import MAIN_THREAD, THREAD
-from commlens.analysis.steps.boundaries import StepBoundaries, find_boundaries
 from commlens.analysis.timeline.building import Timeline
 from commlens.record.column import Column
 from commlens.record.layout import Pause
@@ -229,6 +228,11 @@ class Job:
         later = loads.filter(loads >= after.launch_ns)
         return bool(len(later) if before is None else (later <= before.launch_ns).any())
 
+    @cached_property
+    def is_from_dumps(self) -> bool:
+        """Whether all that is known of its ops is what a watchdog saw of them."""
+        return len(self.tables.calls) > 0 and not self.tables.calls["times_exact"].any()
+
     @property
     def has_step_marks(self) -> bool:
         return self.ops.steps.is_marked
@@ -247,17 +251,14 @@ class Job:
 
     def step_at(self, rank: int, local_ns: int) -> int | None:
         """The step that the report has this instant in, if the record still has its boundaries."""
-        if (boundaries := self._boundaries) is None:
+        if not self.has_step_marks:
             return None
+        boundaries = self.ops.steps.boundaries
         rows = boundaries.rows_of(self.process_index(rank))
         steps, place = boundaries.step[rows], int(boundaries.end_ns[rows].searchsorted(local_ns))
         if not len(steps) or (place == 0 and steps[0] > 0):
             return None
         return int(steps[place]) if place < len(steps) else int(steps[-1]) + 1
-
-    @cached_property
-    def _boundaries(self) -> StepBoundaries | None:
-        return find_boundaries(self.tables)
 
     @cached_property
     def _process_indices(self) -> dict[int, int]:

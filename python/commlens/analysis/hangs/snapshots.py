@@ -1,6 +1,6 @@
 """Keeps findings from Flight Recorder dumps to what such snapshots prove.
 
-A dump shows neither what became of a rank that left none, nor which send belongs to which recv.
+A dump shows neither whether a GPU began an op, nor which send belongs to which recv.
 """
 
 import dataclasses
@@ -10,12 +10,11 @@ from commlens.analysis.hangs.causes import Cause
 from commlens.analysis.hangs.findings import Finding
 from commlens.analysis.hangs.graph import PendingOp
 from commlens.analysis.hangs.job import Job
-from commlens.wording import ranks_text
 
 
 def within_evidence(job: Job, causes: Sequence[Cause], findings: list[Finding]) -> list[Finding]:
     """Takes a finding for each of the first causes, and makes suspects of unproven culprits."""
-    if job.tables.calls["times_exact"].any() or not len(job.tables.calls):
+    if not job.is_from_dumps:
         return findings
     pairs = list(zip(causes, findings, strict=False))
     # A send that is listed as pending may have been received, so a cycle through it may be none.
@@ -64,22 +63,9 @@ def _proven_part(job: Job, cause: Cause, finding: Finding) -> Finding:
             suspects=finding.ranks,
             message=f"{finding.message} That points to a link on the data's way to them.",
         )
-    on_a_side = {rank for side in finding.sides for rank in side.ranks}
     if not finding.ranks:
         return finding
-    if _rests_on_a_message(finding) or (len(finding.sides) > 1 and on_a_side <= set(finding.ranks)):
-        return dataclasses.replace(finding, ranks=(), suspects=finding.ranks)
-    # If a file could not be read, unread.py excuses such ranks with a reason of its own.
-    absent = tuple(rank for rank in finding.ranks if rank not in job.processes)
-    absent = () if job.tables.has_unread_files else absent
-    held = [rank for rank in finding.ranks if _may_wait_for_an_absent_rank(job, cause, rank)]
-    if not (suspects := tuple(sorted({*absent, *held}))):
-        return finding
-    ranks = tuple(sorted(set(finding.ranks) - set(suspects)))
-    message = finding.message
-    if absent == finding.ranks:
-        message = (
-            f"There is no dump of {ranks_text(absent)}, for which the other ranks may be waiting. "
-            "A rank that has died writes none, but a dump can also be lost or left on its host."
-        )
-    return dataclasses.replace(finding, ranks=ranks, suspects=suspects, message=message)
+    if _rests_on_a_message(finding) or cause.is_tie:
+        return finding.only_suspecting(finding.ranks)
+    held = {rank for rank in finding.ranks if _may_wait_for_an_absent_rank(job, cause, rank)}
+    return finding.only_suspecting(held)

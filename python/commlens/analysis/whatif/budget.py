@@ -27,7 +27,7 @@ def find_budget(
     """
     stage = model.peers.stage * (pipeline is not None)
     sizes, weights = np.bincount(stage), model.sample.weight
-    cells = _cells(model, stage, model.bubble_s() if pipeline else np.zeros(len(model.graph)))
+    cells = _cells(model, stage, model.bubble_s if pipeline else np.zeros(len(model.graph)))
     cells = cells.with_columns(_TIME_S / pl.Series(sizes).gather(cells["stage"]))
     cells = _without_between(cells.join(between, "step"))
     weight = pl.col("step").replace_strict(model.sample.steps, weights / weights.sum())

@@ -72,6 +72,9 @@ class StepGraph:
     def __len__(self) -> int:
         return len(self.step)
 
+    def runs_on_gpu(self, rows: Integers) -> bool:
+        return bool((self.launch_ns[rows] != NEVER_NS).any())
+
     @classmethod
     def concatenate(cls, graphs: Sequence["StepGraph"]) -> "StepGraph":
         lengths = [len(graph) for graph in graphs]

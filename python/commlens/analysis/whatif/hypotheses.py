@@ -10,7 +10,7 @@ import polars as pl
 from commlens.analysis.arrays import Flags
 from commlens.analysis.whatif.findings import WhatIf, WhatIfChange
 from commlens.analysis.whatif.model import StepModel
-from commlens.analysis.whatif.pipelines import PipelineShape, fixed_cost_s
+from commlens.analysis.whatif.pipelines import PipelineShape
 from commlens.analysis.whatif.simulator import Change
 from commlens.errors import InputError
 
@@ -91,7 +91,7 @@ def _change(
 
     added_s = sped_up(graph.transfer_s) - graph.transfer_s
     if pipeline and finer != 1:
-        added_s += sped_up(fixed_cost_s(model, pipeline)) * (finer - 1)
+        added_s += sped_up(model.fixed_cost_s(pipeline)) * (finer - 1)
     return change + Change(transfer_s=added_s, bubble=1 / finer)
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags, Floats, Groups, Integers, coalesce
+from commlens.analysis.arrays import Flags, Floats, Groups, coalesce
 from commlens.analysis.causes.probes import Activity
-from commlens.analysis.causes.spans import NEVER_NS
 from commlens.analysis.chance import above_peers, find_excess
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.timeline.phases import Phases
@@ -17,6 +16,7 @@ from commlens.analysis.whatif.contrasts import SlowVsBaseline
 from commlens.analysis.whatif.graph import StepGraph
 from commlens.analysis.whatif.peers import Peers
 from commlens.analysis.whatif.phase_times import phase_times
+from commlens.analysis.whatif.pipelines import PipelineShape, find_pipeline
 from commlens.analysis.whatif.sampling import choose_sample
 from commlens.analysis.whatif.segments import MEDIAN, ComputeSegments, over
 from commlens.analysis.whatif.significance import HICCUP_S, least_gain_s
@@ -30,6 +30,8 @@ from commlens.tables.job import Tables
 _MEASURED_RANKS = 32
 _TINY_BYTES = 1024  # an op of this size, such as a loss's, shows a link's latency alone
 _LATENCY_S = 1e-4  # for a job without such ops: about what a collective between hosts has
+# These move parameters or gradients, which are as large for a small microbatch as for a large one.
+_OF_PARAMETERS = ("fsdp_unshard", "fsdp_reduce", "ddp_bucket", "zero_gather", "zero_reduce")
 
 
 class StepModel:
@@ -91,8 +93,21 @@ class StepModel:
         calls = self.call_fields.select(condition.fill_null(False)).to_series().to_numpy()
         return np.asarray(calls[self.graph.call] & self.graph.launches)
 
-    def runs_on_gpu(self, rows: Integers) -> bool:
-        return bool((self.graph.launch_ns[rows] != NEVER_NS).any())
+    @cached_property
+    def pipeline(self) -> PipelineShape | None:
+        if not self.has_all_ranks:
+            return None
+        ranks = self.peers.stage, self.table.process_indices
+        return find_pipeline(self.graph, *ranks, self.calls, self.call_fields, self.phases)
+
+    def fixed_cost_s(self, shape: PipelineShape) -> Floats:
+        """By launch, the part of a transfer that each microbatch pays again, however small."""
+        graph = self.graph
+        lines = Groups.of(graph.process_index, graph.step, graph.call, graph.launches)
+        repeats = lines.sizes[lines.ids]
+        of_parameters = self.launches_where(pl.col("purpose").is_in(_OF_PARAMETERS))
+        in_each = repeats >= np.maximum(shape.microbatches, 1 + of_parameters)
+        return np.where(in_each, np.where(of_parameters, graph.transfer_s, self.latency_s), 0)
 
     @cached_property
     def crosses_roles(self) -> Flags:
@@ -151,6 +166,7 @@ class StepModel:
         Returns the change to simulate, and the launch before which most work was taken away.
         """
         self.work_s = self.work_s + added_s
+        vars(self).pop("bubble_s", None)  # which was of the work before
         positions = Groups.of(self.segments.position)
         worst = positions.ids == positions.sum(np.minimum(added_s, 0)).argmin()
         launch = self.segments.late_for[np.where(worst, added_s, np.inf).argmin()]
@@ -164,6 +180,7 @@ class StepModel:
         cost_s = (self.wait_s.transfer_s + self.graph.transfer_s)[rows]
         return int(rows[lines.argmax(cost_s)[lines.sum(cost_s).argmax()]])
 
+    @cached_property
     def bubble_s(self) -> Floats:
         """By launch, the part of its wait for another role that equal roles would have too.
 

@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 
 from commlens.analysis.arrays import Floats, Groups, Integers
-from commlens.analysis.causes.spans import NEVER_NS
 from commlens.analysis.timeline.phases import Phases
 from commlens.analysis.whatif.graph import StepGraph
 from commlens.analysis.whatif.segments import ComputeSegments
@@ -23,7 +22,7 @@ def phase_times(
     seconds = np.zeros((len(PHASES), len(graph)))
     for process_index in measured.tolist():
         rows = np.flatnonzero(graph.process_index == process_index)
-        own = on_step_actor(phases.of(process_index), (graph.launch_ns[rows] != NEVER_NS).any())
+        own = on_step_actor(phases.of(process_index), graph.runs_on_gpu(rows))
         if len(own):
             seconds[:, rows] = seconds_in_phases(own, graph.free_ns[rows], graph.work_s[rows])
     of_segment = Groups(segments.of_action, len(segments))

@@ -1,17 +1,16 @@
-"""Reads a pipeline's shape off its messages, and says what cutting its batch finer would change."""
+"""Reads a pipeline's shape off its messages."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Floats, Groups, Integers, mode
-from commlens.analysis.whatif.model import StepModel
+from commlens.analysis.arrays import Groups, Integers, mode
+from commlens.analysis.ops.calls import CallArrays
+from commlens.analysis.timeline.phases import Phases
+from commlens.analysis.whatif.graph import StepGraph
 from commlens.analysis.whatif.phase_times import on_step_actor
 from commlens.wording import plural
-
-# These move parameters or gradients, which are as large for a small microbatch as for a large one.
-_OF_PARAMETERS = ("fsdp_unshard", "fsdp_reduce", "ddp_bucket", "zero_gather", "zero_reduce")
 
 
 @dataclass(frozen=True)
@@ -31,28 +30,38 @@ class PipelineShape:
         return f"{batches} on {plural(self.stages, 'stage')}{interleaved}"
 
 
-def find_pipeline(model: StepModel) -> PipelineShape | None:
-    """A pipeline's stages have equally many ranks, and the first gets a gradient for each send."""
-    graph, sizes = model.graph, np.bincount(model.peers.stage)
-    if len(sizes) < 2 or np.ptp(sizes) or not model.has_all_ranks:
+def find_pipeline(
+    graph: StepGraph,
+    stage: Integers,
+    process_indices: Integers,
+    calls: CallArrays,
+    call_fields: pl.DataFrame,
+    phases: Phases,
+) -> PipelineShape | None:
+    """A pipeline's stages have equally many ranks, and the first gets a gradient for each send.
+
+    It takes the `stage` of each of some processes.
+    """
+    if len(sizes := np.bincount(stage)) < 2 or np.ptp(sizes):
         return None
-    process_index = int(model.table.process_indices[model.peers.stage.argmin()])
+    process_index = int(process_indices[stage.argmin()])
     own = graph.process_index == process_index
     sends, recvs = (
         np.flatnonzero(own & graph.launches & each[graph.call])
-        for each in (model.calls.sends, model.calls.receives)
+        for each in (calls.sends, calls.receives)
     )
     if not len(sends):
         return None
     launch = int(sends[graph.bytes[sends].argmax()])
-    call = model.call_of(launch)
+    call = call_fields.row(int(graph.call[launch]), named=True)
     if call["purpose"] != "pipeline" and graph.bytes[launch] not in graph.bytes[recvs]:
         return None
 
     # With v chunks the first rank sends v activations and v - 1 gradients for each microbatch, and
     # runs v backward passes. Those gradients go to the last rank.
     sends = sends[2 * graph.bytes[sends] >= graph.bytes[launch]]  # without masks and the like
-    sent, passes = mode(Groups.of(graph.step[sends]).sizes), _backward_passes(model, process_index)
+    sent = mode(Groups.of(graph.step[sends]).sizes)
+    passes = _backward_passes(graph, np.flatnonzero(own), phases.of(process_index))
     onward = sends[graph.peer[sends] == mode(graph.peer[sends])]
     if len(sizes) > 2 or not 0 < passes <= sent:
         passes = mode(Groups.of(graph.step[onward]).sizes)
@@ -66,22 +75,10 @@ def find_pipeline(model: StepModel) -> PipelineShape | None:
     return PipelineShape(len(sizes), microbatches, passes // microbatches, samples, launch)
 
 
-def _backward_passes(model: StepModel, process_index: int) -> int:
-    """In a usual step. It is 0 if they are not on record."""
-    graph = model.graph
-    rows = np.flatnonzero(graph.process_index == process_index)
-    phases = on_step_actor(model.phases.of(process_index), model.runs_on_gpu(rows))
+def _backward_passes(graph: StepGraph, rows: Integers, phases: pl.DataFrame) -> int:
+    """In a usual step of one rank. It is 0 if they are not on record."""
+    phases = on_step_actor(phases, graph.runs_on_gpu(rows))
     ends_ns: Integers = phases.filter(phase="backward")["end_ns"].sort().to_numpy()
     steps, from_ns = Groups.of(graph.step[rows]), graph.free_ns[rows]
     to_ns = from_ns + (1e9 * graph.work_s[rows]).astype(np.int64)
     return mode(ends_ns.searchsorted(steps.max(to_ns)) - ends_ns.searchsorted(steps.min(from_ns)))
-
-
-def fixed_cost_s(model: StepModel, shape: PipelineShape) -> Floats:
-    """By launch, the part of a transfer that each microbatch pays again, however small it is."""
-    graph = model.graph
-    lines = Groups.of(graph.process_index, graph.step, graph.call, graph.launches)
-    repeats = lines.sizes[lines.ids]
-    of_parameters = model.launches_where(pl.col("purpose").is_in(_OF_PARAMETERS))
-    in_each = repeats >= np.maximum(shape.microbatches, 1 + of_parameters)
-    return np.where(in_each, np.where(of_parameters, graph.transfer_s, model.latency_s), 0)

@@ -18,6 +18,7 @@ from commlens.readers.traces.ops import Rows, gather_rows
 from commlens.record import layout
 from commlens.record.fields import MAX_RANKS, Int64, Size
 from commlens.tables.groups import WORLD, label_of
+from commlens.tables.ops import elements
 
 _KERNEL = re.compile(r"_(RING|TREE|NVLS_TREE|NVLS|COLLNET_[A-Z]+|PAT)_(LL128|LL|SIMPLE)")
 _GPU_BACKEND = default_backend(on_gpu=True).name
@@ -355,7 +356,7 @@ def _add_metadata(event: TraceEvent, metadata: _Metadata) -> None:
 
 
 def _size_from_shapes(event: TraceEvent) -> int | None:
-    sizes = common.elements(event.input_shapes), common.elements(event.output_shapes)
+    sizes = elements(event.input_shapes), elements(event.output_shapes)
     part, whole = sizes if event.op == "all_gather" else sizes[::-1]
     even = event.op in ("all_gather", "reduce_scatter") and "base" in (event.variant or "")
     return whole // part if even and part and whole and 0 < whole // part <= MAX_RANKS else None

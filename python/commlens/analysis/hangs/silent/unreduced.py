@@ -5,7 +5,6 @@ ranks hold replicas of those parameters, and if none of the job's own ops could 
 alike.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +15,6 @@ from commlens.analysis.chance import LEAST_STEPS
 from commlens.analysis.hangs.findings import Advice, Finding, advice_fields
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.silent.updates import (
-    REDUCTIONS,
     first_step_of,
     line_of,
     sites_of,
@@ -24,6 +22,7 @@ from commlens.analysis.hangs.silent.updates import (
 )
 from commlens.record.stacks import Stack
 from commlens.record.updates import Reducer, UpdateRun
+from commlens.tables.ops import REDUCTIONS, elements
 from commlens.wording import plural, ranks_text
 
 _METRIC_ELEMENTS = 16  # an op of no more reduces a loss or a few counts, and not a gradient
@@ -121,7 +120,7 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
     sizes: dict[bool, set[int]] = defaultdict(set)  # by whether they are reduced
     for op, purpose, stack_id, where, thread, shapes in calls.sort("where").iter_rows():
         stack = job.tables.stacks.get(stack_id)
-        elements = sum(map(math.prod, shapes or ()))
+        size = elements(shapes) or 0
         if purpose == "ddp_setup" and stack and stack.has_function("__init__"):
             ddp_where = ddp_where or where
         elif purpose in ("fsdp_reduce", "fsdp_unshard"):
@@ -133,9 +132,9 @@ def _traffic(job: Job, calls: pl.DataFrame) -> _Traffic:
         ):
             is_model_parallel = True
         elif purpose is None and _is_of_a_layer(stack):
-            is_model_parallel |= op in REDUCTIONS and elements > _METRIC_ELEMENTS
+            is_model_parallel |= op in REDUCTIONS and size > _METRIC_ELEMENTS
         elif purpose is None:
-            sizes[op in REDUCTIONS].add(elements)
+            sizes[op in REDUCTIONS].add(size)
             # On a GPU, a hook runs on autograd's thread, whose stack has no call of backward().
             reduces_in_backward |= (thread or "").startswith("pt_autograd")
             reduces_in_backward |= stack is not None and stack.has_function("_engine_run_backward")
@@ -180,7 +179,7 @@ def _has_reducer_run(run: UpdateRun, traffic: _Traffic) -> bool:
 
 
 def _are_all_among(run: UpdateRun, sizes: frozenset[int]) -> bool:
-    return bool(run.shapes) and all(math.prod(shape) in sizes for shape in run.shapes)
+    return bool(run.shapes) and all(elements([shape]) in sizes for shape in run.shapes)
 
 
 def _averages(run: UpdateRun, elements: int, traffic: _Traffic) -> bool:
@@ -250,7 +249,7 @@ def _of_hand_written(job: Job, rank: int, run: UpdateRun, traffic: _Traffic) -> 
     if not (has_changed and is_some) and _averages(run, run.plain, traffic):
         return None
     if is_some:
-        sizes = {math.prod(shape) for shape in run.shapes}
+        sizes = {elements([shape]) or 0 for shape in run.shapes}
         matches = max(sizes & traffic.by_hand, default=0) > _METRIC_ELEMENTS
         part = f"{run.plain - run.by_hand:,} of {run.plain:,} elements of parameters"
         return _Fault(part, _BY_HAND, not has_changed) if has_changed or matches else None

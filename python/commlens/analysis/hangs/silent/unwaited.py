@@ -1,6 +1,5 @@
 """Finds asynchronous ops whose Work is dropped without a wait, while the optimizer steps on."""
 
-import math
 from collections.abc import Iterator
 
 import polars as pl
@@ -8,8 +7,8 @@ import polars as pl
 from commlens.analysis.hangs.findings import Advice, Finding, advice_fields
 from commlens.analysis.hangs.job import Job
 from commlens.analysis.hangs.places import about_op
-from commlens.analysis.hangs.silent.updates import REDUCTIONS
 from commlens.record.purposes import call_text
+from commlens.tables.ops import REDUCTIONS, elements
 from commlens.tables.process import ProcessState
 from commlens.wording import plural, ranks_text
 
@@ -151,7 +150,7 @@ def _finding(
 def _has_the_gradients(job: Job, rank: int, ops: pl.DataFrame) -> bool:
     """Whether some step's ops carry most of what an optimizer updates, as no metric does."""
     shapes = job.tables.events(["input_shapes"], ops["index"]).to_series().to_list()
-    elements = pl.Series([sum(map(math.prod, each or ())) for each in shapes])
-    most = ops.select("step_ns", elements=elements).group_by("step_ns").sum()["elements"].max()
+    sizes = pl.Series([elements(each) or 0 for each in shapes])
+    most = ops.select("step_ns", elements=sizes).group_by("step_ns").sum()["elements"].max()
     updated = [run.hooked + run.plain + run.assigned for run in job.processes[rank].updates]
     return isinstance(most, int) and any(0 < each < 2 * most for each in updated)

@@ -7,8 +7,6 @@ from commlens.analysis.hangs.job import Job
 from commlens.record.layout import Pause
 from commlens.record.updates import UpdateRun
 
-REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
-
 
 def updates_by_rank(job: Job) -> dict[int, tuple[UpdateRun, ...]]:
     """A rank that disabled its recording for a while may have reduced anything meanwhile.

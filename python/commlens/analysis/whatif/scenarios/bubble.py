@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from commlens.analysis.whatif.model import StepModel
-from commlens.analysis.whatif.pipelines import PipelineShape, find_pipeline, fixed_cost_s
+from commlens.analysis.whatif.pipelines import PipelineShape
 from commlens.analysis.whatif.scenario import Scenario
 from commlens.analysis.whatif.significance import TICK_S
 from commlens.analysis.whatif.simulator import Change
@@ -57,10 +57,10 @@ class TakingTurns(Bubble):
 def find(model: StepModel) -> Iterator[Scenario]:
     if not (model.has_steps and model.has_all_ranks and model.crosses_roles.any()):
         return
-    waits_s = model.bubble_s()
+    waits_s = model.bubble_s
     if not (idle_s := float(waits_s.sum()) / model.rank_steps) >= TICK_S:
         return
-    pipeline, launch = find_pipeline(model), int(waits_s.argmax())
+    pipeline, launch = model.pipeline, int(waits_s.argmax())
     change, cause, count = _remedy(model, pipeline) if pipeline else (None, None, 0)
     if change or model.mostly_waits:
         yield (Bubble if pipeline else TakingTurns)(
@@ -86,7 +86,7 @@ def _remedy(model: StepModel, shape: PipelineShape) -> tuple[Change | None, str 
     counts = [each for each in range(now + 1, min(batch, 2 * wanted) + 1) if batch % each == 0]
     counts = [each for each in counts if shape.chunks == 1 or each % shape.stages == 0]
     if count := min(counts, key=lambda each: abs(np.log(each / wanted)), default=0):
-        added_s = fixed_cost_s(model, shape) * (count / now - 1)
+        added_s = model.fixed_cost_s(shape) * (count / now - 1)
         return Change(transfer_s=added_s, bubble=now / count), "few_microbatches", count
     if shape.chunks == 1 and now % shape.stages == 0:
         twice_s = model.graph.transfer_s * model.calls.is_message[model.graph.call]

@@ -123,7 +123,7 @@ def _copying_s(model: StepModel, dropped: Flags, *, of_fsdp: bool) -> Floats:
     seconds = np.zeros(len(graph))
     for process_index in measured.tolist():
         rows = after[graph.process_index[after] == process_index]
-        phases = on_step_actor(model.phases.of(process_index), model.runs_on_gpu(rows))
+        phases = on_step_actor(model.phases.of(process_index), graph.runs_on_gpu(rows))
         ends_ns = phases.filter(phase="backward")["end_ns"].sort().append(pl.Series([0])).to_numpy()
         rest_s = (
             ends_ns[ends_ns[:-1].searchsorted(graph.free_ns[rows])] - graph.free_ns[rows]
