@@ -17,7 +17,7 @@ from commlens.errors import InputError
 _MAX_THREADS = 8  # each holds a window in memory, and more would crowd out a job on this host
 _HELD_EVENTS = 2_000_000  # by all threads together, which is about a GiB
 _PATIENCE_S = 10  # for a scheduler to answer, and to have a worker
-_SPAWN_MS, _FORK_MS = 3000, 200  # of work, from which starting processes pays
+_FORK_MS = 200  # of work, from which starting processes pays
 
 _Shared = TypeVar("_Shared")
 _Item = TypeVar("_Item")
@@ -42,19 +42,14 @@ class InTurn:
         return (function(shared, item) for item in items)
 
 
-@dataclass(frozen=True)
 class Processes:
-    """Works in new processes, for functions that hold the GIL."""
-
-    # A fork needs no imports and shares our memory, but Polars would hang in it.
-    forks: bool = False
+    """Works in forks of this process, for functions that hold the GIL. Polars hangs in a fork."""
 
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]
     ) -> Iterator[_Result]:
         count = min(pl.thread_pool_size(), _MAX_THREADS)
-        context = multiprocessing.get_context("fork" if self.forks else "spawn")
-        with ProcessPoolExecutor(count, context, _drop_streams if self.forks else None) as pool:
+        with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _drop_streams) as pool:
             yield from _in_order((pool.submit(function, shared, item) for item in items), 2 * count)
 
 
@@ -62,7 +57,7 @@ class Processes:
 class Threads:
     """Works on this machine's cores, for functions that spend their time in NumPy or Polars."""
 
-    # Only then may we tune the allocator, or spawn processes, which import the main module again.
+    # Only then may we tune the allocator, or fork.
     in_own_command: bool = False
     most: int = _MAX_THREADS
 
@@ -75,10 +70,10 @@ class Threads:
             _keep_threads_memory()
         return Threads(self.in_own_command, most)
 
-    def for_python(self, work_ms: float, *, uses_polars: bool = True) -> Workers:
+    def for_python(self, work_ms: float) -> Workers:
         """For work that holds the GIL. `work_ms` is a guess at its length."""
-        pays = work_ms > (_SPAWN_MS if uses_polars else _FORK_MS) and pl.thread_pool_size() > 1
-        return Processes(forks=not uses_polars) if self.in_own_command and pays else InTurn()
+        pays = work_ms > _FORK_MS and pl.thread_pool_size() > 1
+        return Processes() if self.in_own_command and pays else InTurn()
 
     def map(
         self, function: Callable[[_Shared, _Item], _Result], shared: _Shared, items: Iterable[_Item]

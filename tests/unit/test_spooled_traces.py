@@ -84,7 +84,7 @@ def test_a_full_disk_is_named(tmp_path, small_parts, monkeypatch):
 def test_a_command_reads_in_forks_which_call_no_polars(tmp_path):
     whole = read_tables([write(tmp_path, ranks=2, steps=3)])
     (tmp_path / "rank-2.json").write_text('{"traceEvents": [')
-    forked = read_tables([tmp_path], workers=Processes(forks=True))
+    forked = read_tables([tmp_path], workers=Processes())
     assert forked.events().equals(whole.events()) and "truncated" in forked.warnings[0]
 
     called = set()

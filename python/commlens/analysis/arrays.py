@@ -6,7 +6,7 @@ Smaller tables are grouped with Polars.
 """
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ Flags = NDArray[np.bool_]
 Pairs = NDArray[np.complex128]
 
 _LONG_RUN = 8  # rows, from which summing a run at a time beats scattering them
+_TABLE_ROWS = 8  # for each key, up to which a table of all possible keys beats sorting
 _LONG_KEY = 500  # rows, from which a call for each key pays
 
 
@@ -30,7 +31,7 @@ class Groups:
     def of(cls, *keys: NDArray[Any]) -> "Groups":
         """Without hashing, and without sorting where the keys lie close together."""
         rows = len(keys[0])
-        ids, span, table = np.zeros(rows, np.int64), 1, 8 * rows + 4096
+        ids, span, table = np.zeros(rows, np.int64), 1, _TABLE_ROWS * rows + 4096
         for key in keys if rows else ():
             low, high = int(key.min()), int(key.max())
             if 1 < span <= table < span * (high - low + 1) or span * rows >= 2**62:
@@ -39,8 +40,12 @@ class Groups:
                 distinct, key = np.unique(key, return_inverse=True)
                 low, high = 0, len(distinct) - 1
             if high > low:
-                offsets = key.astype(np.int64, copy=False) - low
-                ids = offsets if span == 1 else ids * (high - low + 1) + offsets
+                if span == 1:
+                    ids = np.subtract(key, low, dtype=np.int64, casting="unsafe")
+                else:
+                    ids *= high - low + 1
+                    ids += key.astype(np.int64, copy=False)
+                    ids -= low
                 span *= high - low + 1
         return cls(*_renumbered(ids, span, table))
 
@@ -57,7 +62,7 @@ class Groups:
 
     def sum(self, values: NDArray[Any]) -> Floats:
         if values.dtype == np.bool_:
-            return np.bincount(self.ids[values], minlength=self.count).astype(np.float64)
+            return np.bincount(self.ids.compress(values), minlength=self.count).astype(np.float64)
         return np.bincount(self.ids, values, self.count).astype(np.float64, copy=False)
 
     def one_of(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -73,9 +78,17 @@ class Groups:
     def min(self, values: NDArray[Any]) -> NDArray[Any]:
         return self._reduce(np.minimum, values)
 
+    def median(self, values: Floats) -> Floats:
+        """The values may not be NaN."""
+        order, bits = np.argsort(values), len(values).bit_length()
+        keys = np.sort(self.ids[order] << bits | np.arange(len(values)))
+        firsts = np.cumsum(self.sizes) - self.sizes
+        middle = keys[firsts + np.stack([self.sizes - 1, self.sizes]) // 2]
+        return np.asarray(values[order[middle & 2**bits - 1]].mean(axis=0))
+
     def argmax(self, values: NDArray[Any]) -> Integers:
         """A row that has the group's largest value."""
-        rows = np.flatnonzero(values == self.max(values)[self.ids])
+        rows = np.flatnonzero(values == self.max(values).take(self.ids))
         found = np.zeros(self.count, np.int64)
         found[self.ids[rows]] = rows
         return found
@@ -124,7 +137,7 @@ def _renumbered(ids: Integers, span: int, table: int) -> tuple[Integers, int]:
         return ids, span
     numbers = np.empty(span, np.int64)
     numbers[used] = np.arange(len(used))
-    return numbers[ids], len(used)
+    return numbers.take(ids), len(used)
 
 
 def known(values: Floats) -> Flags:
@@ -188,11 +201,26 @@ def latest_earlier(key: Integers, ends: Floats) -> Floats:
     return reach
 
 
+def _searched(
+    key: Integers, times: Floats, asked_key: Integers, asked: Floats, side: Literal["left", "right"]
+) -> Integers:
+    """Where each asked key and time belongs among some that are in order."""
+    bounds = np.flatnonzero(asked_key[1:] != asked_key[:-1]) + 1
+    if not len(asked) or len(bounds) >= (len(key) + len(asked)) // _LONG_KEY:
+        return paired(key, times).searchsorted(paired(asked_key, asked), side)
+    keys = asked_key[np.append(0, bounds)]
+    lows, highs = key.searchsorted(keys), key.searchsorted(keys, "right")
+    runs = zip(lows, highs, np.split(asked, bounds), strict=True)
+    found = [low + times[low:high].searchsorted(own, side) for low, high, own in runs]
+    return np.concatenate(found)
+
+
 def last_until(key: Integers, times: Floats, asked_key: Integers, asked: Floats) -> Integers:
     """For each time that is asked, the latest row of its key that is no later; or -1."""
-    rows = np.arange(len(key))[in_order(key, times)]
-    found = paired(key[rows], times[rows]).searchsorted(paired(asked_key, asked), "right") - 1
-    return np.where((found >= 0) & (key[rows[found]] == asked_key), rows[found], -1)
+    order = in_order(key, times)
+    found = _searched(key[order], times[order], asked_key, asked, "right") - 1
+    rows = found if isinstance(order, slice) else order[found]
+    return np.where((found >= 0) & (key[rows] == asked_key), rows, -1)
 
 
 def non_overlapping_duration(key: Integers, start: Floats, end: Floats) -> Floats:
@@ -200,15 +228,17 @@ def non_overlapping_duration(key: Integers, start: Floats, end: Floats) -> Float
 
     So a sum is a union's length.
     """
-    lengths, rows = np.zeros(len(key)), np.flatnonzero(end > start)
-    if len(rows) < len(key):
-        key, start, end = key[rows], start[rows], end[rows]
-    order = in_order(key, start)
-    start, end = start[order], end[order]
-    fresh = latest_earlier(key[order], end)
+    count, lasts = len(key), end > start
+    rows = None if lasts.all() else np.flatnonzero(lasts)
+    if rows is not None:
+        key, start, end = key.take(rows), start.take(rows), end.take(rows)
+    if not isinstance(order := in_order(key, start), slice):
+        key, start, end = key.take(order), start.take(order), end.take(order)
+        rows = order if rows is None else rows.take(order)
+    fresh = latest_earlier(key, end)
     np.subtract(end, np.maximum(start, fresh, out=fresh), out=fresh)
-    lengths[rows[order]] = np.maximum(fresh, 0, out=fresh)
-    return lengths
+    np.maximum(fresh, 0, out=fresh)
+    return fresh if rows is None else scattered(count, rows, fresh, 0)
 
 
 def hashed(values: NDArray[Any]) -> Integers:
@@ -216,6 +246,14 @@ def hashed(values: NDArray[Any]) -> Integers:
     mixed = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     return np.asarray(mixed >> np.uint64(40), np.int64)
+
+
+def tally(keys: Integers) -> tuple[Integers, Integers]:
+    """The distinct keys in order, and how often each occurs. None may be negative."""
+    if not len(keys) or keys.max() > _TABLE_ROWS * len(keys):
+        return np.unique(keys, return_counts=True)
+    counts = np.bincount(keys)
+    return (distinct := np.flatnonzero(counts)), counts[distinct]
 
 
 def mode(values: Integers) -> int:
@@ -241,13 +279,14 @@ def covered(
     rows = np.flatnonzero(fresh > 0)
     if not len(rows):
         return np.zeros(len(low))
-    rows = rows[in_order(key[rows], end[rows])]
-    ends, sums = paired(key[rows], end[rows]), np.append(0, np.cumsum(fresh[rows]))
+    rows = rows[in_order(key.take(rows), end.take(rows))]
+    key, end, fresh = key.take(rows), end.take(rows), fresh.take(rows)
+    sums = np.append(0, np.cumsum(fresh))
 
     def until(time: Floats) -> Floats:
-        following = ends.searchsorted(paired(asked_key, time))
-        row = rows[following.clip(max=len(rows) - 1)]
-        is_ours = (following < len(rows)) & (key[row] == asked_key)
+        following = _searched(key, end, asked_key, time, "left")
+        row = following.clip(max=len(key) - 1)
+        is_ours = (following < len(key)) & (key[row] == asked_key)
         return np.asarray(sums[following] + ((time - end[row] + fresh[row]) * is_ours).clip(0))
 
     return (until(high) - until(low)).clip(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ _FEW = 500  # references; for fewer, a set is quicker than NumPy's calls
 _NO_CELLS = np.zeros((0, layout.CELL_WORDS), np.uint64)
 _KIND_MASK = np.uint8(layout.KIND.mask)
 _MARKER_MASK = np.uint16(layout.KIND.mask | layout.MARK.mask)
+_MARKERS = {  # the bits of a stamp that tell each kind, and an array without any
+    kind: (Kind.MARK | kind << layout.MARK.shift, np.zeros(0, getattr(layout, kind.name)))
+    for kind in MarkerKind
+}
 _IS_TOTAL = int(layout.IS_TOTAL.mask)
 _HAS_FAILED = layout.STATUS.of(FLAGS) == layout.FAILED
 _T = TypeVar("_T")
@@ -97,8 +102,8 @@ def decode_index(memory: mmap.mmap) -> Record:
         for first in range(0, max(len(cells), 1), _PART_ZONES * length):
             part = cells[first : first + _PART_ZONES * length]
             kinds = part[:, 0].astype(np.uint8) & _KIND_MASK
-            own = part.compress(kinds == Kind.EVENT.value, axis=0)[:, :_HEAD_WORDS].copy()
-            yield part, kinds, own
+            places = (kinds == Kind.EVENT.value).nonzero()[0] * layout.CELL_WORDS
+            yield part, kinds, part.take(places + np.arange(_HEAD_WORDS)[:, None]).T
             memory.madvise(mmap.MADV_DONTNEED)
 
     for part, kinds, own in parts():
@@ -174,12 +179,7 @@ def _events_among(cells: layout.Cells, header: Header, last: int | None) -> layo
 def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cells) -> Record:
     """`found` are the events, and `cells` hold at least the markers, notes and totals."""
     count, parts = (len(image) - layout.HEADER_BYTES) // layout.CELL_BYTES, _by_kind(cells)
-
-    def markers_of(kind: MarkerKind, fields: np.dtype[Any]) -> NDArray[Any]:
-        markers = parts.get(Kind.MARK | kind << layout.MARK.shift)
-        return np.empty(0, fields) if markers is None else np.frombuffer(markers, fields)
-
-    definitions = Definitions(image, header)
+    definitions, markers_of = Definitions(image, header), functools.partial(_markers, parts)
     calls, errors = _resolve(_distinct(calls_of(found), count), definitions.call), {}
     if (failed := _HAS_FAILED.take(found[:, 0].astype(np.uint8))).any():
         errors = _resolve(_distinct(found[failed, 2] >> np.uint64(32), count), definitions.text)
@@ -189,8 +189,8 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
     kernels, links, totals = (
         parts.get(kind, _NO_CELLS) for kind in (Kind.KERNEL, Kind.LINK, Kind.CLAIMED)
     )
-    steps, step_ends_ns = _step_ends(markers_of(MarkerKind.STEPS, layout.STEPS))
-    ranges = markers_of(MarkerKind.RANGE, layout.RANGE)
+    steps, step_ends_ns = _step_ends(markers_of(MarkerKind.STEPS))
+    ranges = markers_of(MarkerKind.RANGE)
     return Record(
         header=header,
         piece=Piece(events, kernels, legend),
@@ -198,20 +198,25 @@ def _decode(header: Header, image: Image, cells: layout.Cells, found: layout.Cel
         groups=groups,
         stacks=definitions.stacks,
         image=image,
-        set_up=summarise_set_up(markers_of(MarkerKind.SET_UP, layout.SET_UP), definitions),
+        set_up=summarise_set_up(markers_of(MarkerKind.SET_UP), definitions),
         steps=steps,
         step_ends_ns=step_ends_ns,
         ranges=ranges,
         range_names=_resolve(_distinct(ranges["name"], count), definitions.text),
         progress=read_progress(kernels, links),
         totals=_totals(np.frombuffer(totals, layout.TOTAL), definitions, header.events),
-        milestones=markers_of(MarkerKind.MILESTONE, layout.MILESTONE),
-        has_phases=len(markers_of(MarkerKind.PHASE, layout.PHASE)) > 0,
-        incidents=incidents_of(markers_of(MarkerKind.INCIDENT, layout.INCIDENT), definitions),
-        updates=update_runs_of(markers_of(MarkerKind.UPDATES, layout.UPDATES), definitions),
-        exception=exception_of(markers_of(MarkerKind.EXCEPTION, layout.EXCEPTION), definitions),
+        milestones=markers_of(MarkerKind.MILESTONE),
+        has_phases=len(markers_of(MarkerKind.PHASE)) > 0,
+        incidents=incidents_of(markers_of(MarkerKind.INCIDENT), definitions),
+        updates=update_runs_of(markers_of(MarkerKind.UPDATES), definitions),
+        exception=exception_of(markers_of(MarkerKind.EXCEPTION), definitions),
         damaged=len(found) - len(events),
     )
+
+
+def _markers(parts: dict[int, layout.Cells], kind: MarkerKind) -> NDArray[Any]:
+    key, none = _MARKERS[kind]
+    return np.frombuffer(parts[key], none.dtype) if key in parts else none
 
 
 def _by_kind(cells: layout.Cells) -> dict[int, layout.Cells]:

@@ -15,6 +15,8 @@ TEXT_COLUMNS = ("error", "algorithm", "protocol")
 FLAG_COLUMNS = ("future_taken", "dispatching", "waited", "abandoned")
 _CALL_MASK = np.uint32(2**layout.CALL_WIDTH - 1)
 _OFFSETS = {name: place[1] for name, place in (layout.EVENT.fields or {}).items()}
+# A table by cell is quicker than a search for so many events, unless it is far longer than they.
+_LOOKED_UP_EVENTS, _CELLS_PER_EVENT = 500, 50
 FLAGS = np.arange(256, dtype=np.uint64)  # a stamp's first byte
 _SOUND_FLAGS = (layout.STATUS.of(FLAGS) < len(layout.STATUSES)) & (
     layout.TIMING.of(FLAGS) < len(layout.TIMINGS)
@@ -63,9 +65,18 @@ def sound_events(events: Cells, call_cells: Integers) -> Cells:
     if not len(call_cells):
         return events[:0]
     calls = calls_of(events)
-    sound = call_cells.take(call_cells.searchsorted(calls), mode="clip") == calls
+    sound = call_cells.take(_places_in(call_cells, calls), mode="clip") == calls
     sound &= _SOUND_FLAGS.take(events[:, 0].astype(np.uint8))
     return events if sound.all() else events[sound]
+
+
+def _places_in(call_cells: Integers, calls: NDArray[Any]) -> NDArray[Any]:
+    """Where each call is among the sorted cells. One that is not among them gets any place."""
+    if len(calls) < _LOOKED_UP_EVENTS or call_cells[-1] > _CELLS_PER_EVENT * len(calls):
+        return call_cells.searchsorted(calls)
+    places = np.zeros(call_cells[-1] + 1, np.int32)
+    places[call_cells] = np.arange(len(call_cells))
+    return places.take(calls, mode="clip")
 
 
 def oldest_first(cells: Cells, rows: Integers) -> Cells:
@@ -96,7 +107,7 @@ def unpack(pieces: Sequence[Piece]) -> Launches:
     for (_, notes, legend), length in zip(pieces, lengths, strict=True):
         first, end = end, end + length
         own = calls.values[first:end]
-        np.add(legend.call_cells.searchsorted(own), legend.first_call, out=own)
+        np.add(_places_in(legend.call_cells, own), legend.first_call, out=own)
         if legend.errors:
             # An error's text is written after its event, so a live copy can lack it.
             rows = first + np.flatnonzero(columns["status"].values[first:end] == layout.FAILED)

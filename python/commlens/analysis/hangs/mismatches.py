@@ -258,7 +258,7 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
         .sort("seq")
         .filter(pl.int_range(pl.len()).over("sequence_key") < _EXAMINED)
     )
-    done = set()
+    done, parts = set(), _directed(parts)
     for sequence_key, indexes in suspects.select("sequence_key", "index").rows():
         members = job.events[sorted(indexes)]
         if sequence_key not in done and (mismatch := _compare_parts(job, members, parts)):
@@ -267,7 +267,7 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
 
 
 def _compare_parts(job: Job, members: pl.DataFrame, parts: pl.DataFrame) -> Mismatch | None:
-    parts = _directed(parts.join(members, on="call", how="semi"))
+    parts = parts.filter(pl.col("call").is_in(members["call"].implode()))
     sides = [parts.filter(side=side).select("sender", "receiver", "part") for side in _SIDES]
     pairs = sides[0].join(sides[1], on=["sender", "receiver"], suffix="_expected")
     wrong = (

@@ -5,19 +5,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from commlens.analysis.arrays import Flags, Floats, Groups, Integers, only
 from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.ops.events import Events
 from commlens.analysis.ops.matching import Matches
-from commlens.analysis.ops.offsets import TIGHT_ENGINE_S, TIGHT_S, Offsets, align_times, solve
+from commlens.analysis.ops.offsets import (
+    TIGHT_ENGINE_S,
+    TIGHT_S,
+    Offsets,
+    Orders,
+    offsets_by_ends,
+    solve,
+)
 from commlens.record.column import Column
 
 _DEVICE_SLACK_S = 100e-6  # a GPU's times were themselves placed on the host's clock
 # Pairs of an operation and a clock. More hardly tighten the bounds of a window.
 _SAMPLED_PAIRS, _PAIRS_PER_CLOCK = 20_000, 100
 _OPS_PER_SEQUENCE = 16  # that are kept in any case, since a rare op may be all that ties two clocks
+_FIRST_ROWS = 256  # nearly always show that two columns of times differ
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Clocks:
         self._offsets = Offsets.unknown(1)
         if len(origins_ns) > 1:
             orders = _orders(events, matches, origins_ns, sampled=sampled)
-            orders = orders.with_columns(clock=self._numbers[orders["clock"].to_numpy()])
+            orders = orders._replace(clock=self._numbers[orders.clock])
             by_engine = events.calls.is_engine_kernel[events.call[matches.linked]].any()
             self._offsets = solve(orders, len(origins_ns), TIGHT_ENGINE_S if by_engine else TIGHT_S)
 
@@ -71,7 +78,7 @@ class Clocks:
         for index, column in enumerate(columns):
             # Most moments are also an earlier one: an op starts at its launch, say.
             for earlier, earlier_s in zip(columns[:index], times_s, strict=True):
-                if (((column.values == earlier.values) & earlier.valid) | ~column.valid).all():
+                if _repeats(column, earlier, slice(_FIRST_ROWS)) and _repeats(column, earlier):
                     times_s.append(only(column.valid, earlier_s))
                     break
             else:
@@ -123,19 +130,12 @@ def describe_clocks(arrays: RunArrays, readings: Sequence[Reading]) -> tuple[Clo
 
 
 def rough_offsets(events: Events, matches: Matches, origins_ns: Integers) -> Floats:
-    orders = _orders(events, matches, origins_ns, sampled=True)
-    return offsets_by_ends(orders.with_columns(time=pl.coalesce("end", "start")), len(origins_ns))
+    return offsets_by_ends(_orders(events, matches, origins_ns, sampled=True), len(origins_ns))
 
 
-def offsets_by_ends(ends: pl.DataFrame, clocks: int) -> Floats:
-    """Each clock minus clock 0, from the `time` at which each `clock` saw a `match` end.
-
-    That needs few ops, but has no bound on its error. NaN for a clock that no match ties to 0.
-    """
-    found = align_times(ends.select("match", "clock", "time", block=0))
-    offsets_s = np.full(clocks, np.nan)
-    offsets_s[found["clock"].to_numpy()], offsets_s[0] = found["offset"].to_numpy(), 0
-    return offsets_s
+def _repeats(column: Column, earlier: Column, rows: slice = slice(None)) -> bool:
+    is_same = (column.values[rows] == earlier.values[rows]) & earlier.valid[rows]
+    return bool((is_same | ~column.valid[rows]).all())
 
 
 def _seconds(column: Column, origins_ns: Integers) -> Floats:
@@ -151,9 +151,7 @@ def across_clocks(operations: Groups, clock: Integers) -> Flags:
     return operations.sum(clock != clock[operations.firsts][operations.ids]) > 0
 
 
-def _orders(
-    events: Events, matches: Matches, origins_ns: Integers, *, sampled: bool
-) -> pl.DataFrame:
+def _orders(events: Events, matches: Matches, origins_ns: Integers, *, sampled: bool) -> Orders:
     calls, operations = events.calls, matches.operations
     clock = events.arrays.clocks[events.process_index]
     telling = across_clocks(operations, clock)
@@ -177,6 +175,5 @@ def _orders(
     pairs = Groups.of(match, clock)
     start_s = pairs.max(np.where(calls.is_source[call], start_s, -np.inf))
     end_s = pairs.min(np.where(calls.is_destination[call], end_s, np.inf))
-    columns = {"match": match[pairs.firsts], "clock": clock[pairs.firsts]}
-    times = {"start": only(start_s > -np.inf, start_s), "end": only(end_s < np.inf, end_s)}
-    return pl.DataFrame(columns | times, nan_to_null=True)
+    times_s = only(start_s > -np.inf, start_s), only(end_s < np.inf, end_s)
+    return Orders(pairs.one_of(match), pairs.one_of(clock), *times_s)

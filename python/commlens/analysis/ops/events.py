@@ -1,6 +1,6 @@
 """Some of a run's events, as arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,9 +45,8 @@ class Events:
 
         peer, source = self.calls.peer[self.call], columns["source"]
         self.peer = np.where(source.valid & (peer < 0), source.values, peer)
-        self.use = Groups.of(
-            self.call, *(self._finer_than_call(each) for each in (self.process_index, self.peer))
-        )
+        keys = [self.process_index, *[self.peer] * bool(source.valid.any())]
+        self.use = Groups.of(self.call, *(each for key in keys for each in self._finer(key)))
         self.uses = CallKeys(
             *(each[self.use.firsts] for each in (self.process_index, self.call, self.peer))
         )
@@ -64,8 +63,9 @@ class Events:
     def direction(self, call: Integers) -> Integers:
         return self.calls.sends[call] + 2 * self.calls.receives[call].astype(np.int64)
 
-    def _finer_than_call(self, key: Integers) -> Integers:
-        """Nearly always a call settles it, and then it need not be grouped by."""
+    def _finer(self, key: Integers) -> Iterator[Integers]:
+        """Yields a key where a call does not settle it, which it nearly always does."""
         by_call = np.empty(len(self.calls.op), np.int64)
         by_call[self.call] = key
-        return np.where(by_call[self.call] == key, -2, key)
+        if not (is_settled := by_call.take(self.call) == key).all():
+            yield np.where(is_settled, -2, key)

@@ -66,7 +66,9 @@ def match_events(events: Events) -> Matches:
     sound = unusable == 0
 
     def in_any(flawed: Flags) -> Flags:
-        return np.asarray((operations.sum(flawed) > 0)[operations.ids] & sound)
+        if not flawed.any():
+            return flawed
+        return np.asarray((operations.sum(flawed) > 0).take(operations.ids) & sound)
 
     op = calls.op[events.call]
     unusable[in_any((op != op[operations.firsts][operations.ids]) & ~events.is_message)] = (

@@ -6,14 +6,13 @@ that never met. They are found for many instants at once, the knots: an inequali
 nearest knot, loosened by what a clock can have drifted in between.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Floats, Integers
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, coalesce, known
 
 # A quartz clock drifts by under 200 ppm, and one that NTP or a hypervisor corrects by more. The
 # first that the events allow is assumed.
@@ -25,6 +24,18 @@ _MAX_HOPS = 300  # more than the deepest pipeline has stages. Fewer only leave b
 _BLOCK_OPS, _MAX_BLOCKS = 20, 256
 TIGHT_S = 0.001  # bounds this close need no second opinion, since ends differ by as much
 TIGHT_ENGINE_S = 5e-6  # but an inference engine's own kernels end within microseconds of each other
+
+
+class Orders(NamedTuple):
+    """A row for each match and clock, by match. Each start of a match precedes each of its ends."""
+
+    match: Integers
+    clock: Integers
+    start_s: Floats  # either may be NaN
+    end_s: Floats
+
+    def where(self, wanted: Flags) -> "Orders":
+        return self if wanted.all() else Orders._make(column[wanted] for column in self)
 
 
 @dataclass(frozen=True)
@@ -46,41 +57,37 @@ class Offsets:
         errors_s[0] = 0
         return cls(np.zeros(1), np.zeros((clocks, 1)), errors_s, errors_s[:, 0])
 
-    def at(self, clock: NDArray[np.int64], local_s: Floats) -> Floats:
+    def at(self, clock: Integers, local_s: Floats) -> Floats:
         last = len(self.knots_s) - 1
         if last == 0:
             return np.zeros(len(clock))
-        position = local_s - (self.offsets_s[:, last // 2] + self.knots_s[0])[clock]
+        position = local_s - (self.offsets_s[:, last // 2] + self.knots_s[0]).take(clock)
         position *= last / (self.knots_s[-1] - self.knots_s[0])
-        position = np.fmin(np.fmax(position, 0), last)
+        np.fmin(np.fmax(position, 0, out=position), last, out=position)
         before = position.astype(np.int64)
         position -= before
         before += clock * (last + 1)
         slopes_s = np.diff(self.offsets_s, append=self.offsets_s[:, -1:])
-        return np.asarray(self.offsets_s.ravel()[before] + position * slopes_s.ravel()[before])
+        position *= slopes_s.take(before)
+        position += self.offsets_s.take(before)
+        return np.asarray(position)
 
 
-def solve(orders: pl.DataFrame, clocks: int, tight_s: float = TIGHT_S) -> Offsets:
-    """`orders` has a row per `match` and `clock`. Each `start` of a match precedes each `end`."""
+def solve(orders: Orders, clocks: int, tight_s: float = TIGHT_S) -> Offsets:
     # Good enough to say which knot an event is near.
-    times = orders.select("match", "clock", block=0, time=pl.coalesce("end", "start"))
-    rough = align_times(times).select("clock", rough="offset")
-    orders = orders.join(rough, on="clock", how="left")
-    orders = orders.with_columns(pl.col("rough").fill_null(0)).sort("match")
-    orders = orders.with_columns(at=(pl.col("end") - pl.col("rough")).min().over("match"))
-    orders = orders.drop_nulls("at")
-    if orders.is_empty():
+    rough_s, matches = np.nan_to_num(offsets_by_ends(orders, clocks)), Groups.of(orders.match)
+    at_s = matches.min(coalesce(orders.end_s - rough_s[orders.clock], np.inf))[matches.ids]
+    orders = orders._replace(match=matches.ids).where(has_end := at_s < np.inf)
+    if not has_end.any():
         return Offsets.unknown(clocks)
 
-    at_s, rough_s = orders["at"].to_numpy(), orders["rough"].to_numpy()
+    at_s, rough_s = at_s[has_end], rough_s[orders.clock]
     spans = min(np.ptp(at_s) / _KNOT_SPACING_S, _MAX_CELLS / clocks)
     knots_s = np.linspace(at_s.min(), at_s.max() + 1e-6, int(spans) // 2 * 2 + 3)
     spacing_s = knots_s[1] - knots_s[0]
     knot = np.rint((at_s - knots_s[0]) / spacing_s).astype(np.int64).clip(0, len(knots_s) - 1)
-    cell = orders["clock"].to_numpy() * len(knots_s) + knot
-    match = orders["match"].rle_id().to_numpy()
-    start_s = orders["start"].fill_null(-np.inf).to_numpy()
-    end_s = orders["end"].fill_null(np.inf).to_numpy()
+    cell, match = orders.clock * len(knots_s) + knot, orders.match
+    start_s, end_s = coalesce(orders.start_s, -np.inf), coalesce(orders.end_s, np.inf)
 
     for drift in DRIFT_LIMITS:
         earliest_s = start_s - drift * np.abs(start_s - rough_s - knots_s[knot])
@@ -89,30 +96,43 @@ def solve(orders: pl.DataFrame, clocks: int, tight_s: float = TIGHT_S) -> Offset
         upper_s = _upper_bounds(earliest_s, latest_s, match, cell, clocks, ramp_s)
         lower_s = -_upper_bounds(-latest_s, -earliest_s, match, cell, clocks, ramp_s)
         if np.all(lower_s <= upper_s + 1e-9):
-            return _fit(orders, knots_s, lower_s, upper_s, drift, tight_s)
+            return _fit(orders, at_s, knots_s, lower_s, upper_s, drift, tight_s)
     return Offsets.unknown(clocks)
 
 
-def align_times(times: pl.DataFrame, anchors: Sequence[int] = (0,)) -> pl.DataFrame:
-    """Per `block` and `clock`, the `offset` that makes the `time`s of a match most alike."""
-    node = ["block", "clock"]
-    found = times.filter(pl.col("clock").is_in(anchors)).select(node).unique()
-    found = found.with_columns(offset=0.0, spread=0.0, at=0.0)
-    known = found.clear()
-    while not found.is_empty():
-        met = times.join(found, on=node).group_by("match")
-        at = met.agg(at=(pl.col("time") - pl.col("offset")).median())
-        times = times.join(found, on=node, how="anti")
-        gap = pl.col("time") - pl.col("at")
-        spread = (gap - gap.median()).abs().median()
-        reached = times.join(at, on="match").group_by(node)
-        found = reached.agg(offset=gap.median(), spread=spread, at=pl.col("at").median())
-        known = pl.concat([known, found])
-    return known
+def offsets_by_ends(orders: Orders, clocks: int) -> Floats:
+    """Each clock minus clock 0, from the times at which each saw the matches end.
+
+    That needs few ops, but has no bound on its error. NaN for a clock that no match ties to 0.
+    """
+    times_s = coalesce(orders.end_s, orders.start_s)
+    orders = orders._replace(end_s=times_s).where(known(times_s))
+    return _align_ends(orders, orders.clock, np.arange(clocks) == 0)[0]
+
+
+def _align_ends(ends: Orders, node: Integers, is_anchor: Flags) -> tuple[Floats, Floats]:
+    """Goes out from the anchors, and gives each node the offset that makes its ends most alike.
+
+    A node is a clock, over some of the run. Returns the offsets, or NaN, and for the rows that
+    gave one, when their matches ended on the anchors' clock.
+    """
+    offsets_s, agreed_s = np.where(is_anchor, 0, np.nan), np.full(len(node), np.nan)
+    left, matches = np.arange(len(node)), ends.match.max(initial=0) + 1
+    while (is_found := known(offsets_s)[node[left]]).any():
+        found, left = left[is_found], left[~is_found]
+        met, at_s = Groups.of(ends.match[found]), np.full(matches, np.nan)
+        at_s[met.one_of(ends.match[found])] = met.median(ends.end_s[found] - offsets_s[node[found]])
+        reached = left[known(at_s)[ends.match[left]]]
+        agreed_s[reached], nodes = at_s[ends.match[reached]], Groups.of(node[reached])
+        offsets_s[nodes.one_of(node[reached])] = nodes.median(
+            ends.end_s[reached] - agreed_s[reached]
+        )
+    return offsets_s, agreed_s
 
 
 def _fit(
-    orders: pl.DataFrame,
+    orders: Orders,
+    at_s: Floats,
     knots_s: Floats,
     lower_s: Floats,
     upper_s: Floats,
@@ -124,13 +144,13 @@ def _fit(
     A rank that is always late by a second could, for all that the order shows, be on time with a
     clock that is a second off. But then it would also leave each collective a second early.
     """
-    known = np.isfinite(upper_s - lower_s)
-    offsets_s = (np.where(known, upper_s, 0) + np.where(known, lower_s, 0)) / 2
+    bounded = np.isfinite(upper_s - lower_s)
+    offsets_s = (np.where(bounded, upper_s, 0) + np.where(bounded, lower_s, 0)) / 2
     likely_errors_s = np.median(np.maximum(upper_s - lower_s, 0), axis=1) / 2
 
     if (np.isfinite(likely_errors_s) & (likely_errors_s > tight_s)).any():
         middle = Offsets(knots_s, offsets_s, upper_s - offsets_s, likely_errors_s.copy())
-        for clock, spread_s, by_ends_s in _by_ends(orders, middle, tight_s):
+        for clock, spread_s, by_ends_s in _by_ends(orders, at_s, middle, tight_s):
             if spread_s < likely_errors_s[clock] < np.inf:
                 offsets_s[clock] = by_ends_s.clip(lower_s[clock], upper_s[clock])
                 likely_errors_s[clock] = spread_s
@@ -139,55 +159,60 @@ def _fit(
 
 
 def _by_ends(
-    orders: pl.DataFrame, middle: Offsets, tight_s: float
+    orders: Orders, at_s: Floats, middle: Offsets, tight_s: float
 ) -> Iterator[tuple[int, float, Floats]]:
     """Each clock, how far off it then likely is, and the offsets that make its ends most alike.
 
     Collectives tie clocks into sets, such as a pipeline's stages. Each follows its surest clock.
     """
-    knots_s = middle.knots_s
-    blocks = (pl.col("at").filter(pl.col("clock") == 0).count() // _BLOCK_OPS).clip(1, _MAX_BLOCKS)
-    block = ((pl.col("at") - knots_s[0]) / (knots_s[-1] - knots_s[0]) * blocks).cast(
-        pl.Int64, strict=False
-    )
-    ends = orders.drop_nulls("end").select("match", "clock", block=block, time="end")
-    clocks, ends_s = ends["clock"].to_numpy(), ends["time"].to_numpy()
-    anchor = _surest_tied(ends["match"].rle_id().to_numpy(), clocks, middle.likely_errors_s)
+    knots_s, ends = middle.knots_s, orders.where(has_end := known(orders.end_s))
+    blocks = np.clip(np.count_nonzero(ends.clock == 0) // _BLOCK_OPS, 1, _MAX_BLOCKS)
+    block = ((at_s[has_end] - knots_s[0]) / (knots_s[-1] - knots_s[0]) * blocks).astype(np.int64)
+    anchor = _surest_tied(ends, middle.likely_errors_s)
     is_anchor = anchor == np.arange(len(anchor))
-    ends = ends.with_columns(time=ends_s - is_anchor[clocks] * middle.at(clocks, ends_s))
-    aligned = align_times(ends, np.flatnonzero(is_anchor).tolist())
-    spread = (3 * pl.col("spread").median()).clip(tight_s)
-    fits = aligned.sort("at").group_by("clock").agg(spread, "at", "offset")
-    for clock, spread_s, at_s, found_s in fits.iter_rows():
-        offsets_s = np.interp(knots_s, at_s, found_s)
-        yield clock, middle.likely_errors_s[anchor[clock]] + spread_s, offsets_s
+    ends_s = ends.end_s - is_anchor[ends.clock] * middle.at(ends.clock, ends.end_s)
+    nodes = Groups.of(ends.clock, block)
+    clock = nodes.one_of(ends.clock)
+    found_s, agreed_s = _align_ends(ends._replace(end_s=ends_s), nodes.ids, is_anchor[clock])
+
+    rows = np.flatnonzero(known(agreed_s))
+    node, agreed_s = nodes.ids[rows], agreed_s[rows]
+    aligned = Groups.of(node)
+    deviations_s = aligned.median(np.abs(ends_s[rows] - agreed_s - found_s[node]))
+    node, times_s = aligned.one_of(node), aligned.median(agreed_s)
+    clocks, order = Groups.of(clock[node]), np.lexsort((times_s, clock[node]))
+    spreads_s = (3 * clocks.median(deviations_s)).clip(tight_s)
+    for spread_s, own in zip(spreads_s, np.split(order, np.cumsum(clocks.sizes)), strict=False):
+        number = clock[node[own[0]]]
+        offsets_s = np.interp(knots_s, times_s[own], found_s[node[own]])
+        yield number, middle.likely_errors_s[anchor[number]] + spread_s, offsets_s
 
 
-def _surest_tied(match: NDArray[np.uint32], clock: Integers, errors_s: Floats) -> Integers:
+def _surest_tied(ends: Orders, errors_s: Floats) -> Integers:
     """By clock, the one with the least error that a chain of matches leads to."""
-    order = np.argsort(errors_s, kind="stable")
-    place, firsts = np.argsort(order), np.flatnonzero(np.diff(match.astype(np.int64), prepend=-1))
-    while ((best := np.minimum.reduceat(place[clock], firsts)[match]) < place[clock]).any():
-        np.minimum.at(place, clock, best)
+    order, matches = np.argsort(errors_s, kind="stable"), Groups.of(ends.match)
+    place = np.argsort(order)
+    while ((best := matches.min(place[ends.clock])[matches.ids]) < place[ends.clock]).any():
+        np.minimum.at(place, ends.clock, best)
     return order[place]
 
 
 def _upper_bounds(
     start_s: Floats,
     end_s: Floats,
-    match: NDArray[np.uint32],
-    cell: NDArray[np.int64],
+    match: Integers,
+    cell: Integers,
     clocks: int,
     ramp_s: Floats,
 ) -> Floats:
     """Bellman-Ford. Every round's bounds hold. Clock 0's fall below zero on a contradiction."""
-    firsts = np.flatnonzero(np.diff(match.astype(np.int64), prepend=-1))
     bounds_s = np.full((clocks, len(ramp_s)), np.inf)
     bounds_s[0] = 0
     for _ in range(_MAX_HOPS):
-        last_start_s = np.maximum.reduceat(start_s - bounds_s.ravel()[cell], firsts)
+        last_start_s = np.full(match[-1] + 1, -np.inf)
+        np.maximum.at(last_start_s, match, start_s - bounds_s.take(cell))
         tighter_s = bounds_s.copy()
-        np.minimum.at(tighter_s.ravel(), cell, end_s - last_start_s[match])
+        np.minimum.at(tighter_s.ravel(), cell, end_s - last_start_s.take(match))
         forward_s = np.minimum.accumulate(tighter_s - ramp_s, axis=1) + ramp_s
         tighter_s = np.minimum.accumulate((forward_s + ramp_s)[:, ::-1], axis=1)[:, ::-1] - ramp_s
         if tighter_s[0].min() < -1e-6 or np.all(tighter_s >= bounds_s - 1e-7):

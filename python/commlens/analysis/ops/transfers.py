@@ -39,7 +39,10 @@ class Times(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfers:
-    """Each op's size, its bandwidth, and the parts of its duration."""
+    """Each op's size, its bandwidth, and the parts of its duration.
+
+    Its properties are worked out each time, since a window's memory is mostly such columns.
+    """
 
     bytes: Integers  # of the operation, which is as large as its largest event
     moved: Floats  # over the bus
@@ -48,12 +51,37 @@ class Transfers:
     all_ready: Floats  # the same or sooner: from then on it only queued
     seen_late: Flags  # of the linked events
     duration_s: Floats
-    wait_s: Floats
-    queue_s: Floats
-    transfer_s: Floats
-    algbw: Floats
-    busbw: Floats
-    raw_busbw: Floats
+    times: Times
+    share_s: Floats  # of the time in which its group had ops in flight
+    is_end_true: Flags
+
+    @property
+    def wait_s(self) -> Floats:
+        return self.arrival - self.times.start
+
+    @property
+    def queue_s(self) -> Floats:
+        return np.maximum(self.times.end - self.arrival - self.share_s, 0)
+
+    @property
+    def transfer_s(self) -> Floats:
+        return np.minimum(self.share_s, np.maximum(self.times.end - self.arrival, 0))
+
+    @property
+    def algbw(self) -> Floats:
+        return _rate(self.bytes, self.share_s)
+
+    @property
+    def busbw(self) -> Floats:
+        return _rate(self.moved, self.share_s)
+
+    @property
+    def has_raw_busbw(self) -> Flags:
+        return self.is_end_true & (self.moved > 0) & (self.duration_s > 0)
+
+    @property
+    def raw_busbw(self) -> Floats:
+        return self.moved / only(self.has_raw_busbw, self.duration_s)
 
 
 def split_transfers(events: Events, matches: Matches, times: Times) -> Transfers:
@@ -63,8 +91,7 @@ def split_transfers(events: Events, matches: Matches, times: Times) -> Transfers
         calls.op[call] == calls.op[call[operations.firsts]][operations.ids]
     )
     size = np.where(shared, operations.max(np.where(shared, size, -1))[operations.ids], size)
-    size_bytes = only(size >= 0, size)
-    moved = coalesce(calls.exchanged[call], size_bytes * calls.bus_factor[call])
+    moved = coalesce(calls.exchanged[call], only(size >= 0, size) * calls.bus_factor[call])
 
     start_ns, end_ns = events.columns["start_ns"], events.columns["end_ns"]
     timed = events.ok & start_ns.valid & end_ns.valid
@@ -75,9 +102,6 @@ def split_transfers(events: Events, matches: Matches, times: Times) -> Transfers
     share_s = _shares(
         events, np.flatnonzero(matches.matched & ~seen_late), arrival, times.end, moved
     )
-    span_s = np.maximum(times.end - arrival, 0)
-    transfer_s = np.minimum(share_s, span_s)
-    raw_busbw = only(_end_is_true(events, times, times.start), _rate(moved, duration_s))
     return Transfers(
         bytes=size,
         moved=moved,
@@ -88,16 +112,13 @@ def split_transfers(events: Events, matches: Matches, times: Times) -> Transfers
         else np.minimum(arrival, operations.max(times.ready)[operations.ids]),
         seen_late=seen_late,
         duration_s=duration_s,
-        wait_s=arrival - times.start,
-        queue_s=span_s - transfer_s,
-        transfer_s=transfer_s,
-        algbw=_rate(size_bytes, share_s),
-        busbw=_rate(moved, share_s),
-        raw_busbw=raw_busbw,
+        times=times,
+        share_s=share_s,
+        is_end_true=_end_is_true(events, times, times.start),
     )
 
 
-def _rate(size_bytes: Floats, time_s: Floats) -> Floats:
+def _rate(size_bytes: Floats | Integers, time_s: Floats) -> Floats:
     return size_bytes / only((size_bytes > 0) & (time_s > 0), time_s)
 
 
@@ -154,14 +175,13 @@ def _shares(events: Events, rows: Integers, arrival: Floats, end: Floats, moved:
             events.direction(keys.call),
         )
     )
-    rows = rows[in_order(sequence_keys.ids[rows], arrival[rows])]
-    arrival, end, weight = arrival[rows], end[rows], np.fmax(moved[rows], 1)
-    opens = arrival >= latest_earlier(sequence_keys.ids[rows], end)
+    rows = rows[in_order(sequence_keys.ids.take(rows), arrival.take(rows))]
+    arrival, end = arrival.take(rows), end.take(rows)
+    opens = arrival >= latest_earlier(sequence_keys.ids.take(rows), end)
     shares_s = end - arrival
     if len(shared := np.flatnonzero(~opens | np.append(~opens[1:], False)[: len(opens)])):
         firsts, burst = np.flatnonzero(opens[shared]), np.cumsum(opens[shared]) - 1
         union_s = np.maximum.reduceat(end[shared], firsts) - arrival[shared[firsts]]
-        shares_s[shared] = (
-            weight[shared] * (union_s / np.add.reduceat(weight[shared], firsts))[burst]
-        )
+        weight = np.fmax(moved[rows[shared]], 1)
+        shares_s[shared] = weight * (union_s / np.add.reduceat(weight, firsts))[burst]
     return scattered(len(events), rows, np.maximum(shares_s, 0))

@@ -6,7 +6,7 @@ from commlens.analysis.ops.calls import RunArrays
 from commlens.analysis.steps.run_steps import RunSteps
 from commlens.analysis.timeline.actors import Actors, find_actors
 from commlens.analysis.timeline.ops import Ops, Window
-from commlens.analysis.timeline.waits import Waits, find_waits
+from commlens.analysis.timeline.waits import Waits
 
 
 class Timeline:
@@ -21,4 +21,4 @@ class Timeline:
 
     @cached_property
     def waits(self) -> Waits:
-        return find_waits(self.ops, self.actors)
+        return Waits(self.ops, self.actors)

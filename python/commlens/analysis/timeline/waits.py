@@ -1,6 +1,6 @@
 """The `waits` table: when an op held up the actor that runs its rank's steps."""
 
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -26,52 +26,59 @@ from commlens.record import layout
 _LATE_ROW_S, _LATE_ROW_SHARE = 0.004, 0.05
 
 
-@dataclass(frozen=True)
 class Waits:
     """The time for which each row of `Ops` held its rank's step up, or NaN if it did not.
 
     The lengths count overlaps once, so their sum over a process is time that really passed.
     """
 
-    from_s: Floats
-    to_s: Floats
-    estimated: Flags
-    blocked_s: Floats
-    for_peers_s: Floats  # blocked while waiting for another rank
-    exposed_s: Floats  # in flight, with no compute going on beside it
-    in_flight_s: Floats
-    active_s: Floats  # in flight with every rank there
+    def __init__(self, ops: Ops, actors: Actors) -> None:
+        self._ops, self._actors, self._process = ops, actors, ops.events.process_index
+        self.from_s, self.to_s, self.estimated = _blocked(ops, actors)
 
+    @cached_property
+    def blocked_s(self) -> Floats:
+        return non_overlapping_duration(self._process, self.from_s, self.to_s)
 
-def find_waits(ops: Ops, actors: Actors) -> Waits:
-    events, times, transfers = ops.events, ops.times, ops.transfers
-    from_s, to_s, estimated = _blocked(ops, actors)
-    process, seen_end = events.process_index, only(~transfers.seen_late, times.end)
-    landed = coalesce(seen_end, transfers.arrival)
-    blocked_s = non_overlapping_duration(process, from_s, to_s)
-    in_flight_s = non_overlapping_duration(process, times.start, landed)
-    exposed_s = blocked_s
-    overlap = (from_s < times.start) | (in_flight_s < landed - times.start)
-    if (hidden := events.columns["hidden_ns"]).valid.any():
-        alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
-        exposed_s = np.where(hidden.valid, alone_s, blocked_s)
-    elif overlap.any() or events.future_taken.any() or actors.in_background.any():
-        # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
-        rows = np.flatnonzero((in_flight_s > 0) & ~((from_s <= times.start) & (to_s >= landed)))
-        asked = process[rows], landed[rows] - in_flight_s[rows], landed[rows]
-        exposed_s = in_flight_s.copy()
-        exposed_s[rows] = covered(process, to_s, blocked_s, *asked)
-    all_ready_s = np.minimum(to_s, transfers.all_ready)
-    return Waits(
-        from_s=from_s,
-        to_s=to_s,
-        estimated=estimated,
-        blocked_s=blocked_s,
-        for_peers_s=non_overlapping_duration(process, from_s, all_ready_s),
-        exposed_s=np.minimum(exposed_s, in_flight_s),
-        in_flight_s=in_flight_s,
-        active_s=non_overlapping_duration(process, transfers.arrival, seen_end),
-    )
+    @cached_property
+    def for_peers_s(self) -> Floats:
+        """Blocked while waiting for another rank."""
+        all_ready_s = np.minimum(self.to_s, self._ops.transfers.all_ready)
+        return non_overlapping_duration(self._process, self.from_s, all_ready_s)
+
+    @cached_property
+    def in_flight_s(self) -> Floats:
+        return non_overlapping_duration(self._process, self._ops.times.start, self._landed())
+
+    @cached_property
+    def active_s(self) -> Floats:
+        """In flight with every rank there."""
+        transfers = self._ops.transfers
+        seen_end = only(~transfers.seen_late, self._ops.times.end)
+        return non_overlapping_duration(self._process, transfers.arrival, seen_end)
+
+    @cached_property
+    def exposed_s(self) -> Floats:
+        """In flight, with no compute going on beside it."""
+        events, start, landed = self._ops.events, self._ops.times.start, self._landed()
+        exposed_s, in_flight_s = self.blocked_s, self.in_flight_s
+        overlap = (self.from_s < start) | (in_flight_s < landed - start)
+        if (hidden := events.columns["hidden_ns"]).valid.any():
+            alone_s = (in_flight_s - hidden.values / 1e9).clip(0)
+            exposed_s = np.where(hidden.valid, alone_s, self.blocked_s)
+        elif overlap.any() or events.future_taken.any() or self._actors.in_background.any():
+            # A wait for one op, such as DDP's last bucket, is also a wait for those before it.
+            is_all_blocked = (self.from_s <= start) & (self.to_s >= landed)
+            rows = np.flatnonzero((in_flight_s > 0) & ~is_all_blocked)
+            asked = self._process[rows], landed[rows] - in_flight_s[rows], landed[rows]
+            covered_s = covered(self._process, self.to_s, self.blocked_s, *asked)
+            exposed_s = in_flight_s.copy()
+            exposed_s[rows] = covered_s
+        return np.minimum(exposed_s, in_flight_s)
+
+    def _landed(self) -> Floats:
+        transfers = self._ops.transfers
+        return coalesce(only(~transfers.seen_late, self._ops.times.end), transfers.arrival)
 
 
 def _blocked(ops: Ops, actors: Actors) -> tuple[Floats, Floats, Flags]:

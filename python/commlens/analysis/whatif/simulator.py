@@ -78,6 +78,7 @@ class StepSimulator:
         self._waits = waits = np.flatnonzero(graph.waits)
         self._comes, self._leaves = number[waits], number[3 * len(graph) + waits]
         share = sample.weight[sample.steps.searchsorted(graph.step)] / sample.weight.sum()
+        self._waiting_ranks = Groups.of(graph.process_index[waits])
         self._in_bubble = (share * crosses_roles)[waits]
 
         closes = np.flatnonzero(~graph.launches & ~graph.waits)
@@ -93,7 +94,7 @@ class StepSimulator:
         steps_s = []
         for first in range(0, len(changes), at_once):
             batch = changes[first : first + at_once]
-            for change, times_s in zip(batch, self._run(self._lengths_s(batch)).T, strict=True):
+            for change, times_s in zip(batch, self._run(self._lengths_s(batch)), strict=True):
                 step_s = self._mean_step_s(times_s[self._closes])
                 if change.bubble != 1:
                     step_s += (change.bubble - 1) * self._bubble_s(change, times_s)
@@ -103,7 +104,7 @@ class StepSimulator:
     def waits_s(self, change: Change) -> Floats:
         """By row, how long it waits for other ranks after a change."""
         waits_s = np.zeros(len(self._graph))
-        waits_s[self._waits] = self._for_peers_s(change, self._run(self._lengths_s([change]))[:, 0])
+        waits_s[self._waits] = self._for_peers_s(change, self._run(self._lengths_s([change]))[0])
         return waits_s
 
     def _for_peers_s(self, change: Change, times_s: Floats) -> Floats:
@@ -115,7 +116,7 @@ class StepSimulator:
     def _bubble_s(self, change: Change, times_s: Floats) -> float:
         """Per step, on the rank that waits least."""
         waits_s = self._for_peers_s(change, times_s)
-        ranks = Groups.of(self._graph.process_index[self._waits])
+        ranks = self._waiting_ranks
         busiest = ranks.sum(waits_s).argmin()
         return float(ranks.sum(waits_s * self._in_bubble)[busiest])
 
@@ -150,27 +151,28 @@ class StepSimulator:
     def _unchanged(self) -> tuple[Floats, Floats]:
         """The length of each edge and the time of each node."""
         lengths_s = self._lengths_s([Change()])
-        return lengths_s[:, 0], self._run(lengths_s)[:, 0]
+        return lengths_s[0], self._run(lengths_s)[0]
 
     def _lengths_s(self, changes: Sequence[Change]) -> Floats:
-        """The length of each edge, by change."""
-        lengths_s = np.empty((len(self._takes), len(changes)))
-        for index, change in enumerate(changes):
-            work_s = np.maximum(self._graph.work_s + change.work_s, 0)
-            parts_s = np.concatenate([work_s, self._graph.transfer_s + change.transfer_s, [0]])
-            lengths_s[:, index] = parts_s[self._takes] + self._fixed_s
+        """By change, the length of each edge."""
+        lengths_s, graph = np.empty((len(changes), len(self._takes))), self._graph
+        for own_s, change in zip(lengths_s, changes, strict=True):
+            work_s = np.maximum(graph.work_s + change.work_s, 0)
+            parts_s = np.concatenate([work_s, graph.transfer_s + change.transfer_s, [0]])
+            np.add(parts_s.take(self._takes), self._fixed_s, out=own_s)
         return lengths_s
 
     def _run(self, lengths_s: Floats) -> Floats:
-        """The time of each node, by change. The last row stands for nodes that are not reached."""
-        times_s = np.zeros((len(self._first_edge), lengths_s.shape[1]))
-        times_s[-1] = np.nan
+        """By change, the time of each node. The last stands for nodes that are not reached."""
+        times_s = np.zeros((len(lengths_s), len(self._first_edge)))
+        times_s[:, -1] = np.nan
         source, first_edge = self._source, self._first_edge
         for low, high in itertools.pairwise(self._levels.tolist()):
             edges = slice(first_edge[low], first_edge[high])
-            reach_s = times_s.take(source[edges], axis=0)
-            reach_s += lengths_s[edges]
-            np.maximum.reduceat(reach_s, first_edge[low:high] - edges.start, out=times_s[low:high])
+            reach_s = times_s.take(source[edges], axis=1)
+            reach_s += lengths_s[:, edges]
+            firsts = first_edge[low:high] - edges.start
+            np.maximum.reduceat(reach_s, firsts, axis=1, out=times_s[:, low:high])
         return times_s
 
     def _mean_step_s(self, ends_s: Floats) -> float:

@@ -19,8 +19,10 @@ from commlens.tables.store import NO_BOUND, Excerpt, SparseIndex
 from commlens.workers import Workers
 
 WHOLE_EVENTS = 1_000_000  # a run with no more fits in 500 MiB, and is one window
-# A window then takes about 150 MiB, and has more than its margins of each process.
-_WINDOW_EVENTS, _EVENTS_PER_PROCESS = 320_000, 32
+_WINDOW_EVENTS = 320_000  # which take about 150 MiB
+# In a job of many ranks, a window and its margins have so many events of each. The margins are
+# analysed twice, so the window takes all that they leave, which is at least a third.
+_EVENTS_PER_PROCESS = 96
 # A margin must hold the peers of a window's events, which are at most a step away. Without steps it
 # is a share of the window.
 _MARGIN_STEPS, _MARGIN_SHARE, _LEAST_MARGIN = 1.5, 1 / 16, 12
@@ -39,8 +41,11 @@ class Windows:
         self._indexes = tables.store.index
         counts = np.array([index.events for index in self._indexes])
         self._origins_ns = self._first_launches_ns()
+        begun = counts + np.array([process.dropped for process in tables.processes])
+        reach = _MARGIN_STEPS * begun / steps if steps else np.zeros(len(counts))
         if size is None:
-            size = max(_WINDOW_EVENTS, _EVENTS_PER_PROCESS * len(counts))
+            own = _EVENTS_PER_PROCESS - 2 * reach.clip(_LEAST_MARGIN, _EVENTS_PER_PROCESS / 3)
+            size = max(_WINDOW_EVENTS, int(own.sum()))
             size = WHOLE_EVENTS if counts.sum() <= WHOLE_EVENTS else size
         self._count = max(-(-int(counts.sum()) // size), 1)
         self.events_in_each = int(counts.sum()) // self._count  # with its margins
@@ -52,10 +57,7 @@ class Windows:
         self._firsts = np.cumsum(self._lengths) - self._lengths
         self._numbers = np.concatenate([*(index.numbers for index in self._indexes), [NO_BOUND]])
         share = counts / self._count
-        begun = counts + np.array([process.dropped for process in tables.processes])
-        margin = np.clip(
-            _MARGIN_STEPS * begun / steps if steps else 0, _MARGIN_SHARE * share, share
-        )
+        margin = np.clip(reach, _MARGIN_SHARE * share, share)
         self._margins = (
             np.ceil(np.maximum(margin, _LEAST_MARGIN) / self._strides).astype(np.int64) + 1
         )

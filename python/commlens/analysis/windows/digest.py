@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Flags, Groups, Integers
+from commlens.analysis.arrays import Flags, Groups, Integers, Runs
 from commlens.analysis.hangs.job import keys_of_calls
 from commlens.analysis.hangs.mismatches import balances_of, call_signs
 from commlens.analysis.ops.calls import RunArrays
@@ -42,6 +42,7 @@ class CallSignatures(NamedTuple):
 
     sign: Integers  # equal on all ranks of a sound operation
     key: Integers  # equal where it is made from the same place
+    kind: Integers  # equal where both of those are
     balance: Integers  # of an all-to-all, on whose ranks they add up to 0
     members: Integers  # of its operations, as far as they have a record
 
@@ -62,9 +63,12 @@ def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> CallSign
         sequence_keys.select(pl.col("rank").n_unique().over("sequence_key")).to_series().to_numpy()
     )
     has_peer = (calls.peer < 0) | np.isin(calls.peer, arrays.ranks)
+    sign = call_signs(tables).to_numpy().view(np.int64)
+    key = keys_of_calls(tables)["key"].to_numpy() * ~calls.is_message
     return CallSignatures(
-        call_signs(tables).to_numpy().view(np.int64),
-        keys_of_calls(tables)["key"].to_numpy() * ~calls.is_message,
+        sign,
+        key,
+        Groups.of(sign, key).ids,
         balance,
         np.where(calls.is_message, 1 + has_peer, seen),
     )
@@ -72,14 +76,16 @@ def signs_of(tables: Tables, parts: pl.DataFrame, arrays: RunArrays) -> CallSign
 
 def digest_of(events: Events, matches: Matches, is_own: Flags, signs: CallSignatures) -> Digest:
     own, columns = np.flatnonzero(is_own), events.columns
-    lasts = Groups.of(events.use.ids[own]).max(own)
-    unfinished = own[~events.ok[own] | (columns["abandoned"].values[own] == 1)]
+    lasts = np.full(events.use.count, -1)
+    np.maximum.at(lasts, events.use.ids.take(own), own)
+    lasts = lasts[lasts >= 0]
+    unfinished = np.flatnonzero(is_own & (~events.ok | (columns["abandoned"].values == 1)))
     unfinished = unfinished[Groups.of(events.use.ids[unfinished], events.status[unfinished]).firsts]
     # What counts as a long wait depends on the longest that ended well.
     end, blocked = columns["end_ns"], columns["blocked_start_ns"]
-    usual = own[is_usual_wait(events)[own]]
-    blocked_ns = (end.values[usual] - blocked.values[usual]).astype(np.float64)
-    longest = usual[Groups.of(events.process_index[usual]).argmax(blocked_ns)]
+    usual = np.flatnonzero(is_own & is_usual_wait(events))
+    blocked_ns = (end.values - blocked.values).take(usual).astype(np.float64)
+    longest = usual[Runs.of(events.process_index.take(usual)).argmax(blocked_ns)]
 
     picked = np.zeros(len(events), np.int8)
     picked[lasts], picked[unfinished], picked[longest] = 1, 2, 2
@@ -104,8 +110,7 @@ def _open_operations(
     operations, call = matches.operations, events.call
     first = call[operations.firsts]
     is_open = operations.sum(counted) != signs.members[first]
-    for values in (signs.sign, signs.key):
-        is_open |= operations.sum(values[call] != values[first][operations.ids]) > 0
+    is_open |= operations.sum(signs.kind.take(call) != signs.kind[first].take(operations.ids)) > 0
     if signs.balance.any():
         is_open |= operations.sum(signs.balance[call]) != 0
     rows = np.flatnonzero(counted & is_open[operations.ids])
@@ -164,8 +169,10 @@ class Digests:
         return self._tables.with_events(launches, left_out=self._tables.event_count - len(launches))
 
     def _thinned(self) -> pl.DataFrame:
-        last = pl.col("number") == pl.col("number").max().over("process", "call", "source")
-        return pl.concat(self._events).filter(pl.col("pinned") | last)
+        events = pl.concat(self._events)
+        keys = events.select("call", "process", pl.col("source").fill_null(-1))
+        uses, number = Groups.of(*(key.to_numpy() for key in keys)), events["number"].to_numpy()
+        return events.filter(pl.col("pinned") | pl.Series(number == uses.max(number)[uses.ids]))
 
     def _settle(self, *, final: bool) -> None:
         """Of the operations whose ranks have all been seen, it keeps the first of each kind."""

@@ -14,6 +14,7 @@ from commlens.analysis.arrays import (
     Groups,
     Integers,
     Runs,
+    coalesce,
     known,
     non_overlapping_duration,
     only,
@@ -30,8 +31,8 @@ BANDWIDTHS = ("algbw", "busbw", "raw_busbw")
 MEANS = ("duration_s", "wait_s", "queue_s", "transfer_s", *BANDWIDTHS)
 UNIONS = ("for_peers_s", "exposed_s", "active_s", "blocked_s", "in_flight_s")
 
-Values = Iterator[tuple[str, NDArray[Any]]]
-"""Named columns, made one at a time."""
+Values = Iterator[tuple[str, NDArray[Any] | str]]
+"""Named columns, made one at a time. One that equals an earlier one is given as that one's name."""
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,24 @@ def summarise(
     # The margins' events are in groups of their own, which are left out.
     uneven = np.where(transfers.bytes == calls.bytes[events.call], -2, transfers.bytes)
     uses = Groups.of(~own, events.use.ids, uneven)
+    del uneven
     firsts = uses.firsts[own[uses.firsts]]
     call, peer, size = events.call[firsts], events.peer[firsts], transfers.bytes[firsts]
     keys = {"process_index": events.process_index[firsts], "call": call, "peer": peer, "size": size}
-    sums = {"uses": _summed(uses, keys, _shared_values(timeline), _use_values(timeline, run_steps))}
+    sums, kinds = {}, {"kind": calls.kind[call], "size": size}
+
+    def bandwidths() -> Values:
+        for name in BANDWIDTHS:
+            values = getattr(transfers, name)
+            sums[name] = sketch(kinds, uses.ids, values, own, exact=exact)
+            yield name, values
+
+    of_uses = _shared_values(timeline), _use_values(timeline, run_steps), bandwidths()
+    sums["uses"] = _summed(uses, keys, *of_uses)
 
     steps = Runs.of(~own, timeline.ops.step)
     step = timeline.ops.step[steps.firsts[own[steps.firsts]]]
     sums["steps"] = _summed(steps, {"step": step}, _shared_values(timeline), _step_values(timeline))
-
-    kinds = {"kind": calls.kind[call], "size": size}
-    for name in BANDWIDTHS:
-        sums[name] = sketch(kinds, uses.ids, only(own, getattr(transfers, name)), exact=exact)
 
     unusable = np.where(transfers.seen_late, Unusable.END_SEEN_LATE, matches.unusable)
     return Summary(
@@ -100,6 +107,9 @@ def _summed(groups: Groups, keys: dict[str, Integers], *sources: Values) -> Sums
     count = len(next(iter(keys.values())))
     sums = {"events": groups.sizes[:count].astype(np.float64)}
     for name, values in itertools.chain(*sources):
+        if isinstance(values, str):
+            sums[name] = sums[values]
+            continue
         if name in MEANS:
             unknown = np.isnan(values)
             sums[f"known_{name}"] = sums["events"] - groups.sum(unknown)[:count]
@@ -112,8 +122,10 @@ def _shared_values(timeline: Timeline) -> Values:
     yield "duration_s", timeline.ops.transfers.duration_s
     yield "unsampled", timeline.ops.events.unsampled
     yield "failed", timeline.ops.events.status == layout.FAILED
-    yield "matched_s", np.where(timeline.ops.matches.matched, timeline.ops.transfers.duration_s, 0)
-    yield from ((name, getattr(timeline.waits, name)) for name in UNIONS)
+    matched, duration_s = timeline.ops.matches.matched, timeline.ops.transfers.duration_s
+    is_same = (matched | ~timeline.ops.own).all()
+    yield "matched_s", "duration_s" if is_same else np.where(matched, duration_s, 0)
+    yield from ((name, getattr(timeline.waits, name)) for name in UNIONS if name != "exposed_s")
 
 
 def _leads(groups: Groups) -> Flags:
@@ -130,13 +142,17 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
     steady = (timeline.ops.step >= numbers.min(initial=2**62)) & (
         timeline.ops.step <= numbers.max(initial=-1)
     )
-    yield "steady_events", steady
-    yield "steady_s", np.where(steady & known(transfers.duration_s), transfers.duration_s, 0)
     # An op's exposed time is a part of its duration, which one that failed doesn't have.
-    exposed_s = np.nan_to_num(np.minimum(timeline.waits.exposed_s, transfers.duration_s))
-    unions = {name: getattr(timeline.waits, name) for name in UNIONS} | {"exposed_s": exposed_s}
+    exposed_s = coalesce(np.minimum(timeline.waits.exposed_s, transfers.duration_s), 0)
     yield "exposed_s", exposed_s
-    yield from ((f"steady_{name}", values * steady) for name, values in unions.items())
+    if (steady | ~timeline.ops.own).all():
+        yield from {"steady_events": "events", "steady_s": "duration_s"}.items()
+        yield from ((f"steady_{name}", name) for name in UNIONS)
+    else:
+        yield "steady_events", steady
+        yield "steady_s", np.where(steady & known(transfers.duration_s), transfers.duration_s, 0)
+        unions = {name: getattr(timeline.waits, name) for name in UNIONS} | {"exposed_s": exposed_s}
+        yield from ((f"steady_{name}", values * steady) for name, values in unions.items())
     yield "pending", events.status == layout.PENDING
     yield "launch_only", events.timing == layout.TIMINGS.index("launch")
     observed = events.timing == layout.TIMINGS.index("observed")
@@ -147,16 +163,16 @@ def _use_values(timeline: Timeline, steps: RunSteps) -> Values:
         observed & known(transfers.duration_s) & events.calls.async_op[events.call],
     )
     yield "max_duration_s", np.fmax(transfers.duration_s, -np.inf)
-    measured = known(transfers.raw_busbw)
+    measured = transfers.has_raw_busbw
     yield "moved", np.where(measured, transfers.moved, 0)
     if np.array_equal(measured, times.end > times.start) and not transfers.seen_late.any():
-        yield "busy_s", timeline.waits.in_flight_s
+        yield "busy_s", "in_flight_s"
     else:
         yield (
             "busy_s",
             non_overlapping_duration(events.process_index, only(measured, times.start), times.end),
         )
-    yield from ((name, getattr(transfers, name)) for name in MEANS[1:])
+    yield from ((name, getattr(transfers, name)) for name in ("wait_s", "queue_s", "transfer_s"))
 
 
 def _step_values(timeline: Timeline) -> Values:
@@ -172,6 +188,7 @@ def _step_values(timeline: Timeline) -> Values:
         counted |= alone & (
             events.process_index == events.process_index[sequence_keys.firsts][sequence_keys.ids]
         )
+    yield "exposed_s", timeline.waits.exposed_s
     yield "count", counted
     yield "bytes", np.maximum(events.calls.bytes, 0).astype(np.float64)[events.call]
     yield "estimated", timeline.waits.estimated

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from commlens.analysis.arrays import Floats, Groups, Integers, stable_order
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers, stable_order, tally
 
 _DROPPED_BITS = 44  # of a float's 52: what is left, centred, is within 1/512 of it
 _LEAST_PENDING = 200_000  # rows, below which adding up costs more in calls than it saves in memory
@@ -57,18 +57,27 @@ class SumAccumulator:
         return self._parts[0]
 
 
-def sketch(keys: dict[str, Integers], key_row: Integers, values: Floats, *, exact: bool) -> Sums:
-    """How often each value occurs, under the keys in its `key_row`. None may be negative."""
-    rows = np.flatnonzero(values >= 0)
-    key_row, bits = key_row[rows], np.abs(values[rows]).view(np.int64)
-    if exact:
-        weights = np.ones(len(rows))
-    else:
+def sketch(
+    keys: dict[str, Integers],
+    key_row: Integers,
+    values: Floats,
+    wanted: Flags | bool = True,
+    *,
+    exact: bool,
+) -> Sums:
+    """How often each wanted value occurs, under the keys in its `key_row`. None may be negative."""
+    rows = np.flatnonzero(wanted & (values >= 0))
+    key_row, bits = key_row.take(rows), np.abs(values.take(rows)).view(np.int64)
+    weights = np.ones(len(rows) * exact)
+    if len(rows) and not exact:
+        kinds = Groups.of(*keys.values())
         bits >>= _DROPPED_BITS
-        groups = Groups.of(Groups.of(*keys.values()).ids[key_row], bits)
-        key_row, bits = groups.one_of(key_row), groups.one_of(bits)
+        low, span = bits.min(), np.ptp(bits) + 1
+        bits += (kinds.ids * span - low).take(key_row)
+        cells, counts = tally(bits)
+        key_row, bits = kinds.firsts[cells // span], cells % span + low
         bits = np.where(bits > 0, (2 * bits + 1) << (_DROPPED_BITS - 1), 0)
-        weights = groups.sizes.astype(np.float64)
+        weights = counts.astype(np.float64)
     columns = {name: key[key_row] for name, key in keys.items()}
     return Sums(columns | {"bits": bits}, {"weight": weights})
 

@@ -1,4 +1,7 @@
-"""Reads a batch of record files, and keeps what the tables need. It may run in another process."""
+"""Reads a batch of record files, and keeps what the tables need. It may run in another process.
+
+That may be a fork, so nothing here calls Polars.
+"""
 
 import functools
 import uuid

@@ -70,16 +70,18 @@ def _part(record: Piece | OnDiskRecord, low: int, high: int) -> Piece | _UnreadP
     if (low, high) == (0, NO_BOUND):
         return record
 
-    # A stamp's highest bits are its number.
-    first, end = low << layout.NUMBER.shift, high << layout.NUMBER.shift
+    return Piece(
+        _between(record.events, low, high), _between(record.kernels, low, high), record.legend
+    )
 
-    def between(cells: Cells) -> Cells:
-        if not len(cells):
-            return cells
-        stamps = cells[:, 0].data  # NumPy's own search would first copy them all
-        return cells[bisect.bisect_left(stamps, first) : bisect.bisect_left(stamps, end)]
 
-    return Piece(between(record.events), between(record.kernels), record.legend)
+def _between(cells: Cells, low: int, high: int) -> Cells:
+    if not len(cells):
+        return cells
+    shift = layout.NUMBER.shift  # a stamp's highest bits are its number
+    stamps = cells[:, 0].data  # NumPy's own search would first copy them all
+    first = bisect.bisect_left(stamps, low << shift)
+    return cells[first : bisect.bisect_left(stamps, high << shift, first)]
 
 
 def _fetch(parts: Sequence[Piece | _UnreadPiece]) -> Launches:

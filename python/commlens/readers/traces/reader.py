@@ -140,7 +140,7 @@ def _read_cycles(paths: Sequence[Path], request: Request) -> Iterator[tuple[Cycl
             for path, size in zip(paths, sizes, strict=True)
         )
         work_ms = text_bytes / _BYTES_PER_MS * (len(paths) > 1)
-        workers = workers.for_python(work_ms, uses_polars=False)
+        workers = workers.for_python(work_ms)
     here = isinstance(workers, InTurn)
     shared = len(paths) == 1, request.tick if here else None
     results = workers.map(read_cycle, shared, (path if here else path.absolute() for path in paths))
