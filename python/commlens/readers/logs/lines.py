@@ -1,7 +1,7 @@
 """Finds the few lines of a job's log that matter, however large the log is."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,7 +11,7 @@ import polars as pl
 
 from commlens.readers.files import chunks_of
 from commlens.readers.progress import Tick
-from commlens.readers.terminal_text import decoded, plain
+from commlens.readers.terminal_text import COLOUR, decoded, plain
 
 # How much of a line is kept on either side of its key. A progress bar can make a line endless.
 _REACH = 2**11
@@ -95,18 +95,25 @@ class LogScanner:
             indexes = fresh.str.contains(self._any_key).arg_true()
             is_new = fresh.gather(indexes).str.replace(_REPEATED_PART, "").is_first_distinct()
             indexes = indexes.filter(is_new)
-            for index, line in zip(indexes, fresh.gather(indexes), strict=True):
-                self._handle(line, path, passed + index, lines, len(behind) + index)
+            texts = fresh.gather(indexes).str.replace_all(COLOUR, "")
+            keys, first = texts.str.extract_all(self._any_key), len(behind)
+            only_keys = keys.list.first().set(keys.list.len() != 1, None)
+            for index, line, key in zip(
+                *map(pl.Series.to_list, (indexes, texts, only_keys)), strict=True
+            ):
+                for at, found in self._keys_in(line, key):
+                    before, rest = line[max(at - _REACH, 0) : at], line[at : at + _REACH]
+                    handle = self._handler_of(found)
+                    handle(Line(path, passed + index, before, rest, lines, first + index))
             passed += len(fresh)
             self.handled += len(indexes)
             behind = fresh.tail(_CONTEXT_LINES)
 
-    def _handle(self, text: str, path: Path, number: int, lines: pl.Series, index: int) -> None:
-        text = plain(text)
-        for found in self._finder.finditer(text):
-            at = found.start()
-            before, rest = text[max(at - _REACH, 0) : at], text[at : at + _REACH]
-            self._handler_of(found[0])(Line(path, number, before, rest, lines, index))
+    def _keys_in(self, line: str, only_key: str | None) -> Iterable[tuple[int, str]]:
+        """Python's search is slow, and nearly every line has one key, which Polars has found."""
+        if only_key and self._finder.match(line, at := line.find(only_key)):
+            return [(at, only_key)]
+        return [(found.start(), found[0]) for found in self._finder.finditer(line)]
 
     def _find_handler(self, key: str) -> Callable[[Line], None]:
         return next(handle for pattern, handle in self._handlers if pattern.match(key))

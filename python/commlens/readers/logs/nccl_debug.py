@@ -3,6 +3,7 @@
 Each line begins with its host, pid, thread and GPU. The ranks in it are those of one communicator.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ _HEAD = re.compile(
 )
 _NEXT_HEAD = re.compile(r":\d+:\d+ \[-?\d+\] |\[rank\d+\]:")
 _HEAD_CHARACTERS = 400  # a host's name, and the file and function of a warning
+_HEADS_REMEMBERED = 2**14  # all lines of a thread begin alike, unless they have a time
 _COMMUNICATOR = re.compile(r"rank (\d{1,7}) n[rR]anks (\d{1,7}) (?:nNodes (\d{1,7}) )?")
 _SET_UP = re.compile(r"commId (0x\w+) - Init (START|COMPLETE)")
 _RING = re.compile(r"INFO Channel (\d{1,3})/\d{2,3} :((?: +\d{1,7})+)\s*$")
@@ -57,6 +59,7 @@ class NcclDebugParser:
         self.handlers: Handlers = {
             f"NCCL {key}": self._with_process(handle) for key, handle in handlers.items()
         }
+        self._process_of = functools.lru_cache(_HEADS_REMEMBERED)(self._find_process)
         self._most_nodes = 0  # of any communicator, which NCCL prints from 2.21 on
         self._hosts: dict[str, Host] = defaultdict(Host)
         self._hosts_by_pid: dict[int, set[str]] = defaultdict(set)
@@ -111,24 +114,31 @@ class NcclDebugParser:
 
     def _with_process(self, handle: Callable[[_Process, str], None]) -> Callable[[Line], None]:
         def handle_if_known(line: Line) -> None:
-            if not (head := _HEAD.search(line.before[-_HEAD_CHARACTERS:])):
+            before = line.before[-_HEAD_CHARACTERS:]
+            if not (process := self._process_of(before)):
                 return
-            # Another process's unfinished line may run into the host's name.
-            known = self._hosts_by_pid[pid := int(head[2])]
-            if (host := head[1]) not in known:
-                ends = [host[start:] for start in range(len(host))]
-                known.add(host := next(filter(known.__contains__, ends), host))
             text = line.rest.removeprefix("NCCL ")
             if not _NEXT_HEAD.search(text):  # or else it is not known where this line ends
-                handle(_Process(host, pid, int(head[3])), text)
+                handle(process, text)
 
         return handle_if_known
+
+    def _find_process(self, before: str) -> _Process | None:
+        if not (head := _HEAD.search(before)):
+            return None
+        # Another process's unfinished line may run into the host's name.
+        known = self._hosts_by_pid[pid := int(head[2])]
+        if (host := head[1]) not in known:
+            ends = [host[start:] for start in range(len(host))]
+            known.add(host := next(filter(known.__contains__, ends), host))
+        return _Process(host, pid, int(head[3]))
 
     def _communicator(self, process: _Process, text: str) -> None:
         if not (found := _COMMUNICATOR.search(text)):
             return
         rank, size, nodes = map(int, found.groups("0"))
-        self._hosts.setdefault(process.host, Host())
+        if process.host not in self._hosts:
+            self._hosts[process.host] = Host()
         self._most_nodes = max(self._most_nodes, nodes)
         if self._places.get(process, (0, 0))[0] < size > rank:
             self._places[process] = size, rank
