@@ -7,6 +7,7 @@ import sys
 import tempfile
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import commlens
@@ -50,6 +51,8 @@ def test_a_part_has_only_the_events_that_were_asked_for(tmp_path, small_parts):
     batches = [each.launches for each in tables.in_batches(50)]
     assert max(map(len, batches)) <= 50
     assert [row for each in batches for row in each.rows()] == tables.launches.rows()
+    sent = pickle.dumps(tables.store.excerpt(np.array([0, 10, 0]), np.array([0, 13, 0])))
+    assert pickle.loads(sent)().columns["seq"].values.tolist() == [11, 12, 13] and len(sent) < 2000
 
 
 def test_more_ranks_add_their_steps_to_the_memory_but_not_their_events(tmp_path, small_parts):

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,14 @@ import polars as pl
 from commlens.errors import InputError
 from commlens.readers.common import EventBuilder, keyed_frame
 from commlens.record.column import Column, Integers
-from commlens.record.launches import TEXT_COLUMNS, Launches
+from commlens.record.launches import FLAG_COLUMNS, TEXT_COLUMNS, Launches
 from commlens.tables.schemas import CALL_SCHEMA, LAUNCH_SCHEMA
 from commlens.tables.store import NO_BOUND, Excerpt, SparseIndex, frame_of_launches, launches_of
 
 _HELD_BYTES = 2**23
 _BATCH_EVENTS = 10_000  # as objects, as text and as a frame together, they take about 40 MiB
 _NULL = np.iinfo(np.int64).min
+_BYTE_COLUMNS = ("status", "timing", *FLAG_COLUMNS)
 _ROW_BYTES = 8 * len(LAUNCH_SCHEMA)
 
 
@@ -119,20 +121,47 @@ class SpooledStore:
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
         first, end = ((each - self._first_numbers).clip(0, self._counts) for each in (lows, highs))
         rows = zip(np.cumsum(self._counts) - self._counts + first, end - first, strict=True)
-        data = b"".join(
-            self._spool.read(row * _ROW_BYTES, count * _ROW_BYTES)
+        parts = [
+            Spooled(self._spool, int(row) * _ROW_BYTES, int(count) * _ROW_BYTES)
             for row, count in rows
             if count > 0
-        )
-        return functools.partial(_unpack, data, list(self._texts))
+        ]
+        return _SpooledExcerpt(parts, list(self._texts))
 
     def frame(self) -> pl.DataFrame:
         lows = np.zeros_like(self._counts)
         return frame_of_launches(self.excerpt(lows, lows + NO_BOUND)())
 
 
-def _unpack(data: bytes, texts: list[str | None]) -> Launches:
-    table = np.frombuffer(data, np.int64).reshape(-1, len(LAUNCH_SCHEMA)).T.copy()
-    valid = table != _NULL
-    table[~valid] = 0
-    return Launches(dict(zip(LAUNCH_SCHEMA, map(Column, table, valid), strict=True)), texts)
+@dataclass(frozen=True)
+class _SpooledExcerpt:
+    """Reads its rows when it is called, or when it is sent to another process."""
+
+    parts: list[Spooled]
+    texts: list[str | None]
+
+    def __call__(self) -> Launches:
+        return _unpack(self._read(), self.texts)
+
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        return functools.partial, (_unpack, self._read(), self.texts)
+
+    def _read(self) -> Integers:
+        rows = (np.frombuffer(part.read(), np.int64) for part in self.parts)
+        table, done = np.empty(sum(part.size for part in self.parts) // 8, np.int64), 0
+        for values in rows:
+            table[done : (done := done + len(values))] = values
+        return table.reshape(-1, len(LAUNCH_SCHEMA))
+
+
+def _unpack(table: Integers, texts: list[str | None]) -> Launches:
+    """As for a record, a column of nulls touches no memory, and one of codes takes a byte."""
+
+    def column(name: str, values: Integers) -> Column:
+        if not (valid := values != _NULL).any():
+            return Column.null(len(values))
+        values = np.where(valid, values, 0)
+        return Column(values.astype(np.int8) if name in _BYTE_COLUMNS else values, valid)
+
+    columns = zip(LAUNCH_SCHEMA, table.T, strict=True)
+    return Launches({name: column(name, values) for name, values in columns}, texts)
