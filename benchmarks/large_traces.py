@@ -1,8 +1,9 @@
 """The memory of each command on made-up traces that have over a million ops in all.
 
-It fails unless each stays under 500 MiB, with all its processes, as on finished records. Each
-process that reads holds one trace, so the commands are given two cores. The traces are of an older
-NCCL, whose kernels name no group, since those need the most comparing between ranks.
+The limits are those that large_runs.py has for finished records: 700 MiB for `report`, and 500 for
+the others, with all their processes. Each process that reads holds one trace, so the commands are
+given two cores. The traces are of an older NCCL, whose kernels name no group, since those need the
+most comparing between ranks.
 """
 
 import argparse
@@ -14,11 +15,12 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from large_runs import BOUNDED_MIB, REPORT_LIMITS
 from processes import measure
 from support import traces
 from targets import require
 
-OPS_PER_STEP, STRAGGLER, MOST_MIB = 100, 1, 500
+OPS_PER_STEP, STRAGGLER = 100, 1
 COMMANDS = {
     "report": ("report", "--json"),
     "check": ("check", "--json"),
@@ -59,7 +61,8 @@ def main() -> None:
         for name in options.only:
             cost = measure(sys.executable, "-m", "commlens", *COMMANDS[name], directory)
             print(f"{name:24}{cost.seconds:7.1f} s{cost.mib:7,.0f} MiB", flush=True)
-            met[f"{name} in {MOST_MIB} MiB"] = cost.mib < MOST_MIB
+            most_mib = REPORT_LIMITS["10M"][1] if name == "report" else BOUNDED_MIB
+            met[f"{name} in {most_mib} MiB"] = cost.mib < most_mib
             if name == "report":
                 named = [each["rank"] for each in json.loads(cost.output)["stragglers"]]
                 met["the straggler"] = named == [STRAGGLER]
