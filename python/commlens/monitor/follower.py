@@ -58,6 +58,7 @@ class Follower:
         """
         now_s, before = time.monotonic(), self._headers
         self._headers = headers = self._read_headers()
+        self.period_s = int(headers["keep_period_ns"].max()) / 1e9  # it grows in a long run
         launched = headers["events"] != before["events"]
         self._launched_s[launched] = now_s
         if not suspended:
