@@ -6,7 +6,8 @@ import re
 import sys
 from pathlib import Path
 
-_SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+from commlens.capture.settings import SCHEDULER_JOB_IDS
+
 # Ray, vLLM and SGLang retitle their processes, as in "ray::train_task" or "VLLM::Worker_TP0".
 _TITLE = re.compile(r"\w+::(\w+?)(?:_[A-Z]+\d+)*\b")
 
@@ -37,4 +38,4 @@ def ray_job() -> str | None:
 
 def scheduler_job() -> str:
     """The same in all worlds of a job, and empty without a scheduler."""
-    return ray_job() or next(filter(None, map(os.environ.get, _SCHEDULERS)), "")
+    return ray_job() or next(filter(None, map(os.environ.get, SCHEDULER_JOB_IDS)), "")

@@ -26,15 +26,10 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
 )
 
-# What schedulers and launchers call a job. All of its ranks have the same values.
-_JOB_IDS = (
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "PBS_JOBID",
-    "LSB_JOBID",
-    "PMIX_NAMESPACE",
-    "TORCHELASTIC_RUN_ID",
-)
+# What schedulers call a job, and what they and launchers call one launch within it. All of its
+# ranks have the same values.
+SCHEDULER_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_JOB_IDS = (*SCHEDULER_JOB_IDS, "SLURM_STEP_ID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
 RUN_IDS = "COMMLENS_RUN_ID"
 
 profiling = False
