@@ -98,7 +98,7 @@ py::cpp_function beginSetUp(std::string op, std::optional<std::string> address, 
                                                    .place = place},
                                                   {.site = packedOf(caller.site),
                                                    .stack = caller.stack,
-                                                   .thread = &thisThreadName().packed,
+                                                   .thread = &thisThread().name().packed,
                                                    .launch_ns = record::nowNs()});
   return {[&writer, ticket](const std::optional<std::string>& error) {
     writer.endSetUp(ticket, record::nowNs(), error);

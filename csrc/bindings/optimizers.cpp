@@ -67,7 +67,7 @@ void declareStepOf(PyObject* optimizer) {
       }
       const descrgetfunc get = Py_TYPE(tensor_descriptor)->tp_descr_get;
       if (const py::object address = own(get(tensor_descriptor, parameter, nullptr))) {
-        updated.add(PyLong_AsVoidPtr(address.ptr()), isIgnoredByDdp(parameter));
+        updated.add(PyLong_AsVoidPtr(address.ptr()), [&] { return isIgnoredByDdp(parameter); });
       }
     });
   });

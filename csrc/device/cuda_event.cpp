@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "process/pooled.h"
 #include "record/clock.h"
 
 namespace commlens::device {
@@ -25,13 +26,15 @@ CudaEventPtr CudaEventPool::take() {
   CudaEvent* taken = spare_.back().release();
   spare_.pop_back();
   lock.unlock();
-  return {taken, [this](CudaEvent* returned) {
+  return {taken,
+          [this](CudaEvent* returned) {
             std::unique_ptr<CudaEvent> owned(returned);
             if (!abandoned_) {
               const std::scoped_lock returning(mutex_);
               spare_.push_back(std::move(owned));
             }
-          }};
+          },
+          PoolAllocator<CudaEvent>()};
 }
 
 CudaEventPtr CudaEventPool::recordOn(Stream stream, Precision precision) {

@@ -49,14 +49,14 @@ void CudaEventPoller::poll(Queue& queue) {
     return std::max(event->recorded_from_ns, unreached_ns);
   };
   auto end = queue.events.begin();
-  for (; end != queue.events.end(); ++end) {
-    const int64_t asked_ns = record::nowNs();
-    if (!gpu_.reached((*end)->handle)) {
+  for (int64_t asked_ns = record::nowNs(); end != queue.events.end(); ++end) {
+    CudaEvent& event = **end;
+    if (!(event.timed() ? clock_.read(event) : Gpu::reached(event.handle))) {
       queue.unreached_ns = asked_ns;
       break;
     }
-    changed_ns_ = record::nowNs();
-    if ((*end)->timed()) {
+    asked_ns = changed_ns_ = record::nowNs();
+    if (event.timed()) {
       clock_.observe(*end, earliest(*end), changed_ns_);
     }
   }

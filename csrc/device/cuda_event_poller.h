@@ -11,11 +11,9 @@
 
 namespace commlens::device {
 
-/// Polls CUDA events, to find out when their streams reach them. For one thread.
+/// Polls CUDA events, to find out when their streams reach them. For one attached thread.
 class CudaEventPoller {
  public:
-  explicit CudaEventPoller(const Gpu& gpu) : gpu_(gpu), clock_(gpu) {}
-
   /// A stream's events must come in the order in which they were recorded.
   void add(CudaEventPtr event);
   /// Gives their times to the events that have been reached. It asks about none that is behind an
@@ -37,7 +35,6 @@ class CudaEventPoller {
 
   void poll(Queue& queue);
 
-  const Gpu& gpu_;
   GpuClock clock_;
   std::map<Stream, Queue> streams_;
   int64_t changed_ns_ = 0;        // when an event last came or was reached

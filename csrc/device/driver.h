@@ -29,6 +29,7 @@ struct Driver {
   Function<int*, int> get_device = find("cuDeviceGet");
   Function<int, unsigned*, int*> get_context_state = find("cuDevicePrimaryCtxGetState");
   Function<void**, int> retain_context = find("cuDevicePrimaryCtxRetain");
+  Function<void**> get_context = find("cuCtxGetCurrent");
   Function<void*> push_context = find("cuCtxPushCurrent_v2");
   Function<void**> pop_context = find("cuCtxPopCurrent_v2");
   Function<int*> exchange_capture_mode = find("cuThreadExchangeStreamCaptureMode");

@@ -27,24 +27,38 @@ void check(int result) {
   }
 }
 
-/// Makes a context current, and puts the thread back as it was afterwards. Without the relaxed
-/// mode, a query here would ruin a graph that any other thread is capturing.
+/// False for an event that the GPU has yet to reach.
+bool isReady(int result) {
+  if (result == Driver::kNotReady) {
+    return false;
+  }
+  check(result);
+  return true;
+}
+
+/// Makes a context current, and puts the thread back as it was afterwards. In a thread that is
+/// launching work on that GPU, it is current already.
 class ContextGuard {
  public:
   explicit ContextGuard(void* context) {
-    check(driver().push_context(context));
-    driver().exchange_capture_mode(&mode_);
+    void* current = nullptr;
+    check(driver().get_context(&current));
+    if (current != context) {
+      check(driver().push_context(context));
+      pushed_ = true;
+    }
   }
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;
   ~ContextGuard() {
-    driver().exchange_capture_mode(&mode_);
-    void* context = nullptr;
-    driver().pop_context(&context);
+    if (pushed_) {
+      void* context = nullptr;
+      driver().pop_context(&context);
+    }
   }
 
  private:
-  int mode_ = Driver::kCaptureModeRelaxed;
+  bool pushed_ = false;
 };
 
 }  // namespace
@@ -81,21 +95,22 @@ void Gpu::record(EventHandle event, Stream stream) const {
   check(driver().record_event(event, stream));
 }
 
-bool Gpu::reached(EventHandle event) const {
-  const ContextGuard guard(context_);
-  const int result = driver().query_event(event);
-  if (result == Driver::kNotReady) {
-    return false;
-  }
-  check(result);
-  return true;
+void Gpu::attachThisThread() const {
+  // Without the relaxed mode, a query would ruin a graph that any other thread is capturing.
+  int mode = Driver::kCaptureModeRelaxed;
+  check(driver().exchange_capture_mode(&mode));
+  check(driver().push_context(context_));
 }
 
-int64_t Gpu::elapsedNs(EventHandle from, EventHandle to) const {
-  const ContextGuard guard(context_);
+bool Gpu::reached(EventHandle event) {
+  return isReady(driver().query_event(event));
+}
+
+std::optional<int64_t> Gpu::elapsedNs(EventHandle from, EventHandle to) {
   float elapsed_ms = 0;
-  check(driver().elapsed_ms(&elapsed_ms, from, to));
-  return std::llround(static_cast<double>(elapsed_ms) * 1e6);
+  return isReady(driver().elapsed_ms(&elapsed_ms, from, to))
+             ? std::optional<int64_t>(std::llround(static_cast<double>(elapsed_ms) * 1e6))
+             : std::nullopt;
 }
 
 }  // namespace commlens::device

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 
 namespace commlens::device {
@@ -28,9 +29,13 @@ class Gpu {
   [[nodiscard]] EventHandle createEvent(bool timed) const;
   [[nodiscard]] bool capturing(Stream stream) const;
   void record(EventHandle event, Stream stream) const;
-  [[nodiscard]] bool reached(EventHandle event) const;
-  /// Negative if `to` was reached first. Good to 7 digits.
-  [[nodiscard]] int64_t elapsedNs(EventHandle from, EventHandle to) const;
+
+  /// Gives a thread of our own to this GPU for good. Only such a thread may make the next two
+  /// calls.
+  void attachThisThread() const;
+  [[nodiscard]] static bool reached(EventHandle event);
+  /// Null until both have been reached, and negative if `to` was first. Good to 7 digits.
+  [[nodiscard]] static std::optional<int64_t> elapsedNs(EventHandle from, EventHandle to);
 
  private:
   explicit Gpu(void* context) : context_(context) {}

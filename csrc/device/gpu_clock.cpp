@@ -14,9 +14,16 @@ constexpr int64_t kTightNs = 200'000;
 
 }  // namespace
 
+bool GpuClock::read(CudaEvent& event) const {
+  if (!reference_) {
+    return Gpu::reached(event.handle);  // the GPU's clock starts there
+  }
+  const std::optional<int64_t> elapsed_ns = Gpu::elapsedNs(reference_->handle, event.handle);
+  event.gpu_ns = reference_->gpu_ns + elapsed_ns.value_or(0);
+  return elapsed_ns.has_value();
+}
+
 void GpuClock::observe(const CudaEventPtr& event, int64_t from_ns, int64_t by_ns) {
-  event->gpu_ns =
-      reference_ ? reference_->gpu_ns + gpu_.elapsedNs(reference_->handle, event->handle) : 0;
   const int64_t recorded_ns = event->recorded_from_ns - event->gpu_ns - kTickNs;
   const int64_t least_ns = from_ns - event->gpu_ns - kTickNs;
   const int64_t most_ns = by_ns - event->gpu_ns + kTickNs;

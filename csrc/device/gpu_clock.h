@@ -8,16 +8,16 @@
 
 namespace commlens::device {
 
-/// Converts the times of CUDA events from the GPU's clock to the host's. For one thread.
+/// Converts the times of CUDA events from the GPU's clock to the host's. For one attached thread.
 ///
 /// Each event was reached after it was recorded or last found unreached, and before it was found
 /// reached, and all those bounds hold for one offset between the clocks. So it needs no stream of
 /// its own, which could share a hardware queue with the job's.
 class GpuClock {
  public:
-  explicit GpuClock(const Gpu& gpu) : gpu_(gpu) {}
-
-  /// Takes an event that was reached between these two times, and fills in its `gpu_ns`.
+  /// Whether a timed event has been reached. If so, the same call to the driver gives its `gpu_ns`.
+  [[nodiscard]] bool read(CudaEvent& event) const;
+  /// Takes an event that has been read, and was reached between these two times.
   void observe(const CudaEventPtr& event, int64_t from_ns, int64_t by_ns);
   /// Fills in the rest, for an event that it has observed.
   void convert(CudaEvent& event) const;
@@ -25,7 +25,6 @@ class GpuClock {
   [[nodiscard]] bool needsSync(int64_t now_ns) const;
 
  private:
-  const Gpu& gpu_;
   CudaEventPtr reference_;  // from which the driver measures the others
   int64_t observed_ns_ = 0;
   int64_t least_ns_ = 0;  // these three are offsets from `gpu_ns` to the host's clock

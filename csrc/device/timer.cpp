@@ -138,6 +138,7 @@ void Timer::abandon() {
 
 void Timer::run() {
   record::becomeBackgroundThread("commlens-gpu");
+  contained([&] { gpu_->attachThisThread(); });
   int64_t report_at_ns = 0;
   std::unique_lock lock(mutex_);
   while (!stopped_) {

@@ -122,7 +122,7 @@ class Timer {
   uint64_t rounds_wanted_ = 0;
 
   // The thread's own.
-  CudaEventPoller poller_{*gpu_};
+  CudaEventPoller poller_;
   std::vector<std::shared_ptr<TimedOp>> timed_ops_;  // in the order of their launch
   std::deque<Action> actions_;
   std::map<SequenceId, Sequence> sequences_;

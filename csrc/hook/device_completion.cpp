@@ -20,6 +20,21 @@ struct Batch {
 
 thread_local Batch open_batch;
 
+/// Passes what the timer finds on to the events of its ops.
+class TimedOperations final : public device::TimedOp {
+ public:
+  explicit TimedOperations(Operations operations) : operations_(std::move(operations)) {
+    report = [this](const record::Update& update) {
+      for (const auto& operation : operations_) {
+        operation->update(update);
+      }
+    };
+  }
+
+ private:
+  Operations operations_;
+};
+
 /// Whether we will know when the op is put on a stream.
 bool launchIsVisible(const Route& route, const Arguments& arguments) {
   if (open_batch.depth == 0 || openNcclGroups() > open_batch.depth) {
@@ -118,7 +133,8 @@ device::CudaEventPtr DeviceLaunch::recordEnd(const WorkPtr& work) {
 WorkPtr DeviceLaunch::submit(WorkPtr work) {
   bool submitted = false;
   contained([&] {
-    const auto timed_op = std::make_shared<device::TimedOp>();
+    const std::shared_ptr<device::TimedOp> timed_op =
+        std::allocate_shared<TimedOperations>(PoolAllocator<TimedOperations>(), operations_);
     timed_op->ready = std::move(ready_);
     timed_op->end = timed_op->ready ? recordEnd(work) : nullptr;
     if (!timed_op->ready || (!timed_op->end && !work)) {
@@ -129,15 +145,12 @@ WorkPtr DeviceLaunch::submit(WorkPtr work) {
     timed_op->timer = timer_;
     timed_op->launch_ns = record::nowNs();
     timed_op->blocking = synchronous_ && isComputeStream(stream_);
-    timed_op->report = [operations = operations_](const record::Update& update) {
-      for (const auto& operation : operations) {
-        operation->update(update);
-      }
-    };
     timed_op->report({.stage = synchronous_ ? record::Stage::kWaited : record::Stage::kUnwaited});
     if (work) {
       work = c10::make_intrusive<DeviceWork>(
-          work, std::make_shared<Awaitable>(*timer_, stream_.device(), timed_op),
+          work,
+          std::allocate_shared<Awaitable>(PoolAllocator<Awaitable>(), *timer_, stream_.device(),
+                                          timed_op),
           /*needs_watchdog=*/!timed_op->end && !has_messages_);
     }
     timer_->follow(timed_op);

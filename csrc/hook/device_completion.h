@@ -2,9 +2,10 @@
 // has no Work at all, so the times come from CUDA events on streams.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "device/timer.h"
 #include "hook/forwarding_work.h"
@@ -13,6 +14,9 @@
 #include "hook/operation.h"
 
 namespace commlens {
+
+/// A lone op, or those of a batch.
+using Operations = c10::SmallVector<OperationPtr, 1>;
 
 /// An op that can be timed, from just before its dispatch. For the op's own thread.
 class DeviceLaunch {
@@ -45,7 +49,7 @@ class DeviceLaunch {
   bool seeks_stream_;
   device::CudaEventPtr ready_;
   std::unique_ptr<StreamFinder> finder_;
-  std::vector<OperationPtr> operations_;
+  Operations operations_;
 };
 
 /// Must enclose startCoalescing() and endCoalescing(), which the dispatcher doesn't see, for the

@@ -5,11 +5,12 @@
 
 #include "hook/forwarding_work.h"
 #include "hook/stream_wait.h"
+#include "process/pooled.h"
 
 namespace commlens {
 
 /// Sees the caller wait for an op on a GPU.
-class DeviceWork final : public ForwardingWork {
+class DeviceWork final : public ForwardingWork, public Pooled<DeviceWork> {
  public:
   /// With `needs_watchdog`, no CUDA event tells the op's end before it is waited for. It must be
   /// made before the timer has the op.

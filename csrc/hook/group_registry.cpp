@@ -81,7 +81,6 @@ class GroupRegistry {
     const std::scoped_lock lock(forkSafeMutex<GroupRegistry>());
     generation_ += world_ ? 1 : 0;
     world_ = world;
-    incarnations_.clear();
   }
 
   void declareGroup(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
@@ -102,10 +101,7 @@ class GroupRegistry {
     std::iota(members.begin(), members.end(), 0);
     record::Group& fields = add(process_group, std::move(members), 0, true).fields;
     // Its processes are in different worlds of their own, so they share no generation.
-    fields.id = name + ":" + rendezvous;
-    if (const int earlier = joins_[fields.id]++) {
-      fields.id += ":" + std::to_string(earlier);
-    }
+    fields.id = uniqueId(name + ":" + rendezvous);
     fields.rank = process_group->getRank();
     fields.world = name;
   }
@@ -204,6 +200,12 @@ class GroupRegistry {
     return true;
   }
 
+  /// A name comes back when a world is joined again, or a group of the same members is made again.
+  std::string uniqueId(const std::string& name) {
+    const int earlier = incarnations_[std::hash<std::string>{}(name)]++;
+    return earlier > 0 ? name + ":" + std::to_string(earlier) : name;
+  }
+
   Entry& add(const ProcessGroupPtr& process_group, Members members, uint64_t prior_ops,
              bool seq_aligned) {
     if (entries_.size() >= sweep_at_) {
@@ -214,10 +216,6 @@ class GroupRegistry {
     std::ostringstream id;
     id << generation_ << ':' << process_group->getGroupName() << ':' << std::hex
        << hashMembers(members);
-    // A name made from the members comes back when such a group is destroyed and made again.
-    if (const int earlier = incarnations_[std::hash<std::string>{}(id.str())]++) {
-      id << ':' << std::dec << earlier;
-    }
     int64_t rank = process_group->getRank();
     if (world_) {
       rank = world_->rank;
@@ -225,7 +223,7 @@ class GroupRegistry {
       rank = members->at(rank);
     }
     Entry entry{.process_group = c10::weak_intrusive_ptr<c10d::ProcessGroup>(process_group),
-                .fields = {.id = id.str(),
+                .fields = {.id = uniqueId(id.str()),
                            .label = {},
                            .rank = rank,
                            .size = process_group->getSize(),
@@ -244,7 +242,6 @@ class GroupRegistry {
   std::unordered_map<const c10d::ProcessGroup*, Entry> entries_;
   size_t sweep_at_ = 0;
   std::unordered_map<size_t, int> incarnations_;
-  std::unordered_map<std::string, int> joins_;
 };
 
 }  // namespace

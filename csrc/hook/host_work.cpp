@@ -17,14 +17,11 @@ record::Update endOfWait() {
 }  // namespace
 
 [[gnu::hot]] void endFromFuture(Operation& operation, const c10::ivalue::Future& future) {
-  record::Update update{.end_ns = record::nowNs()};
-  if (!operation.asyncOp()) {
-    update.blocked_end_ns = update.end_ns;
-  }
   if (const std::exception_ptr error = future.exception_ptr()) {
-    operation.fail(update, error);
+    operation.fail(operation.asyncOp() ? record::Update{.end_ns = record::nowNs()} : endOfWait(),
+                   error);
   } else {
-    operation.succeed(update);
+    operation.succeedNow();
   }
 }
 

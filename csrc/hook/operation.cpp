@@ -6,21 +6,20 @@
 
 #include "process/caller.h"
 #include "process/fault.h"
-#include "process/modules.h"
 #include "process/ranges.h"
 #include "process/recorder.h"
-#include "process/step_edges.h"
 #include "process/threads.h"
 #include "record/clock.h"
 
 namespace commlens {
 namespace {
 
-std::shared_ptr<const Label> regionFor(const Arguments& arguments, int64_t backward) {
+std::shared_ptr<const Label> regionFor(const ThisThread& thread, const Arguments& arguments,
+                                       int64_t backward) {
   // On a device, autograd runs the backward pass on threads of its own.
   const bool for_another_thread =
-      backward != kNoBackward && !threadRegion() && arguments.device() != c10::Device(c10::kCPU);
-  return for_another_thread ? latestRegion() : threadRegion();
+      backward != kNoBackward && !thread.region && arguments.device() != c10::Device(c10::kCPU);
+  return for_another_thread ? latestRegion() : thread.region;
 }
 
 /// The group and the device settle the route.
@@ -31,7 +30,9 @@ uint64_t fingerprintOf(const record::Launch& launch, const Arguments& arguments,
   fingerprint.add(static_cast<uint64_t>(async_op) | static_cast<uint64_t>(stream.value_or(0)) << 1);
   arguments.addTo(fingerprint);
   if (exception != nullptr) {
-    fingerprint.add(record::packException(*exception).hash);
+    fingerprint.add(std::hash<std::string>{}(exception->type));
+    fingerprint.add(std::hash<std::optional<std::string>>{}(exception->site));
+    fingerprint.add(std::hash<std::optional<std::string>>{}(exception->function));
   }
   return fingerprint.value();
 }
@@ -71,29 +72,30 @@ Operation::~Operation() {
   record::Writer& writer = recorder.writer();
   const int64_t backward = torch::autograd::get_current_graph_task_id();
   const Caller caller = findCaller(backward);
-  const std::shared_ptr<const Label> region = regionFor(arguments, backward);
+  ThisThread& thread = thisThread();
+  const std::shared_ptr<const Label> region = regionFor(thread, arguments, backward);
   if (arguments.sequenceKey().kind != SequenceKind::kCollective) {
     async_op_ = !caller.blocking_p2p;
   }
   record::Launch launch{.group = &route.group->packed(),
                         .site = packedOf(caller.site),
                         .stack = caller.stack,
-                        .thread = &thisThreadName().packed,
-                        .module = packedOf(threadModule()),
+                        .thread = &thread.name().packed,
+                        .module = thread.module ? &thread.module->packed : nullptr,
                         .region = packedOf(region.get()),
                         .launch_ns = record::nowNs(),
                         .seq = seq,
                         .step = recorder.steps(),
                         .forward_passes = forwardPasses(),
                         .timing = timing,
-                        .in_background = backward == kNoBackward && !runsSteps()};
+                        .in_background = backward == kNoBackward && !thread.runs_steps};
   // On the host, a synchronous op is blocked from its launch, in the dispatch or just after it.
   launch.stage =
       launch.onHost() && !async_op_ ? record::Stage::kWaited : record::Stage::kDispatching;
   launch.fingerprint = fingerprintOf(launch, arguments, async_op_, stream, caller.exception);
 
   auto profilers = Span::profilers();
-  if (!profilers && dispatch == nullptr && writer.repeat(launch, ticket_)) {
+  if (!profilers && (dispatch == nullptr || !pluginIsOpen()) && writer.repeat(launch, ticket_)) {
     writer_ = &writer;
     return;
   }
@@ -151,11 +153,25 @@ void Operation::endSpan() {
     });
   }
   this->update(update);
+  noteSuccess(update.end_ns.value_or(0));
+}
+
+void Operation::noteSuccess(int64_t end_ns) {
   if (endNs() == 0) {  // as in the record, the first end stands
-    end_ns_.store(update.end_ns.value_or(0), std::memory_order_relaxed);
+    end_ns_.store(end_ns, std::memory_order_relaxed);
   }
   // Only now, so that whoever sees this also finds the event finished.
   succeeded_.store(true, std::memory_order_release);
+}
+
+[[gnu::hot]] void Operation::succeedNow() noexcept {
+  const int64_t now_ns = record::nowNs();
+  if (writer_ == nullptr || span_) {
+    succeed({.end_ns = now_ns, .blocked_end_ns = async_op_ ? std::nullopt : std::optional(now_ns)});
+    return;
+  }
+  contained([&] { writer_->succeed(ticket_, now_ns, /*was_blocking=*/!async_op_); });
+  noteSuccess(now_ns);
 }
 
 void Operation::fail(record::Update update, const std::exception_ptr& error) noexcept {

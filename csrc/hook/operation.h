@@ -50,9 +50,13 @@ class Operation final : public c10::intrusive_ptr_target, public Pooled<Operatio
   void update(const record::Update& update) noexcept;
   /// `source` is the sender's rank in the group, for an any-source recv.
   void succeed(record::Update update, std::optional<int64_t> source = {}) noexcept;
+  /// The same for an op on the host whose future has just completed.
+  void succeedNow() noexcept;
   void fail(record::Update update, const std::exception_ptr& error) noexcept;
 
  private:
+  void noteSuccess(int64_t end_ns);
+
   std::shared_ptr<Group> unnumbered_in_;  // for an any-source recv
   int64_t tag_;
   bool async_op_;

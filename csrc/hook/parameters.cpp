@@ -36,7 +36,7 @@ UpdatedParameters::~UpdatedParameters() {
       static_cast<at::impl::TorchFunctionDisabledState>(outer_state_));
 }
 
-void UpdatedParameters::add(void* parameter, bool is_local) {
+void UpdatedParameters::add(void* parameter, const std::function<bool()>& is_local) {
   auto* impl = static_cast<c10::TensorImpl*>(parameter);
   if (!impl->grad().defined() || impl->has_symbolic_sizes_strides()) {
     return;
@@ -48,16 +48,19 @@ void UpdatedParameters::add(void* parameter, bool is_local) {
   // Autograd makes this node for each leaf that a forward pass uses, and a reducer hooks it.
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): the only kind that there is
   auto& meta = *static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta());
-  const std::scoped_lock lock(meta.mutex_);
+  std::unique_lock lock(meta.mutex_);
   const auto accumulator = meta.grad_accumulator_.lock();
-  if (accumulator && !accumulator->post_hooks().empty()) {
+  const bool is_hooked = accumulator && !accumulator->post_hooks().empty();
+  const bool was_used = wasSet(meta.grad_accumulator_);
+  lock.unlock();
+  if (is_hooked) {
     elements_.hooked += elements;
     if (elements_.plain == 0) {
       elements_.shapes.emplace_back(sizes.data(), sizes.size());
     }
-  } else if (impl->is_python_dispatch() || !wasSet(meta.grad_accumulator_)) {
+  } else if (impl->is_python_dispatch() || !was_used) {
     elements_.assigned += elements;
-  } else if (!is_local && elements > 0) {
+  } else if (elements > 0 && !is_local()) {
     if (elements_.plain == 0) {
       elements_.shapes.clear();
     }

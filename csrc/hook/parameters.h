@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "record/update_log.h"
 
@@ -17,8 +18,9 @@ class UpdatedParameters {
   ~UpdatedParameters();
 
   /// Takes a c10::TensorImpl, which must outlive this. A DTensor counts whole, and not by its local
-  /// shard. One that `is_local` is meant to differ between ranks.
-  void add(void* parameter, bool is_local);
+  /// shard. `is_local` says whether it is meant to differ between ranks, and is asked only if no
+  /// reducer has it.
+  void add(void* parameter, const std::function<bool()>& is_local);
   [[nodiscard]] int64_t bytes() const { return bytes_; }
   [[nodiscard]] record::Parameters& elements() { return elements_; }
 

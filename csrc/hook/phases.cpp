@@ -3,7 +3,6 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "process/ranges.h"
 #include "process/recorder.h"
 #include "process/step_edges.h"
+#include "process/threads.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -59,7 +59,7 @@ void whenPassed(const PhaseBoundary& boundary, Write write) {
 void keepPhase(Phase phase, const PhaseBoundary& start, const PhaseBoundary& end, bool implied) {
   const record::PhaseBody on_host{.start_ns = start.ns,
                                   .end_ns = end.ns,
-                                  .thread = gettid(),
+                                  .thread = thisThread().id,
                                   .step = optimizer_steps,
                                   .phase = phase,
                                   .implied = implied};
@@ -80,7 +80,7 @@ void keepStepEdge(uint64_t number, const PhaseBoundary& end, bool is_marked) {
   if (!Recorder::get().enabled() || (!end.event && (end.on_gpu || gpuOpsLaunched() > 0))) {
     return;
   }
-  whenPassed(end, [=, thread = gettid()](record::Writer& writer) {
+  whenPassed(end, [=, thread = thisThread().id](record::Writer& writer) {
     if (!end.event || end.event->ns) {
       writer.addStepEdge({.number = number,
                           .host_ns = end.ns,
@@ -103,7 +103,7 @@ void keepSummary(record::SummaryBody summary, const PhaseBoundary& end) {
   made->sumLaunches(summary);
   summary.end_ns = end.ns;
   const uint64_t round = optimizerRounds();
-  const int32_t thread = gettid();
+  const int32_t thread = thisThread().id;
   whenPassed(end, [=, event = end.event, on_gpu = end.on_gpu](record::Writer& writer) {
     record::SummaryBody body = summary;
     const std::optional<int64_t> device_ns = event ? event->ns : std::nullopt;

@@ -16,7 +16,7 @@
 
 #include "process/thread_times.h"
 #include "record/clock.h"
-#include "record/heartbeat.h"
+#include "record/pace.h"
 
 namespace commlens::record {
 namespace {
@@ -46,6 +46,12 @@ std::optional<ProcessStat> readStat() {
   return ProcessStat{.exiting = (field(9) & kExitingFlag) != 0,
                      .signalled = (field(9) & kSignalledFlag) != 0 || kill_is_pending,
                      .status = static_cast<int>(field(52))};
+}
+
+/// Whether the process has closed its end of the pipe that is our standard input.
+bool lifelineCloses(int within_ms) {
+  pollfd lifeline{.fd = STDIN_FILENO, .events = POLLIN};
+  return poll(&lifeline, 1, within_ms) > 0;
 }
 
 /// The status shows from when the main thread begins to exit until the parent has taken it.
@@ -85,8 +91,7 @@ void awaitDeath(const Storage& record) {
   // It died when this thread was woken, and since then the thread has waited for a CPU. That says
   // nothing if the keeper was suspended along with the job.
   const std::optional<int64_t> waited_ns = times.waitNs();
-  const bool was_running =
-      noticed_ns - header.heartbeat_ns < nanoseconds(Heartbeat::kLeastSuspension);
+  const bool was_running = !wasSuspended(noticed_ns - header.heartbeat_ns, header.beat_period_ns);
   const int64_t woken_ns =
       waited_ns && was_running ? noticed_ns - (*waited_ns - waited_before_ns.value_or(0)) : 0;
   publish(header.ended_after_ns, std::max(woken_ns, header.heartbeat_ns));
@@ -99,13 +104,11 @@ void awaitDeath(const Storage& record) {
 std::future<void> watchForDeath(const Storage& record) {
   std::packaged_task<void()> watch([&record] { awaitDeath(record); });
   std::future<void> noted = watch.get_future();
-  std::thread(std::move(watch)).detach();
+  std::thread([&record, watch = std::move(watch)]() mutable {
+    watch();
+    record.handover().wakeKeeper();
+  }).detach();
   return noted;
-}
-
-bool lifelineCloses(int within_ms) {
-  pollfd lifeline{.fd = STDIN_FILENO, .events = POLLIN};
-  return poll(&lifeline, 1, within_ms) > 0;
 }
 
 }  // namespace commlens::record

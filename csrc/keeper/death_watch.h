@@ -9,10 +9,7 @@ namespace commlens::record {
 
 /// Starts a thread that waits for the record's process to end, and notes in the header when and how
 /// it did. It is a thread of its own, since the keeper's other one waits for the file system. The
-/// future is ready once that is noted. Throws std::system_error.
+/// future is ready once that is noted, and then the keeper is woken. Throws std::system_error.
 [[nodiscard]] std::future<void> watchForDeath(const Storage& record);
-
-/// Whether the process has closed its end of the pipe that is our standard input.
-[[nodiscard]] bool lifelineCloses(int within_ms);
 
 }  // namespace commlens::record

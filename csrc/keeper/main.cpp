@@ -13,11 +13,18 @@
 
 #include "keeper/death_watch.h"
 #include "keeper/record_copy.h"
+#include "record/clock.h"
 
 namespace commlens::record {
 namespace {
 
-constexpr int kTickMs = 50;
+/// Returns at that time, or once somebody has called Handover::wakeKeeper().
+void sleepUntil(Handover& handover, int64_t due_ns) {
+  const timespec due{.tv_sec = due_ns / kNsPerSecond, .tv_nsec = due_ns % kNsPerSecond};
+  sem_clockwait(&handover.wake, CLOCK_MONOTONIC, &due);
+  while (sem_trywait(&handover.wake) == 0) {
+  }
+}
 
 /// Whoever reads the job's output, or waits for its sockets to close, must not wait for us.
 void letGoOfTheJob() {
@@ -37,24 +44,24 @@ void letGoOfTheJob() {
 }
 
 void keep(const Storage& record, const std::filesystem::path& path, std::optional<bool> flush) {
-  using Clock = std::chrono::steady_clock;
   Handover& handover = record.handover();
   auto& live = *reinterpret_cast<Header*>(record.data());
-  const auto is_finished = [&] {
-    return std::atomic_ref(live.state) == ProcessState::kExited || handover.unwanted;
-  };
   const std::future<void> death = watchForDeath(record);
   RecordCopy copy(record, path, flush);
-  auto due = Clock::now() + copy.period();
-  for (bool over = false;;) {
+  int64_t due_ns = nowNs() + nanoseconds(copy.period());
+  for (;;) {
     const uint64_t asked = handover.asked;
-    over = over || is_finished();
+    const bool over = std::atomic_ref(live.state) == ProcessState::kExited || handover.unwanted ||
+                      death.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    const bool is_due = over || asked != handover.answered || nowNs() >= due_ns;
+    if (is_due) {
+      due_ns = nowNs() + nanoseconds(copy.period());
+    }
     try {
       if (!over) {
         copy.reserveAhead();
       }
-      if (over || asked != handover.answered || Clock::now() >= due) {
-        due = Clock::now() + copy.period();
+      if (is_due) {
         copy.update(over ? Keeping::kFinal : Keeping::kLive);
         handover.error = 0;
       }
@@ -65,9 +72,7 @@ void keep(const Storage& record, const std::filesystem::path& path, std::optiona
     if (over) {
       break;
     }
-    // The pipe only wakes us. A job may close it with all its descriptors, and go on.
-    const int patience_ms = lifelineCloses(kTickMs) && !is_finished() ? kTickMs : 0;
-    over = death.wait_for(std::chrono::milliseconds(patience_ms)) == std::future_status::ready;
+    sleepUntil(handover, due_ns);
   }
   if (handover.unwanted) {
     std::filesystem::remove(path);

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "record/clock.h"
+#include "record/pace.h"
 
 namespace commlens::record {
 namespace {
@@ -20,7 +21,6 @@ namespace {
 constexpr auto kLocalFileSystems = std::to_array<uint32_t>(
     {0xef53, 0x58465342, 0x9123683e, 0x01021994, 0x858458f6, 0x794c7630, 0x2fc12fc1, 0xf2f52010});
 
-constexpr std::chrono::milliseconds kLocalPeriod{100};
 constexpr std::chrono::milliseconds kSharedPeriod{2000};  // thousands of ranks share the server
 constexpr size_t kAheadBytes = size_t{1} << 20;           // 18,000 events
 constexpr size_t kStepBytes = size_t{256} << 10;
@@ -49,7 +49,7 @@ size_t bytesOfCells(uint64_t cells) {
 }  // namespace
 
 RecordCopy::RecordCopy(const Storage& record, std::filesystem::path path, std::optional<bool> flush)
-    : record_(record), handover_(record.handover()), path_(std::move(path)) {
+    : record_(record), handover_(record.handover()), path_(std::move(path)), began_ns_(nowNs()) {
   std::filesystem::create_directories(path_.parent_path());
   const auto hidden = path_.parent_path() / ("." + path_.filename().string());
   file_ = Descriptor(open(hidden.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
@@ -64,7 +64,7 @@ RecordCopy::RecordCopy(const Storage& record, std::filesystem::path path, std::o
 }
 
 std::chrono::milliseconds RecordCopy::period() const {
-  return flush_ ? kSharedPeriod : kLocalPeriod;
+  return flush_ ? kSharedPeriod : localCopyPeriod(nowNs() - began_ns_);
 }
 
 void RecordCopy::reserveAhead() {

@@ -40,6 +40,7 @@ class RecordCopy {
   const Storage& record_;
   Handover& handover_;
   std::filesystem::path path_;
+  int64_t began_ns_;
   Descriptor file_;
   bool flush_ = false;
   bool was_cut_ = false;  // and has been grown since

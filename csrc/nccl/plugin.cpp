@@ -7,6 +7,7 @@
 
 #include "nccl/abi.h"
 #include "nccl/tracker.h"
+#include "process/dispatch.h"
 #include "process/fault.h"
 
 namespace commlens::nccl {
@@ -48,7 +49,7 @@ int init(void** context, uint64_t id, int* mask, const char* name, int /*nodes*/
   if (*mask == 0) {
     return kInvalidUsage;  // and NCCL goes on without a plugin
   }
-  Request::expectCalls();
+  notePluginOpened();
   return withTracker(
       [&](Tracker& tracker) { *context = tracker.open(id, name, ranks, rank).opaque(); });
 }

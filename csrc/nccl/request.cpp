@@ -1,6 +1,5 @@
 #include "nccl/request.h"
 
-#include <atomic>
 #include <deque>
 #include <utility>
 
@@ -30,7 +29,6 @@ struct CallingThread {
 };
 
 thread_local CallingThread calling;
-std::atomic<bool> calls_expected = false;
 
 void enterDispatch(const Dispatch& dispatch) {
   calling.dispatch = &dispatch;
@@ -40,7 +38,7 @@ void enterDispatch(const Dispatch& dispatch) {
 void leaveDispatch() {
   const Dispatch* dispatch = std::exchange(calling.dispatch, nullptr);
   const bool called = std::exchange(calling.request, nullptr) != nullptr;
-  if (called || !calls_expected || calling.deferred.size() == CallingThread::kMaxDeferred) {
+  if (called || !pluginIsOpen() || calling.deferred.size() == CallingThread::kMaxDeferred) {
     calling.deferred.clear();
   } else if (dispatch != nullptr && dispatch->event && dispatch->launch.call->tag) {
     const record::Call& call = *dispatch->launch.call;
@@ -62,10 +60,6 @@ std::optional<T> copyOf(const T* value) {
 void Request::watch() {
   static constexpr DispatchWatcher kWatcher{.enter = enterDispatch, .leave = leaveDispatch};
   watchDispatches(kWatcher);
-}
-
-void Request::expectCalls() {
-  calls_expected = true;
 }
 
 std::shared_ptr<Request> Request::current(const std::shared_ptr<Comm>& comm, std::string_view op,
@@ -101,8 +95,8 @@ std::shared_ptr<Request> Request::current(const std::shared_ptr<Comm>& comm, std
     const Caller caller = findCaller();
     request->keepContext({.site = packedOf(caller.site),
                           .stack = caller.stack,
-                          .thread = &thisThreadName().packed,
-                          .region = packedOf(threadRegion().get())});
+                          .thread = &thisThread().name().packed,
+                          .region = packedOf(thisThread().region.get())});
   }
   return request;
 }

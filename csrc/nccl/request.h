@@ -19,8 +19,6 @@ class Request {
  public:
   /// Starts watching the dispatcher.
   static void watch();
-  /// NCCL has opened the plugin.
-  static void expectCalls();
 
   /// The request that the calling thread is making.
   static std::shared_ptr<Request> current(const std::shared_ptr<Comm>& comm, std::string_view op,

@@ -2,27 +2,28 @@
 
 #include <atomic>
 
+#include "process/threads.h"
+
 namespace commlens {
 namespace {
 
-thread_local uint64_t thread_activity = 0;
 std::atomic<uint64_t> gpu_ops = 0;
 
 }  // namespace
 
 [[gnu::hot]] void countOp(bool on_gpu) {
-  ++thread_activity;
+  ++thisThread().activity;
   if (on_gpu) {
     ++gpu_ops;
   }
 }
 
 void countBackward() {
-  ++thread_activity;
+  ++thisThread().activity;
 }
 
 uint64_t threadActivity() {
-  return thread_activity;
+  return thisThread().activity;
 }
 
 uint64_t gpuOpsLaunched() {

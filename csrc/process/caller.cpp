@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "process/fork.h"
+#include "process/threads.h"
 
 namespace commlens {
 namespace {
 
 std::atomic<CallerFinder> caller_finder = nullptr;
-thread_local std::shared_ptr<const Label> thread_region;
 
 std::shared_ptr<const Label>& latestRegionSlot() {
   static auto* region = new std::shared_ptr<const Label>;
@@ -28,13 +28,10 @@ void setCallerFinder(CallerFinder finder) {
 }
 
 void setRegion(std::optional<std::string> name) {
-  thread_region = name ? std::make_shared<const Label>(std::move(*name)) : nullptr;
+  const auto& region = thisThread().region =
+      name ? std::make_shared<const Label>(std::move(*name)) : nullptr;
   const std::scoped_lock lock(forkSafeMutex<Label>());
-  latestRegionSlot() = thread_region;
-}
-
-[[gnu::hot]] const std::shared_ptr<const Label>& threadRegion() {
-  return thread_region;
+  latestRegionSlot() = region;
 }
 
 std::shared_ptr<const Label> latestRegion() {

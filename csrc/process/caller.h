@@ -41,8 +41,6 @@ void setCallerFinder(CallerFinder finder);
 
 /// Names the ops that this thread issues from now on.
 void setRegion(std::optional<std::string> name);
-/// This thread's region, or null.
-[[nodiscard]] const std::shared_ptr<const Label>& threadRegion();
 /// The region last set by any thread, for threads that work on another's behalf.
 [[nodiscard]] std::shared_ptr<const Label> latestRegion();
 

@@ -8,6 +8,7 @@ namespace commlens {
 namespace {
 
 std::atomic<const DispatchWatcher*> dispatch_watcher = nullptr;
+std::atomic<bool> plugin_is_open = false;
 
 }  // namespace
 
@@ -17,6 +18,14 @@ void watchDispatches(const DispatchWatcher& watcher) {
 
 bool dispatchesAreWatched() {
   return dispatch_watcher != nullptr;
+}
+
+void notePluginOpened() {
+  plugin_is_open = true;
+}
+
+bool pluginIsOpen() {
+  return plugin_is_open;
 }
 
 void DispatchScope::enter(const Dispatch& dispatch) {

@@ -13,7 +13,7 @@ namespace commlens {
 /// An op that this thread is handing to its backend.
 struct Dispatch {
   std::shared_ptr<const Group> group;
-  std::optional<record::Ticket> event;  // null while recording is disabled
+  std::optional<record::Ticket> event;  // null while recording is disabled, or if not described
   record::Launch launch;                // goes with the event
   std::shared_ptr<const Label> region;  // which the launch points into
 };
@@ -27,6 +27,11 @@ struct DispatchWatcher {
 /// `watcher` must stay for good.
 void watchDispatches(const DispatchWatcher& watcher);
 [[nodiscard]] bool dispatchesAreWatched();
+
+/// NCCL has opened the plugin. If it does, that is no later than the first dispatch of any call, so
+/// until then a call that repeats need not be described to the watcher.
+void notePluginOpened();
+[[nodiscard]] bool pluginIsOpen();
 
 /// Tells the watcher that this thread is inside an op's dispatch, for as long as it lives.
 class DispatchScope {

@@ -3,6 +3,8 @@
 #include <array>
 #include <map>
 
+#include "process/threads.h"
+
 namespace commlens {
 namespace {
 
@@ -19,7 +21,6 @@ constexpr std::array<PassKind, 2> kPasses = {{
 }};
 constexpr size_t kMostOpenPasses = 1024;
 
-thread_local std::optional<Label> thread_module;
 thread_local std::map<std::string, int64_t> open_passes;
 
 bool launchesOps(std::string_view name) {
@@ -39,7 +40,7 @@ std::string passName(const PassKind& kind, std::string_view range) {
 
 std::optional<ModulePass> noteRangeStart(std::string_view name) {
   if (launchesOps(name)) {
-    thread_module.emplace(moduleOf(name));
+    thisThread().module.emplace(moduleOf(name));
   }
   for (const PassKind& kind : kPasses) {
     if (name.starts_with(kind.before)) {
@@ -53,7 +54,7 @@ std::optional<ModulePass> noteRangeStart(std::string_view name) {
 
 void noteRangeEnd(std::string_view name, int64_t end_ns) {
   if (launchesOps(name)) {
-    thread_module.reset();
+    thisThread().module.reset();
   }
   for (const PassKind& kind : kPasses) {
     if (name.starts_with(kind.after)) {
@@ -63,10 +64,6 @@ void noteRangeEnd(std::string_view name, int64_t end_ns) {
       open_passes[passName(kind, name)] = end_ns;
     }
   }
-}
-
-[[gnu::hot]] const Label* threadModule() {
-  return thread_module ? &*thread_module : nullptr;
 }
 
 }  // namespace commlens

@@ -6,8 +6,6 @@
 #include <string>
 #include <string_view>
 
-#include "process/caller.h"
-
 namespace commlens {
 
 /// A module's own forward or backward pass, which lies between two of FSDP's ranges.
@@ -16,11 +14,9 @@ struct ModulePass {
   int64_t start_ns;
 };
 
-/// Both are told of each range on this thread. The first gives the pass that has ended there.
+/// Both are told of each range on this thread, and keep its `module`. The first gives the pass that
+/// has ended there.
 [[nodiscard]] std::optional<ModulePass> noteRangeStart(std::string_view name);
 void noteRangeEnd(std::string_view name, int64_t end_ns);
-
-/// The module that this thread is unsharding or reducing the gradients of, or null.
-[[nodiscard]] const Label* threadModule();
 
 }  // namespace commlens

@@ -48,4 +48,18 @@ class Pooled {
   static inline Pool pool;
 };
 
+/// The same for what a std::shared_ptr allocates, which is one object at a time.
+template <typename T>
+struct PoolAllocator {
+  using value_type = T;
+
+  PoolAllocator() = default;
+  template <typename Other>
+  explicit PoolAllocator(const PoolAllocator<Other>& /*other*/) {}
+
+  T* allocate(size_t /*count*/) { return static_cast<T*>(Pooled<T>::operator new(sizeof(T))); }
+  void deallocate(T* block, size_t /*count*/) { Pooled<T>::operator delete(block); }
+  bool operator==(const PoolAllocator&) const = default;
+};
+
 }  // namespace commlens

@@ -1,13 +1,12 @@
 #include "process/ranges.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <utility>
 
 #include "process/modules.h"
 #include "process/recorder.h"
+#include "process/threads.h"
 #include "record/clock.h"
 
 namespace commlens {
@@ -89,12 +88,9 @@ void keepIfLong(std::string_view name, const record::RangeBody& body, RangeBudge
   }
 }
 
-/// A short one costs no system call for the thread's id.
 void keepIfLongOnThisThread(std::string_view name, int64_t start_ns, int64_t end_ns,
                             RangeBudget& budget) {
-  if (end_ns - start_ns >= kLeastRangeNs) {
-    keep(name, {.start_ns = start_ns, .end_ns = end_ns, .thread = gettid()}, budget);
-  }
+  keepIfLong(name, {.start_ns = start_ns, .end_ns = end_ns, .thread = thisThread().id}, budget);
 }
 
 void endOptimizerStep(std::string_view name, record::RangeBody body, uint64_t autograd_nodes) {
@@ -128,7 +124,7 @@ OpenRange::Role roleOfRange(std::string_view name) {
 }  // namespace
 
 OpenRange::OpenRange(std::string_view name)
-    : role_(roleOfRange(name)), thread_(gettid()), start_ns_(record::nowNs()) {
+    : role_(roleOfRange(name)), thread_(thisThread().id), start_ns_(record::nowNs()) {
   if (role_ == Role::kOptimizer) {
     ++optimizer_thread.open_steps;
   } else if (role_ == Role::kDdpForward || role_ == Role::kFsdpForward) {
@@ -206,7 +202,8 @@ void noteOptimizerStep(uint32_t optimizer, uint64_t autograd_nodes) {
   optimizer_thread.optimizer = optimizer;
   if (optimizer_thread.open_steps == 0) {
     const int64_t now_ns = record::nowNs();
-    endOptimizerStep(kCompiledStep, {.start_ns = now_ns, .end_ns = now_ns, .thread = gettid()},
+    endOptimizerStep(kCompiledStep,
+                     {.start_ns = now_ns, .end_ns = now_ns, .thread = thisThread().id},
                      autograd_nodes);
   }
 }

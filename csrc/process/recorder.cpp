@@ -10,11 +10,6 @@
 
 namespace commlens {
 
-[[gnu::hot]] Recorder& Recorder::get() {
-  static auto* recorder = new Recorder;
-  return *recorder;
-}
-
 Recorder::Recorder() {
   pthread_atfork(nullptr, nullptr, [] { get().forgetParent(); });
   on_exit([](int status, void*) { get().markExit(status & 0xff); }, nullptr);
@@ -95,10 +90,7 @@ int64_t Recorder::rank() const {
   return world_.rank;
 }
 
-[[gnu::hot]] record::Writer& Recorder::writer() {
-  if (record::Writer* made = writer_) {
-    return *made;
-  }
+record::Writer& Recorder::startRecord() {
   const std::scoped_lock lock(forkSafeMutex<Recorder>());
   if (writer_ == nullptr) {
     record::Writer& writer = *makeWriter().release();

@@ -32,7 +32,10 @@ struct Settings {
 /// destroyed, since a backend's threads may finish ops while the process exits.
 class Recorder {
  public:
-  static Recorder& get();
+  static Recorder& get() {
+    static auto* recorder = new Recorder;
+    return *recorder;
+  }
 
   /// Both take effect when the record is made. One that has no event yet is made anew for them.
   void configure(const Settings& settings);
@@ -50,7 +53,10 @@ class Recorder {
   bool join(const record::JoinedWorld& world);
 
   /// Makes the record on the first call: in memory if the directory can't hold it.
-  record::Writer& writer();
+  record::Writer& writer() {
+    record::Writer* made = writer_;
+    return made != nullptr ? *made : startRecord();
+  }
   /// Null before the first op, or call that makes a group.
   [[nodiscard]] record::Writer* writerIfMade() const { return writer_; }
   /// What the record's file is called, or would be.
@@ -64,6 +70,7 @@ class Recorder {
 
  private:
   Recorder();
+  record::Writer& startRecord();
   std::unique_ptr<record::Writer> makeWriter();
   void startKeeper(record::Writer& writer);
   void warnOfDirectory(std::error_code error) const;

@@ -9,6 +9,7 @@
 
 #include "process/ranges.h"
 #include "process/recorder.h"
+#include "process/threads.h"
 
 namespace commlens {
 namespace {
@@ -17,7 +18,6 @@ namespace {
 constexpr size_t kMostTurns = 8;
 
 struct EdgeThread {
-  bool runs_steps = false;
   std::optional<uint64_t> round;
   std::array<uint32_t, kMostTurns> stepped{};  // the optimizers, since the last edge
   size_t turns = 0;
@@ -45,12 +45,8 @@ std::optional<uint64_t> edgeAtOptimizerStep(uint32_t optimizer) {
 }
 
 uint64_t nextEdge() {
-  edge_thread.runs_steps = true;
+  thisThread().runs_steps = true;
   return step_edges++;
-}
-
-[[gnu::hot]] bool runsSteps() {
-  return edge_thread.runs_steps;
 }
 
 }  // namespace commlens

@@ -13,7 +13,4 @@ namespace commlens {
 /// A step ends on this thread. It gives the number of that edge.
 [[nodiscard]] uint64_t nextEdge();
 
-/// Whether this thread has ended a step. What other threads wait for holds no step up.
-[[nodiscard]] bool runsSteps();
-
 }  // namespace commlens

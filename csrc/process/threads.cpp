@@ -13,16 +13,6 @@
 namespace commlens {
 namespace {
 
-struct ThisThread {
-  ThisThread() = default;
-  ThisThread(const ThisThread&) = delete;
-  ThisThread& operator=(const ThisThread&) = delete;
-  ~ThisThread();
-
-  std::optional<Label> name;
-  std::shared_ptr<const record::Stack> starter;
-};
-
 thread_local ThisThread this_thread;
 std::atomic<uint64_t> threads_declared = 0;
 
@@ -35,13 +25,9 @@ std::map<int32_t, std::string>& threadNames() {
 // The thread that forks is the child's only one.
 [[maybe_unused]] const int kForgetsAtFork = pthread_atfork(nullptr, nullptr, [] {
   threadNames().clear();
-  this_thread.name.reset();
+  this_thread.id = gettid();
+  this_thread.known_name.reset();
 });
-
-ThisThread::~ThisThread() {
-  const std::scoped_lock lock(forkSafeMutex<ThisThread>());
-  threadNames().erase(gettid());
-}
 
 std::string kernelName(int32_t thread) {
   std::string name;
@@ -83,13 +69,17 @@ std::string threadName(int32_t thread) {
   return name.empty() || name == kernelName(getpid()) ? std::to_string(thread) : name;
 }
 
-[[gnu::hot]] const Label& thisThreadName() {
-  std::optional<Label>& name = this_thread.name;
-  return name ? *name : name.emplace(threadName(gettid()));
+ThisThread::~ThisThread() {
+  const std::scoped_lock lock(forkSafeMutex<ThisThread>());
+  threadNames().erase(id);
 }
 
-const record::Stack* thisThreadStarter() {
-  return this_thread.starter.get();
+const Label& ThisThread::findName() {
+  return known_name.emplace(threadName(id));
+}
+
+[[gnu::hot]] ThisThread& thisThread() {
+  return this_thread;
 }
 
 }  // namespace commlens

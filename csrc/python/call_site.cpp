@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <string>
@@ -73,18 +74,30 @@ class Callers {
  private:
   static constexpr size_t kBudgetFrames = size_t{1} << 15;
 
+  struct Recent {
+    uint64_t key;
+    const KnownCaller* caller;
+  };
+
   const KnownCaller& find(uint64_t key, const record::Stack* outer) {
+    const Recent& recent = recent_[key % recent_.size()];
+    return recent.caller != nullptr && recent.key == key ? *recent.caller : lookUp(key, outer);
+  }
+
+  [[gnu::noinline]] const KnownCaller& lookUp(uint64_t key, const record::Stack* outer) {
     const auto found = known_.find(key);
-    return found != known_.end() ? found->second : add(key, outer);
+    const KnownCaller& caller = found != known_.end() ? found->second : add(key, outer);
+    recent_[key % recent_.size()] = {.key = key, .caller = &caller};
+    return caller;
   }
 
   [[gnu::noinline]] const KnownCaller& withOuterFrames(uint64_t hash, int64_t backward) {
-    const record::Stack* starter = thisThreadStarter();
+    const record::Stack* starter = thisThread().starter.get();
     const record::Stack& outer = starter != nullptr ? *starter : backward_.find(backward);
     return find(record::Fingerprint::of({hash, outer.hash()}), &outer);
   }
 
-  [[gnu::noinline]] const KnownCaller& add(uint64_t key, const record::Stack* outer) {
+  const KnownCaller& add(uint64_t key, const record::Stack* outer) {
     const Lines lines = reader_.own();
     KnownCaller caller;
     for (const auto& [in, number, position] : lines) {
@@ -109,6 +122,7 @@ class Callers {
 
     if (frames_ > kBudgetFrames) {
       known_.clear();
+      recent_ = {};
       frames_ = 0;
     }
     frames_ += caller.stack.frames().size() + 8;  // and about that much for the rest
@@ -118,6 +132,7 @@ class Callers {
   StackReader reader_{Memory::Access::kDirect};
   BackwardCaller backward_;
   std::unordered_map<uint64_t, KnownCaller> known_;
+  std::array<Recent, 64> recent_{};  // one cache miss, where the map takes three and a division
   size_t frames_ = 0;
 };
 

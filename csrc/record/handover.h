@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include <atomic>
 #include <cstddef>
@@ -34,6 +35,10 @@ struct Handover {
   std::atomic<int> error;               // why there is no file, or it has fallen behind
   std::atomic<bool> unwanted;           // the file is to be deleted
   std::atomic<bool> done;
+  sem_t wake;  // on which the keeper sleeps until its next copy
+
+  /// For whatever can't wait until then. It never blocks.
+  void wakeKeeper() { sem_post(&wake); }
 
   [[nodiscard]] static size_t blocksIn(size_t record_bytes) {
     return (record_bytes / kCellBytes / kBlockCells) + 1;

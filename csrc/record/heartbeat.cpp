@@ -7,6 +7,7 @@
 
 #include "record/background.h"
 #include "record/clock.h"
+#include "record/pace.h"
 
 namespace commlens::record {
 namespace {
@@ -25,23 +26,26 @@ void beatUntil(const std::stop_token& stop, Writer& writer, const std::function<
   std::mutex mutex;
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex);
-  int64_t beat_ns = nowNs();
+  const int64_t began_ns = nowNs();
+  int64_t beat_ns = began_ns;
+  std::chrono::milliseconds period = beatPeriod(0);
   do {
     const int64_t last_ns = std::exchange(beat_ns, nowNs());
-    if (beat_ns - last_ns > nanoseconds(Heartbeat::kLeastSuspension)) {
+    if (wasSuspended(beat_ns - last_ns, nanoseconds(period))) {
       writer.markSuspension(last_ns, beat_ns);
     }
+    period = beatPeriod(beat_ns - began_ns);
+    writer.markBeatPeriod(nanoseconds(period));
     writer.beat(beat_ns);
     writer.prepare();
     also();
-  } while (
-      !stopped.wait_for(lock, stop, Heartbeat::kPeriod, [&] { return stop.stop_requested(); }));
+  } while (!stopped.wait_for(lock, stop, period, [&] { return stop.stop_requested(); }));
 }
 
 }  // namespace
 
 Heartbeat::Heartbeat(Writer& writer, std::function<void()> also) {
-  writer.markBeatPeriod(nanoseconds(kPeriod));
+  writer.markBeatPeriod(nanoseconds(beatPeriod(0)));
   std::promise<void> holding;
   const std::future<void> held = holding.get_future();
   thread_ = std::jthread([&writer, also = std::move(also),

@@ -1,7 +1,6 @@
 // Lets readers tell a stuck process from a suspended or a dead one.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <thread>
 
@@ -14,11 +13,6 @@ namespace commlens::record {
 /// calls `also`.
 class Heartbeat {
  public:
-  /// As often as a keeper copies the record to a local disk.
-  static constexpr std::chrono::milliseconds kPeriod{100};
-  /// A thread that mostly sleeps never waits this long for a CPU, so the process was not running.
-  static constexpr std::chrono::milliseconds kLeastSuspension = 5 * kPeriod;
-
   /// Returns once the thread holds `Handover::alive`. Throws std::system_error.
   explicit Heartbeat(Writer& writer, std::function<void()> also = [] {});
 

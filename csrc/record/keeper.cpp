@@ -52,6 +52,7 @@ Keeper::Keeper(const std::filesystem::path& program, const Storage& storage,
 
 void Keeper::catchUp() {
   const uint64_t question = ++handover_.asked;
+  handover_.wakeKeeper();
   awaitKeeper([&] { return handover_.answered >= question || handover_.done; });
 }
 
@@ -59,6 +60,7 @@ void Keeper::finish(bool keep_file) {
   handover_.unwanted = !keep_file;
   if (const int lifeline = lifeline_.exchange(-1); lifeline >= 0) {
     close(lifeline);
+    handover_.wakeKeeper();
     awaitKeeper([&] { return handover_.done.load(); });
   }
 }

@@ -39,7 +39,7 @@ bool RecentSteps::hasRoom() {
     spans_.clear();
     phases_.clear();
   }
-  return start_.has_value();
+  return isInStep();
 }
 
 void RecentSteps::endStep(const StepEdge& edge) {

@@ -40,6 +40,8 @@ class RecentSteps {
   /// Twice the 500 steps at which Transformers' Trainer logs by default.
   static constexpr size_t kMostSteps = 1000;
 
+  /// Otherwise spans and phases are not kept.
+  [[nodiscard]] bool isInStep() const { return start_.has_value(); }
   /// For a wait or idle time, of the compute stream or else of the host.
   void addSpan(Part part, int64_t from_ns, int64_t to_ns, bool on_stream);
   void addPhase(const PhaseBody& phase);

@@ -98,19 +98,16 @@ void Ring::prepare() {
     return;
   }
   const uint32_t moved = cursor - earlier.value_or(cursor);  // huge after a wrap
-  const size_t from = bytesFor(cursor);
-  const size_t to =
-      from + std::clamp(8 * kCellBytes * moved, kLeastPreparedBytes, kMostPreparedBytes);
+  const size_t to = bytesFor(cursor) +
+                    std::clamp(8 * kCellBytes * moved, kLeastPreparedBytes, kMostPreparedBytes);
   const size_t first = bytesFor(cellsIn(kMinBytes));
   const size_t limit = bytesFor(cellsIn(storage_.limitBytes()));
   const size_t step = kGrowthCells * kCellBytes;
   const size_t steps = (std::max(to, first) - first + step - 1) / step;
   // grow() meets the same error, and reports it.
   std::ignore = storage_.reserve(std::min(first + (steps * step), limit));
-  storage_.populate(from, to);
-  if (to > limit) {
-    storage_.populate(0, to - limit + kHeaderBytes);
-  }
+  // By whole steps, so that most beats make no call.
+  storage_.populate(first + (steps * step));
 }
 
 void Ring::evict(Cell& cell) {

@@ -89,7 +89,7 @@ void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
     index = spare_.back();
     spare_.pop_back();
     ring_[index].samples = {.thread = thread};
-    stamp = kMarkerKindBits.with(makeStamp(Kind::kMarker, start_ms), MarkerKind::kSamples);
+    stamp = markerStamp(MarkerKind::kSamples, start_ms);
     count = 0;
   }
   ring_[index].samples.stacks[count] = stack;
@@ -128,8 +128,7 @@ void SampleLog::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
       ring_[index].wait = {.note = kNoCell, .stack = kNoCell};
     }
     writeWait(index, use(packed), with_stack ? useStack(*this, note.stack) : kNoCell, now_ns);
-    publish(ring_[index].stamp,
-            kMarkerKindBits.with(makeStamp(Kind::kMarker, note.thread), MarkerKind::kWait));
+    publish(ring_[index].stamp, markerStamp(MarkerKind::kWait, note.thread));
   }
   for (const auto& [thread, index] : earlier) {
     retract(ring_[index], makeStamp(Kind::kClaimed, 0));

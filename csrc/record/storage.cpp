@@ -34,7 +34,9 @@ std::unique_ptr<Storage> Storage::shared(size_t limit_bytes) {
   if (const auto error = allocate(handover.get(), 0, Handover::bytesFor(limit_bytes))) {
     throw std::system_error(error);
   }
-  return std::make_unique<Storage>(limit_bytes, std::move(record), std::move(handover));
+  auto storage = std::make_unique<Storage>(limit_bytes, std::move(record), std::move(handover));
+  checked(sem_init(&storage->handover().wake, /*pshared=*/1, 0));
+  return storage;
 }
 
 Storage::Storage(size_t limit_bytes, Descriptor record, Descriptor handover)
@@ -71,16 +73,18 @@ std::error_code Storage::reserve(size_t bytes) {
       return error;
     }
     reserved_bytes_ = bytes;
+    handover().wakeKeeper();  // to set disk space aside for what comes next
   }
   return {};
 }
 
-void Storage::populate(size_t from, size_t to) const {
+void Storage::populate(size_t to) {
   constexpr int kPopulateWrite = 23;  // from Linux 5.14; earlier ones refuse it, which is harmless
-  from -= from % static_cast<size_t>(getpagesize());
+  const size_t from = populated_bytes_ - (populated_bytes_ % static_cast<size_t>(getpagesize()));
   to = std::min<size_t>(to, reserved_bytes_);
-  if (from < to) {
+  if (populated_bytes_ < to) {
     madvise(data() + from, to - from, kPopulateWrite);
+    populated_bytes_ = to;
   }
 }
 

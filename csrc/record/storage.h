@@ -14,7 +14,7 @@ namespace commlens::record {
 
 /// The memory of one record, and its handover. The whole limit is mapped at once, so addresses
 /// never move, but only what reserve() has granted may be touched. A forked child does not inherit
-/// the mappings. Any thread may reserve and populate.
+/// the mappings. Any thread may reserve, and one may populate.
 class Storage {
  public:
   /// All three throw std::system_error.
@@ -26,8 +26,8 @@ class Storage {
 
   /// Makes the first `bytes` safe to write. It refuses what the keeper's disk is known to.
   [[nodiscard]] std::error_code reserve(size_t bytes);
-  /// Takes the page faults that writing to these bytes would, as far as they are reserved.
-  void populate(size_t from, size_t to) const;
+  /// Takes the page faults that writing to the first `to` bytes would, as far as they are reserved.
+  void populate(size_t to);
   /// In a forked child, lets go of the parent's memory.
   void abandon();
 
@@ -52,6 +52,7 @@ class Storage {
   Mapping handover_;
   std::atomic<size_t> reserved_bytes_ = 0;
   std::mutex reserving_;
+  size_t populated_bytes_ = 0;
 };
 
 /// Makes bytes of a file safe to write through a mapping. Past the limit on the size of files it

@@ -250,6 +250,12 @@ Cell* Writer::find(Ticket ticket, Kind kind) {
   countBlocked(ticket, event, before, stamp);
 }
 
+[[gnu::hot, gnu::flatten]] void Writer::succeed(Ticket ticket, int64_t end_ns, bool was_blocking) {
+  update(ticket, {.status = Status::kOk,
+                  .end_ns = end_ns,
+                  .blocked_end_ns = was_blocking ? std::optional(end_ns) : std::nullopt});
+}
+
 /// Waits that overlap, as those for DDP's buckets do, count once.
 void Writer::countBlocked(const Ticket& ticket, const EventBody& event, uint64_t before,
                           uint64_t after) {
@@ -259,7 +265,7 @@ void Writer::countBlocked(const Ticket& ticket, const EventBody& event, uint64_t
     const int64_t from_ns = std::max(event.ns(Moment::kBlockedStart), blocked_until_ns_);
     blocked_until_ns_ = std::max(event.ns(Moment::kBlockedEnd), from_ns);
     blocked_ns_ += blocked_until_ns_ - from_ns;
-    if (!(ticket.on_host && ticket.in_background)) {
+    if (!(ticket.on_host && ticket.in_background) && recent_steps_.isInStep()) {
       recent_steps_.addSpan(Part::kBlocked, event.ns(Moment::kBlockedStart),
                             event.ns(Moment::kBlockedEnd), /*on_stream=*/!ticket.on_host);
     }
@@ -562,7 +568,9 @@ void Writer::beat(int64_t now_ns) {
 }
 
 void Writer::markBeatPeriod(int64_t period_ns) {
-  publish(ring_.header().beat_period_ns, period_ns);
+  if (!abandoned_) {
+    publish(ring_.header().beat_period_ns, period_ns);
+  }
 }
 
 void Writer::markSuspension(int64_t from_ns, int64_t to_ns) {

@@ -107,6 +107,10 @@ class Writer {
   /// ok, since an op can still succeed after a wait() on it has timed out.
   void update(Ticket ticket, const Update& update);
 
+  /// The commonest update, compiled by itself: an op has ended well, and so has the wait for it if
+  /// it `was_blocking`.
+  void succeed(Ticket ticket, int64_t end_ns, bool was_blocking);
+
   /// Adds NCCL's account to the event numbered `number`. It replaces the note that `note` names,
   /// if the record still has that, and leaves `note` naming the new one.
   void annotate(Ticket& note, uint64_t number, Status status, const KernelBody& body,

@@ -5,7 +5,7 @@
 namespace commlens::python {
 namespace {
 
-constexpr int64_t kOldNs = 2 * SamplerPace::kEagerNs;
+constexpr int64_t kOldNs = 2 * record::kShortRunNs;
 
 SamplerPace after(SamplerPace pace, int64_t cost_ns, int64_t job_waited_ns) {
   for (int looks = 0; looks < 1000; ++looks) {
@@ -22,8 +22,21 @@ TEST(SamplerPaceTest, CostlyLooksGetRarer) {
 TEST(SamplerPaceTest, InALongRunItYieldsWhileTheJobHasNoCoreToSpare) {
   const SamplerPace crowded = after({}, 50'000, 50'000);
   EXPECT_EQ(crowded.periodNs(0), SamplerPace::kPeriodNs);
-  EXPECT_NEAR(50'000 / crowded.periodNs(kOldNs), 0.002, 1e-5);
+  EXPECT_NEAR(50'000 / crowded.periodNs(kOldNs), 0.0005, 1e-5);
   EXPECT_EQ(after(crowded, 50'000, 0).periodNs(kOldNs), SamplerPace::kPeriodNs);
+}
+
+TEST(SamplerPaceTest, TheJobLosesTheSameShareIfOnlySomeLooksTakeItsCore) {
+  SamplerPace pace;
+  double lost_ns = 0;
+  double elapsed_ns = 0;
+  for (int look = 0; look < 30'000; ++look) {
+    const int64_t waited_ns = look % 3 == 0 ? 50'000 : 0;
+    pace.noteLook(50'000, waited_ns);
+    lost_ns += static_cast<double>(waited_ns);
+    elapsed_ns += pace.periodNs(kOldNs);
+  }
+  EXPECT_NEAR(lost_ns / elapsed_ns, 0.0005, 1e-5);
 }
 
 constexpr int64_t kLookNs = SamplerPace::kPeriodNs;

@@ -200,21 +200,33 @@ TEST_F(TimerTest, CudaEventsAreBoundedAndReused) {
 TEST_F(TimerTest, BoundsThatContradictEachOtherDoNotSetTheClockBackByAPoll) {
   const std::unique_ptr<Gpu> device = gpu();
   CudaEventPool pool(*device, true);
-  GpuClock clock(*device);
+  device->attachThisThread();
+  GpuClock clock;
   const CudaEventPtr first = pool.recordOn(nullptr, Precision::kTimed);
   const int64_t origin_ns = first->recorded_from_ns;
+  ASSERT_TRUE(clock.read(*first));
   clock.observe(first, origin_ns, origin_ns + kMs);
   // Gives the error of an event that the host launched long before, and found within these bounds.
   const auto errorNs = [&](int64_t from_ns, int64_t by_ns) {
     const CudaEventPtr event = pool.recordOn(nullptr, Precision::kTimed);
-    const int64_t true_ns = origin_ns + device->elapsedNs(first->handle, event->handle);
+    const int64_t true_ns = origin_ns + Gpu::elapsedNs(first->handle, event->handle).value_or(0);
     event->recorded_from_ns = true_ns - (100 * kMs);
+    EXPECT_TRUE(clock.read(*event));
     clock.observe(event, true_ns + from_ns, true_ns + by_ns);
     clock.convert(*event);
     return event->ns.value_or(0) - true_ns;
   };
   EXPECT_NEAR(errorNs(kMs / 2, kMs), 0, kMs);  // a query missed it, though it had been reached
   EXPECT_NEAR(errorNs(-10 * kMs, kMs / 10), 0, kMs);
+}
+
+TEST_F(TimerTest, RecordingAnEventLeavesTheThreadInTheContextThatItHad) {
+  for (void* context :
+       {emulator::primaryContext(1), emulator::primaryContext(0), static_cast<void*>(nullptr)}) {
+    emulator::currentContext() = context;
+    EXPECT_NE(timer_.recordEvent(nullptr, StreamRole::kCompute), nullptr);
+    EXPECT_EQ(emulator::currentContext(), context);
+  }
 }
 
 TEST(SampleTest, StepsThatCouldLoseTheirOverlapAreUnderTwoInAThousand) {

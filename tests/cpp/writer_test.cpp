@@ -13,6 +13,7 @@
 
 #include "keeper/record_copy.h"
 #include "record/heartbeat.h"
+#include "record/pace.h"
 #include "record_view.h"
 
 namespace commlens::record {
@@ -396,7 +397,7 @@ TEST_F(WriterTest, TheHeartbeatGoesOnByItself) {
   auto& header = *reinterpret_cast<Header*>(writer_->storage().data());
   const std::atomic_ref beat_ns(header.heartbeat_ns);
   for (int tries = 0; tries < 200 && beat_ns.load() == first_ns; ++tries) {
-    std::this_thread::sleep_for(5 * Heartbeat::kPeriod);
+    std::this_thread::sleep_for(5 * beatPeriod(0));
   }
   EXPECT_GT(beat_ns.load(), first_ns);
 }

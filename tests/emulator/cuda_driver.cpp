@@ -1,6 +1,10 @@
 // The part of libcuda's interface that commlens and torch use. torch makes its events and streams
-// through the runtime, so what is counted here is commlens's.
+// through the runtime, so the events, streams, waits and queries that are counted here are
+// commlens's.
 #include <unistd.h>
+
+#include <utility>
+#include <vector>
 
 #include "device.h"
 
@@ -10,12 +14,18 @@ namespace {
 constexpr unsigned kWithoutTiming = 2;
 constexpr int kIllegalAddress = 700;
 
-thread_local int contexts_pushed = 0;
+thread_local std::vector<void*> contexts_below;  // the current one
 
 template <typename Call>
 int inContext(const Call& call) {
   ++controls().driver_calls;
-  return contexts_pushed > 0 ? call() : kInvalidContext;
+  return currentContext() != nullptr ? call() : kInvalidContext;
+}
+
+int driverQuery(void* event) {
+  controls().driver_queries_by_main_thread += static_cast<int>(gettid() == getpid());
+  const int error = controls().driver_error;
+  return error != 0 ? error : queryEvent(event);
 }
 
 }  // namespace
@@ -48,30 +58,38 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* /*flags*/, int* active) {
 }
 
 int cuCtxGetCurrent(void** context) {
-  *context = controls().contexts != 0 ? &controls() : nullptr;
+  ++controls().driver_calls;
+  *context = currentContext();
   return 0;
 }
 
 int cuDevicePrimaryCtxRetain(void** context, int device) {
   controls().contexts |= 1U << device;
-  return cuCtxGetCurrent(context);
-}
-
-int cuCtxSetCurrent(void* /*context*/) {
+  *context = primaryContext(device);
   return 0;
 }
 
-int cuCtxPushCurrent_v2(void* /*context*/) {
-  ++contexts_pushed;
+int cuCtxSetCurrent(void* context) {
+  ++controls().driver_calls;
+  currentContext() = context;
   return 0;
 }
 
-int cuCtxPopCurrent_v2(void** /*context*/) {
-  --contexts_pushed;
+int cuCtxPushCurrent_v2(void* context) {
+  ++controls().driver_calls;
+  contexts_below.push_back(std::exchange(currentContext(), context));
+  return 0;
+}
+
+int cuCtxPopCurrent_v2(void** context) {
+  ++controls().driver_calls;
+  *context = std::exchange(currentContext(), contexts_below.back());
+  contexts_below.pop_back();
   return 0;
 }
 
 int cuThreadExchangeStreamCaptureMode(int* mode) {
+  ++controls().driver_calls;
   return exchangeCaptureMode(mode);
 }
 
@@ -108,13 +126,14 @@ int cuEventRecord(void* event, void* stream) {
 }
 
 int cuEventQuery(void* event) {
-  controls().driver_queries_by_main_thread += static_cast<int>(gettid() == getpid());
-  const int error = controls().driver_error;
-  return inContext([&] { return error != 0 ? error : queryEvent(event); });
+  return inContext([&] { return driverQuery(event); });
 }
 
 int cuEventElapsedTime(float* ms, void* from, void* to) {
-  return inContext([&] { return elapsedMs(ms, from, to); });
+  return inContext([&] {
+    const int error = driverQuery(to);
+    return error != 0 ? error : elapsedMs(ms, from, to);
+  });
 }
 
 }  // extern "C"

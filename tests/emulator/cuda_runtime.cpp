@@ -34,7 +34,12 @@ thread_local Configuration configuration;
 thread_local int current_gpu = 0;
 thread_local int last_error = 0;
 
+/// Ends a call that the runtime passes on to the driver, in the context of the thread's GPU.
 cudaError_t result(int error) {
+  ++controls().driver_calls;
+  if (((controls().contexts >> current_gpu) & 1U) != 0) {
+    currentContext() = primaryContext(current_gpu);
+  }
   last_error = error != 0 ? error : last_error;
   return static_cast<cudaError_t>(error);
 }
@@ -185,13 +190,13 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDevice(int* gpu) {
   *gpu = current_gpu;
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaSetDevice(int gpu) {
   current_gpu = gpu;
   controls().contexts |= 1U << gpu;
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaRuntimeGetVersion(int* version) {
@@ -391,7 +396,7 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = static_cast<cudaEvent_t>(newEvent((flags & cudaEventDisableTiming) == 0));
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
@@ -400,7 +405,7 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) {
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   deleteEvent(event);
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
@@ -439,7 +444,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   *status = static_cast<cudaStreamCaptureStatus>(captureStatus(stream));
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
@@ -448,7 +453,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      const cudaGraphEdgeData** /*edges*/, size_t* /*count*/) {
   *status = static_cast<cudaStreamCaptureStatus>(
       captureStatus(stream, reinterpret_cast<uint64_t*>(id), reinterpret_cast<void**>(graph)));
-  return cudaSuccess;
+  return result(0);
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/, size_t* count) {

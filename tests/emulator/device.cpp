@@ -1,6 +1,7 @@
 #include "device.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <deque>
 #include <list>
@@ -380,6 +381,16 @@ int exchangeCaptureMode(int* mode) {
 int unsafeCall() {
   const std::scoped_lock lock(device().mutex);
   return checkUnsafeCall();
+}
+
+void*& currentContext() {
+  thread_local void* context = nullptr;
+  return context;
+}
+
+void* primaryContext(int gpu) {
+  static std::array<char, kGpus> contexts{};
+  return &contexts.at(gpu);
 }
 
 Controls& controls() {

@@ -73,8 +73,8 @@ struct Controls {
   std::atomic<int64_t> duration_ns = -1;
   std::atomic<bool> held = false;
 
-  std::atomic<unsigned> contexts = 0;  // a bit for each GPU that has one
-  std::atomic<int64_t> driver_calls = 0;
+  std::atomic<unsigned> contexts = 0;     // a bit for each GPU that has one
+  std::atomic<int64_t> driver_calls = 0;  // also those that come through the runtime
   std::atomic<int64_t> driver_events = 0;
   std::atomic<int64_t> driver_streams = 0;
   std::atomic<int64_t> driver_waits = 0;
@@ -82,6 +82,11 @@ struct Controls {
   std::atomic<int64_t> broken_captures = 0;
 };
 Controls& controls();
+
+/// The calling thread's current context, or null.
+void*& currentContext();
+/// What tells the GPUs apart.
+void* primaryContext(int gpu);
 
 /// A named kernel or, as "wait", a stream's wait for an event.
 struct Entry {

@@ -17,7 +17,7 @@ ALONE = {"EMULATOR_ALONE": 1}  # a rank's peers are never late, and need no proc
 
 
 class Counts(NamedTuple):
-    """Those of the driver are commlens's own, since torch goes through the runtime."""
+    """Those of the driver are commlens's own, but for its calls, which include the runtime's."""
 
     contexts: int  # a bit for each GPU
     driver_calls: int

@@ -28,5 +28,5 @@ extern "C" void probe_op() {
   Recorder::get().writer().begin({.call = &call,
                                   .site = packedOf(caller.site),
                                   .stack = caller.stack,
-                                  .thread = &commlens::thisThreadName().packed});
+                                  .thread = &commlens::thisThread().name().packed});
 }
