@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from commlens.analysis.arrays import Groups
 from commlens.analysis.hangs.job import Job, Row
 from commlens.analysis.ops.all_to_all import parts_of
 from commlens.tables.job import Tables
@@ -136,15 +138,12 @@ def _comparable(tables: Tables) -> pl.DataFrame:
         uneven=uneven.fill_null(True),
     )
     # Once for each distinct list of shapes. By elements, as ranks may hold them flat or in a list.
-    distinct = calls.select("shapes", key=pl.col("shapes").hash()).unique("key")
-    sizes = [_size_of(each) for each in distinct["shapes"].to_list()]
-    distinct = distinct.select(
-        "key",
-        elements=pl.Series([size[0] for size in sizes], dtype=pl.Float64),
-        layout=pl.Series([size[1] for size in sizes], dtype=pl.String),
+    distinct = Groups.of(calls["shapes"].hash().to_numpy().view(np.int64))
+    sizes = [_size_of(each) for each in calls["shapes"].gather(distinct.firsts).to_list()]
+    calls = calls.with_columns(
+        elements=pl.Series([size[0] for size in sizes], dtype=pl.Float64).gather(distinct.ids),
+        layout=pl.Series([size[1] for size in sizes], dtype=pl.String).gather(distinct.ids),
     )
-    calls = calls.with_columns(key=pl.col("shapes").hash())
-    calls = calls.join(distinct, on="key", how="left", maintain_order="left")
     in_place = pl.col("op").is_in(["all_reduce", "broadcast", "reduce", "send", "recv"])
     return calls.with_columns(
         shape=pl.when(~pl.col("uneven")).then("elements"), layout=pl.when(in_place).then("layout")

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from commlens.analysis.arrays import Flags, Floats, Integers
+from commlens.analysis.arrays import Flags, Floats, Groups, Integers
 from commlens.analysis.ops.all_to_all import summarise_calls
 from commlens.analysis.ops.sequence_keys import SEQUENCE_KEY
 from commlens.tables.groups import GIVEN_LABEL
@@ -83,19 +83,25 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
     def told_apart(*keys: str | pl.Expr) -> pl.Expr:
         return pl.struct(*keys).hash().rank("dense").cast(pl.Int64)
 
-    calls = tables.calls.drop(pl.selectors.ends_with("_shapes", "_splits"))
-    calls = calls.with_columns(call=pl.int_range(pl.len(), dtype=pl.Int64))
-    calls = calls.join(summarise_calls(parts), on="call", how="left", maintain_order="left")
+    # Only these follow from a call's size, of which a job may have a new one in every op.
+    numbers = tables.calls.select("op", "bytes", "times_exact", call=pl.int_range(pl.len()))
     op = pl.col("op")
     # An op that moves nothing need not wait, and a part of an all-to-all can be empty.
     synchronizes = ((pl.col("bytes") > 0) | (op == "barrier")).fill_null(op != "all_to_all")
     synchronizes &= ~pl.col("has_empty_part").fill_null(op == "all_to_all")
     synchronizes &= pl.col("times_exact")
-    columns = calls.select(
-        pl.col("rank", "peer", "bytes").clip(-1, 2**62).fill_null(-1),
+    sized = numbers.join(summarise_calls(parts), "call", "left", maintain_order="left").select(
         "exchanged",
         "sent",
         "received",
+        pl.col("bytes").clip(-1, 2**62).fill_null(-1),
+        synchronizes=synchronizes.fill_null(False),
+    )
+
+    calls = tables.calls.drop("bytes", pl.selectors.ends_with("_shapes", "_splits"))
+    alike = Groups.of(calls.hash_rows().to_numpy().view(np.int64))
+    columns = calls[alike.firsts].select(
+        pl.col("rank", "peer").clip(-1, 2**62).fill_null(-1),
         "times_exact",
         "async_op",
         "waits_seen",
@@ -108,7 +114,6 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         broadcasts=op == "broadcast",
         is_source=IS_SOURCE,
         is_destination=IS_DESTINATION,
-        synchronizes=synchronizes,
         aligned="seq_aligned",
         inline=~pl.col("async_op") & (pl.col("stream") == 0) & pl.col("waits_seen"),
         on_host=pl.col("device") == "cpu",
@@ -127,7 +132,8 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
         .otherwise(told_apart("purpose", "module")),
         position_key=told_apart("op", "group_id", "site", "dtype"),
     ).with_columns(pl.selectors.boolean().fill_null(False))
-    arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in columns}
+    arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in sized}
+    arrays |= {each.name: each.to_numpy()[alike.ids] for each in columns}
 
     ranks = [process.rank for process in tables.processes]
     return RunArrays(

@@ -37,7 +37,8 @@ _LEAST_KEPT = 1000  # events of each rank, whatever the budget, so that the rank
 # Each attempt in the table of attempts costs a diagnosis, of about this many events.
 _MOST_OTHER_ATTEMPTS, _OTHER_ATTEMPT_EVENTS = 50, 500_000
 _BATCH_BYTES = 2**24  # small files share a task up to this size, to spread a task's own cost
-_SMALL_BYTES = 2**21  # on smaller files, threads would only contend for the GIL
+# Only events are read by NumPy. With under 2 MiB of them in a file, threads contend for the GIL.
+_FEW_EVENTS = 2**21 // layout.CELL_BYTES
 _MOST_LIVE_EVENTS = 500_000  # of running processes, that are held in memory: under 30 MiB
 
 
@@ -118,7 +119,7 @@ def read_world(
         raise _no_copies(error.strerror or error) from error
     folder = copies.path if copies else None
     options = Options(Path.cwd(), newest, lazy, world.joined_as, is_named, folder)
-    small = sum(file.header.record_bytes for file in files) < _SMALL_BYTES * len(files)
+    small = sum(map(_events_in, files)) < _FEW_EVENTS * len(files)
     small = small or bool(newest and newest.tail_only)
     workers = workers or Threads()
     if small and isinstance(workers, Threads):
@@ -210,6 +211,7 @@ def _tables(
         whole.progress += scan.progress
         whole.members |= scan.members
         whole.stacks |= scan.stacks
+        del scan  # whose calls take as much memory as their table will
     if not (records := whole.records):
         raise nothing_usable(warnings)
 
