@@ -23,6 +23,9 @@ _SHIFTING = ("op", "shape")  # after which a group's later ops may be paired wro
 _EXAMINED = 50  # kinds of mismatch in one sequence
 _MAX_HISTORIES = 32  # mismatches for which the ranks' earlier calls are read
 _SHOWN_TENSORS = 4  # shapes that fit on a line; a longer list is given in bytes
+_BALANCE = (pl.struct("sender", "receiver", "part").hash() % 2**32).cast(pl.Int64) * (
+    pl.when(pl.col("side") == "input").then(1).otherwise(-1)
+)
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,7 @@ def call_signs(tables: Tables) -> pl.Series:
 
 def balances_of(parts: pl.DataFrame) -> pl.DataFrame:
     """By `call`. Where all agree, each part is there twice, and an operation's balances cancel."""
-    sign = (pl.struct("sender", "receiver", "part").hash() % 2**32).cast(pl.Int64)
-    balance = pl.when(pl.col("side") == "input").then(sign).otherwise(-sign).sum()
-    return _directed(parts).group_by("call").agg(balance=balance)
+    return _directed(parts).group_by("call").agg(balance=_BALANCE.sum())
 
 
 def _directed(parts: pl.DataFrame) -> pl.DataFrame:
@@ -257,10 +258,20 @@ def _of_splits(job: Job, events: pl.DataFrame, calls: pl.DataFrame) -> Iterator[
         .sort("seq")
         .filter(pl.int_range(pl.len()).over("sequence_key") < _EXAMINED)
     )
-    done, parts = set(), _directed(parts)
+    done, parts = set(), _directed(parts).with_columns(balance=_BALANCE).sort("call")
+    part_call, other, balance = (parts[name].to_numpy() for name in ("call", "other", "balance"))
+    call, rank = job.events["call"].to_numpy(), job.events["rank"].to_numpy()
+
+    def balances_among(indexes: list[int]) -> bool:
+        """Most suspects merely lack some ranks, and the parts between the others agree."""
+        bounds = (part_call.searchsorted(call[indexes], side) for side in ("left", "right"))
+        rows = np.concatenate(list(map(np.arange, *bounds)))
+        return bool(balance[rows][np.isin(other[rows], rank[indexes])].sum() == 0)
+
     for sequence_key, indexes in suspects.select("sequence_key", "index").rows():
-        members = job.events[sorted(indexes)]
-        if sequence_key not in done and (mismatch := _compare_parts(job, members, parts)):
+        if sequence_key in done or balances_among(indexes):
+            continue
+        if mismatch := _compare_parts(job, job.events[sorted(indexes)], parts):
             done.add(sequence_key)
             yield mismatch
 

@@ -100,38 +100,42 @@ def arrays_of(tables: Tables, parts: pl.DataFrame) -> RunArrays:
 
     calls = tables.calls.drop("bytes", pl.selectors.ends_with("_shapes", "_splits"))
     alike = Groups.of(calls.hash_rows().to_numpy().view(np.int64))
-    columns = calls[alike.firsts].select(
-        pl.col("rank", "peer").clip(-1, 2**62).fill_null(-1),
-        "times_exact",
-        "async_op",
-        "waits_seen",
-        "is_engine_kernel",
-        parties=pl.when(IS_MESSAGE).then(2).otherwise("group_size").fill_null(-1),
-        bus_factor=BUS_FACTOR,
-        sends=op == "send",
-        receives=op == "recv",
-        reduces=op.is_in(["all_reduce", "reduce_scatter"]),
-        broadcasts=op == "broadcast",
-        is_source=IS_SOURCE,
-        is_destination=IS_DESTINATION,
-        aligned="seq_aligned",
-        inline=~pl.col("async_op") & (pl.col("stream") == 0) & pl.col("waits_seen"),
-        on_host=pl.col("device") == "cpu",
-        thread=told_apart(THREAD),
-        on_side_stream=(pl.col("stream") != 0) & pl.col("waits_seen"),
-        op=told_apart("op"),
-        group=told_apart("group_id"),
-        sequence_key=SEQUENCE_KEY,
-        kind=told_apart(*KIND),
-        role_key=told_apart("op", "group_size"),
-        line=told_apart("op", "group_size", "site"),
-        transfer_key=told_apart("op", "group_size", "backend", GIVEN_LABEL),
-        group_key=told_apart("group_size", "backend", GIVEN_LABEL),
-        caller_key=pl.when(pl.col("purpose").is_null())
-        .then(-1)
-        .otherwise(told_apart("purpose", "module")),
-        position_key=told_apart("op", "group_id", "site", "dtype"),
-    ).with_columns(pl.selectors.boolean().fill_null(False))
+    columns = (
+        calls[alike.firsts]
+        .select(
+            pl.col("rank", "peer").clip(-1, 2**62).fill_null(-1),
+            "times_exact",
+            "async_op",
+            "waits_seen",
+            "is_engine_kernel",
+            parties=pl.when(IS_MESSAGE).then(2).otherwise("group_size").fill_null(-1),
+            bus_factor=BUS_FACTOR,
+            sends=op == "send",
+            receives=op == "recv",
+            reduces=op.is_in(["all_reduce", "reduce_scatter"]),
+            broadcasts=op == "broadcast",
+            is_source=IS_SOURCE,
+            is_destination=IS_DESTINATION,
+            aligned="seq_aligned",
+            inline=~pl.col("async_op") & (pl.col("stream") == 0) & pl.col("waits_seen"),
+            on_host=pl.col("device") == "cpu",
+            thread=told_apart(THREAD),
+            on_side_stream=(pl.col("stream") != 0) & pl.col("waits_seen"),
+            op=told_apart("op"),
+            group=told_apart("group_id"),
+            sequence_key=SEQUENCE_KEY,
+            kind=told_apart(*KIND),
+            role_key=told_apart("op", "group_size"),
+            line=told_apart("op", "group_size", "site"),
+            transfer_key=told_apart("op", "group_size", "backend", GIVEN_LABEL),
+            group_key=told_apart("group_size", "backend", GIVEN_LABEL),
+            caller_key=pl.when(pl.col("purpose").is_null())
+            .then(-1)
+            .otherwise(told_apart("purpose", "module")),
+            position_key=told_apart("op", "group_id", "site", "dtype"),
+        )
+        .with_columns(pl.selectors.boolean().fill_null(False))
+    )
     arrays: dict[str, NDArray[Any]] = {each.name: each.to_numpy() for each in sized}
     arrays |= {each.name: each.to_numpy()[alike.ids] for each in columns}
 

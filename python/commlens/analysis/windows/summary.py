@@ -110,11 +110,13 @@ def _summed(groups: Groups, keys: dict[str, Integers], *sources: Values) -> Sums
         if isinstance(values, str):
             sums[name] = sums[values]
             continue
-        if name in MEANS:
-            unknown = np.isnan(values)
-            sums[f"known_{name}"] = sums["events"] - groups.sum(unknown)[:count]
-            values = np.where(unknown, 0, values) if unknown.any() else values
         sums[name] = (groups.max if name.startswith("max_") else groups.sum)(values)[:count]
+        if name in MEANS:
+            sums[f"known_{name}"] = sums["events"]
+            if np.isnan(sums[name]).any():  # most that are unknown lie in the margins
+                unknown = np.isnan(values)
+                sums[f"known_{name}"] = sums["events"] - groups.sum(unknown)[:count]
+                sums[name] = groups.sum(np.where(unknown, 0, values))[:count]
     return Sums(keys, sums)
 
 
