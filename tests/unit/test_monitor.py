@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
 import commlens
+from commlens.analysis.pipeline import Pipeline
 from commlens.monitor.directory import JobDirectory
 from commlens.monitor.follower import Follower
 from commlens.monitor.monitor import Monitor
@@ -138,6 +139,26 @@ def test_ops_that_do_not_end_between_hosts_are_one_fault_of_the_network(
     check = commlens.load(tmp_path).check(1)
     [finding] = check.findings
     assert (finding.kind, finding.field, check.hosts_at_fault) == ("stalled", "network", hosts)
+
+
+def test_a_job_that_has_long_stood_still_is_diagnosed_once_for_each_look(
+    writers, tmp_path, monkeypatch
+):
+    for rank in range(2):
+        writer = writers.open(tmp_path, rank=rank, world_size=2, **on_this_host(alive=True))
+        writer.run(seq=1)
+        if rank == 0:
+            writer.begin(seq=2, launch_ns=10**6)
+    limits_s, check = [], Pipeline.check
+
+    def counted(analysis, limit_s, **options):
+        limits_s.append(limit_s)
+        return check(analysis, limit_s, **options)
+
+    monkeypatch.setattr(Pipeline, "check", counted)
+    look = Monitor(tmp_path, 10, share=1).look(thorough=True)
+    assert (look.hang.kind, look.hang.ranks, limits_s) == ("missing", (1,), [10])
+    assert [each.in_op for each in look.status.ranks] == [True, False]
 
 
 @given(st.integers(1, 40))

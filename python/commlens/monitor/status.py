@@ -59,7 +59,7 @@ class LiveStatus:
     ranks: tuple[RankStatus, ...]
     step_s: float | None  # without idle time
     verdict: Verdict  # on the last steps. Of all its times, only the budget has the idle time.
-    check: Check
+    check: Check | None  # None if the caller has a diagnosis of its own
     blocked_share: float | None  # of the ranks' time in the last steps
     busbw_by_op: dict[str, float]
     parts: StepParts | None  # None if too few steps could be judged
@@ -82,14 +82,17 @@ class LiveStatus:
 
 def status_of(
     tables: Tables,
-    stuck_after_s: float,
+    stuck_after_s: float | None,
     steps_back: int = RECENT_STEPS,
     step_now: int | None = None,
 ) -> LiveStatus:
-    """`step_now` numbers steps that are inferred from only the end of a record."""
+    """Without `stuck_after_s`, the job is not diagnosed.
+
+    `step_now` numbers steps that are inferred from only the end of a record.
+    """
     analysis = in_one_window(tables)
     timeline = analysis.timeline()
-    check = analysis.check(stuck_after_s, timeline=timeline)
+    check = analysis.check(stuck_after_s, timeline=timeline) if stuck_after_s else None
     places = _places(tables, timeline.ops)
     busy = while_busy(tables, find_turns(tables))
     if busy is not tables:
