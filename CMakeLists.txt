@@ -86,6 +86,14 @@ if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   set_source_files_properties(csrc/python/frames.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
+# But torch's headers take clang-tidy far longer than the hook does. By this file's name its
+# analyser knows to look into the sources that the file includes.
+if(CMAKE_EXPORT_COMPILE_COMMANDS)
+  list(TRANSFORM hook_sources REPLACE ".+" "#include \"\\0\"  // NOLINT(bugprone-suspicious-include)\n")
+  file(WRITE "${CMAKE_BINARY_DIR}/UnifiedSource-hook.cpp" ${hook_sources})
+  set_target_properties(commlens_hook PROPERTIES SOURCES "${CMAKE_BINARY_DIR}/UnifiedSource-hook.cpp")
+endif()
+
 if(COMMLENS_TESTS)
   enable_testing()
   add_subdirectory(tests/emulator)

@@ -20,6 +20,12 @@ STAGES ?=
 CUDA_TORCH ?= torch==2.14.1
 ON_CUDA = TORCH=$(CUDA_TORCH) VENV=$(BUILD)/cuda/venv BUILD=$(BUILD)/cuda 'BACKENDS=gloo;nccl'
 WITH_EMULATOR = tests/emulator/with-emulator
+# Debian's torch, which has MPI.
+IN_DEBIAN = tests/backends/in-debian $(BUILD)/debian \
+	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+	OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_mpi_yield_when_idle=1 \
+	PYTHONPATH=/checkout/python HYPOTHESIS_STORAGE_DIRECTORY=/build/hypothesis
+ON_MPI = BACKENDS=mpi BUILD=/build GOOGLETEST=/usr/src/googletest
 
 BIN := $(abspath $(VENV))/bin
 GOOGLETEST ?= $(abspath $(BUILD))/googletest
@@ -30,70 +36,40 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL = $(BIN)/pip install --quiet --no-compile
 export GLOO_SOCKET_IFNAME ?= lo
 
-SIDE_BY_SIDE = -m 'not slow and not timed' --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+# Files go to the workers in the order in which they are named, so the longest can be put first.
+SIDE_BY_SIDE = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+CTEST = ctest --output-on-failure --timeout 300 --no-tests=error
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CMAKE_FILES = CMakeLists.txt $(wildcard tests/*/CMakeLists.txt)
 cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
 	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
+# With a Python, a CMake and a folder. The C++ tests and the hook share their objects, so the hook is
+# put into the cache from there, and not compiled again at the first import.
+define build_hook
+$(2) -B $(3) $(call cmake_options,$(1))
+$(2) --build $(3) --target _commlens commlens-keeper backend_test
+$(1) tests/cpp/cache_hook.py $(3)
+endef
 
-.PHONY: demo test test-cpp test-python test-timed test-system test-slow test-frameworks test-mpi test-gpu
-.PHONY: test-nccl test-nccl-here emulator emulator-here
-.PHONY: test-backend test-backend-cpp test-gpu-records test-torch gpu-kit benchmark lint format hook native-tests clean
+.PHONY: demo test test-nccl test-gpu test-all benchmark lint format emulator gpu-kit clean
 
-demo: hook
+demo: $(VENV)/.installed
 	rm -rf $(BUILD)/demo
+	$(BIN)/commlens build
 	$(BIN)/commlens run -o $(BUILD)/demo -- $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node 4 examples/ddp_transformer.py
 	$(BIN)/commlens report $(BUILD)/demo
 
-test: test-cpp test-python
+test: hook
+	$(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex backend_gloo
+	$(BIN)/pytest -m smoke
 
-test-cpp: native-tests
-	$(BIN)/ctest --test-dir $(BUILD)/cpp --exclude-regex nccl --output-on-failure --timeout 300 \
-		--parallel $(JOBS)
+test-nccl:
+	$(MAKE) stage-nccl-here $(ON_CUDA)
 
-test-python: native-tests
-	$(BIN)/pytest $(SIDE_BY_SIDE) tests/unit tests/backends tests/distributed
-
-test-timed: hook
-	$(BIN)/pytest -m 'not slow and timed' tests/distributed
-
-test-system: hook
-	$(BIN)/pytest -m 'not slow and not frameworks' tests/system
-
-# Only what depends on the build of torch.
-test-torch: hook $(GOOGLETEST)
-	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
-	$(BIN)/cmake --build $(BUILD)/cpp --target backend_test
-	$(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_gloo --output-on-failure --timeout 300
-	$(BIN)/pytest $(SIDE_BY_SIDE) tests/backends tests/distributed
-
-test-nccl emulator:
-	$(MAKE) $@-here $(ON_CUDA)
-
-emulator-here: $(VENV)/.nccl hook $(GOOGLETEST)
-	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
-	$(BIN)/cmake --build $(BUILD)/cpp --target emulator $(ALSO)
-
-test-nccl-here: ALSO = backend_test
-test-nccl-here: emulator-here
-	$(WITH_EMULATOR) $(BIN)/ctest --test-dir $(BUILD)/cpp --tests-regex backend_nccl \
-		--output-on-failure --timeout 300
-	$(WITH_EMULATOR) $(BIN)/pytest $(SIDE_BY_SIDE) tests/nccl tests/backends -k nccl
-	$(WITH_EMULATOR) $(BIN)/pytest -m timed tests/nccl
-
-test-slow: hook
-	$(BIN)/pytest -m slow
-
-test-frameworks: hook $(VENV)/.frameworks
-	$(BIN)/pytest -m frameworks tests/frameworks tests/system/test_docs.py
-
-test-mpi:
-	tests/backends/in-debian $(BUILD)/debian \
-		OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
-		OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_mpi_yield_when_idle=1 \
-		PYTHONPATH=/checkout/python HYPOTHESIS_STORAGE_DIRECTORY=/build/hypothesis \
-		make test-backend BACKENDS=mpi BUILD=/build GOOGLETEST=/usr/src/googletest
+emulator:
+	$(MAKE) emulator-here $(ON_CUDA)
 
 test-gpu: export PYTHONPATH := $(CURDIR)/python:$(GPU_KIT)/site
 test-gpu: export GOOGLETEST := $(GPU_KIT)/googletest
@@ -102,18 +78,70 @@ test-gpu:
 		$(PYTHON) -c 'import sys, torch; torch.cuda.device_count() or sys.exit("torch sees no GPU")'
 	$(PYTHON) tests/gpu/visit.py --backend $(GPU_BACKEND) --archive $(GPU_ARCHIVE) $(STAGES)
 
-test-gpu-records: $(VENV)/.installed
-	COMMLENS_TEST_GPU_ARCHIVE=$(GPU_ARCHIVE) $(BIN)/pytest tests/gpu
+# The order keeps two cores busy for as long as no test minds. Downloads go on beside the tests that
+# bear any load. Compilers and linters then take what the tests that mostly wait leave of the cores.
+# What judges real times comes last, on an idle machine.
+test-all:
+	tests/stages test
+	tests/stages extras parallel --beside downloads
+	tests/stages demo system frameworks --beside-when-idle lint compiled
+	tests/stages sanitizers mpi other-torch timed nccl
 
-# One backend's share of both suites, with the torch that $(PYTHON) has. They install nothing.
-test-backend: test-backend-cpp
-	$(PYTHON) -m commlens build
+# Each stage of test-all can also be run by itself, as in `make stage-mpi`.
+stage-test: test
+stage-demo: demo
+stage-lint: lint
+stage-nccl: test-nccl
+stage-extras: $(VENV)/.lint $(VENV)/.frameworks
+
+stage-downloads:
+	$(MAKE) $(BUILD)/cuda/venv/.nccl $(ON_CUDA)
+	$(IN_DEBIAN) true
+
+stage-compiled: emulator sanitized
+	$(IN_DEBIAN) make backend-build $(ON_MPI)
+
+stage-parallel: hook
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not (smoke or timed)' \
+		tests/slow tests/distributed tests/unit tests/backends
+
+stage-system: hook
+	$(BIN)/pytest -m 'not (smoke or frameworks)' tests/system
+
+stage-frameworks: hook $(VENV)/.frameworks
+	$(BIN)/pytest -m frameworks tests/frameworks tests/system/test_docs.py
+
+stage-sanitizers: sanitized
+	$(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex core_ --parallel $(JOBS)
+
+stage-mpi:
+	$(IN_DEBIAN) make backend-cpp backend-python $(ON_MPI)
+
+stage-other-torch:
+	$(MAKE) stage-other-torch-here $(ON_CUDA)
+
+stage-timed: hook
+	$(BIN)/pytest -m 'timed and not smoke' tests/distributed
+
+# Only what depends on the build of torch.
+stage-other-torch-here: hook
+	$(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex backend_gloo
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not timed' -k 'not inductor' tests/distributed tests/backends
+
+stage-nccl-here: emulator-here
+	$(WITH_EMULATOR) $(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex backend_nccl
+	$(WITH_EMULATOR) $(BIN)/pytest $(SIDE_BY_SIDE) -m 'not timed' tests/nccl tests/backends -k nccl
+	$(WITH_EMULATOR) $(BIN)/pytest -m timed tests/nccl
+
+# One backend's share of the tests, with the torch that $(PYTHON) has. These install nothing.
+backend-build: $(GOOGLETEST)
+	$(call build_hook,$(PYTHON),cmake,$(BUILD)/$(BACKENDS))
+
+backend-cpp: backend-build
+	$(CTEST) --test-dir $(BUILD)/$(BACKENDS) --tests-regex backend_
+
+backend-python: backend-build
 	$(PYTHON) -m pytest tests/backends -k '$(BACKENDS)' -p no:cacheprovider
-
-test-backend-cpp: $(GOOGLETEST)
-	cmake -B $(BUILD)/$(BACKENDS) $(call cmake_options,$(PYTHON))
-	cmake --build $(BUILD)/$(BACKENDS) --target backend_test
-	ctest --test-dir $(BUILD)/$(BACKENDS) --tests-regex backend_ --output-on-failure --timeout 300
 
 gpu-kit:
 	rm -rf $(GPU_KIT)
@@ -138,19 +166,25 @@ lint: $(VENV)/.lint $(GOOGLETEST)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/cmake -B $(BUILD)/tidy $(call cmake_options,$(BIN)/python) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
+	printf '%s\n' $(BUILD)/tidy/UnifiedSource-hook.cpp $(filter-out csrc/hook/% %.h,$(CPP_FILES)) | \
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet --config-file .clang-tidy -p $(BUILD)/tidy
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_FILES)
 
-hook: $(VENV)/.installed
-	$(BIN)/commlens build
+hook: $(BUILD)/cpp/.built
 
-native-tests: hook $(GOOGLETEST)
-	$(BIN)/cmake -B $(BUILD)/cpp $(call cmake_options,$(BIN)/python)
-	$(BIN)/cmake --build $(BUILD)/cpp --target cpp_tests
+$(BUILD)/cpp/.built: $(VENV)/.installed $(CPP_FILES) $(CMAKE_FILES) | $(GOOGLETEST)
+	$(call build_hook,$(BIN)/python,$(BIN)/cmake,$(BUILD)/cpp)
+	touch $@
+
+sanitized: hook
+	$(BIN)/cmake --build $(BUILD)/cpp --target core_asan_ubsan core_tsan
+
+emulator-here: $(VENV)/.nccl hook
+	$(BIN)/cmake --build $(BUILD)/cpp --target emulator
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

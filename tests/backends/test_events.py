@@ -19,6 +19,7 @@ MS = 1_000_000
 hosts_only = pytest.mark.parametrize("backend", ["gloo", "mpi"], indirect=True)
 
 
+@pytest.mark.smoke
 def test_every_op_gives_one_finished_event(backend):
     def job(rank):
         before_ns = time.monotonic_ns()
@@ -61,6 +62,7 @@ def test_a_batched_ring(backend):
         assert {event.timing for event in events} <= backend.message_timings
 
 
+@pytest.mark.smoke
 def test_rows_in_the_profiler(backend):
     def job(rank):
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
@@ -171,6 +173,7 @@ def test_any_source_recvs_get_their_real_sources(backend):
         assert [event.seq for event in events if event.peer == sender] == list(range(1, 101))
 
 
+@pytest.mark.smoke
 def test_ddp_gives_bit_identical_weights(backend):
     def job(rank):
         torch.manual_seed(0)
@@ -205,6 +208,7 @@ def test_the_record_says_whether_a_work_was_ever_waited_for(backend):
     assert backend.run(job)[0] == [(waited, False) for waited in (True, True, None, False, True)]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_ddps_wait_for_a_late_rank_is_seen(backend, checkpoints, tmp_path):
     class Model(torch.nn.Sequential):

@@ -74,5 +74,3 @@ if(nccl IN_LIST COMMLENS_TEST_BACKENDS)
     "${COMMLENS_TORCH_DIR}/lib/libtorch_cuda.so" "${COMMLENS_TORCH_DIR}/lib/libc10_cuda.so")
   target_link_options(backend_test PRIVATE LINKER:--allow-shlib-undefined)
 endif()
-
-add_custom_target(cpp_tests DEPENDS backend_test core_asan_ubsan core_tsan)

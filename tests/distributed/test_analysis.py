@@ -29,6 +29,7 @@ def assert_only_straggler(report, rank):
     return straggler
 
 
+@pytest.mark.smoke
 def test_ddp_with_one_slow_rank_and_no_marks(report_of):
     def train(rank, delay_s=DELAY_S):
         layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 200))
@@ -58,6 +59,7 @@ def test_a_mesh_passes_the_wait_on(report_of):
     assert assert_only_straggler(report_of(job, 4), 3).group == "mesh_tp"
 
 
+@pytest.mark.smoke
 def test_a_pipeline_with_one_slow_stage(report_of):
     def job(rank):
         for _ in range(STEPS):

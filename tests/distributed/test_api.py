@@ -15,6 +15,7 @@ from support import cli, every_op
 JOIN = 'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
 
 
+@pytest.mark.smoke
 def test_steps_and_regions(run_job):
     @commlens.region("decorated")
     def decorated():
@@ -63,6 +64,7 @@ def test_table(run_job):
     ]
 
 
+@pytest.mark.smoke
 def test_saved_records_load_as_the_same_events(run_job, tmp_path):
     def job(rank):
         os.chdir(tmp_path)

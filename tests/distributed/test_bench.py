@@ -82,6 +82,7 @@ def test_under_a_launcher(hook_built, launcher):
     assert lines[4].split()[:5] == ["3072", "1536", "bfloat16", "none", "0"]
 
 
+@pytest.mark.smoke
 def test_wrong_results_and_a_slow_link_are_found(run_job):
     def job(rank):
         import torch

@@ -34,6 +34,7 @@ def test_the_cause_is_the_injected_one(report_of, kind):
     assert (first.thread, report.data_loading) == ("helper" if kind == "gil" else None, None)
 
 
+@pytest.mark.smoke
 def test_two_causes_have_their_shares_and_their_lines(report_of):
     report = report_of(job(Injection("sleep", 0.03), Injection("loader", 0.07), steps=16))
     causes = report.to_dict()["slowdowns"][0]["causes"]
@@ -43,6 +44,7 @@ def test_two_causes_have_their_shares_and_their_lines(report_of):
     assert "% of that is in the data loader, in decode (caused_jobs.py:" in report_text(report)
 
 
+@pytest.mark.smoke
 def test_a_loader_that_is_slow_on_every_rank_gets_a_line(report_of):
     report = report_of(job(Injection("loader", 0.05), slow_ranks=(0, 1)))
     assert not report.stragglers and report.data_loading.function == "decode"

@@ -35,6 +35,7 @@ def both_wait(finding):
     return finding.waiting == (0, 2)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("holds_the_gil", [False, True])
 def test_a_rank_stuck_in_its_data_loader_is_missing(start, holds_the_gil):
     def program(rank):
@@ -59,6 +60,7 @@ def test_a_rank_stuck_in_its_data_loader_is_missing(start, holds_the_gil):
     assert not finding.suspected and finding.ended_after == (0, 2)
 
 
+@pytest.mark.smoke
 def test_the_text_the_json_the_exit_status_and_the_reports_warning(start, tmp_path):
     job = start(lambda rank: os._exit(0) if rank == 1 else all_reduce())
     for process in job.processes:
@@ -84,6 +86,7 @@ def test_the_text_the_json_the_exit_status_and_the_reports_warning(start, tmp_pa
     )
 
 
+@pytest.mark.smoke
 def test_a_skipped_all_reduce_meets_the_barrier(start):
     def program(rank):
         if rank != 1:
@@ -218,6 +221,7 @@ def test_a_send_that_is_never_received(start):
     assert (finding.kind, finding.ranks, finding.op) == ("unmatched", (0, 1), "send")
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("others", ["in an op", "at work"])
 def test_a_killed_rank_alone_is_at_fault(start, others):
     def program(rank):
@@ -343,6 +347,7 @@ def test_an_op_that_the_backend_refuses(start):
     assert finding.waiting == (0, 2)
 
 
+@pytest.mark.smoke
 def test_two_groups_entered_in_opposite_orders(start):
     def program(rank):
         groups = [dist.new_group(group_desc=name) for name in "ab"]
@@ -378,6 +383,7 @@ def test_waits_that_cant_be_seen_directly(start, waits):
     assert (finding.kind, finding.ranks) == ("missing", (1,))
 
 
+@pytest.mark.smoke
 def test_a_healthy_job_has_no_finding_whenever_it_is_read(start, tmp_path):
     def program(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))

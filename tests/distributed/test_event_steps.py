@@ -56,6 +56,7 @@ def test_a_rank_that_marks_no_step_has_those_of_the_one_that_does(record):
     assert_steps_are_true(commlens.load(record(train(marking=[0]))))
 
 
+@pytest.mark.smoke
 def test_exports_and_windows_have_the_same_steps(record, tmp_path, monkeypatch):
     def job(rank):
         weight = nn.Parameter(torch.ones(1))

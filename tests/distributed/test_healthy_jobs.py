@@ -55,7 +55,7 @@ class Watched:
         return [rank.exitcode for rank in self._ranks]
 
 
-@pytest.mark.slow
+@pytest.mark.timed
 def test_200_in_a_row_get_no_sure_finding_and_are_never_ended(hook_built, tmp_path):
     """One that was never diagnosed while it stood still must pass too, but doesn't count."""
     seeds, running, diagnosed = iter(range(400)), [], 0

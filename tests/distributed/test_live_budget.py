@@ -12,6 +12,7 @@ from commlens.views.metrics import Metrics
 from support.servers import Server
 
 
+@pytest.mark.smoke
 def test_top_and_prometheus_have_a_servers_idle_time_as_the_report_does(record):
     records = record(Server((0.2, 0.2, 0.2, 0.2), marks_idle=True))
     look, series = Monitor(records, 10, share=1).look(thorough=True), Metrics()

@@ -21,6 +21,7 @@ def test_the_ranks_own_budgets_are_the_reports(hook_built, tmp_path, name):
     assert by_rows == pytest.approx(reported, abs=error_s)
 
 
+@pytest.mark.smoke
 def test_the_parts_add_up_to_the_jobs_own_step_time(run_job):
     def job(rank):
         dist.barrier()

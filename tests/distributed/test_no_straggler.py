@@ -10,7 +10,7 @@ import commlens
 from support.no_straggler import *  # noqa: F403
 from support.no_straggler import check_advice, rows_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.timed
 
 
 @pytest.fixture

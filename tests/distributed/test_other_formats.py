@@ -29,6 +29,7 @@ def step(rank, model):
     dist.barrier()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("rows", ["stock", "ours", "ours without shapes"])
 def test_a_trace_gives_the_records_sizes_and_straggler(run_job, tmp_path, rows):
     def job(rank):
@@ -67,6 +68,7 @@ def test_a_trace_gives_the_records_sizes_and_straggler(run_job, tmp_path, rows):
     assert trace.check().findings == ()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("form", ["", "_json"])
 def test_flight_recorder_dumps_of_a_gloo_hang(run_job, tmp_path, form):
     if not hasattr(torch._C._distributed_c10d, f"_dump_fr_trace{form}"):

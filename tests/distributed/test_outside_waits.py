@@ -99,6 +99,7 @@ def prepare_data(directory, *, fixed):
     return program
 
 
+@pytest.mark.smoke
 def test_a_child_that_was_forked_with_a_lock_held_is_the_cause(hook_built, tmp_path):
     with hanging(tmp_path, prepare_data(tmp_path, fixed=False)) as job:
         assert_the_fork_is_explained(tmp_path, job)

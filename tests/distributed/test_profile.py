@@ -23,6 +23,7 @@ def names_in(path):
     return [row.get("name") for row in json.loads(path.read_text())["traceEvents"]]
 
 
+@pytest.mark.smoke
 def test_each_rank_writes_each_cycle_and_the_report_reads_them(run_job, tmp_path):
     def job(rank):
         handed = []

@@ -16,8 +16,8 @@ JOB = """
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["absent", "size"])
+@pytest.mark.timed
+@pytest.mark.parametrize("fault", [pytest.param("absent", marks=pytest.mark.smoke), "size"])
 def test_a_failed_job_that_left_only_its_log(tmp_path, fault):
     script = cli.write_script(tmp_path / "train.py", JOB)
     launch = [*cli.TORCHRUN, "--nproc-per-node=3", "--monitor-interval=1", script, fault]

@@ -30,6 +30,7 @@ def headers(directory):
     return sorted(found, key=lambda header: header.rank)
 
 
+@pytest.mark.smoke
 def test_a_stuck_job_can_be_read_while_it_hangs_and_after_sigkill(hook_built, tmp_path):
     def job(rank):
         all_reduces(3)

@@ -70,6 +70,7 @@ def test_from_a_trace_under_a_launcher_with_gaps_and_a_profile(run_job, tmp_path
     assert profiled.select(SAME).rows() == original.select(SAME).rows()
 
 
+@pytest.mark.smoke
 def test_a_job_that_died_can_be_replayed_up_to_there(run_job, tmp_path):
     def job(rank):
         for step in range(3):

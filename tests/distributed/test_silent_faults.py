@@ -61,6 +61,7 @@ def test_a_monitor_finds_a_fault_that_begins_while_the_job_runs(start):
     assert [(each.field, each.step, each.ranks) for each in news] == [("unreduced", 100, (0, 1))]
 
 
+@pytest.mark.smoke
 def test_run_tells_of_a_silent_fault_and_leaves_the_job_running(hook_built, tmp_path):
     script = cli.write_script(
         tmp_path / "job.py",

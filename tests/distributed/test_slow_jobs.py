@@ -12,7 +12,7 @@ from support import slow_jobs
 from support.cli import commlens_cli
 from support.slow_jobs import CASES, DELAY_S, STEPS, WORK_S, Layers
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.timed
 
 
 @pytest.fixture
@@ -98,6 +98,7 @@ def test_communication_that_could_be_saved(slowed, name, said):
     assert said in report_text(report) and "slow_jobs.py:" in slowdown.site
 
 
+@pytest.mark.smoke
 def test_diff_fails_a_slowdown_that_evaluation_batches_would_hide(record):
     before, after = (record(partial(slow_jobs.evaluation, cause=cause)) for cause in (False, True))
     done = commlens_cli("diff", before, after, "--threshold", 5, "--json", status=1)

@@ -138,6 +138,7 @@ def innermost_line(stack):
     return source_of(stack.frames[0].rpartition(" ")[0])
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("stick", [in_the_loader, with_the_gil, on_a_lock, in_a_busy_loop])
 def test_a_stuck_rank_is_shown_where_it_is_live_and_after_a_kill(start, stick):
     def program(rank):

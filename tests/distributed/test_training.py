@@ -76,7 +76,7 @@ def test_a_pipelines_sends_match_its_recvs(run_job):
     assert messages(first, "recv") == messages(second, "send")
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_functional_collectives_eager_and_compiled(run_job, backend):
     def job(rank):
         def collectives(tensor):

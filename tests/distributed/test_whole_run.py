@@ -58,6 +58,7 @@ def test_a_job_that_runs_beside_another_is_no_restart_of_it(start, tmp_path):
     assert "The job" not in check_text(run.check())
 
 
+@pytest.mark.smoke
 def test_a_job_that_crashed_twice_and_then_finished(hook_built, tmp_path):
     def attempt(restart, steps):
         def before_step(step):

@@ -110,6 +110,7 @@ def test_a_wait_is_followed_into_the_world_that_lacks_a_process(driver, job, tmp
     assert monitor.look().hang.world == "weight_sync"
 
 
+@pytest.mark.smoke
 def test_a_hang_in_any_world_is_found(driver, job):
     driver.send(ROLLOUTS[:1], "generate", 1)
     finding = job.finding()

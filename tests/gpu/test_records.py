@@ -15,7 +15,7 @@ DELAY_S = 0.1  # of rank 1 in training.py
 @pytest.fixture(scope="module")
 def visit(tmp_path_factory):
     if not (archive := os.environ.get("COMMLENS_TEST_GPU_ARCHIVE")):
-        pytest.skip("`make test-gpu-records` runs these on what `make test-gpu` has left")
+        pytest.skip("COMMLENS_TEST_GPU_ARCHIVE must name the archive that `make test-gpu` has left")
     shutil.unpack_archive(archive, directory := tmp_path_factory.mktemp("visit"))
     return directory
 

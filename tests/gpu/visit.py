@@ -36,7 +36,7 @@ def stages(backend, results):
     def benchmark(part):
         return part, [sys.executable, ROOT / "benchmarks/gpu.py", backend, part], {}, 200
 
-    native = ["make", "test-backend-cpp", f"BACKENDS={backend}", f"PYTHON={sys.executable}"]
+    native = ["make", "backend-cpp", f"BACKENDS={backend}", f"PYTHON={sys.executable}"]
     return {
         "training": [
             training("ddp", "ddp", {}),
@@ -102,7 +102,7 @@ def main():
         summary = {"backend": arguments.backend, "outcomes": outcomes}
         (results / f"{stage}.json").write_text(json.dumps(summary))
         shutil.make_archive(str(results), "gztar", results)
-    print(f"The logs and records are in {results}.tar.gz; `make test-gpu-records` analyses them.")
+    print(f"The logs and records are in {results}.tar.gz; tests/gpu/test_records.py analyses them.")
     sys.exit(any(outcome != "passed" for outcome in outcomes.values()))
 
 

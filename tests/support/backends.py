@@ -63,7 +63,7 @@ class Mpi(Gloo):
 
     def require(self):
         if not dist.is_mpi_available():
-            pytest.skip("this torch has no MPI; `make test-mpi` sets up one that does")
+            pytest.skip("this torch has no MPI; `make stage-mpi` sets up one that does")
 
     def join(self, rank, size, directory):
         dist.init_process_group("mpi")

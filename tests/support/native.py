@@ -1,7 +1,9 @@
 """Drives the real C++ writer from Python, to make records whose truth is known."""
 
 import ctypes
+import fcntl
 import functools
+import hashlib
 import os
 import subprocess
 import time
@@ -83,8 +85,17 @@ class Writers:
         ]
         sources = [ROOT / f"csrc/record/{name}.cpp" for name in names]
         sources.append(ROOT / "tests/support/writer_shim.cpp")
-        whole = as_one_source(directory / "shim.cpp", sources)
-        self.path = compile_library(directory / "shim.so", [whole], *flags)
+        # Every worker of every run of pytest needs it, so the first leaves it for the others.
+        digest = hashlib.sha256(repr(flags).encode())
+        for path in (*sources, *sorted(ROOT.glob("csrc/record/*.h"))):
+            digest.update(path.read_bytes())
+        self.path = ROOT / f"build/shims/{digest.hexdigest()[:16]}.so"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not self.path.exists():
+                whole = as_one_source(directory / "shim.cpp", sources)
+                compile_library(self.path.with_suffix(".part"), [whole], *flags).rename(self.path)
 
     def open(self, directory, **options):
         return Writer(self.path, directory, **options)

@@ -118,7 +118,7 @@ def follow(page, directory, run, env):
 def on_one_host():
     for page in PAGES:
         if commands_of(page) and page.stem != "cluster":
-            mark = pytest.mark.frameworks if page.stem == "frameworks" else pytest.mark.slow
+            mark = pytest.mark.frameworks if page.stem == "frameworks" else ()
             yield pytest.param(page, marks=mark, id=page.stem)
 
 
@@ -129,7 +129,6 @@ def test_the_commands_print_what_the_page_shows(hook_built, tmp_path, page):
     follow(page, tmp_path, cli.run, {"PET_LOCAL_ADDR": "127.0.0.1"})
 
 
-@pytest.mark.slow
 def test_the_cluster_guide_does_under_slurm(hook_built, tmp_path):
     with slurm(tmp_path) as (hosts, env):
         hosts[2].limit("100mbit")

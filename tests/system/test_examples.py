@@ -5,7 +5,7 @@ import pytest
 import commlens
 from support import cli
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
+pytestmark = pytest.mark.usefixtures("hook_built")
 
 
 def torchrun(size, name, *arguments):

@@ -6,7 +6,6 @@ import pytest
 
 from support import browsers, cli
 
-pytestmark = pytest.mark.slow
 sync_api = pytest.importorskip("playwright.sync_api")
 
 

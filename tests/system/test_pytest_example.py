@@ -6,7 +6,7 @@ import pytest
 
 from support import cli
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
+pytestmark = pytest.mark.usefixtures("hook_built")
 
 EDITS = {
     "none": ("range(5)", "range(5)", ["1 passed"]),

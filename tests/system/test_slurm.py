@@ -7,7 +7,7 @@ import pytest
 from support import cli
 from support.slurm import slurm
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hook_built")]
+pytestmark = pytest.mark.usefixtures("hook_built")
 
 TRAIN = """
     import os, signal, subprocess, time, torch, torch.distributed as dist

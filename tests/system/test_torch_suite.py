@@ -3,8 +3,6 @@
 import json
 import sys
 
-import pytest
-
 import commlens
 from commlens.analysis.hangs.findings import SILENT_FIELDS
 from commlens.readers.records.reader import open_records
@@ -15,7 +13,6 @@ from support import cli
 RUNNER = [sys.executable, cli.ROOT / "tests/support/torch_suite.py"]
 
 
-@pytest.mark.slow
 def test_what_passes_without_us_passes_with_us(hook_built, tmp_path):
     def passing(*command, **options):
         done = cli.run(*command, timeout=1800, cwd=tmp_path, **options)

@@ -6,6 +6,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -172,6 +173,7 @@ def opened_whole(version):
     return run
 
 
+@pytest.mark.smoke
 def test_format_version_1_still_opens():
     run = opened_whole(1)
     assert run.report().steps.count == 2
@@ -181,6 +183,7 @@ def test_format_version_1_still_opens():
     assert stalled.rows() == [(0, 1, 2), (1, 0, 2)]
 
 
+@pytest.mark.smoke
 def test_format_version_2_still_opens():
     run = opened_whole(2)
     report = run.report()
@@ -200,6 +203,7 @@ def test_format_version_2_still_opens():
     assert len(run.ranges.filter(name="augment", rank=1)) == 12
 
 
+@pytest.mark.smoke
 def test_format_version_3_still_opens():
     """Of DDP on the emulated GPU."""
     run = opened_whole(3)

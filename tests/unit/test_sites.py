@@ -113,9 +113,7 @@ def seconds_by_frame(path):
     return seconds
 
 
-@pytest.mark.parametrize(
-    "flags", [(), pytest.param(ASAN, marks=pytest.mark.slow)], ids=["plain", "asan"]
-)
+@pytest.mark.parametrize("flags", [(), ASAN], ids=["plain", "asan"])
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_sampler_survives_what_a_job_does_and_sees_it(build, version, flags, tmp_path):
     python, env = find_python(version), {}

@@ -55,7 +55,7 @@ def build_key() -> str:
 
 
 def compile_into(folder: Path, scratch: Path | None) -> None:
-    """Works in `scratch`, or else the system's temporary directory. The checksums come last."""
+    """Works in `scratch`, or else the system's temporary directory."""
     tools = find_tools()
     log = folder / "build.log"
     with tempfile.TemporaryDirectory(prefix="building-", dir=scratch) as work:
@@ -68,13 +68,18 @@ def compile_into(folder: Path, scratch: Path | None) -> None:
                         f"compiling the hook failed; the compiler's output is in {log.resolve()}. "
                         "It needs torch 2.11 or newer, and g++ 11 or newer (CXX picks one)."
                     )
-        Path(work, CHECKSUMS_FILE).write_bytes(_checksums(Path(work)))
-        for name in BUILT_FILES:
-            built = Path(work, name)
-            built.chmod(built.stat().st_mode & 0o755)
-            (folder / name).unlink(missing_ok=True)  # a running job may have the old one mapped
-            shutil.move(built, folder / name)
+        install(Path(work), folder)
     log.unlink()
+
+
+def install(work: Path, folder: Path) -> None:
+    """Copies what was compiled in `work`. The checksums come last."""
+    (work / CHECKSUMS_FILE).write_bytes(_checksums(work))
+    for name in BUILT_FILES:
+        built = work / name
+        built.chmod(built.stat().st_mode & 0o755)
+        (folder / name).unlink(missing_ok=True)  # a running job may have the old one mapped
+        shutil.copy(built, folder / name)
 
 
 def is_intact(folder: Path) -> bool:

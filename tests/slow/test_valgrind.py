@@ -9,8 +9,6 @@ import pytest
 
 from support import cli
 
-pytestmark = pytest.mark.slow
-
 SCRIPT = """
     import sys, torch, torch.distributed as dist
     unguarded_stop = torch.autograd.profiler._disable_profiler

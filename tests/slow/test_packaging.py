@@ -13,8 +13,6 @@ import torch
 from support import cli
 from support.ranks import wait_until
 
-pytestmark = pytest.mark.slow
-
 OTHER_TORCH = os.environ.get("COMMLENS_TEST_UPGRADE", "torch==2.14.1")
 COMPILING = "compiling the hook"
 NO_COMPILER = {"CXX": "no-such-compiler"}
