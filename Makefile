@@ -41,7 +41,8 @@ SIDE_BY_SIDE = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --no-load
 CTEST = ctest --output-on-failure --timeout 300 --no-tests=error
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 CMAKE_FILES = CMakeLists.txt $(wildcard tests/*/CMakeLists.txt)
-cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
+# Unless it is disabled, commlens compiles a hook of its own as soon as torch is imported.
+cmake_options = $$(COMMLENS_DISABLE=1 $(1) -c 'from commlens.capture.build import cmake_options as o; print(*o())') \
 	-DCOMMLENS_TESTS=ON -DCOMMLENS_GOOGLETEST_DIR=$(GOOGLETEST) \
 	'-DCOMMLENS_TEST_BACKENDS=$(BACKENDS)' --log-level=WARNING
 # With a Python, a CMake and a folder. The C++ tests and the hook share their objects, so the hook is
@@ -49,7 +50,7 @@ cmake_options = $$($(1) -c 'from commlens.capture.build import cmake_options as 
 define build_hook
 $(2) -B $(3) $(call cmake_options,$(1))
 $(2) --build $(3) --target _commlens commlens-keeper backend_test
-$(1) tests/cpp/cache_hook.py $(3)
+COMMLENS_DISABLE=1 $(1) tests/cpp/cache_hook.py $(3)
 endef
 
 .PHONY: demo test test-nccl test-gpu test-all benchmark lint format emulator gpu-kit clean
