@@ -83,8 +83,8 @@ test-gpu:
 # bear any load. Compilers and linters then take what the tests that mostly wait leave of the cores.
 # What judges real times comes last, on an idle machine.
 test-all:
-	tests/stages test
-	tests/stages extras parallel --beside downloads
+	tests/stages test extras
+	tests/stages parallel --beside downloads
 	tests/stages demo system frameworks --beside-when-idle lint compiled
 	tests/stages sanitizers mpi other-torch timed nccl
 
