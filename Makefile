@@ -7,7 +7,9 @@ JOBS ?= $(shell nproc)
 # The backends that the C++ tests are compiled for.
 BACKENDS ?= gloo
 BENCHMARKS ?= overhead steady_state training_step record_size sampler real_jobs slow_jobs \
-	slowdowns advice budget callbacks causes faults hangs deaths diagnosis watching logs large_runs cluster workloads
+	slowdowns advice budget callbacks causes faults hangs deaths diagnosis watching logs large_runs \
+	exports traces large_traces cluster workloads
+EMULATED_BENCHMARKS ?= nccl_overhead gpu_jobs advice budget
 # What the GPU machine lacks, and its Python.
 GPU_KIT_PACKAGES ?= msgspec
 GPU_KIT_PYTHON ?= 3.12
@@ -154,7 +156,7 @@ benchmark: hook $(VENV)/.frameworks emulator
 	failed=; for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; \
 	done; \
-	for name in gpu_jobs advice budget; do \
+	for name in $(EMULATED_BENCHMARKS); do \
 		BUILD=$(BUILD)/cuda $(WITH_EMULATOR) $(BUILD)/cuda/venv/bin/python benchmarks/$$name.py \
 			|| failed="$$failed $$name(emulated)"; \
 	done; \
