@@ -27,9 +27,6 @@ SEQUENCE_KEY = _key(
 )
 """The key of a call."""
 
-COLLECTIVE_SEQUENCE_KEY = _key(*[pl.lit(None, pl.Int64)] * 3)
-"""The key of the collectives of a `group_id`."""
-
 
 def with_source(key: _Column, source: _Column) -> _Column:
     """The key of a recv from any source, given its call's."""
