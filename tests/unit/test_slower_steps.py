@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from commlens.monitor import monitor as monitoring
+from commlens.monitor.chore import Chore
+from commlens.monitor.monitor import Monitor
 from support.native import on_this_host
 from support.simulator import Job, Slow, ranks_of, simulate_change
 
@@ -18,7 +19,7 @@ SLOW = (Slow(1, 0.06),)
 def alarm_of(writers, tmp_path, monkeypatch):
     """Analyses come every seven steps from the first look, and the pace is never due by itself."""
     is_due = property(lambda chore: chore._share > 0.4)
-    monkeypatch.setattr(monitoring._Chore, "is_due", is_due)
+    monkeypatch.setattr(Chore, "is_due", is_due)
 
     def alarm_of(job, first_look=7, absent=None, **changes):
         job = dataclasses.replace(job, steps=STEPS)
@@ -28,7 +29,7 @@ def alarm_of(writers, tmp_path, monkeypatch):
             for rank in ranks_of(truth)
             if rank.rank != absent
         ]
-        monitor, news = monitoring.Monitor(tmp_path, 600, share=1), []
+        monitor, news = Monitor(tmp_path, 600, share=1), []
         for step in range(STEPS):
             for rank, writer in ranks:
                 rank.write(writer, step)
