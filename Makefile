@@ -126,10 +126,11 @@ stage-other-torch:
 stage-timed: hook
 	$(BIN)/pytest -m 'timed and not smoke' tests/distributed
 
-# Only what depends on the build of torch.
+# Only what depends on the build of torch. Faults meet this one on the emulator, in tests/nccl.
 stage-other-torch-here: hook
 	$(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex backend_gloo
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not timed' -k 'not inductor' tests/distributed tests/backends
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not timed' -k 'not inductor' tests/distributed tests/backends \
+		$(patsubst %,--ignore tests/distributed/test_%.py,hangs outside_waits silent_faults)
 
 stage-nccl-here: emulator-here
 	$(WITH_EMULATOR) $(BIN)/$(CTEST) --test-dir $(BUILD)/cpp --tests-regex backend_nccl
