@@ -92,6 +92,9 @@ def test_calls_that_do_not_wait_for_the_gpu_are_unchanged_and_leave_no_range(run
 def test_an_error_in_a_wait_reaches_the_job(run):
     def job():
         values = ones(1)
+        # torch's watchdog would abort the rank if it met the error while it polls the warm-up.
+        for group in torch.distributed.distributed_c10d._world.pg_map:
+            group._wait_for_pending_works()
         emulator.set_errors(fault=700)
         with pytest.raises(RuntimeError, match="CUDA error"):
             values.cpu()
