@@ -29,6 +29,9 @@ def load(
     atexit.register(gc.freeze)  # the end of the process frees everything anyway
     # The analysis multiplies no matrices, and each of OpenBLAS's threads spins as it starts.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Polars' allocator keeps freed pages for a second or so, in which NumPy can't have them. That
+    # would add up to 40 MiB to the peak.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0")
     from commlens.run import open_run
 
     return open_run(
