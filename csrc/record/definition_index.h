@@ -50,7 +50,7 @@ class DefinitionIndex {
 
   uint32_t find(std::string_view key) {
     const auto found = entries_.find(key);
-    if (found == entries_.end() || ring_[found->second.cell].stamp != found->second.stamp) {
+    if (found == entries_.end() || ring_[found->second.cell].loadStamp() != found->second.stamp) {
       return kNoCell;
     }
     ++ring_[found->second.cell].definition.users;

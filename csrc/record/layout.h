@@ -408,7 +408,9 @@ struct Cell {
     LinkBody link;
   };
 
-  [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(stamp); }
+  /// For a cell that may have been lent, whose stamp changes outside the writer's lock.
+  [[nodiscard]] uint64_t loadStamp() const { return __atomic_load_n(&stamp, __ATOMIC_RELAXED); }
+  [[nodiscard]] Kind kind() const { return kKindBits.get<Kind>(loadStamp()); }
   [[nodiscard]] bool holds(MarkerKind marker) const {
     return kind() == Kind::kMarker && kMarkerKindBits.get<MarkerKind>(stamp) == marker;
   }

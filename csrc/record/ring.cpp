@@ -177,9 +177,9 @@ uint32_t Ring::define(std::string_view payload, const Uses& uses, Spare* spare) 
     }
     const uint32_t index = spare->back();
     spare->pop_back();
-    noteChange(index);
     return index;
   };
+  const uint64_t events = std::atomic_ref(header_->events);
   const uint32_t head = take();
   DefinitionBody& body = cells_[head].definition;
   body = {.next = kNoCell,
@@ -195,10 +195,10 @@ uint32_t Ring::define(std::string_view payload, const Uses& uses, Spare* spare) 
     ContinuationBody& part = cell.continuation;
     part = {.next = kNoCell, .payload = {}};
     payload.remove_prefix(payload.copy(part.payload.data(), part.payload.size()));
-    publish(cell.stamp, makeStamp(Kind::kContinuation, header_->events));
+    publish(cell.stamp, makeStamp(Kind::kContinuation, events));
     link = &part.next;
   }
-  publish(cells_[head].stamp, kLapBits.with(makeStamp(Kind::kDefinition, header_->events), laps_));
+  publish(cells_[head].stamp, kLapBits.with(makeStamp(Kind::kDefinition, events), laps_.load()));
   return head;
 }
 

@@ -39,7 +39,8 @@ class Ring {
   /// that the definitions of one event always fit together.
   [[nodiscard]] bool makeRoom(size_t payload_bytes);
   /// Writes a definition with one user. It takes over the caller's use of each of `uses`.
-  /// With `spare`, these two take lent cells from there and put them back.
+  /// With `spare`, these two take lent cells from its end and put them back. They may then run
+  /// beside the other calls, and it is up to the caller to note the change.
   [[nodiscard]] uint32_t define(std::string_view payload, const Uses& uses, Spare* spare = nullptr);
   void release(uint32_t definition, Spare* spare = nullptr);
   [[nodiscard]] static size_t cellsFor(size_t payload_bytes);
@@ -74,7 +75,7 @@ class Ring {
   std::atomic<uint32_t> cursor_ = 0;
   std::optional<uint32_t> prepared_at_;
   uint32_t skipped_ = 0;  // in this lap
-  uint32_t laps_ = 0;
+  std::atomic<uint32_t> laps_ = 0;
   uint32_t lent_ = 0;
   bool crowded_ = false;
 };

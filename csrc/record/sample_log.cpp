@@ -50,6 +50,15 @@ void SampleLog::add(std::span<const Sample> samples, int64_t last_ns, int64_t no
   }
 }
 
+std::unique_lock<TurnLock> SampleLog::enter() {
+  std::unique_lock lock(mutex_);
+  for (const uint32_t index : written_) {
+    ring_.noteChange(index);
+  }
+  written_.clear();
+  return lock;
+}
+
 /// By half of what the sample tells.
 void SampleLog::extend(Run& run, const Sample& sample, int64_t half_ns) {
   if (run.cell == kNoCell) {
@@ -63,6 +72,7 @@ void SampleLog::extend(Run& run, const Sample& sample, int64_t half_ns) {
   Cell& cell = ring_[run.cell];
   uint8_t& stored = cell.samples.shares[kCountBits.get(cell.stamp) - 1];
   if (stored != shares) {
+    const auto lock = enter();
     publish(stored, shares);
     ring_.noteChange(run.cell);
   }
@@ -78,9 +88,7 @@ void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
   uint32_t index = run.cell;
   uint64_t stamp = index != kNoCell ? ring_[index].stamp : 0;
   size_t count = kCountBits.get(stamp);
-  if (index != kNoCell && count < SamplesBody::kRuns && length_ms <= UINT8_MAX) {
-    ring_[index].samples.lengths_ms[count - 1] = static_cast<uint8_t>(length_ms);
-  } else {
+  if (index == kNoCell || count == SamplesBody::kRuns || length_ms > UINT8_MAX) {
     const uint32_t thread = fits ? useThread(sample) : ring_[index].samples.thread;
     ring_[thread].definition.users += fits ? 0 : 1;
     close(index);
@@ -91,6 +99,10 @@ void SampleLog::begin(Run& run, const Sample& sample, int64_t start_ms) {
     ring_[index].samples = {.thread = thread};
     stamp = markerStamp(MarkerKind::kSamples, start_ms);
     count = 0;
+  }
+  const auto lock = enter();
+  if (count > 0) {
+    ring_[index].samples.lengths_ms[count - 1] = static_cast<uint8_t>(length_ms);
   }
   ring_[index].samples.stacks[count] = stack;
   publish(ring_[index].stamp, kCountBits.with(stamp, count + 1));
@@ -109,7 +121,10 @@ void SampleLog::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
     release(definition);
   }
   std::unordered_map<int32_t, uint32_t> earlier = std::exchange(waits_, {});
-  size_t room = ring_.mostLent() / 4;
+  size_t room = [&] {
+    const auto lock = enter();
+    return ring_.mostLent() / 4;
+  }();
   for (const WaitNote& note : notes) {
     const Shared packed = packWait(note);
     const size_t own_cells = 1 + Ring::cellsFor(packed.payload.size());
@@ -127,10 +142,14 @@ void SampleLog::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
       spare_.pop_back();
       ring_[index].wait = {.note = kNoCell, .stack = kNoCell};
     }
-    writeWait(index, use(packed), with_stack ? useStack(*this, note.stack) : kNoCell, now_ns);
+    const uint32_t definition = use(packed);
+    const uint32_t stack = with_stack ? useStack(*this, note.stack) : kNoCell;
+    const auto lock = enter();
+    writeWait(index, definition, stack, now_ns);
     publish(ring_[index].stamp, markerStamp(MarkerKind::kWait, note.thread));
   }
   for (const auto& [thread, index] : earlier) {
+    const auto lock = enter();
     retract(ring_[index], makeStamp(Kind::kClaimed, 0));
     writeWait(index, kNoCell, kNoCell, now_ns);
     spare_.push_back(index);
@@ -175,6 +194,8 @@ uint32_t SampleLog::find(uint64_t hash) {
 }
 
 uint32_t SampleLog::add(uint64_t hash, std::string_view payload, const Ring::Uses& uses) {
+  const std::span taken = std::span(spare_).last(Ring::cellsFor(payload.size()));
+  written_.insert(written_.end(), taken.begin(), taken.end());
   const uint32_t cell = ring_.define(payload, uses, &spare_);
   hash_of_[cell] = hash;
   return cell_of_[hash] = cell;
@@ -182,7 +203,7 @@ uint32_t SampleLog::add(uint64_t hash, std::string_view payload, const Ring::Use
 
 bool SampleLog::reserve(size_t cells) {
   while (spare_.size() < cells) {
-    if (!ring_.lend(spare_)) {
+    if (!borrow()) {
       if (closed_.empty()) {
         return false;
       }
@@ -190,6 +211,11 @@ bool SampleLog::reserve(size_t cells) {
     }
   }
   return true;
+}
+
+bool SampleLog::borrow() {
+  const auto lock = enter();
+  return ring_.lend(spare_);
 }
 
 void SampleLog::close(uint32_t index) {
@@ -203,8 +229,11 @@ void SampleLog::dropOldest() {
   closed_.pop_front();
   Cell& cell = ring_[index];
   const size_t count = kCountBits.get(cell.stamp);
-  retract(cell, makeStamp(Kind::kClaimed, 0));
-  ring_.noteChange(index);
+  {
+    const auto lock = enter();
+    retract(cell, makeStamp(Kind::kClaimed, 0));
+    ring_.noteChange(index);
+  }
   release(cell.samples.thread);
   for (const uint32_t stack : std::span(cell.samples.stacks).first(count)) {
     release(stack);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <mutex>
 #include <span>
 #include <string_view>
 #include <unordered_map>
@@ -10,6 +11,7 @@
 
 #include "record/ring.h"
 #include "record/stack.h"
+#include "record/turn_lock.h"
 #include "record/wait_note.h"
 
 namespace commlens::record {
@@ -24,11 +26,13 @@ struct Sample {
 };
 
 /// Keeps samples, and the definitions of their stacks, in cells that the ring lends it. When it
-/// gets no more, it reuses those of its oldest samples, and so never pushes events out. Not
-/// thread-safe.
+/// gets no more, it reuses those of its oldest samples, and so never pushes events out.
+///
+/// It is for one thread, which does not hold the writer's lock. Nothing refers to a new definition
+/// until a sample does, so stacks are interned without that lock, and no op waits for them.
 class SampleLog {
  public:
-  explicit SampleLog(Ring& ring) : ring_(ring) {}
+  SampleLog(Ring& ring, TurnLock& mutex) : ring_(ring), mutex_(mutex) {}
 
   /// A stack that has changed is taken to have done so halfway since the last look.
   void add(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns);
@@ -52,10 +56,13 @@ class SampleLog {
     int64_t wait_ns = 0;
   };
 
+  /// Takes the writer's lock, and has the keeper copy the definitions that were written without it.
+  [[nodiscard]] std::unique_lock<TurnLock> enter();
   void extend(Run& run, const Sample& sample, int64_t half_ns);
   void begin(Run& run, const Sample& sample, int64_t start_ms);
   uint32_t useThread(const Sample& sample);
   [[nodiscard]] bool reserve(size_t cells);
+  [[nodiscard]] bool borrow();
   void close(uint32_t index);
   void dropOldest();
   void writeWait(uint32_t index, uint32_t note, uint32_t stack, int64_t now_ns);
@@ -63,8 +70,10 @@ class SampleLog {
   void release(uint32_t definition);
 
   Ring& ring_;
+  TurnLock& mutex_;
   Ring::Spare spare_;
-  std::deque<uint32_t> closed_;  // the oldest first
+  std::vector<uint32_t> written_;  // since the lock was last held
+  std::deque<uint32_t> closed_;    // the oldest first
   std::unordered_map<int32_t, Run> runs_;
   std::unordered_map<int32_t, uint32_t> waits_;  // their cells, by thread
   std::vector<uint32_t> replaced_;               // definitions that a reader may still be copying

@@ -133,7 +133,7 @@ UpdateLog::Optimizer& UpdateLog::find(uint32_t id) {
 }
 
 UpdatesBody* UpdateLog::newestRun(const Optimizer& optimizer) {
-  if (optimizer.cell == kNoCell || ring_[optimizer.cell].stamp != optimizer.stamp) {
+  if (optimizer.cell == kNoCell || ring_[optimizer.cell].loadStamp() != optimizer.stamp) {
     return nullptr;
   }
   ring_.noteChange(optimizer.cell);

@@ -52,7 +52,7 @@ Writer::Writer(std::unique_ptr<Storage> storage, std::string_view identity,
       shared_(ring_),
       range_names_(ring_),
       stacks_(ring_),
-      samples_(ring_),
+      samples_(ring_, mutex_),
       history_(ring_),
       updates_(ring_),
       totals_(ring_) {
@@ -91,7 +91,7 @@ Ticket Writer::begin(const Launch& launch) {
   const std::scoped_lock lock(mutex_);
   const KnownCall& call = recent_[launch.fingerprint % recent_.size()];
   Cell& definition = ring_[call.definition];
-  if (call.fingerprint != launch.fingerprint || call.stamp != definition.stamp) {
+  if (call.fingerprint != launch.fingerprint || call.stamp != definition.loadStamp()) {
     return false;
   }
   ++definition.definition.users;
@@ -522,8 +522,8 @@ void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_
   if (abandoned_) {
     return;
   }
-  const std::scoped_lock lock(mutex_);
   samples_.add(samples, last_ns, now_ns);
+  const std::scoped_lock lock(mutex_);
   const bool is_idle = ring_.header().idle_since_ns != 0 && ring_.header().idle_until_ns == 0;
   for (const Sample& sample : samples) {
     if (sample.stack != nullptr && !is_idle) {
@@ -535,11 +535,9 @@ void Writer::addSamples(std::span<const Sample> samples, int64_t last_ns, int64_
 }
 
 void Writer::setWaits(std::span<const WaitNote> notes, int64_t now_ns) {
-  if (abandoned_) {
-    return;
+  if (!abandoned_) {
+    samples_.setWaits(notes, now_ns);
   }
-  const std::scoped_lock lock(mutex_);
-  samples_.setWaits(notes, now_ns);
 }
 
 void Writer::markPause(Pause pause) {

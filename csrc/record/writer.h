@@ -154,7 +154,8 @@ class Writer {
   /// It replaces an earlier one of the same name. False if the header has no room for another.
   bool markJoined(const JoinedWorld& world);
 
-  /// As SampleLog::add(). `period_ns` is the mean time between two looks.
+  /// As SampleLog::add(). `period_ns` is the mean time between two looks. Only one thread may call
+  /// this and setWaits().
   void addSamples(std::span<const Sample> samples, int64_t last_ns, int64_t now_ns,
                   int64_t period_ns);
 

@@ -462,6 +462,32 @@ TEST_F(FileTest, TheFileGrowsWithUseUpToItsLimit) {
   EXPECT_TRUE(full_.empty());
 }
 
+TEST_F(FileTest, TheStacksOfSamplesReachTheFileAlsoInCellsThatAreReused) {
+  share(16 * kSmall);
+  for (int64_t look = 0; look < 60; ++look) {
+    Stack stack;
+    for (int64_t depth = 0; depth < 200; ++depth) {
+      const std::string name = std::to_string((1000 * look) + depth);
+      stack.push(std::make_shared<Function>("/job.py", std::nullopt, name), 1);
+    }
+    const Sample sample{.thread = 1, .stack = &stack};
+    writer_->addSamples({&sample, 1}, look * kNsPerSecond, (look + 1) * kNsPerSecond, kNsPerSecond);
+    copy_->update(Keeping::kLive);
+
+    std::ifstream file(path_, std::ios::binary);
+    file.seekg(kHeaderBytes);
+    for (const Cell& cell : view().cells()) {
+      Cell kept{};
+      file.read(reinterpret_cast<char*>(&kept), sizeof(kept));
+      if (cell.kind() == Kind::kDefinition) {
+        ASSERT_EQ(kept.definition.payload, cell.definition.payload) << look;
+        ASSERT_EQ(kept.definition.uses, cell.definition.uses) << look;
+      }
+    }
+  }
+  EXPECT_GT(view().all(Kind::kDefinition).size(), 1000);
+}
+
 TEST_F(FileTest, SpaceThatWasSetAsideIsGivenBackAtTheEnd) {
   share(size_t{16} << 20);
   copy_->reserveAhead();
