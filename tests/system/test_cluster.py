@@ -4,13 +4,16 @@ import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import commlens
+from commlens.readers.records import reader
 from support.cli import commlens_cli
+from support.native import on_this_host
 from support.results import differences
 from support.simulator import Job, Slow, simulate, write
 
@@ -77,6 +80,26 @@ def test_the_cluster_gives_the_local_result(cluster, records):
     assert differences(local, report_on(client, directory), lambda _: 1e-12) == []
     counts = [count for _, count in tasks_done(client).values()]
     assert min(counts) > 0 and sum(counts) > local["windows"]
+
+
+def test_it_does_for_a_running_job_whose_copies_it_cannot_see(
+    cluster, writers, tmp_path, monkeypatch
+):
+    (client, _), records = cluster, tmp_path / "records"
+    for rank in range(2):
+        writer = writers.open(records, rank=rank, world_size=2, **on_this_host(alive=True))
+        writer.flood(0, 5 * WINDOW)
+        writer.close(exit_code=None)
+    local = commlens.load(records, window=WINDOW).report().to_dict()
+
+    monkeypatch.setattr(reader, "_MOST_LIVE_EVENTS", WINDOW)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", "/proc/self/cwd")  # which is elsewhere for a worker
+    before = sum(count for _, count in tasks_done(client).values())
+    run = commlens.load(records, window=WINDOW, scheduler=client.scheduler.address, lazy=True)
+    assert len(list(tmp_path.glob("commlens-*/*"))) == 2
+    assert differences(local, run.report().to_dict(), lambda _: 1e-12) == []
+    assert sum(count for _, count in tasks_done(client).values()) - before > local["windows"] > 5
 
 
 def test_it_does_when_a_worker_is_killed_midway(cluster, records):

@@ -111,17 +111,17 @@ def read_world(
     files = [chosen.files[rank] for rank in sorted(chosen.files)]
     lazy = workers is not None and newest is None
     live = sum(_events_in(file) for file in files if states[file.header.id] not in FINAL_STATES)
-    # A cluster's other hosts could not see the copies.
-    is_copied = lazy and live > _MOST_LIVE_EVENTS and not isinstance(workers, Cluster)
     try:
-        copies = ScratchFolder() if is_copied else None
+        copies = ScratchFolder() if lazy and live > _MOST_LIVE_EVENTS else None
     except OSError as error:
         raise _no_copies(error.strerror or error) from error
     folder = copies.path if copies else None
     options = Options(Path.cwd(), newest, lazy, world.joined_as, is_named, folder)
     small = sum(map(_events_in, files)) < _FEW_EVENTS * len(files)
     small = small or bool(newest and newest.tail_only)
-    workers = workers or Threads()
+    # A cluster's other hosts can't see the copies, so those are made and read here.
+    reads_here = copies is not None and isinstance(workers, Cluster)
+    workers = Threads() if workers is None or reads_here else workers
     if small and isinstance(workers, Threads):
         workers = workers.for_python(work_ms=len(files) * (newest is None))
     batches = list(_batches(files, states))
@@ -136,7 +136,8 @@ def read_world(
         [(each, states[each.header.id]) for each in chosen.twins],
     )
     try:
-        tables = _tables(scans(), [each.process for each in twins.records], warnings, copies)
+        twin_processes = [each.process for each in twins.records]
+        tables = _tables(scans(), twin_processes, warnings, copies, reads_here=reads_here)
     except CopyError as error:
         raise _no_copies(error) from error
     if not is_named:
@@ -198,6 +199,8 @@ def _tables(
     twins: Sequence[Process],
     warnings: list[str],
     copies: ScratchFolder | None,
+    *,
+    reads_here: bool,
 ) -> Tables:
     whole, call_rows, total_rows = Scan(), CallTable(), []
     for scan in scans:
@@ -232,7 +235,7 @@ def _tables(
         for record in records
     ]
     return Tables(
-        store=RecordStore(events, [record.sparse_index for record in records]),
+        store=RecordStore(events, [record.sparse_index for record in records], reads_here),
         calls=calls.with_columns(calls["seq_aligned"] & ~pl.Series(np.repeat(misnumbered, counts))),
         steps=steps.with_columns(start_ns=pl.lit(None, pl.Int64)),
         optimizer_steps=pl.DataFrame(

@@ -43,18 +43,23 @@ class _UnreadPiece(NamedTuple):
 
 
 class RecordStore:
-    """The `Store` of records, which unpacks only the events that are asked for."""
+    """The `Store` of records, which unpacks only the events that are asked for.
+
+    Whoever calls an excerpt reads the files, unless the store `reads_here` as it makes one.
+    """
 
     def __init__(
-        self, records: Sequence[Piece | OnDiskRecord], index: Sequence[SparseIndex]
+        self,
+        records: Sequence[Piece | OnDiskRecord],
+        index: Sequence[SparseIndex],
+        reads_here: bool,
     ) -> None:
-        self._records = records
+        self._records, self._reads_here = records, reads_here
         self.index = index
 
     def excerpt(self, lows: Integers, highs: Integers) -> Excerpt:
-        return functools.partial(
-            _fetch, list(map(_part, self._records, lows.tolist(), highs.tolist()))
-        )
+        parts = map(_part, self._records, lows.tolist(), highs.tolist())
+        return functools.partial(_fetch, list(map(_read, parts) if self._reads_here else parts))
 
     def frame(self) -> pl.DataFrame:
         lows = np.zeros(len(self._records), np.int64)
@@ -85,10 +90,12 @@ def _between(cells: Cells, low: int, high: int) -> Cells:
 
 
 def _fetch(parts: Sequence[Piece | _UnreadPiece]) -> Launches:
-    return unpack([part if isinstance(part, Piece) else _read(part) for part in parts])
+    return unpack(list(map(_read, parts)))
 
 
-def _read(piece: _UnreadPiece) -> Piece:
+def _read(piece: Piece | _UnreadPiece) -> Piece:
+    if isinstance(piece, Piece):
+        return piece
     cells = _read_cells(piece)
     stamps = cells[:, 0].copy()
     numbers = layout.NUMBER.of(stamps)
