@@ -20,6 +20,7 @@ from commlens.tables.ranges import busy_within
 
 _LEAST_TURNS = 3  # of the main world: one that may be its start-up, and two iterations
 _LONG = 2  # times the median turn
+_EDGE_PERIODS = 2  # of the sampler: more than the longest time between two of its looks
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,10 @@ def find_turns(main: Tables) -> Turns:
         # This rank may itself be at work in a world that it has joined, so the others tell more.
         apart = others.filter(pl.col("world").is_in(own_worlds))
         others = apart if len(apart) else others
-        during_ns = (others["first_ns"] + others["last_ns"]).to_numpy() // 2
-        if not tables.is_joined and not _waits(tables, idle_ns - offset_ns, during_ns - offset_ns):
+        theirs_ns = others.select("start_ns", "first_ns", "last_ns").to_numpy() - offset_ns
+        if not tables.is_joined and not waits_during(
+            theirs_ns, OpThread.of(tables, 0), idle_ns - offset_ns
+        ):
             return plain
         spans.append(_turn_spans_ns(ours, idle_ns))
     from_ns, to_ns = spans[0][1, 1], spans[0][-1, 1]
@@ -113,10 +116,14 @@ def _marks_ns(tables: Tables) -> Integers:
     return pl.concat(columns).drop_nulls().to_numpy()
 
 
-def _waits(tables: Tables, idle_ns: Integers, times_ns: Integers) -> bool:
-    """Whether a world's first rank is waiting at most of these times."""
+def waits_during(turns_ns: Integers, thread: OpThread | None, idle_ns: Integers) -> bool:
+    """Whether a rank waits in most of these turns, each a start and a first and last mark."""
+    start_ns, first_ns, last_ns = turns_ns.T
+    # Samples can't tell the very end of a turn from the next one, which may be this rank's own.
+    clear_ns = last_ns - _EDGE_PERIODS * (thread.period_ns if thread else 0)
+    times_ns = clear_ns.clip((start_ns + last_ns) // 2, (first_ns + last_ns) // 2)
     is_waiting = busy_within(idle_ns, times_ns, times_ns + 1) > 0
-    if thread := OpThread.of(tables, 0):
+    if thread:
         is_waiting |= thread.has(waits_for_another_process)[thread.runs_at(times_ns)]
     return bool(2 * is_waiting.sum() >= len(times_ns))
 
