@@ -33,6 +33,10 @@ class Installation:
         commit = ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "all"]
         for arguments in (["init"], ["add", "."], commit):
             cli.run("git", *arguments, cwd=self.source)
+        # The first test compiles as users do. The others take half the time without the optimiser.
+        compiler = f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0\n'
+        self.env["CXX"] = cli.write_script(home / "c++", compiler)
+        self.env["CXX"].chmod(0o755)
         cli.run(sys.executable, "-m", "venv", home / "venv")
         self.pip("install", f"torch=={torch.__version__.partition('+')[0]}", "--no-compile")
 
@@ -86,7 +90,7 @@ def test_four_ranks_build_once_even_after_a_builder_was_killed(installation):
         wait_until(lambda: list(cache.glob("*/building-*/CMakeCache.txt")))
         os.killpg(builder.pid, signal.SIGKILL)
 
-    assert installation.run_main_job() == 1
+    assert installation.run_main_job({"CXX": os.environ.get("CXX", "")}) == 1
     assert installation.run_main_job(NO_COMPILER) == 0
     assert list(cache.glob("*/building-*")) == []
 
