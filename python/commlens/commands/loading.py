@@ -31,7 +31,10 @@ def load(
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Polars' allocator keeps freed pages for a second or so, in which NumPy can't have them. That
     # would add up to 40 MiB to the peak.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0")
+    inherited = os.environ.get("_RJEM_MALLOC_CONF")  # any parent that imported Polars has set it
+    os.environ["_RJEM_MALLOC_CONF"] = ",".join(
+        filter(None, [inherited, "dirty_decay_ms:0,muzzy_decay_ms:0"])
+    )
     from commlens.run import open_run
 
     return open_run(
