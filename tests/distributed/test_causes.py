@@ -1,5 +1,6 @@
 """Why a rank of a real Gloo job is late."""
 
+import gc
 import re
 import time
 from functools import partial
@@ -89,6 +90,26 @@ def test_too_few_samples_are_said_to_be(report_of):
 
     slowdown = next(each for each in report_of(brief).slowdowns if each.ranks)
     assert slowdown.causes == () and slowdown.message.endswith("too few samples to say why.")
+
+
+def test_collections_are_named_though_they_are_too_brief_for_samples(report_of):
+    class Cycle:
+        def __init__(self, seconds):
+            self.itself, self.seconds = self, seconds
+
+        def __del__(self):
+            time.sleep(self.seconds)
+
+    def brief(rank):
+        gc.freeze()
+        for _ in range(6):
+            Cycle(0.002 + 0.015 * rank)
+            gc.collect()
+            dist.all_reduce(torch.ones(1))
+            commlens.step()
+
+    slowdown = next(each for each in report_of(brief).slowdowns if each.ranks)
+    assert [each.cause for each in slowdown.causes] == ["gc"], slowdown.message
 
 
 def test_without_the_sampler_the_report_says_so_once_and_the_ranges_still_tell(run_job, tmp_path):

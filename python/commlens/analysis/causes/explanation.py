@@ -42,14 +42,16 @@ class Explanation(NamedTuple):
 
 
 def explain(spans: Spans, activity: Activity) -> Explanation:
-    """Without samples, the ranges and the GPU's times may still tell."""
+    """Without enough samples, the ranges and the GPU's times may still tell."""
     if spans.is_empty() or not activity.knows_of(spans):
         return Explanation()
     probes, resolution_s = activity.probe(spans)
     sampled = all(map(activity.is_sampled, spans["process_index"].unique()))
     excess = excess_of(probes if sampled else _unsampled(probes), sampled=sampled)
     too_few = sampled and excess["excess_s"].sum() < LEAST_SAMPLES * resolution_s
-    culprits = [] if too_few else find_culprits(excess, activity.stacks, resolution_s)
+    if too_few:
+        excess = excess_of(_unsampled(probes), sampled=False)
+    culprits = find_culprits(excess, activity.stacks, resolution_s)
     if activity.has_kernels:
         culprits = [each._replace(by_kernels=True) for each in culprits]
     culprits = [each for each in culprits if each.kind != "code" or each.frame or each.by_kernels]
