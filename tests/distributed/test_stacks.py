@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import commlens
 from support import cli, slow_jobs
-from support.cli import source_of
+from support.cli import innermost_line, source_of
 from support.hung_jobs import FOR_EVER_S, STUCK_S
 from support.ranks import wait_until
 
@@ -132,10 +132,6 @@ def in_a_busy_loop():
     while True:
         sum(range(3000))
         sorted(range(3000))
-
-
-def innermost_line(stack):
-    return source_of(stack.frames[0].rpartition(" ")[0])
 
 
 @pytest.mark.smoke

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import commlens
 from commlens.analysis.hangs.check import STUCK_AFTER_S
 from commlens.readers.records.file import open_record
-from support.cli import source_of
+from support.cli import innermost_line
 from support.hung_jobs import FOR_EVER_S, started
 from support.ranks import wait_until
 
@@ -42,7 +42,7 @@ def test_it_is_seen_alive_then_stuck_then_dead_and_loses_no_event(hook_built, tm
         stop.touch()
         [stuck] = wait_until(lambda: job.findings(STUCK_AFTER_S))
         assert (stuck.kind, stuck.ranks, stuck.state) == ("missing", (1,), "running")
-        assert source_of(stuck.stacks[0].frames[0].rpartition(" ")[0]) == "time.sleep(FOR_EVER_S)"
+        assert innermost_line(stuck.stacks[0]) == "time.sleep(FOR_EVER_S)"
 
         job.kill([1])
         dead = job.finding(lambda finding: finding.kind == "dead")

@@ -64,3 +64,7 @@ def write_script(path, source):
 def source_of(site):
     path, line = site.rsplit(":", 1)
     return Path(path).read_text().splitlines()[int(line) - 1].strip()
+
+
+def innermost_line(stack):
+    return source_of(stack.frames[0].rpartition(" ")[0])
