@@ -217,3 +217,21 @@ def test_of_several_runs_only_the_last_counts(tmp_path, earlier):
     result = commlens.load(path).check()
     assert verdict(result.findings) == [("mismatch", (0,), (), (1, 2, 3))]
     assert "several runs" in result.warnings[0]
+
+
+@pytest.mark.parametrize("failing", [(1, 1), (1, 2, 1), (2, 1, 2, 1, 2, 1, 2, 1)])
+def test_a_run_that_fails_in_the_words_of_an_earlier_one_is_still_the_last(tmp_path, failing):
+    lines = []
+    for minute, rank in enumerate(failing):
+        time = f"13:{minute:02}:00"
+        lines.append(f"[rank{rank}]: ValueError: no labels")
+        lines += summary(3 - rank, -15, time) + summary(rank, 1, time)
+    (path := tmp_path / "job.log").write_text("\n".join(lines) + "\n")
+    result = commlens.load(path).check()
+    assert verdict(result.findings) == [("failed", (1,), (), ())]
+    assert "several runs" in result.warnings[0]
+
+
+def test_ranks_whose_containers_gave_them_one_pid_each_have_their_exit(tmp_path):
+    findings = findings_of(tmp_path, [*summary(1, -9), *summary(9, -9)])
+    assert {rank for each in findings for rank in each.ranks} == {1, 9}

@@ -51,6 +51,13 @@ def test_the_link_at_which_a_broadcast_stopped(tmp_path, version, prefix):
     ]
 
 
+def test_set_up_lines_that_come_again_far_later_change_nothing(tmp_path):
+    lines = [*set_up(range(4)), "x" * 2**21, *set_up(), *stuck(range(4, 8))]
+    again = check(tmp_path, lines).findings
+    assert again == check(tmp_path, set_up() + stuck(range(4, 8))).findings
+    assert link_of(again[0]) == (3, 4)
+
+
 def test_the_link_follows_the_ring_and_not_the_ranks_numbers(tmp_path):
     ring = [0, 3, 2, 1, 9, 8, 11, 10, 6, 5, 4, 7]
     [finding] = check(

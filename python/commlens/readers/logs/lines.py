@@ -10,6 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from commlens.readers.files import chunks_of
+from commlens.readers.logs.repeats import SetUpRepeats
 from commlens.readers.progress import Tick
 from commlens.readers.terminal_text import COLOUR, decoded, plain
 
@@ -19,8 +20,6 @@ _REACH = 2**11
 _CONTEXT_LINES = 2**11
 QUOTED_CHARACTERS = 300  # of an error's text, which fill a few lines of a terminal
 _PREFIX = re.compile(r"\[rank(\d{1,7})\]:", re.ASCII)
-# NCCL prints a link once for each channel and peer. Past the first channel only its kind matters.
-_REPEATED_PART = r"Channel (?:0[1-9]|[1-9]\d+)(?:/\d)? : \d+\[\w+\] -> \d+"
 # As glog and torchrun write them. A cluster's log collector has other forms, and its own time zone.
 _STAMP = re.compile(
     r"(?:\b[EWIF](\d\d?)(\d\d) |\d{4}-(\d\d)-(\d\d)(?:_| (?=[\d:]{8},\d+\] torch)))"
@@ -81,8 +80,9 @@ class LogScanner:
         self._finder = re.compile(self._any_key, re.ASCII)
         self._handlers = [(re.compile(key, re.ASCII), handle) for key, handle in pairs]
         self._handler_of = lru_cache(self._find_handler)
+        self._repeats = SetUpRepeats()
         self.ranks: set[int] = set()
-        self.handled = 0  # lines
+        self.matched = 0  # lines that hold a key
 
     def scan(self, path: Path, tick: Tick) -> None:
         behind, passed = pl.Series(dtype=pl.String), 0
@@ -93,8 +93,8 @@ class LogScanner:
             fresh = whole.str.split("\n")[0]
             lines = pl.concat([behind, fresh])
             indexes = fresh.str.contains(self._any_key).arg_true()
-            is_new = fresh.gather(indexes).str.replace(_REPEATED_PART, "").is_first_distinct()
-            indexes = indexes.filter(is_new)
+            self.matched += len(indexes)
+            indexes = indexes.filter(~self._repeats.among(fresh.gather(indexes)))
             texts = fresh.gather(indexes).str.replace_all(COLOUR, "")
             keys, first = texts.str.extract_all(self._any_key), len(behind)
             only_keys = keys.list.first().set(keys.list.len() != 1, None)
@@ -106,7 +106,6 @@ class LogScanner:
                     handle = self._handler_of(found)
                     handle(Line(path, passed + index, before, rest, lines, first + index))
             passed += len(fresh)
-            self.handled += len(indexes)
             behind = fresh.tail(_CONTEXT_LINES)
 
     def _keys_in(self, line: str, only_key: str | None) -> Iterable[tuple[int, str]]:

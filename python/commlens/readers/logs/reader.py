@@ -63,11 +63,11 @@ def add_network(tables: Tables, files: Sequence[Candidate], tick: Tick) -> Table
     parser, warnings = NcclDebugParser(), list(tables.warnings)
     scanner, used, left_out = LogScanner([parser.handlers]), [], []
     for file in files:
-        handled = scanner.handled
+        matched = scanner.matched
         with contextlib.suppress(InputError), naming(file.path):
             if file.is_named or b"NCCL INFO" in file.start:
                 scanner.scan(file.path, tick)
-        if scanner.handled > handled:
+        if scanner.matched > matched:
             used.append(file.path.name)
         elif file.is_named:
             left_out.append(file.path)
