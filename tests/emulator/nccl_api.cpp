@@ -215,8 +215,11 @@ int ncclCommFinalize(Handle* handle) {
   return 0;
 }
 
+// NCCL accepts a null one, which torch's watchdog passes when it aborts a second time.
 int ncclCommAbort(Handle* handle) {
-  (*handle)->abort();
+  if (handle != nullptr) {
+    (*handle)->abort();
+  }
   return 0;
 }
 

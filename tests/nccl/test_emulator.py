@@ -1,5 +1,6 @@
 """The emulated GPU itself, under torch and without commlens."""
 
+import ctypes
 import time
 
 import pytest
@@ -182,3 +183,7 @@ def test_an_op_over_a_dead_link_ends_only_by_an_abort(tmp_path):
         return was_done
 
     assert on_two_ranks(job, tmp_path) == [False, False]
+
+
+def test_a_communicator_can_be_aborted_again_as_torchs_watchdog_does():
+    assert alone(lambda: ctypes.CDLL(None).ncclCommAbort(None)) == 0

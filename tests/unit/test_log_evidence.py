@@ -1,5 +1,7 @@
 """What a log does and doesn't prove: of broadcasts, subgroups, pipelines, crashes and restarts."""
 
+import re
+
 import pytest
 
 import commlens
@@ -210,13 +212,28 @@ def test_an_exception_after_the_timeouts_may_be_their_effect(tmp_path):
     assert [(each.ranks, each.suspects) for each in findings] == [((), (2,))] * 2
 
 
+def recorded_at(name, month, day, hour):
+    """A recorded log, as if it had been written in that hour. No run took place across two."""
+    text = (FOLDER / name / "job.log").read_text()
+    text = re.sub(r"\b([EWI])\d{3,4} \d\d:", rf"\g<1>{month:02}{day:02} {hour:02}:", text)
+    return re.sub(r"-\d\d-\d\d_\d\d:", f"-{month:02}-{day:02}_{hour:02}:", text)
+
+
+@pytest.mark.parametrize("hours", [((3, 4, 10), (3, 4, 12)), ((12, 31, 23), (1, 1, 1))])
+@pytest.mark.parametrize("last", ["nccl-size", "nccl-raised", "nccl-killed"])
 @pytest.mark.parametrize("earlier", ["nccl-absent", "nccl-raised", "nccl-killed"])
-def test_of_several_runs_only_the_last_counts(tmp_path, earlier):
-    last = (FOLDER / "nccl-size/job.log").read_text()
-    (path := tmp_path / "job.log").write_text((FOLDER / earlier / "job.log").read_text() + last)
-    result = commlens.load(path).check()
-    assert verdict(result.findings) == [("mismatch", (0,), (), (1, 2, 3))]
+def test_of_several_runs_only_the_last_counts(tmp_path, earlier, last, hours):
+    text = recorded_at(earlier, *hours[0]) + recorded_at(last, *hours[1])
+    (path := tmp_path / "job.log").write_text(text)
+    result, alone = commlens.load(path).check(), commlens.load(FOLDER / last / "job.log").check()
+    assert verdict(result.findings) == verdict(alone.findings) != []
     assert "several runs" in result.warnings[0]
+
+
+def test_a_timeout_that_only_terminate_tells_of_is_no_second_run(tmp_path):
+    lines = (FOLDER / "nccl-size/job.log").read_text().splitlines()
+    lines = [line for line in lines if not line.startswith("[rank0]") or "entire process" in line]
+    assert verdict(findings_of(tmp_path, lines)) == [("mismatch", (0,), (), (1, 2, 3))]
 
 
 @pytest.mark.parametrize("failing", [(1, 1), (1, 2, 1), (2, 1, 2, 1, 2, 1, 2, 1)])

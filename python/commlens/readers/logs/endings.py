@@ -1,4 +1,4 @@
-"""Works out from a log's facts how its processes ended, and where its last run begins."""
+"""Works out from a log's facts how its processes ended."""
 
 import dataclasses
 import signal
@@ -14,48 +14,6 @@ _CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 Exits = list[tuple[Moment, Exit]]
-
-
-def last_run(rows: Rows) -> Rows:
-    """A rank that fails anew after its process has ended shows that the job was started again."""
-    ended: dict[int, Moment] = {}
-    raised: set[int] = set()  # whose processes end by the time that their launcher speaks
-    known: set[tuple[int, int | None]] = set()
-    last_end: dict[Path, int] = {}
-    floors: dict[Path, int] = {}
-    began_s = None
-    for moment, fact in rows:
-        if isinstance(fact, Exit | TornDown):
-            last_end[moment.file] = moment.number
-            for rank in {fact.rank, *(raised if isinstance(fact, Exit) else ())}:
-                if rank is not None:
-                    ended.setdefault(rank, moment)
-            raised = set() if isinstance(fact, Exit) else raised
-        elif isinstance(fact, Timeout | Failure) and fact.rank is not None:
-            is_timeout = isinstance(fact, Timeout)
-            key = fact.rank, getattr(fact, "seq", None)
-            waited_s = getattr(fact, "waited_s", None)
-            end = ended.get(fact.rank)
-            if end and end.stamp_s and moment.stamp_s and waited_s is not None:
-                is_new = end.stamp_s < moment.stamp_s - waited_s
-            else:
-                # A numbered op is printed again as its process ends, but an exception is not.
-                is_repeat = key in known if key[1] else moment.stamp_s is not None
-                is_new = bool(end and end.file == moment.file and not is_repeat)
-            if is_new:
-                floors[moment.file] = last_end.get(moment.file, -1)
-                began_s = moment.stamp_s and moment.stamp_s - (waited_s or 0)
-                ended = {r: at for r, at in ended.items() if moment.file != at.file and r != key[0]}
-            known.add(key)
-            if not is_timeout or getattr(fact, "fails_with_peers", False):
-                raised.add(fact.rank)
-
-    def is_current(moment: Moment) -> bool:
-        if moment.file in floors:
-            return moment.number > floors[moment.file]
-        return not (began_s and moment.stamp_s and moment.stamp_s < began_s)
-
-    return [row for row in rows if is_current(row[0])]
 
 
 def exits_of(rows: Rows, rank_pids: Mapping[int, int]) -> Exits:

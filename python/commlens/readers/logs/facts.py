@@ -10,6 +10,7 @@ from commlens.tables.log import Counts, Failure, Mismatch, Timeout
 
 # A log has a few such facts for each rank. A job that goes on failing only repeats them.
 _MOST_FACTS = 2**19
+_YEAR_S = 12 * 31 * 24 * 3600  # as a `Moment` counts
 
 
 class CutOff(NamedTuple):
@@ -64,9 +65,12 @@ class Facts:
     stated_size: int = 0
     has_gaps: bool = False
     has_start: bool = False  # it goes back to the start of the job
+    _first_stamp_s: int | None = None
 
     def add(self, moment: Moment, fact: Fact, *, doubt: str | None = None) -> None:
         """A `doubt` says why the fact's rank may not be a global one."""
+        if moment.stamp_s is not None:
+            moment = moment._replace(stamp_s=self._with_year(moment.stamp_s))
         rows = self.unprefixed if doubt else self.rows
         if doubt:
             self.doubts[doubt] = None
@@ -75,6 +79,11 @@ class Facts:
         else:
             self.warn(f"Only the first {_MOST_FACTS:,} lines about failures were read")
             self.has_gaps = True
+
+    def _with_year(self, stamp_s: int) -> int:
+        """Most lines have no year, so each gets the one that puts it nearest to the first line."""
+        self._first_stamp_s = self._first_stamp_s or stamp_s
+        return stamp_s + _YEAR_S * (1 + round((self._first_stamp_s - stamp_s) / _YEAR_S))
 
     def warn(self, text: str) -> None:
         self.warnings[text] = None

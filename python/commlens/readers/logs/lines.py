@@ -33,7 +33,7 @@ class Moment(NamedTuple):
 
     file: Path
     number: int
-    stamp_s: int | None  # within the year, whose months are all taken to have 31 days
+    stamp_s: int | None  # only for comparing, as all months are taken to have 31 days
 
 
 @dataclass

@@ -5,12 +5,13 @@ import signal
 from pathlib import Path
 
 from commlens.errors import InputError
-from commlens.readers.logs.endings import exits_of, failures_of, last_run
+from commlens.readers.logs.endings import exits_of, failures_of
 from commlens.readers.logs.exceptions import ExceptionParser
 from commlens.readers.logs.facts import Alarm, CutOff, Facts, NamedAbsent, Rows, TornDown, rows_of
 from commlens.readers.logs.launchers import LauncherParser
 from commlens.readers.logs.lines import LogScanner
 from commlens.readers.logs.nccl_debug import NcclDebugParser
+from commlens.readers.logs.restarts import last_run
 from commlens.readers.logs.watchdog import WatchdogParser
 from commlens.readers.progress import Tick
 from commlens.tables.groups import DEFAULT
