@@ -14,6 +14,13 @@ JOB = """
         time.sleep(60)
     dist.all_reduce(torch.ones(3000 if odd else 30), group=group)
 """
+KILLED_IN_TURN = """
+    import os, signal, time
+    if os.environ["RANK"] == os.environ["TORCHELASTIC_RESTART_COUNT"]:
+        time.sleep(1)  # a log's times are read to the second
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+"""
 
 
 @pytest.mark.timed
@@ -29,3 +36,12 @@ def test_a_failed_job_that_left_only_its_log(tmp_path, fault):
         assert finding.site == f"{script}:8"
     else:
         assert (finding.kind, finding.field) == ("mismatch", "shape")
+
+
+def test_of_the_attempts_that_torchrun_made_only_the_last_counts(tmp_path):
+    script = cli.write_script(tmp_path / "train.py", KILLED_IN_TURN)
+    done = cli.run(*cli.TORCHRUN, "--nproc-per-node=3", "--max-restarts=2", script, status=1)
+    (log := tmp_path / "job.log").write_text(done.stderr)
+    result = commlens.load(log).check()
+    assert [(each.kind, each.ranks) for each in result.findings] == [("dead", (2,))]
+    assert "several runs" in result.warnings[0]

@@ -252,3 +252,12 @@ def test_a_run_that_fails_in_the_words_of_an_earlier_one_is_still_the_last(tmp_p
 def test_ranks_whose_containers_gave_them_one_pid_each_have_their_exit(tmp_path):
     findings = findings_of(tmp_path, [*summary(1, -9), *summary(9, -9)])
     assert {rank for each in findings for rank in each.ranks} == {1, 9}
+
+
+def test_two_hosts_whose_launchers_have_one_pid_are_no_restart(tmp_path):
+    lines = []
+    for rank, time, pid in (1, "13:40:00", 77), (9, "13:40:30", 78):
+        failed = f"failed (exitcode: -9) local_rank: 1 (pid: {pid}) of binary: python"
+        lines.append(f"E0104 {time}.048000 7 torch/api.py:1002] {failed}")
+        lines += [line.replace("77", str(pid)) for line in summary(rank, -9, time)]
+    assert {rank for each in findings_of(tmp_path, lines) for rank in each.ranks} == {1, 9}

@@ -5,15 +5,13 @@ import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from commlens.readers.logs.facts import Alarm, CutOff, Exit, Rows, TornDown, rows_of
+from commlens.readers.logs.facts import Alarm, CutOff, Exit, Exits, Rows, TornDown, rows_of
 from commlens.readers.logs.lines import Moment
 from commlens.tables.log import Failure, Mismatch, Timeout
 
 # A timeout ends a rank with SIGABRT or an exception, and a launcher ends it with SIGTERM.
 _CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
-
-Exits = list[tuple[Moment, Exit]]
 
 
 def exits_of(rows: Rows, rank_pids: Mapping[int, int]) -> Exits:

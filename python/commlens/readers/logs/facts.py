@@ -46,10 +46,12 @@ class Exit(NamedTuple):
     host: str | None = None
     pid: int | None = None
     is_first: bool = True  # the launcher saw no other end before it
+    launcher_pid: int | None = None
 
 
 Fact = Timeout | Counts | Failure | Mismatch | CutOff | NamedAbsent | Alarm | TornDown | Exit
 Rows = list[tuple[Moment, Fact]]
+Exits = list[tuple[Moment, Exit]]
 _Kind = TypeVar("_Kind")
 
 

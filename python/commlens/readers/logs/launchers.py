@@ -15,6 +15,7 @@ _ENTRY_RANK = re.compile(r"rank +: (\d{1,7}) \(local_rank: \d+\)")
 _ENTRY_HOST = re.compile(r"host +: (\S{1,255})\s*$", re.MULTILINE)
 _ENTRY_STATUS = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,10})\)")
 _FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d+) \(pid: (\d{1,10})")
+_LAUNCHER = re.compile(r":\d\d\.\d{1,9} (\d{1,20}) \S+ $")  # some versions print a thread's id
 _SPAWNED = re.compile(r"process (\d+) terminated with (?:signal (SIG\w+)|exit code (\d{1,3}))")
 _SRUN = re.compile(r"srun: error: (\S{1,255}): (tasks? [\d,-]{1,200}): (.+)")
 _MPIRUN = re.compile(
@@ -69,7 +70,10 @@ class LauncherParser:
     def _first_failure(self, line: Line) -> None:
         if found := _FIRST_FAILURE.match(line.rest):
             name = f"local rank {found[2]} (pid {found[3]})"
-            self._facts.add(line.moment, Exit(int(found[1]), name, pid=int(found[3])))
+            launcher = _LAUNCHER.search(line.before)
+            launcher_pid = int(launcher[1]) if launcher else None
+            ended = Exit(int(found[1]), name, pid=int(found[3]), launcher_pid=launcher_pid)
+            self._facts.add(line.moment, ended)
 
     def _spawned(self, line: Line) -> None:
         if found := _SPAWNED.match(line.rest):

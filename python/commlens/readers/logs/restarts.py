@@ -1,9 +1,10 @@
 """Works out from a log's facts where the last of its runs begins."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from commlens.readers.logs.facts import Exit, Rows, TornDown, rows_of
+from commlens.readers.logs.facts import Exit, Exits, Rows, TornDown, rows_of
 from commlens.readers.logs.lines import Moment
 from commlens.tables.log import Failure, Timeout
 
@@ -12,14 +13,30 @@ def last_run(rows: Rows) -> Rows:
     return _from_last_new_failure(_after_earlier_exits(rows))
 
 
-def _after_earlier_exits(rows: Rows) -> Rows:
-    """A rank that exits twice was started again. That is all that a killed run may show."""
-    exits = [(moment, each.rank) for moment, each in rows_of(rows, Exit) if each.rank is not None]
+def _earlier_exits_s(exits: Exits) -> Iterator[int]:
+    """Yields the times of exits after which the job was started again.
+
+    That is so if a rank exits twice, or if torchrun tells of a failure without the summary that it
+    prints on giving up, and does give up on a later one. Its pid alone may be another host's too.
+    """
     stamps_s: dict[int, set[int]] = defaultdict(set)
-    for moment, rank in exits:
-        if moment.stamp_s:
-            stamps_s[rank].add(moment.stamp_s)
-    ended_s = max((sorted(own)[-2] for own in stamps_s.values() if len(own) > 1), default=0)
+    retried_s: dict[tuple[Path, int], int] = {}
+    in_summaries = {each.pid for _, each in exits if each.rank is not None}
+    for moment, each in exits:
+        if moment.stamp_s and each.rank is not None:
+            stamps_s[each.rank].add(moment.stamp_s)
+        elif moment.stamp_s and each.launcher_pid:
+            launcher = moment.file, each.launcher_pid
+            if each.pid not in in_summaries:
+                retried_s[launcher] = moment.stamp_s
+            elif retried_s.get(launcher, moment.stamp_s) < moment.stamp_s:
+                yield retried_s[launcher]
+    yield from (sorted(own)[-2] for own in stamps_s.values() if len(own) > 1)
+
+
+def _after_earlier_exits(rows: Rows) -> Rows:
+    exits = list(rows_of(rows, Exit))
+    ended_s = max(_earlier_exits_s(exits), default=0)
 
     def is_earlier(moment: Moment) -> bool:
         return moment.stamp_s is not None and moment.stamp_s <= ended_s
