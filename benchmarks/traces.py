@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import traces
 from targets import require
 
+REAL = Path(__file__).parents[2] / "shared/data/kineto/nanogpt-8-gpus"  # where the tests look too
 RANKS, SHORT_STEPS, LONG_STEPS = 8, 9, 80  # a step has 3,000 rows on each rank
 THEIR_PACKAGE = "HolisticTraceAnalysis==0.5.0"
 # All that it imports. What it declares would also install JupyterLab.
@@ -83,26 +84,23 @@ def compare(name: str, directory: Path, pairs: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--traces", type=Path, help="a directory of real ones, or else they are made up"
-    )
+    parser.add_argument("--traces", type=Path, default=REAL, help="a directory of real ones")
     parser.add_argument("--pairs", type=int, default=5, help="of runs; the long traces get three")
     options = parser.parse_args()
 
-    if options.traces:
-        speed, memory = compare(str(options.traces), options.traces, options.pairs)
-        require({"8 times as fast": speed >= 8, "in less memory": memory < 1})
-        return
+    met = {}
+    if options.traces == REAL and not REAL.exists():
+        print("No real traces are measured: name a directory of them with --traces.\n")
+    else:
+        speed, memory = compare("real", options.traces, options.pairs)
+        met = {"real: 8 times as fast": speed >= 8, "real: in less memory": memory < 1}
     with tempfile.TemporaryDirectory() as scratch:
         short, _ = compare("short", make_up(Path(scratch), SHORT_STEPS), options.pairs)
         long, memory = compare("long", make_up(Path(scratch), LONG_STEPS), min(options.pairs, 3))
-    require(
-        {
-            "short: 8 times as fast": short >= 8,
-            "long: 10 times as fast": long >= 10,
-            "long: a quarter of the memory": memory <= 0.25,
-        }
-    )
+    met["short: 8 times as fast"] = short >= 8
+    met["long: 10 times as fast"] = long >= 10
+    met["long: a quarter of the memory"] = memory <= 0.25
+    require(met)
 
 
 if __name__ == "__main__":
