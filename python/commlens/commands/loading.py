@@ -30,11 +30,13 @@ def load(
     # The analysis multiplies no matrices, and each of OpenBLAS's threads spins as it starts.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Polars' allocator keeps freed pages for a second or so, in which NumPy can't have them. That
-    # would add up to 40 MiB to the peak.
-    inherited = os.environ.get("_RJEM_MALLOC_CONF")  # any parent that imported Polars has set it
-    os.environ["_RJEM_MALLOC_CONF"] = ",".join(
-        filter(None, [inherited, "dirty_decay_ms:0,muzzy_decay_ms:0"])
-    )
+    # would add up to 40 MiB to the peak of a large run, which comes as a directory. A log, which
+    # Polars streams by itself, takes twice as long without them.
+    if any(map(os.path.isdir, paths)):
+        inherited = os.environ.get("_RJEM_MALLOC_CONF")  # any parent that imported Polars set it
+        os.environ["_RJEM_MALLOC_CONF"] = ",".join(
+            filter(None, [inherited, "dirty_decay_ms:0,muzzy_decay_ms:0"])
+        )
     from commlens.run import open_run
 
     return open_run(
