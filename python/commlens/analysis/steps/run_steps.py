@@ -113,7 +113,7 @@ def find_steps(
     found = _run_steps(boundaries.source, boundaries, process_index, lead)
     if boundaries.source in ("marked", "optimizer") and lead.uses_gpu:
         found = found if is_done else _finished_on_gpu(found, lead)
-        found = _by_the_gpu(found, lead.columns.reached_ns, process_index)
+        found = _by_the_gpu(found, lead.columns.reached_ns, process_index, lead.settled)
     numbers, main_call = boundaries.step[boundaries.rows_of(process_index)], found.main_call.copy()
     known = np.isin(numbers, found.steps)
     main_call[found.steps.searchsorted(numbers[known])] = lead.columns.main_call[known]
@@ -139,11 +139,13 @@ def _finished_on_gpu(steps: RunSteps, lead: LeadSteps) -> RunSteps:
     )
 
 
-def _by_the_gpu(steps: RunSteps, reached_ns: Integers, process_index: int) -> RunSteps:
+def _by_the_gpu(
+    steps: RunSteps, reached_ns: Integers, process_index: int, settled: int
+) -> RunSteps:
     """A host that runs ahead marks a step before its GPU has come to the step's last op.
 
     How far before changes from step to step and from rank to rank, so the lead's GPU gives the
-    lengths.
+    lengths, and with them the warm-up. That lasts at least until the lead's ops have `settled`.
     """
     own = steps.boundaries.rows_of(process_index)
     numbers, marked_ns = steps.boundaries.step[own], steps.boundaries.end_ns[own]
@@ -153,7 +155,7 @@ def _by_the_gpu(steps: RunSteps, reached_ns: Integers, process_index: int) -> Ru
     lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
     warmup = steps.warmup
     if len(lengths_s) and numbers[0] == 0:
-        warmup = max(warmup, int(steps.steps[count_warmup(lengths_s)]))
+        warmup = int(max(numbers[settled], steps.steps[count_warmup(lengths_s)]))
     # Time between steps is taken from a host's mark, after which the GPU may still have had work.
     plain_s = lengths_s[steps.between_s == 0]
     between_s = np.minimum(
