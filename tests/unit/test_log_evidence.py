@@ -220,13 +220,20 @@ def recorded_at(name, month, day, hour):
 
 
 @pytest.mark.parametrize("hours", [((3, 4, 10), (3, 4, 12)), ((12, 31, 23), (1, 1, 1))])
-@pytest.mark.parametrize("last", ["nccl-size", "nccl-raised", "nccl-killed"])
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("nccl-size", ("mismatch", (0,), (), (1, 2, 3))),
+        ("nccl-raised", ("failed", (1,), (), ())),
+        ("nccl-killed", ("dead", (0,), (), ())),
+    ],
+)
 @pytest.mark.parametrize("earlier", ["nccl-absent", "nccl-raised", "nccl-killed"])
-def test_of_several_runs_only_the_last_counts(tmp_path, earlier, last, hours):
+def test_of_several_runs_only_the_last_counts(tmp_path, earlier, last, expected, hours):
     text = recorded_at(earlier, *hours[0]) + recorded_at(last, *hours[1])
     (path := tmp_path / "job.log").write_text(text)
-    result, alone = commlens.load(path).check(), commlens.load(FOLDER / last / "job.log").check()
-    assert verdict(result.findings) == verdict(alone.findings) != []
+    result = commlens.load(path).check()
+    assert verdict(result.findings) == [expected]
     assert "several runs" in result.warnings[0]
 
 
