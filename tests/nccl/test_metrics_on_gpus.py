@@ -52,8 +52,9 @@ def steps_measured():
     for _ in range(70):
         dist.all_reduce(ones(1))
         commlens.step()
-    torch.cuda.synchronize()
-    emulator.settled()
+        # With one queue the ends of steps are polled, and those found by one poll have one time.
+        torch.cuda.synchronize()
+        emulator.settled()
     return [commlens.metrics(last).get("steps") for last in (20, 100)]
 
 
