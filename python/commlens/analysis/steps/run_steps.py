@@ -30,7 +30,7 @@ class RunSteps:
     between_s: Floats  # the part of that before the step began
     idle_s: Floats  # the time without work that has been taken out of that
     main_call: Integers  # that moves most of the lead's bytes in the step, or -1
-    warmup: int  # the first step after the warm-up
+    warmup: int = 0  # the first step after the warm-up
     microbatches: int | None = None
     sure: bool = True
     closing_line: int | None = None  # of the ops that end an inferred step, and begin none
@@ -101,25 +101,37 @@ def find_steps(
     if lead is None:
         none = np.zeros(0, np.int64)
         boundaries = boundaries or StepBoundaries("", 0, none, none, none, none)
-        return _run_steps(boundaries.source or None, boundaries, process_index, None)
+        return _with_warmup(_run_steps(boundaries.source or None, boundaries, process_index, None))
     ends_ns = lead.columns.end_ns
     if boundaries is None:
         count = len(ends_ns)
         columns = np.full(count, process_index), np.arange(count), np.full(count, UNKNOWN_NS)
         boundaries = StepBoundaries("inferred", count, *columns, ends_ns)
         if not lead.found:
-            return _run_steps(None, boundaries, process_index, None)
+            return _with_warmup(_run_steps(None, boundaries, process_index, None))
     boundaries = _with_skipped(boundaries, process_index, ends_ns[lead.columns.is_skipped])
     found = _run_steps(boundaries.source, boundaries, process_index, lead)
     if boundaries.source in ("marked", "optimizer") and lead.uses_gpu:
         found = found if is_done else _finished_on_gpu(found, lead)
-        found = _by_the_gpu(found, lead.columns.reached_ns, process_index, lead.settled)
+        found = _by_the_gpu(found, lead.columns.reached_ns, process_index)
     numbers, main_call = boundaries.step[boundaries.rows_of(process_index)], found.main_call.copy()
     known = np.isin(numbers, found.steps)
     main_call[found.steps.searchsorted(numbers[known])] = lead.columns.main_call[known]
-    return dataclasses.replace(
+    found = dataclasses.replace(
         found, main_call=main_call, sure=lead.sure, closing_line=lead.closing_line
     )
+    return _with_warmup(found, int(numbers[lead.settled]) if lead.settled else 0)
+
+
+def _with_warmup(steps: RunSteps, settled_step: int = 0) -> RunSteps:
+    """The warm-up lasts until both the lengths of the steps and the lead's ops have settled."""
+    boundaries = steps.boundaries
+    warmup = int(boundaries.step.min()) if len(boundaries.step) else 0
+    # A record that begins late has no warm-up in it, but a profile's first steps can be one.
+    if len(steps.steps) and (boundaries.is_sample or (steps.found and warmup == 0)):
+        slow = 0 if boundaries.are_served else count_warmup(steps.lengths_s)
+        warmup = max(int(steps.steps[slow]), settled_step)
+    return dataclasses.replace(steps, warmup=warmup)
 
 
 def _finished_on_gpu(steps: RunSteps, lead: LeadSteps) -> RunSteps:
@@ -139,13 +151,11 @@ def _finished_on_gpu(steps: RunSteps, lead: LeadSteps) -> RunSteps:
     )
 
 
-def _by_the_gpu(
-    steps: RunSteps, reached_ns: Integers, process_index: int, settled: int
-) -> RunSteps:
+def _by_the_gpu(steps: RunSteps, reached_ns: Integers, process_index: int) -> RunSteps:
     """A host that runs ahead marks a step before its GPU has come to the step's last op.
 
     How far before changes from step to step and from rank to rank, so the lead's GPU gives the
-    lengths, and with them the warm-up. That lasts at least until the lead's ops have `settled`.
+    lengths.
     """
     own = steps.boundaries.rows_of(process_index)
     numbers, marked_ns = steps.boundaries.step[own], steps.boundaries.end_ns[own]
@@ -153,15 +163,12 @@ def _by_the_gpu(
     follows, lengths_s = np.diff(numbers) == 1, steps.lengths_s.copy()
     follows &= np.isin(numbers[1:], steps.steps)
     lengths_s[steps.steps.searchsorted(numbers[1:][follows])] = np.diff(ends_ns)[follows] / 1e9
-    warmup = steps.warmup
-    if len(lengths_s) and numbers[0] == 0:
-        warmup = int(max(numbers[settled], steps.steps[count_warmup(lengths_s)]))
     # Time between steps is taken from a host's mark, after which the GPU may still have had work.
     plain_s = lengths_s[steps.between_s == 0]
     between_s = np.minimum(
         steps.between_s, (lengths_s - np.median(plain_s) if len(plain_s) else lengths_s).clip(0)
     )
-    return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s, warmup=warmup)
+    return dataclasses.replace(steps, lengths_s=lengths_s, between_s=between_s)
 
 
 def _with_skipped(
@@ -210,22 +217,11 @@ def _run_steps(
         found_s = lead.columns.between_s[follows[own]]
         between_s[steps.searchsorted(boundaries.step[own][follows[own]])] = found_s
         between_s = np.minimum(between_s, lengths_s)
-    # A record that begins late has no warm-up in it, but a profile's first steps can be one.
-    begins = boundaries.is_sample or (source is not None and 0 in boundaries.step[:1])
-    warm = count_warmup(lengths_s) if begins and not boundaries.are_served else 0
-    first = int(boundaries.step.min()) if len(boundaries.step) else 0
-    if begins and len(steps):
-        first = int(steps[warm])
-        if lead is not None and lead.settled:
-            first = max(
-                first, int(boundaries.step[boundaries.rows_of(process_index)][lead.settled])
-            )
     lead_process = (
         process_index
         if process_index in boundaries.process_index
         else int(boundaries.process_index[:1].sum())
     )
-    microbatches = lead.microbatches if lead else None
     return RunSteps(
         source,
         boundaries.count,
@@ -236,6 +232,5 @@ def _run_steps(
         between_s,
         np.zeros(len(steps)),
         np.full(len(steps), -1),
-        first,
-        microbatches,
+        microbatches=lead.microbatches if lead else None,
     )
