@@ -21,6 +21,14 @@ KILLED_IN_TURN = """
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(60)
 """
+FAILS_TWICE = """
+    import os, sys, time
+    rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+    if rank == attempt != "2":
+        time.sleep(1)
+        sys.exit(f"[rank{rank}]: ValueError: no labels")  # as torch's excepthook has it
+    time.sleep(60 * (attempt != "2"))
+"""
 
 
 @pytest.mark.timed
@@ -45,3 +53,13 @@ def test_of_the_attempts_that_torchrun_made_only_the_last_counts(tmp_path):
     result = commlens.load(log).check()
     assert [(each.kind, each.ranks) for each in result.findings] == [("dead", (2,))]
     assert "several runs" in result.warnings[0]
+
+
+def test_of_a_job_that_finished_after_restarts_the_last_failure_counts(tmp_path):
+    script = cli.write_script(tmp_path / "train.py", FAILS_TWICE)
+    options = "--nproc-per-node=3", "--max-restarts=5", f"--log-dir={tmp_path / 'ranks'}", "--tee=2"
+    (log := tmp_path / "job.log").write_text(cli.run(*cli.TORCHRUN, *options, script).stderr)
+    for path in log, tmp_path / "ranks":
+        result = commlens.load(path).check()
+        assert [(each.kind, each.ranks) for each in result.findings] == [("failed", (1,))]
+        assert any("several runs" in each for each in result.warnings)

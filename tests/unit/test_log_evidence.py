@@ -261,10 +261,58 @@ def test_ranks_whose_containers_gave_them_one_pid_each_have_their_exit(tmp_path)
     assert {rank for each in findings for rank in each.ranks} == {1, 9}
 
 
-def test_two_hosts_whose_launchers_have_one_pid_are_no_restart(tmp_path):
+@pytest.mark.parametrize("local_rank", [0, 1])
+def test_two_hosts_whose_launchers_have_one_pid_are_no_restart(tmp_path, local_rank):
     lines = []
     for rank, time, pid in (1, "13:40:00", 77), (9, "13:40:30", 78):
-        failed = f"failed (exitcode: -9) local_rank: 1 (pid: {pid}) of binary: python"
+        failed = f"failed (exitcode: -9) local_rank: {local_rank} (pid: {pid}) of binary: python"
         lines.append(f"E0104 {time}.048000 7 torch/api.py:1002] {failed}")
         lines += [line.replace("77", str(pid)) for line in summary(rank, -9, time)]
     assert {rank for each in findings_of(tmp_path, lines) for rank in each.ranks} == {1, 9}
+
+
+def ends_attempt(time, launcher, first_pid, killed=None, workers=4):
+    """What torchrun says as it ends its workers. `killed` is the local rank that failed."""
+    head = f"0104 {time}.048000 {launcher} torch/api.py:1002]"
+    for local_rank in set(range(workers)) - {killed}:
+        yield f"W{head} Sending process {first_pid + local_rank} closing signal SIGTERM"
+    if killed is not None:
+        worker = f"local_rank: {killed} (pid: {first_pid + killed})"
+        yield f"E{head} failed (exitcode: -9) {worker} of binary: python"
+
+
+def pids_in(findings):
+    return [int(pid) for each in findings for pid in re.findall(r"pid (\d+)", each.message)]
+
+
+@pytest.mark.parametrize("last", range(4))
+@pytest.mark.parametrize("first", range(4))
+def test_a_host_that_only_followed_a_restart_can_fail_in_the_next_attempt(tmp_path, first, last):
+    lines = [
+        *ends_attempt("13:00:00", 7, 100, killed=first),
+        *ends_attempt("13:00:05", 9, 500),
+        *ends_attempt("14:00:00", 9, 900, killed=last),
+        *ends_attempt("14:00:05", 7, 400),
+    ]
+    assert pids_in(findings_of(tmp_path, lines)) == [900 + last]
+
+
+def test_a_healthy_attempt_that_was_cancelled_hides_no_failure(tmp_path):
+    lines = [*ends_attempt("13:00:00", 7, 100, killed=1), *ends_attempt("14:00:00", 7, 400)]
+    assert pids_in(findings_of(tmp_path, lines)) == [101]
+
+
+@pytest.mark.parametrize(("launcher", "first_pid"), [(9, 500), (7, 100), (7, 102)])
+def test_two_hosts_that_fail_in_one_attempt_are_no_restart(tmp_path, launcher, first_pid):
+    lines = [
+        *ends_attempt("13:00:00", 7, 100, killed=1),
+        *ends_attempt("13:00:20", launcher, first_pid, killed=3),
+    ]
+    assert pids_in(findings_of(tmp_path, lines)) == [101, first_pid + 3]
+
+
+def test_a_worker_that_takes_long_to_close_is_of_the_attempt_that_failed(tmp_path):
+    *closing, _ = ends_attempt("13:00:00", 7, 100, killed=3)
+    *_, failed = ends_attempt("13:00:30", 7, 100, killed=3)
+    findings = findings_of(tmp_path, ["[rank3]: ValueError: no labels", *closing, failed])
+    assert verdict(findings)[0] == ("failed", (3,), (), ())

@@ -46,10 +46,18 @@ class Exit(NamedTuple):
     host: str | None = None
     pid: int | None = None
     is_first: bool = True  # the launcher saw no other end before it
-    launcher_pid: int | None = None
 
 
-Fact = Timeout | Counts | Failure | Mismatch | CutOff | NamedAbsent | Alarm | TornDown | Exit
+class WorkerEnded(NamedTuple):
+    """torchrun says that a worker has failed, or that it is closing one."""
+
+    launcher_pid: int
+    pid: int
+    failed_local_rank: int | None = None
+
+
+_OfRanks = Timeout | Counts | Failure | Mismatch | CutOff | NamedAbsent | Alarm | TornDown
+Fact = _OfRanks | Exit | WorkerEnded
 Rows = list[tuple[Moment, Fact]]
 Exits = list[tuple[Moment, Exit]]
 _Kind = TypeVar("_Kind")

@@ -4,7 +4,7 @@ import itertools
 import re
 import signal
 
-from commlens.readers.logs.facts import Exit, Facts
+from commlens.readers.logs.facts import Exit, Facts, WorkerEnded
 from commlens.readers.logs.lines import Handlers, Line, stamp_of
 
 # An entry of torchrun's summary has its index, time, host and rank in the four lines before its
@@ -14,7 +14,10 @@ _ENTRY_END = re.compile(r"(exitcode|error_file|traceback) *: ")
 _ENTRY_RANK = re.compile(r"rank +: (\d{1,7}) \(local_rank: \d+\)")
 _ENTRY_HOST = re.compile(r"host +: (\S{1,255})\s*$", re.MULTILINE)
 _ENTRY_STATUS = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,10})\)")
-_FIRST_FAILURE = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d+) \(pid: (\d{1,10})")
+_FIRST_FAILURE = re.compile(
+    r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,7}) \(pid: (\d{1,10})"
+)
+_CLOSING = re.compile(r"Sending process (\d{1,10}) closing signal")
 _LAUNCHER = re.compile(r":\d\d\.\d{1,9} (\d{1,20}) \S+ $")  # some versions print a thread's id
 _SPAWNED = re.compile(r"process (\d+) terminated with (?:signal (SIG\w+)|exit code (\d{1,3}))")
 _SRUN = re.compile(r"srun: error: (\S{1,255}): (tasks? [\d,-]{1,200}): (.+)")
@@ -39,6 +42,7 @@ class LauncherParser:
         self.handlers: Handlers = {
             "exitcode +: ": self._summary_entry,
             r"failed \(exitcode: ": self._first_failure,
+            r"Sending process \d+ closing": self._closing,
             r"process \d+ terminated with": self._spawned,
             "srun: error: ": self._srun,
             r"process rank \d+ with PID": self._mpirun,
@@ -70,10 +74,16 @@ class LauncherParser:
     def _first_failure(self, line: Line) -> None:
         if found := _FIRST_FAILURE.match(line.rest):
             name = f"local rank {found[2]} (pid {found[3]})"
-            launcher = _LAUNCHER.search(line.before)
-            launcher_pid = int(launcher[1]) if launcher else None
-            ended = Exit(int(found[1]), name, pid=int(found[3]), launcher_pid=launcher_pid)
-            self._facts.add(line.moment, ended)
+            self._facts.add(line.moment, Exit(int(found[1]), name, pid=int(found[3])))
+            self._worker_ended(line, int(found[3]), int(found[2]))
+
+    def _closing(self, line: Line) -> None:
+        if found := _CLOSING.match(line.rest):
+            self._worker_ended(line, int(found[1]))
+
+    def _worker_ended(self, line: Line, pid: int, failed_local_rank: int | None = None) -> None:
+        if launcher := _LAUNCHER.search(line.before):
+            self._facts.add(line.moment, WorkerEnded(int(launcher[1]), pid, failed_local_rank))
 
     def _spawned(self, line: Line) -> None:
         if found := _SPAWNED.match(line.rest):
